@@ -1,0 +1,115 @@
+//! Between a store's typed keys and values, and the text and bytes that logs and brokers carry.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use futures::future::BoxFuture;
+use serde::de::DeserializeOwned;
+
+use super::{Codec, Json, Stored, row};
+use crate::error::Kind;
+use crate::{Commit, Error, Key, Result, Version, VersionedMapEvent};
+
+/// One key's change, undecoded.
+#[derive(Clone, Debug)]
+pub(crate) struct RawDelta {
+    /// JSON.
+    pub key: String,
+    pub version: Version,
+    pub codec: String,
+    pub value: RawValue,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum RawValue {
+    Bytes(Vec<u8>),
+    Removed,
+    /// It was too large for the broker.
+    #[cfg_attr(not(any(feature = "nats", feature = "kafka")), expect(dead_code))]
+    Withheld,
+}
+
+/// A commit as far as it decodes.
+pub(crate) struct Decoded<K, V> {
+    pub commit: Commit<K, V>,
+    /// The last delta that did not decode.
+    pub error: Option<Error>,
+    /// A key did not decode, so the commit cannot even name it.
+    pub incomplete: bool,
+}
+
+/// [`Codec`] behind a pointer.
+trait DynCodec<V>: Send + Sync {
+    fn decode<'a>(&'a self, stored: Stored<'a>) -> BoxFuture<'a, Result<V>>;
+}
+
+impl<V: 'static, D: Codec<V>> DynCodec<V> for D {
+    fn decode<'a>(&'a self, stored: Stored<'a>) -> BoxFuture<'a, Result<V>> {
+        Box::pin(Codec::decode(self, stored))
+    }
+}
+
+/// Decodes one store's keys and values, and names them in its errors.
+pub(crate) struct Format<K, V> {
+    pub store: Arc<str>,
+    codec: Arc<dyn DynCodec<V>>,
+    parse_key: fn(&str, &str) -> Result<K>,
+}
+
+impl<K: Key, V: Send + Sync + 'static> Format<K, V> {
+    pub fn new(store: Arc<str>, codec: Arc<impl Codec<V>>) -> Self
+    where
+        K: DeserializeOwned,
+    {
+        let parse_key = |key: &str, codec: &str| {
+            if codec == row::NAME { row::decode(key.as_bytes()) } else { Json::from_slice(key.as_bytes()) }
+        };
+        Self { store, codec, parse_key }
+    }
+
+    pub fn key(&self, key: &str, codec: &str) -> Result<K> {
+        (self.parse_key)(key, codec).map_err(|error| error.context("the key").in_store(&self.store).at_key(key))
+    }
+
+    pub async fn value(&self, key: &str, stored: Stored<'_>) -> Result<V> {
+        let decoded = futures::FutureExt::catch_unwind(std::panic::AssertUnwindSafe(self.codec.decode(stored))).await;
+        let decoded = decoded.unwrap_or_else(|_| Err(Error::new(Kind::Undecodable, "the codec panicked")));
+        decoded.map_err(|error| error.in_store(&self.store).at_key(key))
+    }
+
+    /// Decodes each key's last change. Fails only for a cause that may pass.
+    pub async fn commit<'a>(&self, deltas: impl IntoIterator<Item = &'a RawDelta>) -> Result<Decoded<K, V>> {
+        let all: Vec<&RawDelta> = deltas.into_iter().collect();
+        let last: HashMap<&str, usize> = all.iter().enumerate().map(|(index, raw)| (&*raw.key, index)).collect();
+        let (mut deltas, mut unavailable) = (Vec::with_capacity(last.len()), Vec::new());
+        let (mut error, mut incomplete) = (None, false);
+        for (index, raw) in all.iter().enumerate() {
+            if last.get(&*raw.key) != Some(&index) {
+                continue;
+            }
+            let key = match self.key(&raw.key, &raw.codec) {
+                Ok(key) => key,
+                Err(bad_key) => {
+                    (error, incomplete) = (Some(bad_key), true);
+                    continue;
+                }
+            };
+            match &raw.value {
+                RawValue::Removed => deltas.push(VersionedMapEvent::new(key, None, raw.version)),
+                RawValue::Withheld => unavailable.push((key, raw.version)),
+                RawValue::Bytes(bytes) => match self.value(&raw.key, Stored::new(&raw.codec, bytes)).await {
+                    Ok(value) => deltas.push(VersionedMapEvent::new(key, Some(Arc::new(value)), raw.version)),
+                    Err(bad_value) if bad_value.is_undecodable() => {
+                        error = Some(bad_value);
+                        unavailable.push((key, raw.version));
+                    }
+                    Err(passing) => return Err(passing),
+                },
+            }
+        }
+        if error.is_some() {
+            tracing::warn!(store = &*self.store, "a delta did not decode");
+        }
+        Ok(Decoded { commit: Commit::of(deltas, unavailable, None), error, incomplete })
+    }
+}

@@ -1,0 +1,2 @@
+/// F
+pub struct Fory;

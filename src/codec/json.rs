@@ -1,0 +1,50 @@
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Codec, Stored, finite, row};
+use crate::error::Kind;
+use crate::{Error, Result};
+
+/// JSON through serde: the default codec. It refuses NaN and the infinities, which JSON lacks.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Json;
+
+impl Json {
+    pub(crate) const NAME: &str = "json";
+
+    pub(crate) fn to_text<T: Serialize + ?Sized>(value: &T) -> Result<String> {
+        let text = serde_json::to_string(value);
+        // serde_json writes such floats as null, and an `Option` would read that back as `None`.
+        let text =
+            text.and_then(|text| if text.contains("null") { finite::check(value).map(|()| text) } else { Ok(text) });
+        text.map_err(|error| Error::caused_by(Kind::Invalid, error).context("does not encode as JSON"))
+    }
+
+    pub(crate) fn from_slice<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+        serde_json::from_slice(bytes).map_err(|error| {
+            // Tracking the path is slow, so it is done only to explain a failure.
+            match serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(bytes)) {
+                Err(with_path) if with_path.path().iter().len() > 0 => Error::undecodable(with_path),
+                _ => Error::undecodable(error),
+            }
+        })
+    }
+}
+
+impl<V: Serialize + DeserializeOwned> Codec<V> for Json {
+    fn name(&self) -> &str {
+        Self::NAME
+    }
+
+    fn encode(&self, value: &V) -> Result<Vec<u8>> {
+        Self::to_text(value).map(String::into_bytes)
+    }
+
+    async fn decode(&self, stored: Stored<'_>) -> Result<V> {
+        if stored.codec == row::NAME {
+            row::decode(stored.bytes)
+        } else {
+            Self::from_slice(stored.written_by(Self::NAME)?)
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! Reads an adopted table's row, as its triggers write it in JSON, into the user's types.
+//!
+//! SQL has types that JSON lacks, and SQLite has fewer than Rust, so each value is read as what
+//! its field asks for: `1` as a `bool`, `"\x00ff"` as bytes, JSON text as a struct, `12.50` as an
+//! exact decimal.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use serde::de::value::{MapDeserializer, SeqDeserializer};
+use serde::de::{self, DeserializeOwned, Error as _, IntoDeserializer, Visitor};
+use serde_json::value::RawValue;
+
+use crate::Error;
+
+pub(crate) const NAME: &str = "row";
+
+/// As in serde_json. Each level is parsed by a call of its own, so its limit does not apply.
+const DEEPEST: usize = 128;
+
+type Result<T> = serde_json::Result<T>;
+
+pub(crate) fn decode<T: DeserializeOwned>(json: &[u8]) -> crate::Result<T> {
+    let json: &RawValue = serde_json::from_slice(json).map_err(Error::undecodable)?;
+    serde_path_to_error::deserialize(Cell::new(json, 0)).map_err(Error::undecodable)
+}
+
+struct Cell<'a> {
+    json: Cow<'a, str>,
+    depth: usize,
+}
+
+impl<'a> Cell<'a> {
+    fn new(json: &'a RawValue, depth: usize) -> Self {
+        let mut cell = Self { json: json.get().into(), depth };
+        // An exponent marks a float, which SQLite prints with surplus digits to keep it exact.
+        if cell.is_number()
+            && cell.json.contains('e')
+            && let Some(shortest) = cell.json.parse().ok().and_then(serde_json::Number::from_f64)
+        {
+            cell.json = shortest.to_string().into();
+        }
+        cell
+    }
+
+    fn is_number(&self) -> bool {
+        self.json.starts_with(|first: char| first == '-' || first.is_ascii_digit())
+    }
+
+    fn is_string(&self) -> bool {
+        self.json.starts_with('"')
+    }
+
+    /// A string's contents, or anything else as JSON.
+    fn text(&self) -> Result<String> {
+        if self.is_string() { serde_json::from_str(&self.json) } else { Ok(self.json.to_string()) }
+    }
+
+    fn bytes(&self) -> Option<Vec<u8>> {
+        hex::decode(self.json.strip_prefix(r#""\\x"#)?.strip_suffix('"')?).ok()
+    }
+
+    fn plain(&self) -> serde_json::Deserializer<serde_json::de::IoRead<&[u8]>> {
+        serde_json::Deserializer::from_reader(self.json.as_bytes())
+    }
+
+    /// An array or object, which SQLite keeps as text.
+    fn visit_nested<'de, V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+        let (text, depth) = (self.text()?, self.depth + 1);
+        if depth > DEEPEST {
+            return Err(serde_json::Error::custom(format!("nested more than {DEEPEST} deep")));
+        }
+        match text.trim_start().chars().next() {
+            Some('[') => {
+                let items: Vec<&RawValue> = serde_json::from_str(&text)?;
+                let items = SeqDeserializer::new(items.into_iter().map(|item| Cell::new(item, depth)));
+                de::Deserializer::deserialize_any(items, visitor)
+            }
+            Some('{') => {
+                let fields: BTreeMap<String, &RawValue> = serde_json::from_str(&text)?;
+                // Names are cells too, so that a map's keys can be integers.
+                let name = |name: String| Cell { json: serde_json::Value::String(name).to_string().into(), depth };
+                let fields = fields.into_iter().map(|(field, value)| (name(field), Cell::new(value, depth)));
+                de::Deserializer::deserialize_any(MapDeserializer::new(fields), visitor)
+            }
+            _ => de::Deserializer::deserialize_any(&mut self.plain(), visitor),
+        }
+    }
+}
+
+/// Serde tells a deserializer nothing of the wanted type but this phrase. It is how decimals,
+/// UUIDs and timestamps are told from other types that ask for a string or for anything.
+fn wanted<'de>(visitor: &impl Visitor<'de>) -> String {
+    (visitor as &dyn de::Expected).to_string()
+}
+
+macro_rules! numbers {
+    ($($method:ident => $visit:ident),* $(,)?) => {$(
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+            match self.text()?.parse() {
+                Ok(number) => visitor.$visit(number),
+                Err(_) => self.plain().$method(visitor),
+            }
+        }
+    )*};
+}
+
+macro_rules! same_as {
+    ($($method:ident($($argument:ty),*) => $other:ident),* $(,)?) => {$(
+        fn $method<V: Visitor<'de>>(self, $(_: $argument,)* visitor: V) -> Result<V::Value> {
+            self.$other(visitor)
+        }
+    )*};
+}
+
+impl<'de> de::Deserializer<'de> for Cell<'_> {
+    type Error = serde_json::Error;
+
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+        if self.is_number() && wanted(&visitor).to_lowercase().contains("decimal") {
+            visitor.visit_str(&self.json)
+        } else {
+            self.plain().deserialize_any(visitor)
+        }
+    }
+
+    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+        match &*self.json {
+            "0" | "1" => visitor.visit_bool(self.json == "1"),
+            _ => self.plain().deserialize_bool(visitor),
+        }
+    }
+
+    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+        if self.json == "null" {
+            return self.plain().deserialize_string(visitor);
+        }
+        let (mut text, wanted) = (self.text()?, wanted(&visitor));
+        if wanted.contains("UUID")
+            && let Some(bytes) = self.bytes()
+        {
+            return visitor.visit_bytes(&bytes);
+        }
+        // SQLite's own timestamps have a space for the `T`, and are in UTC without saying so.
+        if wanted.contains("date and time") && text.get(10..11).is_some_and(|between| between == " " || between == "T")
+        {
+            text.replace_range(10..11, "T");
+            if wanted.contains("RFC 3339") && !text[11..].contains(['Z', 'z', '+', '-']) {
+                text.push('Z');
+            }
+        }
+        visitor.visit_string(text)
+    }
+
+    fn deserialize_byte_buf<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+        match self.bytes() {
+            Some(bytes) => visitor.visit_byte_buf(bytes),
+            None => self.plain().deserialize_byte_buf(visitor),
+        }
+    }
+
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+        match self.bytes() {
+            Some(bytes) => SeqDeserializer::new(bytes.into_iter()).deserialize_any(visitor),
+            None => self.visit_nested(visitor),
+        }
+    }
+
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+        if self.json == "null" { visitor.visit_none() } else { visitor.visit_some(self) }
+    }
+
+    fn deserialize_newtype_struct<V: Visitor<'de>>(self, name: &'static str, visitor: V) -> Result<V::Value> {
+        // serde_json marks its own types, such as `RawValue`, with a `$`.
+        if name.starts_with('$') {
+            self.plain().deserialize_newtype_struct(name, visitor)
+        } else {
+            visitor.visit_newtype_struct(self)
+        }
+    }
+
+    fn deserialize_enum<V: Visitor<'de>>(
+        mut self,
+        name: &'static str,
+        variants: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value> {
+        if self.json.starts_with("\"{") {
+            self.json = self.text()?.into();
+        }
+        self.plain().deserialize_enum(name, variants, visitor)
+    }
+
+    fn deserialize_identifier<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+        visitor.visit_string(self.text()?)
+    }
+
+    fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+        visitor.visit_unit()
+    }
+
+    numbers! {
+        deserialize_i8 => visit_i8, deserialize_i16 => visit_i16, deserialize_i32 => visit_i32,
+        deserialize_i64 => visit_i64, deserialize_i128 => visit_i128, deserialize_u8 => visit_u8,
+        deserialize_u16 => visit_u16, deserialize_u32 => visit_u32, deserialize_u64 => visit_u64,
+        deserialize_u128 => visit_u128, deserialize_f32 => visit_f32, deserialize_f64 => visit_f64,
+    }
+
+    same_as! {
+        deserialize_char() => deserialize_string,
+        deserialize_str() => deserialize_string,
+        deserialize_bytes() => deserialize_byte_buf,
+        deserialize_unit() => deserialize_any,
+        deserialize_unit_struct(&'static str) => deserialize_any,
+        deserialize_tuple(usize) => deserialize_seq,
+        deserialize_tuple_struct(&'static str, usize) => deserialize_seq,
+        deserialize_map() => visit_nested,
+        deserialize_struct(&'static str, &'static [&'static str]) => visit_nested,
+    }
+}
+
+impl IntoDeserializer<'_, serde_json::Error> for Cell<'_> {
+    type Deserializer = Self;
+
+    fn into_deserializer(self) -> Self {
+        self
+    }
+}

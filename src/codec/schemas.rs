@@ -1,0 +1,49 @@
+//! What a codec may ask of the database that a store opens in.
+
+use std::fmt;
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+
+use crate::Result;
+
+/// A store that is being opened, as its [`Codec`](super::Codec) sees it.
+#[cfg_attr(not(feature = "avro"), expect(dead_code))]
+pub struct Opening {
+    pub(crate) store: Arc<str>,
+    /// `None` for a broker's feed, which has no database.
+    pub(crate) schemas: Option<Arc<dyn SchemaStore>>,
+    /// False for the old side of a migration, and for a feed.
+    pub(crate) writes: bool,
+    /// Stored schemas that a migration reads, so that the new schema need not.
+    pub(crate) migrated: Vec<String>,
+}
+
+impl Opening {
+    /// The store's name.
+    pub fn store(&self) -> &str {
+        &self.store
+    }
+}
+
+impl fmt::Debug for Opening {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Opening").field("store", &self.store).finish_non_exhaustive()
+    }
+}
+
+#[cfg_attr(not(feature = "avro"), expect(dead_code))]
+pub(crate) struct StoredSchema {
+    pub id: String,
+    pub definition: String,
+}
+
+/// One store's schemas.
+#[cfg_attr(not(feature = "avro"), expect(dead_code))]
+pub(crate) trait SchemaStore: Send + Sync {
+    /// Oldest first.
+    fn list(&self) -> BoxFuture<'_, Result<Vec<StoredSchema>>>;
+
+    /// Adds the schema at this position. False if someone else took it first.
+    fn add(&self, position: usize, schema: StoredSchema) -> BoxFuture<'_, Result<bool>>;
+}

@@ -1,0 +1,120 @@
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+/// A place in a change log. Store it as text (`to_string`, `parse`) or through serde.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Cursor(pub(crate) Arc<Place>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    /// Names the database for life.
+    pub database: u64,
+    /// Changes when the database is found restored or promoted.
+    pub era: u64,
+    pub read: Snapshot,
+    /// A log row seen on the way here. A copy of the database that lacks it has another history.
+    pub witness: Witness,
+    /// Set between two snapshots: the later one, and the last version read on the way to it.
+    pub partway: Option<(Snapshot, i64)>,
+}
+
+/// A set of finished transactions: those numbered below `next`, except `pending`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Snapshot {
+    pub next: u64,
+    pub pending: Vec<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+pub(crate) struct Witness {
+    pub transaction: u64,
+    pub version: u64,
+    pub token: u64,
+}
+
+impl Snapshot {
+    pub fn contains(&self, transaction: u64) -> bool {
+        transaction < self.next && !self.pending.contains(&transaction)
+    }
+}
+
+const FORMAT: &str = "c1";
+
+impl fmt::Display for Snapshot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.next)?;
+        self.pending.iter().try_for_each(|pending| write!(f, "-{pending}"))
+    }
+}
+
+impl fmt::Display for Cursor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Place { database, era, read, witness, partway } = &*self.0;
+        let Witness { transaction, version, token } = witness;
+        write!(f, "{FORMAT}.{database}.{era}.{read}.{transaction}.{version}.{token}")?;
+        partway.iter().try_for_each(|(target, version)| write!(f, ".{target}.{version}"))
+    }
+}
+
+/// Numbers go back to databases that only have signed integers.
+pub(crate) fn parse_number(text: &str) -> Option<u64> {
+    text.parse::<i64>().ok()?.try_into().ok()
+}
+
+fn parse_snapshot(text: &str) -> Option<Snapshot> {
+    let mut numbers = text.split('-').map(parse_number);
+    let snapshot = Snapshot { next: numbers.next()??, pending: numbers.collect::<Option<_>>()? };
+    let in_order = snapshot.pending.is_sorted() && snapshot.pending.iter().all(|&pending| pending < snapshot.next);
+    (snapshot.next > 0 && in_order).then_some(snapshot)
+}
+
+fn parse_place(text: &str) -> Option<Place> {
+    let parts: Vec<&str> = text.trim().split('.').collect();
+    let [FORMAT, database, era, read, transaction, version, token, rest @ ..] = parts.as_slice() else {
+        return None;
+    };
+    Some(Place {
+        database: parse_number(database)?,
+        era: parse_number(era)?,
+        read: parse_snapshot(read)?,
+        witness: Witness {
+            transaction: parse_number(transaction)?,
+            version: parse_number(version)?,
+            token: parse_number(token)?,
+        },
+        partway: match rest {
+            [] => None,
+            [target, version] => Some((parse_snapshot(target)?, version.parse().ok()?)),
+            _ => return None,
+        },
+    })
+}
+
+impl FromStr for Cursor {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let place = parse_place(text).ok_or_else(|| Error::invalid(format!("\"{text:.80}\" is not a cursor")))?;
+        Ok(Self(Arc::new(place)))
+    }
+}
+
+impl From<Cursor> for String {
+    fn from(cursor: Cursor) -> Self {
+        cursor.to_string()
+    }
+}
+
+impl TryFrom<String> for Cursor {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self, Error> {
+        text.parse()
+    }
+}

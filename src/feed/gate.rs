@@ -1,0 +1,95 @@
+use std::sync::Arc;
+
+use crate::hot_set::{Bounds, HotSet, Known};
+use crate::stream::watch::Watchers;
+use crate::stream::{Broadcast, Buffer};
+use crate::telemetry::Telemetry;
+use crate::{Commit, Key, StoreEvent};
+
+/// Where every change to a store enters: the hot set first, then watchers, then subscribers.
+pub(crate) struct Gate<K, V> {
+    pub name: Arc<str>,
+    pub hot_set: HotSet<K, V>,
+    pub watchers: Arc<Watchers<K>>,
+    pub broadcast: Broadcast<K, V>,
+    pub telemetry: Telemetry,
+}
+
+impl<K: Key, V: Send + Sync + 'static> Gate<K, V> {
+    pub fn new(name: Arc<str>, bounds: Bounds<K, V>, buffer: Buffer) -> Self {
+        Self {
+            hot_set: HotSet::new(bounds),
+            watchers: Arc::new(Watchers::new()),
+            broadcast: Broadcast::new(buffer),
+            telemetry: Telemetry::new(&name),
+            name,
+        }
+    }
+
+    /// Takes an item of the store's feed.
+    pub fn follow(&self, event: &StoreEvent<K, V>) {
+        match event {
+            StoreEvent::Commit(commit) => {
+                let deltas = commit.deltas().iter();
+                let rejected = deltas.filter(|delta| !self.hot_set.apply(delta.key(), &Known::of_delta(delta))).count();
+                if rejected > 0 {
+                    self.telemetry.rejected_deltas.add(rejected as u64);
+                }
+                self.invalidate_unavailable(commit);
+                self.watchers.wake(commit.keys());
+            }
+            StoreEvent::Lagged | StoreEvent::Reset => {
+                tracing::warn!(store = &*self.name, lagged = matches!(event, StoreEvent::Lagged), "reset");
+                self.telemetry.resets.add(1);
+                self.invalidate_all();
+            }
+            // Subscribers take checkpoints from the feed's progress.
+            StoreEvent::Checkpoint(_) => return,
+        }
+        self.publish(event);
+    }
+
+    /// Takes the store's own commit, whose deltas' keys are pinned.
+    pub fn admit(&self, commit: &Commit<K, V>) {
+        for delta in commit.deltas() {
+            self.hot_set.unpin(delta.key(), Some(&Known::of_delta(delta)));
+        }
+        self.invalidate_unavailable(commit);
+        self.watchers.wake(commit.keys());
+    }
+
+    fn invalidate_unavailable(&self, commit: &Commit<K, V>) {
+        for (key, version) in commit.unavailable() {
+            self.hot_set.invalidate(key, Some(*version));
+        }
+    }
+
+    pub fn publish(&self, event: &StoreEvent<K, V>) {
+        let lags = self.broadcast.send(event);
+        if lags > 0 {
+            self.telemetry.subscriber_lags.add(lags);
+        }
+    }
+
+    pub fn invalidate(&self, key: &K) {
+        self.hot_set.invalidate(key, None);
+        self.watchers.reread(Some(key));
+    }
+
+    pub fn invalidate_all(&self) {
+        self.hot_set.clear();
+        self.watchers.reread(None);
+    }
+
+    /// Has everything that was read from the database read again. Subscribers missed nothing.
+    pub fn reread_all(&self) {
+        self.invalidate_all();
+        self.broadcast.restart_views();
+    }
+
+    /// Ends every stream.
+    pub fn close(&self) {
+        self.watchers.close();
+        self.broadcast.close();
+    }
+}

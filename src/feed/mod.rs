@@ -1,0 +1,16 @@
+//! Following a feed: the gate that every change passes, and how far the feed has got.
+
+mod gate;
+mod progress;
+mod source;
+mod status;
+
+pub(crate) use gate::Gate;
+pub(crate) use progress::Progress;
+pub(crate) use source::Signal;
+pub use source::{Feed, FeedItem};
+pub use status::{Health, Status, WhenStale};
+
+/// A followed commit with more changes than this is a reset, which bounds a follower's memory.
+#[cfg(any(feature = "sqlite", feature = "postgres", feature = "nats", feature = "kafka"))]
+pub(crate) const LARGEST_FOLLOWED_COMMIT: usize = 100_000;

@@ -1,0 +1,161 @@
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::{Health, Status};
+use crate::tx::LogPosition;
+use crate::{Checkpoint, Error, Result};
+
+/// The feed has not started, has failed or has ended.
+const NEVER: i64 = i64::MIN;
+/// The feed says nothing of time, so its silence means that nothing changed.
+const ALWAYS: i64 = i64::MAX;
+
+/// How often subscribers are woken for a checkpoint that has not moved.
+const IDLE_CHECKPOINTS: Duration = Duration::from_millis(500);
+
+/// How far one feed has got. All stores on a database's log share one.
+pub(crate) struct Progress {
+    origin: Instant,
+    /// Nanoseconds from `origin` to the instant that the feed is complete up to.
+    as_of: AtomicI64,
+    checkpoints: watch::Sender<Option<Checkpoint>>,
+    faults: Mutex<Faults>,
+    /// False for a feed of plain deltas.
+    has_checkpoints: bool,
+    pub ended: CancellationToken,
+    /// Asks a feed that polls to do so now.
+    pub wanted: Notify,
+}
+
+struct Faults {
+    broken: bool,
+    last_error: Option<Error>,
+    last_announced: Instant,
+}
+
+fn nanos(time: Duration) -> i64 {
+    i64::try_from(time.as_nanos()).unwrap_or(i64::MAX)
+}
+
+impl Progress {
+    pub fn new(has_checkpoints: bool) -> Self {
+        let origin = Instant::now();
+        Self {
+            origin,
+            as_of: AtomicI64::new(NEVER),
+            checkpoints: watch::Sender::new(None),
+            faults: Mutex::new(Faults { broken: false, last_error: None, last_announced: origin }),
+            has_checkpoints,
+            ended: CancellationToken::new(),
+            wanted: Notify::new(),
+        }
+    }
+
+    /// Reads the clock rather than trust a timer, which a paused process would run too late.
+    #[inline]
+    pub fn is_within(&self, bound: Duration) -> bool {
+        match self.as_of.load(Ordering::Acquire) {
+            NEVER => false,
+            ALWAYS => true,
+            as_of => nanos(self.origin.elapsed()).saturating_sub(as_of) <= nanos(bound),
+        }
+    }
+
+    /// The feed works, and is complete up to this instant, or with `None` for as long as it works.
+    pub fn advance(&self, as_of: Option<Instant>) {
+        let as_of = as_of.map_or(ALWAYS, |instant| nanos(instant - self.origin) - nanos(self.origin - instant));
+        let mut faults = self.faults.lock();
+        if std::mem::take(&mut faults.broken) {
+            tracing::info!("feed reconnected");
+        }
+        if !self.ended.is_cancelled() {
+            self.as_of.store(as_of, Ordering::Release);
+        }
+    }
+
+    pub fn reach(&self, checkpoint: Checkpoint) {
+        self.advance(Some(checkpoint.as_of));
+        self.checkpoints.send_if_modified(|last| {
+            let last_announced = &mut self.faults.lock().last_announced;
+            let moved = last.as_ref().is_none_or(|last| last.cursor != checkpoint.cursor);
+            let announce = moved || last_announced.elapsed() >= IDLE_CHECKPOINTS;
+            if announce {
+                *last_announced = Instant::now();
+            }
+            *last = Some(checkpoint);
+            announce
+        });
+    }
+
+    /// Records a fault that cost no change.
+    pub fn report(&self, error: Error) {
+        self.faults.lock().last_error = Some(error);
+    }
+
+    /// The feed is down, and will resume where it stopped.
+    pub fn interrupt(&self, error: Error) {
+        tracing::warn!(kind = ?error.kind(), "feed interrupted");
+        let mut faults = self.faults.lock();
+        faults.broken = true;
+        faults.last_error = Some(error);
+    }
+
+    /// The feed may be losing changes.
+    pub fn fail(&self, error: Error) {
+        self.interrupt(error);
+        self.as_of.store(NEVER, Ordering::Release);
+    }
+
+    pub fn end(&self) {
+        let _no_advance_meanwhile = self.faults.lock();
+        self.ended.cancel();
+        self.as_of.store(NEVER, Ordering::Release);
+    }
+
+    pub fn checkpoints(&self) -> Option<watch::Receiver<Option<Checkpoint>>> {
+        self.has_checkpoints.then(|| self.checkpoints.subscribe())
+    }
+
+    pub fn latest(&self) -> Option<Checkpoint> {
+        self.checkpoints.borrow().clone()
+    }
+
+    pub fn status(&self, bound: Duration) -> Status {
+        let cursor = self.latest().map(|checkpoint| checkpoint.cursor);
+        let faults = self.faults.lock();
+        let health = match () {
+            () if self.ended.is_cancelled() => Health::Ended,
+            () if !self.is_within(bound) => Health::Stale,
+            () if faults.broken => Health::Interrupted,
+            () => Health::Live,
+        };
+        let lag = match self.as_of.load(Ordering::Acquire) {
+            NEVER | ALWAYS => None,
+            as_of => Some(Duration::from_nanos((nanos(self.origin.elapsed()) - as_of).max(0).unsigned_abs())),
+        };
+        Status { health, lag, last_error: faults.last_error.clone(), cursor }
+    }
+
+    /// Waits for a checkpoint that passes `test`.
+    pub async fn wait_until(&self, mut test: impl FnMut(&Checkpoint) -> bool) -> Result<Checkpoint> {
+        let no_checkpoints = || Error::invalid("a feed of plain deltas cannot tell which commits it has passed");
+        let mut checkpoints = self.checkpoints().ok_or_else(no_checkpoints)?;
+        if self.latest().is_none_or(|latest| !test(&latest)) {
+            self.wanted.notify_one();
+        }
+        let passed = checkpoints.wait_for(|latest| latest.as_ref().is_some_and(&mut test));
+        let passed = self.ended.run_until_cancelled(async { passed.await.ok()?.clone() }).await;
+        passed.flatten().ok_or_else(|| Error::invalid("the feed has ended"))
+    }
+
+    pub async fn wait_for(&self, commit: LogPosition) -> Result<()> {
+        let is_foreign = |checkpoint: &Checkpoint| checkpoint.cursor.0.database != commit.database;
+        let checkpoint = self.wait_until(|at| is_foreign(at) || at.cursor.0.read.contains(commit.transaction)).await?;
+        if is_foreign(&checkpoint) { Err(Error::invalid("the receipt is from another database")) } else { Ok(()) }
+    }
+}

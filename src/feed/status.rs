@@ -1,0 +1,64 @@
+use std::time::Duration;
+
+use crate::{Cursor, Error};
+
+/// The state of a store's feed.
+#[derive(Clone, Debug)]
+pub struct Status {
+    pub(crate) health: Health,
+    pub(crate) lag: Option<Duration>,
+    pub(crate) last_error: Option<Error>,
+    pub(crate) cursor: Option<Cursor>,
+}
+
+/// Whether a store hears of changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Health {
+    /// The feed is up to date, or the store needs none.
+    Live,
+    /// The feed is broken and retrying. The cache is still within its staleness bound.
+    Interrupted,
+    /// The feed has failed, has not started, or has been behind for longer than the staleness
+    /// bound. Reads do as [`WhenStale`] says: by default, they bypass the cache.
+    Stale,
+    /// The feed has ended for good. Reads do as [`WhenStale`] says.
+    Ended,
+}
+
+/// What reads do while a store is [stale](Health::Stale) or its feed has [ended](Health::Ended).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WhenStale {
+    /// Bypass the cache and ask the loader.
+    #[default]
+    ReadThrough,
+    /// Fail with a retryable error.
+    Fail,
+    /// Serve whatever is cached.
+    Serve,
+}
+
+impl Status {
+    pub(crate) const WITHOUT_FEED: Self = Self { health: Health::Live, lag: None, last_error: None, cursor: None };
+
+    /// Whether the store hears of changes.
+    pub fn health(&self) -> Health {
+        self.health
+    }
+
+    /// The most that the cache can be behind the database, if the feed tells.
+    pub fn lag(&self) -> Option<Duration> {
+        self.lag
+    }
+
+    /// The feed's latest failure or undecodable delta. It stays after recovery.
+    pub fn last_error(&self) -> Option<&Error> {
+        self.last_error.as_ref()
+    }
+
+    /// How far the feed has read the change log, if it follows one.
+    pub fn cursor(&self) -> Option<&Cursor> {
+        self.cursor.as_ref()
+    }
+}

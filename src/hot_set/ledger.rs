@@ -1,0 +1,122 @@
+//! What is in flight for a stripe's keys, whether or not they are resident.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::sync::SetOnce;
+
+use super::{Epoch, Known, Miss};
+use crate::{Key, Result};
+
+/// One load, shared by the reads that wait for it.
+pub(crate) struct Flight<V> {
+    pub(super) epoch: Epoch,
+    /// The newest change that a lagging replica may have lacked when the load began.
+    pub(super) recent: Known<V>,
+    /// False if it may have lacked a change whose value is unknown.
+    pub(super) cacheable: bool,
+    /// The newest change seen since the load began.
+    pub(super) newest: Mutex<Known<V>>,
+    /// `None` tells the waiters to start over.
+    pub result: SetOnce<Option<Result<Known<V>>>>,
+}
+
+/// Commits to one key that are about to be sent or published.
+pub(super) struct Pin<V> {
+    count: usize,
+    /// The newest change seen meanwhile, or `None` after one that has no version.
+    newest: Option<Known<V>>,
+}
+
+pub(super) struct Ledger<K, V> {
+    flights: HashMap<K, Arc<Flight<V>>>,
+    pins: HashMap<K, Pin<V>>,
+    doubts: HashMap<K, usize>,
+}
+
+/// Keeps one large batch from holding memory for good.
+fn release_if_empty<K, T>(map: &mut HashMap<K, T>) {
+    if map.is_empty() && map.capacity() > 64 {
+        *map = HashMap::default();
+    }
+}
+
+impl<K: Key, V> Ledger<K, V> {
+    pub fn new() -> Self {
+        Self { flights: HashMap::default(), pins: HashMap::default(), doubts: HashMap::default() }
+    }
+
+    pub fn board(&mut self, key: &K, new: impl FnOnce() -> Flight<V>) -> Miss<V> {
+        if let Some(flight) = self.flights.get(key) {
+            return Miss::Join(Arc::clone(flight));
+        }
+        let flight = Arc::new(new());
+        self.flights.insert(key.clone(), Arc::clone(&flight));
+        Miss::Lead(flight)
+    }
+
+    /// Removes the flight. False if it was cut off earlier, and so has missed changes.
+    pub fn land(&mut self, key: &K, flight: &Arc<Flight<V>>) -> bool {
+        let current = self.flights.get(key).is_some_and(|other| Arc::ptr_eq(other, flight));
+        if current {
+            self.flights.remove(key);
+            release_if_empty(&mut self.flights);
+        }
+        current
+    }
+
+    pub fn note(&mut self, key: &K, change: &Known<V>) {
+        if let Some(flight) = self.flights.get(key) {
+            flight.newest.lock().advance(change);
+        }
+        if let Some(Pin { newest: Some(newest), .. }) = self.pins.get_mut(key) {
+            newest.advance(change);
+        }
+    }
+
+    /// The key changed in a way that cannot be ordered against what is in flight.
+    pub fn lose_track(&mut self, key: &K) {
+        self.flights.remove(key);
+        if let Some(pin) = self.pins.get_mut(key) {
+            pin.newest = None;
+        }
+    }
+
+    pub fn lose_track_of_all(&mut self) {
+        self.flights.clear();
+        self.pins.values_mut().for_each(|pin| pin.newest = None);
+    }
+
+    pub fn pin(&mut self, key: &K) {
+        self.pins.entry(key.clone()).or_insert(Pin { count: 0, newest: Some(Known::ABSENT) }).count += 1;
+    }
+
+    /// The newest change seen while pinned, or `None` if track was lost.
+    pub fn unpin(&mut self, key: &K) -> Option<Known<V>> {
+        let pin = self.pins.get_mut(key)?;
+        pin.count -= 1;
+        if pin.count > 0 {
+            return pin.newest.clone();
+        }
+        let newest = self.pins.remove(key)?.newest;
+        release_if_empty(&mut self.pins);
+        newest
+    }
+
+    pub fn is_pinned(&self, key: &K) -> bool {
+        self.pins.contains_key(key)
+    }
+
+    pub fn set_in_doubt(&mut self, key: &K, in_doubt: bool) {
+        let count = self.doubts.remove(key).unwrap_or(0);
+        let count = if in_doubt { count + 1 } else { count.saturating_sub(1) };
+        if count > 0 {
+            self.doubts.insert(key.clone(), count);
+        }
+    }
+
+    pub fn is_in_doubt(&self, key: &K) -> bool {
+        self.doubts.contains_key(key)
+    }
+}

@@ -1,0 +1,271 @@
+//! The rules of the version gate, for the keys under one lock.
+
+use std::borrow::Borrow;
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+use parking_lot::Mutex;
+use tokio::sync::SetOnce;
+use tokio::time::Instant;
+
+use super::ledger::Ledger;
+use super::window::Window;
+use super::{Bounds, Epoch, Flight, Known, Miss};
+use crate::{Key, Stats, Version};
+
+/// Telling Moka of a hit costs many times the hit, and matters only when entries compete for
+/// room. So an entry's hits are reported once per lap of a clock, which goes round each time half
+/// the stripe is replaced, or after this many hits per entry.
+const LAP_PER_ENTRY: u32 = 256;
+const TICKS_PER_ADMISSION: u32 = 2 * LAP_PER_ENTRY;
+
+pub(super) struct Slot<K, V> {
+    key: K,
+    value: Option<Arc<V>>,
+    /// Flattens `Option<Version>`, to save eight bytes an entry.
+    version: Version,
+    has_version: bool,
+    /// The clock when Moka last heard of a hit.
+    reported: u32,
+    /// Ties the entry to its ticket. With a maximum age, it is also the time of storing.
+    stamp: u64,
+}
+
+impl<K, V> Slot<K, V> {
+    fn version(&self) -> Option<Version> {
+        self.has_version.then_some(self.version)
+    }
+
+    fn known(&self) -> Known<V> {
+        Known { value: self.value.clone(), version: self.version() }
+    }
+}
+
+/// An entry that Moka has yet to hear of.
+pub(super) struct Admission<V> {
+    pub stamp: u64,
+    pub value: Option<Arc<V>>,
+}
+
+pub(super) struct Stripe<K, V> {
+    slots: HashTable<Slot<K, V>>,
+    clock: u32,
+    hits: u64,
+    /// The maximum age, and the instant that stamps count from.
+    expiry: Option<(Duration, Instant)>,
+    /// A new value changes an entry's weight or age, so it needs a new ticket.
+    readmit_on_change: bool,
+    last_stamp: u64,
+    evictions: u64,
+    hasher: RandomState,
+    window: Window<K, V>,
+    epoch: Epoch,
+    pub ledger: Ledger<K, V>,
+    pub admission: Option<Admission<V>>,
+}
+
+fn nanos(time: Duration) -> u64 {
+    u64::try_from(time.as_nanos()).unwrap_or(u64::MAX)
+}
+
+#[inline]
+fn is_expired(stamp: u64, expiry: Option<(Duration, Instant)>) -> bool {
+    expiry.is_some_and(|(max_age, origin)| nanos(origin.elapsed()).saturating_sub(stamp) >= nanos(max_age))
+}
+
+impl<K: Key, V> Stripe<K, V> {
+    pub fn new(bounds: &Bounds<K, V>, hasher: RandomState) -> Self {
+        Self {
+            slots: HashTable::new(),
+            clock: 0,
+            hits: 0,
+            expiry: bounds.max_age.map(|max_age| (max_age, Instant::now())),
+            readmit_on_change: bounds.max_age.is_some() || bounds.weigher.is_some(),
+            last_stamp: 0,
+            evictions: 0,
+            hasher,
+            window: Window::new(bounds.replica_lag),
+            epoch: Epoch(0),
+            ledger: Ledger::new(),
+            admission: None,
+        }
+    }
+
+    /// The entry, and whether Moka should hear of this hit.
+    #[inline]
+    pub fn hit<Q: Eq + ?Sized>(&mut self, hash: u64, key: &Q) -> Option<(Known<V>, bool)>
+    where
+        K: Borrow<Q>,
+    {
+        let lap = (self.slots.len() as u32).saturating_mul(LAP_PER_ENTRY);
+        let slot = self.slots.find_mut(hash, |slot| slot.key.borrow() == key)?;
+        if is_expired(slot.stamp, self.expiry) {
+            return None;
+        }
+        self.hits += 1;
+        self.clock = self.clock.wrapping_add(1);
+        let report = self.clock.wrapping_sub(slot.reported) >= lap;
+        if report {
+            slot.reported = self.clock;
+        }
+        Some((slot.known(), report))
+    }
+
+    pub fn peek(&self, hash: u64, key: &K) -> Option<Known<V>> {
+        let slot = self.slots.find(hash, |slot| slot.key == *key)?;
+        (!is_expired(slot.stamp, self.expiry)).then(|| slot.known())
+    }
+
+    pub fn board(&mut self, key: &K) -> Miss<V> {
+        let (window, epoch) = (&mut self.window, self.epoch);
+        self.ledger.board(key, || {
+            let (recent, cacheable) = window.recall(key);
+            Flight { epoch, recent, cacheable, newest: Mutex::new(Known::ABSENT), result: SetOnce::new() }
+        })
+    }
+
+    pub fn settle(&mut self, hash: u64, key: &K, flight: &Arc<Flight<V>>, mut loaded: Known<V>) -> Option<Known<V>> {
+        let tracked = self.ledger.land(key, flight);
+        if flight.epoch != self.epoch {
+            return None;
+        }
+        let meanwhile = flight.newest.lock();
+        if loaded.version.is_some() {
+            loaded.advance(&meanwhile);
+            loaded.advance(&flight.recent);
+            if !tracked {
+                self.apply(hash, key, &loaded);
+                return Some(loaded);
+            }
+            self.note(key, &loaded);
+        } else if !tracked || meanwhile.value.is_some() {
+            // That upsert either came after the load, or is a late copy of one since deleted.
+            return None;
+        } else if flight.recent.value.is_some() {
+            // Most likely the replica lags, but it cannot be proved.
+            return Some(flight.recent.clone());
+        } else {
+            self.ledger.lose_track(key);
+        }
+        if flight.cacheable {
+            self.store(hash, key, &loaded);
+        } else {
+            self.remove(hash, key);
+        }
+        Some(loaded)
+    }
+
+    pub fn apply(&mut self, hash: u64, key: &K, change: &Known<V>) -> bool {
+        self.note(key, change);
+        match self.slots.find(hash, |slot| slot.key == *key).map(Slot::version) {
+            Some(Some(version)) if Some(version) >= change.version => return false,
+            Some(Some(_)) => self.store(hash, key, change),
+            // "No row" cannot be ordered against an upsert: only a load can tell which is later.
+            Some(None) if change.value.is_some() => self.remove(hash, key),
+            Some(None) | None => {}
+        }
+        true
+    }
+
+    pub fn observe(&mut self, hash: u64, key: &K, mut found: Known<V>, since: Epoch) -> Known<V> {
+        if since == self.epoch {
+            found.advance(&self.window.recall(key).0);
+            if found.version.is_some() {
+                self.apply(hash, key, &found);
+            }
+        }
+        found
+    }
+
+    pub fn invalidate(&mut self, hash: u64, key: &K, changed_at: Option<Version>) {
+        let cached = self.slots.find(hash, |slot| slot.key == *key).and_then(Slot::version);
+        if changed_at.is_none() || cached < changed_at {
+            self.window.note(key, None);
+            self.ledger.lose_track(key);
+            self.remove(hash, key);
+        }
+    }
+
+    pub fn unpin(&mut self, hash: u64, key: &K, committed: Option<&Known<V>>) {
+        let meanwhile = self.ledger.unpin(key);
+        let Some(committed) = committed else { return };
+        let Some(mut newest) = meanwhile else {
+            self.window.note(key, Some(committed));
+            return self.invalidate(hash, key, committed.version);
+        };
+        newest.advance(committed);
+        self.note(key, &newest);
+        self.store(hash, key, &newest);
+    }
+
+    fn note(&mut self, key: &K, change: &Known<V>) {
+        self.ledger.note(key, change);
+        self.window.note(key, Some(change));
+    }
+
+    fn store(&mut self, hash: u64, key: &K, known: &Known<V>) {
+        if self.ledger.is_in_doubt(key) {
+            return;
+        }
+        let (version, has_version) = (known.version.unwrap_or(Version::new(0)), known.version.is_some());
+        if !self.readmit_on_change
+            && let Some(slot) = self.slots.find_mut(hash, |slot| slot.key == *key)
+        {
+            (slot.value, slot.version, slot.has_version) = (known.value.clone(), version, has_version);
+            return;
+        }
+        self.remove(hash, key);
+        let now = self.expiry.map_or(0, |(_, origin)| nanos(origin.elapsed()));
+        self.last_stamp = now.max(self.last_stamp + 1);
+        self.clock = self.clock.wrapping_add(TICKS_PER_ADMISSION);
+        let slot = Slot {
+            key: key.clone(),
+            value: known.value.clone(),
+            version,
+            has_version,
+            // Half the clock ago, so that the first hit is reported.
+            reported: self.clock.wrapping_sub(u32::MAX / 2),
+            stamp: self.last_stamp,
+        };
+        self.slots.insert_unique(hash, slot, |slot| self.hasher.hash_one(&slot.key));
+        self.admission = Some(Admission { stamp: self.last_stamp, value: known.value.clone() });
+    }
+
+    fn remove(&mut self, hash: u64, key: &K) {
+        if let Ok(entry) = self.slots.find_entry(hash, |slot| slot.key == *key) {
+            entry.remove();
+        }
+    }
+
+    pub fn evict(&mut self, hash: u64, stamp: u64) {
+        if let Ok(entry) = self.slots.find_entry(hash, |slot| slot.stamp == stamp) {
+            entry.remove();
+            self.evictions += 1;
+        }
+    }
+
+    /// Gives the entries back, to be dropped outside the lock.
+    pub fn clear(&mut self, epoch: Epoch) -> HashTable<Slot<K, V>> {
+        self.epoch = Epoch(self.epoch.0.max(epoch.0));
+        self.ledger.lose_track_of_all();
+        self.window.clear();
+        std::mem::take(&mut self.slots)
+    }
+
+    pub fn sample(&self, count: usize, keys: &mut Vec<K>) {
+        let count = count.min(self.slots.len());
+        if count > 0 {
+            let from_anywhere = self.slots.iter().cycle().skip(fastrand::usize(..self.slots.len()));
+            keys.extend(from_anywhere.take(count).map(|slot| slot.key.clone()));
+        }
+    }
+
+    pub fn add_to(&self, stats: &mut Stats) {
+        stats.entries += self.slots.len() as u64;
+        stats.hits += self.hits;
+        stats.evictions += self.evictions;
+    }
+}

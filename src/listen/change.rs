@@ -1,0 +1,187 @@
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{ChangeFilter, PropertyChange};
+use crate::error::Kind;
+use crate::{Error, Result};
+
+/// What happened to an entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ChangeKind {
+    /// It had no value before.
+    Created,
+    /// It had a value before and after.
+    Updated,
+    /// It has no value after.
+    Deleted,
+}
+
+/// One entry's change. Keys and values are as serde gives them, after the listener's filter.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Change {
+    pub(super) store: Arc<str>,
+    pub(super) kind: ChangeKind,
+    pub(super) key: Value,
+    pub(super) old: Option<Value>,
+    pub(super) new: Option<Value>,
+    pub(super) properties: Vec<PropertyChange>,
+}
+
+impl Change {
+    /// The store's name.
+    pub fn store(&self) -> &str {
+        &self.store
+    }
+
+    /// Created, updated or deleted.
+    pub fn kind(&self) -> ChangeKind {
+        self.kind
+    }
+
+    /// The key. Null before the database has generated it.
+    pub fn key(&self) -> &Value {
+        &self.key
+    }
+
+    /// The value before; `None` for a create, and null if it did not decode.
+    pub fn old_value(&self) -> Option<&Value> {
+        self.old.as_ref()
+    }
+
+    /// The value after; `None` for a delete, and null if it did not decode.
+    pub fn new_value(&self) -> Option<&Value> {
+        self.new.as_ref()
+    }
+
+    /// The properties that differ, sorted by path. A create goes from null, and a delete to null.
+    pub fn properties(&self) -> &[PropertyChange] {
+        &self.properties
+    }
+
+    /// The change of the property with this path, such as `age` or `address.city`.
+    pub fn property(&self, path: &str) -> Option<&PropertyChange> {
+        self.properties.iter().find(|property| property.path() == path)
+    }
+}
+
+/// One transaction's changes, net per key: a create and an update are one create, and a create
+/// and a delete are nothing, as is an update that changed no property.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct ChangeSet {
+    changes: Vec<Change>,
+    truncated: Vec<Arc<str>>,
+    metadata: BTreeMap<String, String>,
+}
+
+impl ChangeSet {
+    /// Every change, in the order in which the keys were first written.
+    pub fn changes(&self) -> &[Change] {
+        &self.changes
+    }
+
+    /// The entries that were created.
+    pub fn created(&self) -> impl Iterator<Item = &Change> {
+        self.of_kind(ChangeKind::Created)
+    }
+
+    /// The entries that were updated.
+    pub fn updated(&self) -> impl Iterator<Item = &Change> {
+        self.of_kind(ChangeKind::Updated)
+    }
+
+    /// The entries that were deleted.
+    pub fn deleted(&self) -> impl Iterator<Item = &Change> {
+        self.of_kind(ChangeKind::Deleted)
+    }
+
+    /// Stores emptied by `TRUNCATE`, which names no rows. Their changes here came after it.
+    pub fn truncated(&self) -> impl Iterator<Item = &str> {
+        self.truncated.iter().map(|store| &**store)
+    }
+
+    /// What the caller attached with [`set_metadata`](crate::TxContext::set_metadata). It is not
+    /// in the change log.
+    pub fn metadata(&self, name: &str) -> Option<&str> {
+        self.metadata.get(name).map(String::as_str)
+    }
+
+    /// Whether nothing changed. Listeners never get such a set.
+    pub fn is_empty(&self) -> bool {
+        self.changes.is_empty() && self.truncated.is_empty()
+    }
+
+    fn of_kind(&self, kind: ChangeKind) -> impl Iterator<Item = &Change> {
+        self.changes.iter().filter(move |change| change.kind == kind)
+    }
+
+    pub(crate) fn net(history: &[Recorded], filter: &ChangeFilter, metadata: &BTreeMap<String, String>) -> Self {
+        let mut truncated: Vec<Arc<str>> = Vec::new();
+        let mut spans: Vec<Option<(&RawChange, &RawChange)>> = Vec::new();
+        let mut by_store: HashMap<&str, HashMap<&Value, usize>> = HashMap::default();
+        for recorded in history.iter().filter(|recorded| filter.admits_store(recorded.store())) {
+            match recorded {
+                Recorded::Change(change) => {
+                    let index = *by_store.entry(&change.store).or_default().entry(&change.key).or_insert(spans.len());
+                    match spans.get_mut(index) {
+                        Some(Some((_, last))) => *last = change,
+                        _ => spans.push(Some((change, change))),
+                    }
+                }
+                Recorded::Truncation(store) => {
+                    by_store.remove(&**store).into_iter().flatten().for_each(|(_, index)| spans[index] = None);
+                    if !truncated.contains(store) {
+                        truncated.push(Arc::clone(store));
+                    }
+                }
+            }
+        }
+        let changes = spans.into_iter().flatten().filter_map(|(first, last)| filter.describe(first.old.as_ref(), last));
+        Self { changes: changes.collect(), truncated, metadata: metadata.clone() }
+    }
+}
+
+/// One write, before any filter.
+pub(crate) struct RawChange {
+    pub store: Arc<str>,
+    pub key: Value,
+    pub old: Option<Value>,
+    pub new: Option<Value>,
+}
+
+#[derive(Clone)]
+pub(crate) enum Recorded {
+    Change(Arc<RawChange>),
+    Truncation(Arc<str>),
+}
+
+impl Recorded {
+    pub(super) fn store(&self) -> &str {
+        match self {
+            Self::Change(change) => &change.store,
+            Self::Truncation(store) => store,
+        }
+    }
+}
+
+/// How to show a store's keys and values in change sets.
+pub(crate) struct ToJson<K, V> {
+    pub key: fn(&K) -> Result<Value>,
+    pub value: fn(&V) -> Result<Value>,
+}
+
+impl<K: Serialize, V: Serialize> ToJson<K, V> {
+    pub fn new() -> Self {
+        Self { key: to_json, value: to_json }
+    }
+}
+
+fn to_json<T: Serialize>(value: &T) -> Result<Value> {
+    // Through text, since `to_value` widens an `f32` of 0.1 to 0.10000000149011612.
+    let json = serde_json::to_vec(value).and_then(|text| serde_json::from_slice(&text));
+    json.map_err(|error| Error::caused_by(Kind::Invalid, error).context("cannot be described to listeners"))
+}

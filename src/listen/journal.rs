@@ -1,0 +1,114 @@
+//! Carries a store's writes to its listeners.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::listener::{DynChangeSetListener, Ears, before};
+use super::{ChangeFilter, ChangeSet, Listener, RawChange, Recorded, ToJson};
+use crate::tx::{Ending, Participant, Stage, Step};
+use crate::{Result, TxContext};
+
+/// One store's listeners, and how to show them its keys and values.
+pub(crate) struct Audience<K, V, C> {
+    listeners: Vec<Listener<C>>,
+    pub to_json: ToJson<K, V>,
+}
+
+impl<K, V, C: Send + 'static> Audience<K, V, C> {
+    pub fn new() -> Self
+    where
+        K: Serialize,
+        V: Serialize,
+    {
+        Self { listeners: Vec::new(), to_json: ToJson::new() }
+    }
+
+    pub fn add(&mut self, listener: &Listener<C>) {
+        if self.listeners.iter().all(|other| other.id != listener.id) {
+            self.listeners.push(listener.clone());
+        }
+    }
+
+    /// Asks operation listeners whether a write may go ahead. `change` runs only if there are any.
+    pub fn before_write(&self, change: impl Fn() -> Result<RawChange>) -> Result<()> {
+        for listener in &self.listeners {
+            if let Ears::Operations(operations) = &listener.ears {
+                let change = change()?;
+                let described = listener.filter.describe(change.old.as_ref(), &change);
+                described.map_or(Ok(()), |change| before(&**operations, &change))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn after_writes(&self, tx: &mut TxContext<'_, C>, writes: &[Recorded]) {
+        self.for_each_journal(tx, |journal| journal.history.extend_from_slice(writes));
+        for listener in self.listeners.iter().filter(|listener| matches!(listener.ears, Ears::Operations(_))) {
+            listener.hear(&ChangeSet::net(writes, &listener.filter, tx.metadata()));
+        }
+    }
+
+    /// Puts what the store's triggers captured in place of the writes made through the store.
+    pub fn captured(&self, tx: &mut TxContext<'_, C>, store: &str, writes: &[Recorded]) {
+        self.for_each_journal(tx, |journal| {
+            let undelivered = journal.history.split_off(journal.delivered);
+            journal.history.extend(undelivered.into_iter().filter(|recorded| recorded.store() != store));
+            journal.history.extend_from_slice(writes);
+        });
+    }
+
+    fn for_each_journal(&self, tx: &mut TxContext<'_, C>, visit: impl Fn(&mut Journal<C>)) {
+        for Listener { id, ears, filter } in &self.listeners {
+            if let Ears::ChangeSets(listener) = ears {
+                let (listener, filter) = (Arc::clone(listener), Arc::clone(filter));
+                visit(tx.enlist(*id, || Journal { listener, filter, history: Vec::new(), delivered: 0 }));
+            }
+        }
+    }
+}
+
+/// One change-set listener's record of one transaction.
+struct Journal<C> {
+    listener: Arc<dyn DynChangeSetListener<C>>,
+    filter: Arc<ChangeFilter>,
+    history: Vec<Recorded>,
+    /// How much of the history `before_commit` has had.
+    delivered: usize,
+}
+
+impl<C: Send + 'static> Participant<C> for Journal<C> {
+    fn recorded(&self) -> usize {
+        self.history.len()
+    }
+
+    fn roll_back_to(&mut self, recorded: usize) {
+        self.history.truncate(recorded);
+    }
+
+    fn step(&mut self, stage: Stage) -> Option<Step<C>> {
+        if stage != Stage::Listen || self.delivered == self.history.len() {
+            return None;
+        }
+        let news = self.history[self.delivered..].to_vec();
+        self.delivered = self.history.len();
+        let (listener, filter) = (Arc::clone(&self.listener), Arc::clone(&self.filter));
+        Some(Box::new(move |tx| {
+            Box::pin(async move {
+                let changes = ChangeSet::net(&news, &filter, tx.metadata());
+                if changes.is_empty() { Ok(()) } else { listener.before_commit(tx, &changes).await }
+            })
+        }))
+    }
+
+    fn report(&mut self, ending: Ending, metadata: &BTreeMap<String, String>) {
+        let changes = ChangeSet::net(&self.history, &self.filter, metadata);
+        match ending {
+            _ if changes.is_empty() => {}
+            Ending::Committed => self.listener.after_commit(&changes),
+            Ending::RolledBack => self.listener.after_rollback(&changes),
+            Ending::Unknown => {}
+        }
+    }
+}

@@ -1,0 +1,151 @@
+use std::fmt;
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+
+use super::{Change, ChangeFilter, ChangeKind, ChangeSet};
+use crate::tx::ParticipantId;
+use crate::{Result, TxContext};
+
+/// Hears each transaction's net changes. `C` is the driver's connection.
+pub trait ChangeSetListener<C: Send + 'static>: Send + Sync + 'static {
+    /// Runs in the transaction, and may write to it. An error rolls everything back and is what
+    /// `commit` returns.
+    ///
+    /// Writes to a listened store bring another call with just those changes. If listeners are
+    /// still writing after eight rounds, the commit fails.
+    fn before_commit(
+        &self,
+        _tx: &mut TxContext<'_, C>,
+        _changes: &ChangeSet,
+    ) -> impl Future<Output = Result<()>> + Send {
+        async { Ok(()) }
+    }
+
+    /// Runs once caches have the commit, before `commit` returns. A panic is caught.
+    fn after_commit(&self, _changes: &ChangeSet) {}
+
+    /// Runs with what the transaction would have changed. A panic is caught. When the outcome is
+    /// unknown, neither this nor `after_commit` runs.
+    fn after_rollback(&self, _changes: &ChangeSet) {}
+}
+
+/// Hears each write made through a store as it happens, inside a transaction that may yet roll
+/// back. An error from a `before` call refuses that write, or its whole batch.
+pub trait OperationListener: Send + Sync + 'static {
+    /// A key with no value is about to be written.
+    fn before_create(&self, _change: &Change) -> Result<()> {
+        Ok(())
+    }
+
+    /// A value is about to be replaced.
+    fn before_update(&self, _change: &Change) -> Result<()> {
+        Ok(())
+    }
+
+    /// A value is about to be removed.
+    fn before_delete(&self, _change: &Change) -> Result<()> {
+        Ok(())
+    }
+
+    /// A key with no value was written.
+    fn after_create(&self, _change: &Change) {}
+
+    /// A value was replaced.
+    fn after_update(&self, _change: &Change) {}
+
+    /// A value was removed.
+    fn after_delete(&self, _change: &Change) {}
+}
+
+/// A listener and its filter, ready for [`listen`](crate::StoreBuilder::listen).
+pub struct Listener<C> {
+    pub(super) id: ParticipantId,
+    pub(super) ears: Ears<C>,
+    pub(crate) filter: Arc<ChangeFilter>,
+}
+
+pub(super) enum Ears<C> {
+    ChangeSets(Arc<dyn DynChangeSetListener<C>>),
+    Operations(Arc<dyn OperationListener>),
+}
+
+impl<C: Send + 'static> Listener<C> {
+    /// Listens to whole transactions.
+    pub fn change_sets(listener: impl ChangeSetListener<C>) -> Self {
+        Self { id: ParticipantId::new(), ears: Ears::ChangeSets(Arc::new(listener)), filter: Arc::default() }
+    }
+
+    /// Listens to single writes.
+    pub fn operations(listener: impl OperationListener) -> Self {
+        Self { id: ParticipantId::new(), ears: Ears::Operations(Arc::new(listener)), filter: Arc::default() }
+    }
+
+    /// Narrows or masks what the listener sees.
+    #[must_use]
+    pub fn filter(self, filter: ChangeFilter) -> Self {
+        Self { id: ParticipantId::new(), ears: self.ears, filter: Arc::new(filter) }
+    }
+
+    /// Makes the calls that come after a commit or a write.
+    pub(crate) fn hear(&self, changes: &ChangeSet) {
+        match &self.ears {
+            _ if changes.is_empty() => {}
+            Ears::ChangeSets(listener) => listener.after_commit(changes),
+            Ears::Operations(listener) => changes.changes().iter().for_each(|change| after(&**listener, change)),
+        }
+    }
+}
+
+pub(super) fn before(listener: &dyn OperationListener, change: &Change) -> Result<()> {
+    match change.kind {
+        ChangeKind::Created => listener.before_create(change),
+        ChangeKind::Updated => listener.before_update(change),
+        ChangeKind::Deleted => listener.before_delete(change),
+    }
+}
+
+fn after(listener: &dyn OperationListener, change: &Change) {
+    match change.kind {
+        ChangeKind::Created => listener.after_create(change),
+        ChangeKind::Updated => listener.after_update(change),
+        ChangeKind::Deleted => listener.after_delete(change),
+    }
+}
+
+impl<C> Clone for Listener<C> {
+    fn clone(&self) -> Self {
+        let ears = match &self.ears {
+            Ears::ChangeSets(listener) => Ears::ChangeSets(Arc::clone(listener)),
+            Ears::Operations(listener) => Ears::Operations(Arc::clone(listener)),
+        };
+        Self { id: self.id, ears, filter: Arc::clone(&self.filter) }
+    }
+}
+
+impl<C> fmt::Debug for Listener<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Listener").field("filter", &self.filter).finish_non_exhaustive()
+    }
+}
+
+/// [`ChangeSetListener`] behind a pointer.
+pub(super) trait DynChangeSetListener<C>: Send + Sync {
+    fn before_commit<'a>(&'a self, tx: &'a mut TxContext<'_, C>, changes: &'a ChangeSet) -> BoxFuture<'a, Result<()>>;
+    fn after_commit(&self, changes: &ChangeSet);
+    fn after_rollback(&self, changes: &ChangeSet);
+}
+
+impl<C: Send + 'static, L: ChangeSetListener<C>> DynChangeSetListener<C> for L {
+    fn before_commit<'a>(&'a self, tx: &'a mut TxContext<'_, C>, changes: &'a ChangeSet) -> BoxFuture<'a, Result<()>> {
+        Box::pin(ChangeSetListener::before_commit(self, tx, changes))
+    }
+
+    fn after_commit(&self, changes: &ChangeSet) {
+        ChangeSetListener::after_commit(self, changes);
+    }
+
+    fn after_rollback(&self, changes: &ChangeSet) {
+        ChangeSetListener::after_rollback(self, changes);
+    }
+}

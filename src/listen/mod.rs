@@ -1,0 +1,17 @@
+//! Listeners: what a transaction changed, down to the property.
+//!
+//! Attach a [`Listener`] to stores with [`listen`](crate::StoreBuilder::listen). One listener on
+//! several stores gets one [`ChangeSet`] for all of them.
+
+mod change;
+mod filter;
+mod journal;
+mod listener;
+mod property;
+
+pub use change::{Change, ChangeKind, ChangeSet};
+pub(crate) use change::{RawChange, Recorded, ToJson};
+pub use filter::ChangeFilter;
+pub(crate) use journal::Audience;
+pub use listener::{ChangeSetListener, Listener, OperationListener};
+pub use property::{PropertyChange, PropertyType};

@@ -1,0 +1,86 @@
+//! Adopting a table, and undoing that.
+
+use super::TableInfo;
+use crate::sql::Dialect;
+use crate::sql::setup::{Registration, validate_name};
+use crate::sql::shared::Shared;
+use crate::{Error, Result};
+
+pub(super) async fn describe<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<TableInfo<DB::Extra>> {
+    validate_name(name)?;
+    let mut look = shared.pool.begin().await?;
+    let table = DB::describe(&mut look, name).await?.ok_or_else(|| Error::invalid("there is no such table"))?;
+    look.rollback().await?;
+    validate_name(&table.store)?;
+    Ok(table)
+}
+
+pub(super) fn adoption_sql<DB: Dialect>(table: &TableInfo<DB::Extra>, old_values: bool) -> String {
+    format!(
+        "{}\nINSERT INTO flowstore_stores (name, adopted, old_values) VALUES ({}, 1, {})\n    \
+         ON CONFLICT (name) DO UPDATE SET old_values = excluded.old_values;\n",
+        DB::capture_sql(table, old_values),
+        DB::literal(&table.store),
+        u8::from(old_values),
+    )
+}
+
+/// The SQL that the table still needs, if any.
+async fn still_needed<DB: Dialect>(
+    connection: &mut DB::Connection,
+    table: &TableInfo<DB::Extra>,
+    old_values: bool,
+) -> Result<Option<String>> {
+    let old_values = match Registration::read(Registration::query(&table.store).optional::<DB>(connection).await?)? {
+        None => old_values,
+        Some(Registration { adopted: false, .. }) => return Err(Error::invalid("a managed store has this name")),
+        Some(found) => {
+            if DB::is_current(connection, table, found.old_values).await? && (found.old_values || !old_values) {
+                return Ok(None);
+            }
+            found.old_values || old_values
+        }
+    };
+    Ok(Some(adoption_sql::<DB>(table, old_values)))
+}
+
+/// Changes nothing if it need not, so that a role without DDL rights can open an adopted table.
+pub(super) async fn install<DB: Dialect>(
+    shared: &Shared<DB>,
+    table: &TableInfo<DB::Extra>,
+    old_values: bool,
+) -> Result<()> {
+    let mut look = shared.pool.begin().await?;
+    let needed = still_needed::<DB>(&mut look, table, old_values).await?.is_some();
+    look.rollback().await?;
+    if needed {
+        let mut tx = shared.begin_upkeep().await?;
+        // Described again, so as not to undo what a later migration has just installed.
+        let table =
+            DB::describe(&mut tx, &table.quoted).await?.ok_or_else(|| Error::invalid("there is no such table"))?;
+        if let Some(sql) = still_needed::<DB>(&mut tx, &table, old_values).await? {
+            let advice = "cannot create the triggers (the table's owner can run `flowstore adopt`)";
+            DB::script(&mut tx, sql).await.map_err(|error| error.context(advice))?;
+        }
+        tx.commit().await?;
+    }
+    Ok(())
+}
+
+pub(crate) async fn undo<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<()> {
+    validate_name(name)?;
+    // The table may be gone, or no longer fit to adopt.
+    let store = describe(shared, name).await.map_or_else(|_| name.to_owned(), |table| table.store);
+    if !Registration::find(shared, &store).await?.is_some_and(|found| found.adopted) {
+        return Err(Error::invalid("it is not an adopted table").in_store(name));
+    }
+    let literal = DB::literal(&store);
+    let forget = format!(
+        "DELETE FROM flowstore_entries WHERE store = {literal}; DELETE FROM flowstore_stores WHERE name = {literal};"
+    );
+    let mut tx = shared.begin_upkeep().await?;
+    DB::script(&mut tx, DB::undo_sql(&store) + &forget).await.map_err(|error| error.in_store(name))?;
+    tx.commit().await?;
+    shared.doorbell.ring();
+    Ok(())
+}

@@ -1,0 +1,242 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use sqlx::Pool;
+use sqlx::pool::PoolOptions;
+
+use super::dialect::Keepsake;
+use super::enlistment::Enlistment;
+use super::log::{self, Changes, Pruned};
+use super::query::Query;
+use super::shared::{Shared, side_pool};
+use super::{Adopted, DatabaseOptions, Dialect, Managed, SqlTx, adopted, setup};
+use crate::error::Kind;
+use crate::task::{self, Task};
+use crate::{AutoCommitTxContext, Error, Key, Result, StoreBuilder, TxContext};
+
+/// A SQLite or PostgreSQL database that holds stores: `Database<Sqlite>` or `Database<Postgres>`.
+///
+/// Clones share everything, and each store holds one. Dropping the last stops the background tasks.
+pub struct Database<DB: Dialect>(Arc<Handle<DB>>);
+
+struct Handle<DB: Dialect> {
+    shared: Arc<Shared<DB>>,
+    /// `None` once shut down.
+    tasks: Mutex<Option<Tasks>>,
+}
+
+struct Tasks {
+    _pruner: Option<Task>,
+    _doorbell: Task,
+    follower: Option<Task>,
+}
+
+impl<DB: Dialect> Database<DB> {
+    /// Uses your pool, and creates flowstore's tables if they are missing. A SQLite file is
+    /// switched to WAL.
+    ///
+    /// # Errors
+    /// The database's; a format newer than this build's; a SQLite pool that is not on a file.
+    pub async fn new(pool: Pool<DB>) -> Result<Self> {
+        Self::new_with(pool, DatabaseOptions::new()).await
+    }
+
+    /// [`new`](Self::new) with settings.
+    pub async fn new_with(pool: Pool<DB>, options: DatabaseOptions) -> Result<Self> {
+        Self::start(pool, options, None).await
+    }
+
+    /// Connects a pool of ten, then does as [`new`](Self::new). A SQLite file is created if
+    /// missing, and `sqlite::memory:` is a temporary file.
+    pub async fn connect(url: &str) -> Result<Self> {
+        Self::connect_with(url, DatabaseOptions::new()).await
+    }
+
+    /// [`connect`](Self::connect) with settings.
+    pub async fn connect_with(url: &str, options: DatabaseOptions) -> Result<Self> {
+        let (connect_options, keepsake) = DB::connect_options(url, options.transaction_pooler)?;
+        // A pool would retry for 30 seconds and then report only its timeout.
+        let first = <DB::Connection as sqlx::Connection>::connect_with(&connect_options).await;
+        sqlx::Connection::close(first.map_err(|error| Error::from(error).context("cannot connect"))?).await?;
+        // A ping finds a dropped server connection; a file cannot drop one.
+        let pool = PoolOptions::new().test_before_acquire(!DB::SINGLE_WRITER).connect_lazy_with(connect_options);
+        Self::start(pool, options, keepsake).await
+    }
+
+    async fn start(pool: Pool<DB>, options: DatabaseOptions, keepsake: Keepsake) -> Result<Self> {
+        options.validate()?;
+        let shared = Arc::new(Shared::new(pool.clone(), options, keepsake));
+        setup::set_up(&shared).await?;
+        let pruner = shared.options.retention.map(|age| task::spawn(log::keep_pruning(Arc::clone(&shared), age)));
+        let doorbell = DB::carry_doorbell(move || side_pool(&pool), Arc::clone(&shared.doorbell));
+        let tasks = Tasks { _pruner: pruner.transpose()?, _doorbell: task::spawn(doorbell)?, follower: None };
+        Ok(Self(Arc::new(Handle { shared, tasks: Mutex::new(Some(tasks)) })))
+    }
+
+    /// The SQL that creates flowstore's tables, for teams that run their own migrations. Running
+    /// it twice is harmless.
+    pub fn setup_sql() -> &'static str {
+        DB::SETUP
+    }
+
+    /// The pool, for your own queries.
+    pub fn pool(&self) -> &Pool<DB> {
+        &self.0.shared.pool
+    }
+
+    /// Starts to open a store that flowstore keeps in its own tables. A name is any 1 to 255 bytes
+    /// without NUL. A key may take 2 KiB as JSON, and a value 64 MiB encoded.
+    pub fn store<K: Key, V: Send + Sync + 'static>(
+        &self,
+        name: &str,
+    ) -> StoreBuilder<K, V, DB::Connection, Managed<DB>> {
+        StoreBuilder::new(name, Managed::new(self.clone()))
+    }
+
+    /// Starts to open a store over a table of your own, named as in SQL. `K` is the primary key, a
+    /// tuple if composite, and `V`'s fields are columns. Triggers are added if it has none yet.
+    pub fn adopt<K: Key, V: Send + Sync + 'static>(
+        &self,
+        table: &str,
+    ) -> StoreBuilder<K, V, DB::Connection, Adopted<DB>> {
+        StoreBuilder::new(table, Adopted::new(self.clone()))
+    }
+
+    /// Removes what adoption added, and leaves the table as it was. Stores still open on it get a
+    /// reset, and then errors.
+    ///
+    /// # Errors
+    /// The database's, or the table is not adopted.
+    pub async fn undo_adoption(&self, table: &str) -> Result<()> {
+        adopted::undo(self.shared(), table).await
+    }
+
+    /// Begins a transaction. On SQLite it takes the write lock at once.
+    ///
+    /// # Errors
+    /// The database's. Waiting too long for a connection or the lock is retryable.
+    pub async fn begin(&self) -> Result<SqlTx<'static, DB>> {
+        let shared = self.shared();
+        let mut turn = None;
+        if DB::SINGLE_WRITER {
+            let queued = Arc::clone(&shared.writers).acquire_owned();
+            let waited = tokio::time::timeout(shared.pool.options().get_acquire_timeout(), queued).await;
+            turn = waited.map_err(|_| Error::new(Kind::Retryable, "another transaction is still writing"))?.ok();
+        }
+        let mut tx = TxContext::new(shared.pool.begin_with(DB::BEGIN).await?);
+        Enlistment::of(shared, &mut tx).turn = turn;
+        Ok(tx)
+    }
+
+    /// A transaction for one write.
+    pub fn auto_commit(&self) -> AutoCommitTxContext<DB::Connection> {
+        let database = self.clone();
+        AutoCommitTxContext(Box::pin(async move { database.begin().await }))
+    }
+
+    /// Starts to open a resumable stream of whole commits.
+    pub fn changes(&self) -> Changes<DB> {
+        Changes::new(self.clone())
+    }
+
+    /// Deletes log rows and tombstones that had committed this long ago, as far as is known: age
+    /// is counted from when a pruning or a [`shutdown`](Self::shutdown) first saw them.
+    /// A follower that had not read them gets a reset.
+    ///
+    /// # Errors
+    /// The database's. It is safe to cancel or repeat.
+    pub async fn prune(&self, older_than: Duration) -> Result<Pruned> {
+        log::prune(self.shared(), older_than).await
+    }
+
+    /// The database's stores and the size of its log.
+    ///
+    /// # Errors
+    /// The database's.
+    pub async fn overview(&self) -> Result<Overview> {
+        let shared = self.shared();
+        let counts = shared.run(Query::new("SELECT count(*) FROM flowstore_log")).await?;
+        let log_rows = counts.into_iter().map(|mut count| count.unsigned()).sum::<Result<u64>>()?;
+        Ok(Overview { format: setup::FORMAT, stores: self.stores().await?, log_rows })
+    }
+
+    /// The stores in the database, by name.
+    ///
+    /// # Errors
+    /// The database's.
+    pub async fn stores(&self) -> Result<Vec<StoreInfo>> {
+        let rows = self.shared().run(Query::new("SELECT name, adopted FROM flowstore_stores ORDER BY name")).await?;
+        rows.into_iter().map(|mut row| Ok(StoreInfo { name: row.text()?, adopted: row.flag()? })).collect()
+    }
+
+    /// Stops the background tasks, and ends the streams of the stores that follow the log once
+    /// they have what was committed. Their reads then bypass the cache. The pool stays open.
+    pub async fn shutdown(&self) {
+        let shared = self.shared();
+        let following = self.0.tasks.lock().as_ref().is_some_and(|tasks| tasks.follower.is_some());
+        let now = tokio::time::Instant::now();
+        let last_work = async {
+            if following {
+                let _ = shared.progress.wait_until(|at| at.as_of >= now).await;
+            }
+            if shared.doorbell.has_rung() {
+                let _ = log::mark(shared).await;
+            }
+        };
+        // Neither is needed for safety, so a database that is down must not hold up the exit.
+        let _ = tokio::time::timeout(Duration::from_secs(2), last_work).await;
+        self.0.tasks.lock().take();
+        shared.progress.end();
+        shared.stores.following().iter().for_each(|store| store.close());
+    }
+
+    pub(crate) fn shared(&self) -> &Arc<Shared<DB>> {
+        &self.0.shared
+    }
+
+    /// Starts the process's one reader of the log, unless it runs.
+    pub(super) fn start_following(&self) -> Result<()> {
+        let mut tasks = self.0.tasks.lock();
+        let tasks = tasks.as_mut().ok_or_else(|| Error::invalid("the database has been shut down"))?;
+        if tasks.follower.is_none() {
+            tasks.follower = Some(task::spawn(log::follow(Arc::clone(self.shared())))?);
+        }
+        Ok(())
+    }
+}
+
+/// What a database holds.
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct Overview {
+    /// The version of flowstore's tables.
+    pub format: i64,
+    /// The stores, by name.
+    pub stores: Vec<StoreInfo>,
+    /// The rows in the change log.
+    pub log_rows: u64,
+}
+
+/// A store in a database.
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct StoreInfo {
+    /// Its name.
+    pub name: String,
+    /// Whether it is an adopted table.
+    pub adopted: bool,
+}
+
+impl<DB: Dialect> Clone for Database<DB> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
+
+impl<DB: Dialect> fmt::Debug for Database<DB> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Database").field("dialect", &DB::NAME).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,119 @@
+//! The seam between shared code and each database's SQL.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use futures::stream::BoxStream;
+use sqlx::{Connection, Pool};
+
+use super::adopted::Capture;
+use super::log::Doorbell;
+use super::query::{Query, Row};
+use crate::Result;
+
+/// A database that flowstore supports: `sqlx::Sqlite` or `sqlx::Postgres`. Sealed.
+pub trait Dialect: sqlx::Database + Sql + Capture {}
+
+pub type ConnectOptions<DB> = <<DB as sqlx::Database>::Connection as Connection>::Options;
+
+/// Something that must live as long as the database does.
+pub type Keepsake = Option<Box<dyn Any + Send + Sync>>;
+
+/// Writes to a managed store, sorted by key. No value is a removal.
+pub struct Batch<'a> {
+    pub store: &'a str,
+    pub codec: &'a str,
+    pub keys: Vec<String>,
+    pub values: Vec<Option<Vec<u8>>>,
+    pub logged: bool,
+    /// Log the old values too. The keys are locked already.
+    pub with_old: bool,
+}
+
+/// A read of the change log. Snapshots are written `xmin:xmax:pending,…`.
+pub struct LogRead {
+    /// Empty to read the head alone.
+    pub since: String,
+    /// Empty for now.
+    pub until: String,
+    /// Skips commits whose last version is no higher.
+    pub after: i64,
+    /// Empty for all.
+    pub stores: Vec<String>,
+    pub witness: [u64; 3],
+}
+
+/// The columns of a log entry, as `Entry::read` takes them.
+pub const ENTRY_COLUMNS: &str = "version, store, key, codec, value, old_codec, old_value";
+
+/// What differs between databases. Every statement gives `bigint`, text or bytes.
+pub trait Sql: sqlx::Database {
+    /// Creates flowstore's tables, unless they exist.
+    const SETUP: &str;
+    /// Gives a row if `flowstore_meta` exists and may be read.
+    const HAS_META: &str;
+    /// Only one transaction writes at a time.
+    const SINGLE_WRITER: bool;
+    /// Begins a user's transaction.
+    const BEGIN: &str;
+    /// Begins a transaction in which each statement sees what has committed by then.
+    const BEGIN_FRESH: &str;
+    /// Keeps other set-up and upkeep out until the transaction ends.
+    const LOCK_UPKEEP: &str;
+    /// An expression: milliseconds since 1970.
+    const NOW: &str;
+    /// An expression: the number that a receipt for this transaction waits for, or 0.
+    const TRANSACTION: &str;
+    /// An expression: a number above that of every transaction that is running.
+    const BARRIER: &str;
+    /// An expression: the number of the oldest transaction that is running.
+    const OLDEST_RUNNING: &str;
+    /// An expression that changes when the database is restored elsewhere or promoted.
+    const ORIGIN: &str;
+    /// Gives key, version, codec and value of store `$1`'s rows whose keys are in the list `$2`.
+    const LOAD_ALL: &str;
+    /// Deletes up to 1,000 log rows of transactions below `$1` and not in the list `$2`, if the
+    /// horizon is still `$3`. Gives a row for each.
+    const PRUNE_LOG: &str;
+    /// Marks where this transaction's log rows end, and with `$1` where they begin. Gives its
+    /// number. Not needed where log rows know their transaction.
+    const SEAL: Option<&str>;
+
+    fn connect_options(url: &str, through_pooler: bool) -> Result<(ConnectOptions<Self>, Keepsake)>;
+
+    /// Makes a database fit for flowstore, or refuses it.
+    fn prepare(connection: &mut Self::Connection) -> BoxFuture<'_, Result<()>>;
+
+    fn rows(connection: &mut Self::Connection, query: Query) -> BoxStream<'_, Result<Row>>;
+
+    /// Runs statements that take no parameters.
+    fn script(connection: &mut Self::Connection, sql: String) -> BoxFuture<'_, Result<()>>;
+
+    /// Fails unless the connection is in a transaction that can commit.
+    fn ensure_open(connection: &mut Self::Connection) -> BoxFuture<'_, Result<()>>;
+
+    /// Whether this error from COMMIT proves that nothing was committed.
+    fn proves_rollback(code: &str) -> bool;
+
+    /// Gives each key, its version, and the transaction's number if known.
+    fn write(batch: Batch<'_>) -> Query;
+
+    /// Locks the keys, absent ones too, and gives key, version, codec and value of those with a row.
+    fn lock(store: &str, sorted_keys: Vec<String>) -> Query;
+
+    /// Gives the head, as JSON in the third column, then for each entry the last version of
+    /// its commit and `ENTRY_COLUMNS`, by commit and version. All from one snapshot.
+    fn read_log(read: LogRead) -> Query;
+
+    /// Gives this transaction's number and `ENTRY_COLUMNS` for its log rows above a version, in order.
+    fn own_entries(above: i64, stores: Vec<String>) -> Query;
+
+    /// Carries the doorbell to and from other processes, where the database can.
+    fn carry_doorbell(
+        _pool: impl Fn() -> Pool<Self> + Send + 'static,
+        _doorbell: Arc<Doorbell>,
+    ) -> BoxFuture<'static, ()> {
+        Box::pin(async {})
+    }
+}

@@ -1,0 +1,61 @@
+//! sqlx's transactions and errors, in this crate's terms.
+
+use super::Dialect;
+use crate::error::Kind;
+use crate::{Error, Outcome, Result, SavepointStep, Transaction};
+
+impl<DB: Dialect> Transaction for sqlx::Transaction<'static, DB> {
+    type Connection = DB::Connection;
+
+    fn connection(&mut self) -> &mut DB::Connection {
+        self
+    }
+
+    async fn commit(self) -> Outcome {
+        let Err(error) = sqlx::Transaction::commit(self).await else { return Outcome::Committed };
+        let code = error.as_database_error().and_then(|refusal| refusal.code());
+        if code.is_some_and(|code| DB::proves_rollback(&code)) {
+            Outcome::RolledBack(error.into())
+        } else {
+            Outcome::Unknown(error.into())
+        }
+    }
+
+    async fn rollback(self) -> Result<()> {
+        Ok(sqlx::Transaction::rollback(self).await?)
+    }
+
+    async fn ensure_open(&mut self) -> Result<()> {
+        DB::ensure_open(self).await
+    }
+
+    async fn savepoint(&mut self, step: SavepointStep) -> Result<()> {
+        // Not sqlx's nested `begin`: cancelling that rolls back the outer transaction.
+        DB::script(self, step.sql()).await
+    }
+}
+
+pub(super) fn transaction_ended() -> Error {
+    Error::invalid("the transaction has already been aborted or ended, by an earlier statement on its connection")
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        let may_pass = match &error {
+            sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut | sqlx::Error::WorkerCrashed => true,
+            sqlx::Error::Database(refusal) => refusal.code().is_some_and(|code| code_may_pass(&code)),
+            _ => false,
+        };
+        Self::caused_by(if may_pass { Kind::Retryable } else { Kind::Other }, error)
+    }
+}
+
+fn code_may_pass(code: &str) -> bool {
+    if code.len() == 5 {
+        // SQLSTATE: lost connection, serialization or deadlock, shutdown, no free slot, lock timeout.
+        ["08", "40", "57P", "53300", "55P03"].iter().any(|class| code.starts_with(class))
+    } else {
+        // SQLite: BUSY or LOCKED, with any extension.
+        code.parse::<u32>().is_ok_and(|code| matches!(code & 0xff, 5 | 6))
+    }
+}

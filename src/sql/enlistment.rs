@@ -1,0 +1,162 @@
+//! A database's part in a transaction: what its triggers captured, and its place in the log.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use futures::future::BoxFuture;
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::log::{Entry, by_store};
+use super::query::Query;
+use super::shared::Shared;
+use super::{Dialect, SqlTx, setup};
+use crate::tx::observers::Observer;
+use crate::tx::{Ending, LogPosition, Participant, Stage, Step};
+use crate::{Receipt, Result};
+
+pub(super) struct Enlistment<DB: Dialect> {
+    shared: Arc<Shared<DB>>,
+    /// This process's turn to write, on a database with a single writer.
+    pub turn: Option<OwnedSemaphorePermit>,
+    /// It is known to have written log rows.
+    pub wrote: bool,
+    /// Its number in the log, or 0.
+    pub transaction: u64,
+    /// The last version that other transactions logged, if a single writer has had to find out.
+    began_after: i64,
+    /// The last version, and the count of the connection's uses, at the last collection.
+    collected: (i64, u64),
+}
+
+impl<DB: Dialect> Enlistment<DB> {
+    pub fn of<'t>(shared: &Arc<Shared<DB>>, tx: &'t mut SqlTx<'_, DB>) -> &'t mut Self {
+        tx.has_database = true;
+        tx.enlist(shared.participant, || Self {
+            shared: Arc::clone(shared),
+            turn: None,
+            wrote: false,
+            transaction: 0,
+            began_after: 0,
+            collected: (0, 0),
+        })
+    }
+
+    /// The connection for a store's statement. A borrowed context is checked first, since outside
+    /// a transaction the statement would commit by itself.
+    pub async fn statement<'t>(shared: &Arc<Shared<DB>>, tx: &'t mut SqlTx<'_, DB>) -> Result<&'t mut DB::Connection> {
+        Self::of(shared, tx);
+        if tx.take_unverified() {
+            DB::ensure_open(tx.statement()).await?;
+        }
+        Ok(tx.statement())
+    }
+
+    async fn collect(shared: &Arc<Shared<DB>>, tx: &mut SqlTx<'_, DB>) -> Result<()> {
+        let (mut above, uses) = Self::of(shared, tx).collected;
+        let stores = if uses == tx.uses() { Vec::new() } else { shared.stores.adopted() };
+        if stores.is_empty() {
+            return Ok(());
+        }
+        let connection = Self::statement(shared, tx).await?;
+        if DB::SINGLE_WRITER {
+            // Log rows do not name their transaction. Ours are those that nobody else can see yet.
+            // Our own read comes first, so that it cannot take in a later commit.
+            transaction_number::<DB>(connection).await?;
+            let committed = shared.committed_version().await?;
+            above = above.max(committed);
+            Self::of(shared, tx).began_after = committed;
+        }
+        let names = stores.iter().map(|store| store.name().to_owned()).collect();
+        let (mut entries, mut transaction) = (Vec::new(), None);
+        for mut row in DB::own_entries(above, names).all::<DB>(tx.statement()).await? {
+            transaction = Some(row.unsigned()?);
+            entries.push(Entry::read(&mut row)?);
+        }
+        let uses = tx.uses();
+        let enlistment = Self::of(shared, tx);
+        enlistment.collected = (entries.last().map_or(above, |entry| entry.version().get()), uses);
+        if let Some(transaction) = transaction {
+            (enlistment.wrote, enlistment.transaction) = (true, transaction);
+        }
+        let entries = by_store(&entries);
+        for store in stores {
+            if let Some(entries) = entries.get(store.name()) {
+                store.capture(tx, entries).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn seal(shared: &Arc<Shared<DB>>, tx: &mut SqlTx<'_, DB>) -> Result<()> {
+        let lent = tx.was_lent();
+        let Self { wrote, transaction, began_after, .. } = *Self::of(shared, tx);
+        let connection = Self::statement(shared, tx).await?;
+        let transaction = match DB::SEAL {
+            _ if !shared.options.change_log => 0,
+            Some(seal) if wrote => Query::new(seal).bind(began_after).one::<DB>(connection).await?.unsigned()?,
+            _ if lent && transaction == 0 => transaction_number::<DB>(connection).await?,
+            _ => transaction,
+        };
+        Self::of(shared, tx).transaction = transaction;
+        Ok(())
+    }
+}
+
+async fn transaction_number<DB: Dialect>(connection: &mut DB::Connection) -> Result<u64> {
+    Query::new(format!("SELECT {}", DB::TRANSACTION)).one::<DB>(connection).await?.unsigned()
+}
+
+impl<DB: Dialect> Shared<DB> {
+    async fn committed_version(&self) -> Result<i64> {
+        let mut onlooker = self.onlooker.lock().await;
+        let mut connection = match onlooker.take() {
+            Some(connection) => connection,
+            None => self.dedicated_connection().await?,
+        };
+        let version = transaction_number::<DB>(&mut connection).await?;
+        *onlooker = Some(connection);
+        Ok(version.cast_signed())
+    }
+}
+
+impl<DB: Dialect> Participant<DB::Connection> for Enlistment<DB> {
+    fn step(&mut self, stage: Stage) -> Option<Step<DB::Connection>> {
+        let shared = (stage != Stage::Listen).then(|| Arc::clone(&self.shared))?;
+        Some(Box::new(move |tx| {
+            Box::pin(async move {
+                let done =
+                    if stage == Stage::Seal { Self::seal(&shared, tx).await } else { Self::collect(&shared, tx).await };
+                tx.end_statement(done)
+            })
+        }))
+    }
+
+    fn finish(&mut self, _: Ending, receipt: &mut Receipt) {
+        self.turn = None;
+        if self.shared.options.change_log {
+            let database = self.shared.database_id.load(Ordering::Relaxed);
+            receipt.position = Some(LogPosition { database, transaction: self.transaction });
+        }
+    }
+
+    fn publish(&mut self, ending: Ending) {
+        if ending != Ending::RolledBack && self.transaction != 0 {
+            self.shared.doorbell.ring();
+        }
+    }
+}
+
+impl<DB: Dialect> Observer<DB::Connection> for Shared<DB> {
+    fn join<'t>(self: Arc<Self>, tx: &'t mut SqlTx<'_, DB>) -> BoxFuture<'t, Result<()>> {
+        Box::pin(async move {
+            if self.stores.adopted().is_empty() {
+                return Ok(());
+            }
+            let id = setup::identify::<DB>(tx.statement()).await;
+            if tx.end_statement(id)? == Some(self.database_id.load(Ordering::Relaxed)) {
+                Enlistment::of(&self, tx);
+            }
+            Ok(())
+        })
+    }
+}

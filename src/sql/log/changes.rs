@@ -1,0 +1,224 @@
+//! The resumable change stream.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use async_stream::stream;
+use futures::stream::BoxStream;
+use futures::{Stream, StreamExt};
+
+use super::{Entry, Tail, TailStep, split_at_reset};
+use crate::listen::{ChangeFilter, ChangeSet, Listener};
+use crate::sql::open_store::format_of;
+use crate::sql::setup::validate_name;
+use crate::sql::shared::Shared;
+use crate::sql::{Database, Dialect};
+use crate::task::Backoff;
+use crate::{Commit, Cursor, Error, FlowStore, Key, Result};
+
+/// The settings of a [`ChangeStream`], from [`Database::changes`].
+#[derive(Debug)]
+#[must_use]
+pub struct Changes<DB: Dialect> {
+    database: Database<DB>,
+    stores: Vec<String>,
+    after: Option<Cursor>,
+}
+
+/// Whole commits, in order, at least once. Store each item's cursor once you have handled it.
+///
+/// It reads only as fast as it is polled, on a connection of its own, and holds a read transaction
+/// while it is partway through a backlog. After an error it retries by itself and loses nothing. It
+/// ends when the database is shut down. `next` is cancel safe.
+#[must_use = "a stream does nothing unless polled"]
+pub struct ChangeStream<DB: Dialect>(BoxStream<'static, Result<LogEvent<DB>>>);
+
+/// An item of a [`ChangeStream`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum LogEvent<DB: Dialect> {
+    /// A commit.
+    Commit(LoggedCommit<DB>),
+    /// The stream has caught up, and its place has moved.
+    Checkpoint(Cursor),
+    /// The log was pruned past your cursor, or the database was restored or replaced. Rebuild from
+    /// the stores; the stream goes on from this place.
+    Reset(Cursor),
+}
+
+impl<DB: Dialect> LogEvent<DB> {
+    /// Where to resume once this is handled.
+    pub fn cursor(&self) -> &Cursor {
+        let (Self::Commit(LoggedCommit { cursor, .. }) | Self::Checkpoint(cursor) | Self::Reset(cursor)) = self;
+        cursor
+    }
+}
+
+impl<DB: Dialect> Changes<DB> {
+    pub(in crate::sql) fn new(database: Database<DB>) -> Self {
+        Self { database, stores: Vec::new(), after: None }
+    }
+
+    /// Only this store, and those named by other calls. By default, all.
+    pub fn store(mut self, name: impl Into<String>) -> Self {
+        self.stores.push(name.into());
+        self
+    }
+
+    /// Resumes after this place. By default, or with `None`, the stream starts at the log's end.
+    pub fn after(self, cursor: impl Into<Option<Cursor>>) -> Self {
+        Self { after: cursor.into(), ..self }
+    }
+
+    /// Opens the stream. It has every commit made after this returns.
+    ///
+    /// # Errors
+    /// The database's, a bad store name, or the change log is off.
+    pub async fn open(self) -> Result<ChangeStream<DB>> {
+        let Self { database, stores, after } = self;
+        database.shared().ensure_change_log()?;
+        stores.iter().try_for_each(|name| validate_name(name))?;
+        let mut tail = Tail::new(Arc::clone(database.shared()), after.clone());
+        if after.is_none() {
+            futures::TryStreamExt::try_for_each(tail.round(Vec::new()), |_| async { Ok(()) }).await?;
+        }
+        let ended = database.shared().progress.ended.clone();
+        let events = stream! {
+            let (mut announced, mut backoff) = (after, Backoff::new());
+            while !database.pool().is_closed() {
+                let mut failed = false;
+                {
+                    let mut steps = pin!(tail.round(stores.clone()));
+                    while let Some(step) = steps.next().await {
+                        let event = match step {
+                            Ok(TailStep::Commit { entries, part, is_last_part, cursor }) => {
+                                let shared = Arc::clone(database.shared());
+                                LogEvent::Commit(LoggedCommit { shared, entries, part, is_last_part, cursor })
+                            }
+                            Ok(TailStep::Reset(cursor)) => LogEvent::Reset(cursor),
+                            Ok(TailStep::End(end)) if announced.as_ref() != Some(&end.cursor) => LogEvent::Checkpoint(end.cursor),
+                            Ok(TailStep::End(_) | TailStep::Restarted) => continue,
+                            Err(error) => {
+                                failed = true;
+                                yield Err(error);
+                                break;
+                            }
+                        };
+                        announced = Some(event.cursor().clone());
+                        yield Ok(event);
+                    }
+                }
+                if failed {
+                    backoff.wait().await;
+                } else {
+                    backoff = Backoff::new();
+                    tail.rest().await;
+                }
+            }
+        };
+        Ok(ChangeStream(events.take_until(ended.cancelled_owned()).boxed()))
+    }
+}
+
+/// One transaction in the change log, across stores. Nothing is decoded until you ask.
+///
+/// A commit of more than 100,000 changes comes in parts. On SQLite, commits that were not made
+/// through a [`TxContext`](crate::TxContext) may come merged with their neighbours.
+pub struct LoggedCommit<DB: Dialect> {
+    shared: Arc<Shared<DB>>,
+    entries: Vec<Entry>,
+    part: u32,
+    is_last_part: bool,
+    cursor: Cursor,
+}
+
+impl<DB: Dialect> LoggedCommit<DB> {
+    /// Where to resume once this is handled. Until the last part, that is before the commit.
+    pub fn cursor(&self) -> &Cursor {
+        &self.cursor
+    }
+
+    /// Which part of its commit this is, from 0. After an error, a commit starts again at 0.
+    pub fn part(&self) -> u32 {
+        self.part
+    }
+
+    /// False if more of this commit follows.
+    pub fn is_last_part(&self) -> bool {
+        self.is_last_part
+    }
+
+    /// The names of the stores that it changed.
+    pub fn stores(&self) -> impl Iterator<Item = &str> {
+        self.entries.iter().map(Entry::store).collect::<std::collections::BTreeSet<_>>().into_iter()
+    }
+
+    /// Whether it truncated this store, or undid its adoption. Its deltas came after that.
+    pub fn resets(&self, store: &str) -> bool {
+        self.entries.iter().any(|entry| matches!(entry, Entry::Reset { .. }) && entry.store() == store)
+    }
+
+    /// Its changes to one store, the last for each key.
+    ///
+    /// # Errors
+    /// A key does not decode, or the codec fails for a cause that may pass.
+    pub async fn deltas<K: Key, V: Send + Sync + 'static>(&self, store: &FlowStore<K, V>) -> Result<Commit<K, V>> {
+        let entries: Vec<&Entry> = self.entries.iter().filter(|entry| entry.store() == store.name()).collect();
+        let decoded = format_of(store)?.commit(split_at_reset(&entries).1).await?;
+        decoded.error.filter(|_| decoded.incomplete).map_or(Ok(decoded.commit), Err)
+    }
+
+    /// Its changes as listeners see them, plain SQL's included.
+    ///
+    /// # Errors
+    /// A store that passes the filter is not open on this `Database` with `record_old_values`, or
+    /// was changed before that was first asked for.
+    pub async fn change_set(&self, filter: &ChangeFilter) -> Result<ChangeSet> {
+        let mut history = Vec::with_capacity(self.entries.len());
+        'entries: for entry in self.entries.iter().filter(|entry| filter.admits_store(entry.store())) {
+            for store in self.shared.stores.named(entry.store(), false) {
+                if let Some(recorded) = store.describe(entry).await? {
+                    history.push(recorded);
+                    continue 'entries;
+                }
+            }
+            return Err(Error::invalid("open it with `record_old_values`, or filter it out").in_store(entry.store()));
+        }
+        Ok(ChangeSet::net(&history, filter, &BTreeMap::new()))
+    }
+
+    /// Gives its [`change_set`](Self::change_set) to a listener's `after_commit`, or `after` calls.
+    ///
+    /// # Errors
+    /// As for `change_set`.
+    pub async fn notify<C: Send + 'static>(&self, listener: &Listener<C>) -> Result<()> {
+        listener.hear(&self.change_set(&listener.filter).await?);
+        Ok(())
+    }
+}
+
+impl<DB: Dialect> Stream for ChangeStream<DB> {
+    type Item = Result<LogEvent<DB>>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.0.poll_next_unpin(cx)
+    }
+}
+
+impl<DB: Dialect> fmt::Debug for ChangeStream<DB> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ChangeStream").finish_non_exhaustive()
+    }
+}
+
+impl<DB: Dialect> fmt::Debug for LoggedCommit<DB> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LoggedCommit")
+            .field("changes", &self.entries.len())
+            .field("cursor", &self.cursor)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,44 @@
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use tokio::sync::{Notify, watch};
+
+/// Wakes readers of the log after a commit. Only a hint: polling is what guarantees delivery.
+pub struct Doorbell {
+    /// Commits that this process has made.
+    pub(in crate::sql) rings: AtomicU64,
+    /// Whether a reader here wants to hear other processes.
+    pub(in crate::sql) listening: AtomicBool,
+    /// Wakes the task that carries the bell, when either of those changes.
+    pub(in crate::sql) changed: Notify,
+    pub(in crate::sql) readers: watch::Sender<()>,
+}
+
+impl Doorbell {
+    /// While commits come faster than they are handled, they are left to gather for this long.
+    pub(in crate::sql) const PAUSE_WHEN_BUSY: Duration = Duration::from_millis(10);
+
+    pub(in crate::sql) fn new() -> Self {
+        Self {
+            rings: AtomicU64::new(0),
+            listening: AtomicBool::new(false),
+            changed: Notify::new(),
+            readers: watch::Sender::new(()),
+        }
+    }
+
+    pub(in crate::sql) fn ring(&self) {
+        self.rings.fetch_add(1, Ordering::Relaxed);
+        self.changed.notify_one();
+        self.readers.send_replace(());
+    }
+
+    pub(in crate::sql) fn has_rung(&self) -> bool {
+        self.rings.load(Ordering::Relaxed) > 0
+    }
+
+    pub(super) fn listen(&self) {
+        self.listening.store(true, Ordering::Relaxed);
+        self.changed.notify_one();
+    }
+}

@@ -1,0 +1,95 @@
+//! Pruning by snapshot: a long transaction's rows are old when they commit, so row age would lose
+//! them. Snapshots are noted as marks. One that is old enough becomes the horizon, and only then is
+//! what it could see deleted.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::head::{self, Head};
+use crate::sql::Dialect;
+use crate::sql::query::Query;
+use crate::sql::shared::Shared;
+use crate::{Cursor, Result};
+
+/// What [`prune`](crate::Database::prune) deleted.
+#[derive(Clone, Debug, Default, serde::Serialize)]
+#[non_exhaustive]
+pub struct Pruned {
+    /// Rows of the change log.
+    pub log_rows: u64,
+    /// Rows of removed keys.
+    pub tombstones: u64,
+}
+
+pub(crate) async fn keep_pruning<DB: Dialect>(shared: Arc<Shared<DB>>, retention: Duration) {
+    let period = (retention / 8).clamp(Duration::from_millis(10), Duration::from_secs(600));
+    // Soon at first, or a process that never runs for long would never prune.
+    tokio::time::sleep(period.min(Duration::from_secs(5))).await;
+    while !shared.pool.is_closed() {
+        if let Err(error) = prune(&shared, retention).await {
+            tracing::warn!(kind = ?error.kind(), "could not prune the change log");
+        }
+        tokio::time::sleep(period).await;
+    }
+}
+
+/// Notes what has committed by now.
+pub(crate) async fn mark<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
+    // The lock keeps the marks in the order of their snapshots.
+    let mut tx = shared.begin_upkeep().await?;
+    let head = Head::read(head::query::<DB>(None, Vec::new()).optional::<DB>(&mut tx).await?)?;
+    if !head.at_origin {
+        tx.rollback().await?;
+        return head::begin_new_era(shared).await;
+    }
+    let (now, barrier) = (DB::NOW, DB::BARRIER);
+    let insert =
+        format!("INSERT INTO flowstore_marks (taken_at, horizon, floor, barrier) VALUES ({now}, $1, $2, {barrier})");
+    let floor = *head.end.read.pending.first().unwrap_or(&head.end.read.next);
+    Query::new(insert).bind(head.as_horizon().to_string()).bind(floor).all::<DB>(&mut tx).await?;
+    Ok(tx.commit().await?)
+}
+
+pub(crate) async fn prune<DB: Dialect>(shared: &Shared<DB>, older_than: Duration) -> Result<Pruned> {
+    mark(shared).await?;
+    let mut tx = shared.begin_upkeep().await?;
+    let newest = format!(
+        "SELECT id, horizon, floor, barrier FROM flowstore_marks WHERE taken_at <= {} - $1 ORDER BY id DESC LIMIT 1",
+        DB::NOW
+    );
+    let age = u64::try_from(older_than.as_millis()).unwrap_or(u64::MAX);
+    let Some(mut mark) = Query::new(newest).bind(age).optional::<DB>(&mut tx).await? else {
+        return Ok(Pruned::default());
+    };
+    let (id, horizon, floor, barrier) = (mark.int()?, mark.text()?, mark.int()?, mark.int()?);
+    Query::new("UPDATE flowstore_meta SET horizon = $1").bind(&*horizon).all::<DB>(&mut tx).await?;
+    Query::new("DELETE FROM flowstore_marks WHERE id < $1").bind(id).all::<DB>(&mut tx).await?;
+    tx.commit().await?;
+
+    let read = horizon.parse::<Cursor>()?.0.read.clone();
+    let pending: Vec<String> = read.pending.iter().map(u64::to_string).collect();
+    let log_rows =
+        drain(shared, || Query::new(DB::PRUNE_LOG).bind(read.next).bind(pending.clone()).bind(&*horizon)).await?;
+    // A transaction from before a removal may hold a lower version for the key. While it runs,
+    // the tombstone makes it draw again.
+    let purge = format!(
+        "DELETE FROM flowstore_entries WHERE removed_in < $1 AND {} >= $2 AND (store, key) IN \
+         (SELECT store, key FROM flowstore_entries WHERE removed_in < $1 LIMIT 1000{}) RETURNING version",
+        DB::OLDEST_RUNNING,
+        if DB::SINGLE_WRITER { "" } else { " FOR UPDATE SKIP LOCKED" },
+    );
+    let tombstones = drain(shared, || Query::new(purge.clone()).bind(floor).bind(barrier)).await?;
+    Ok(Pruned { log_rows, tombstones })
+}
+
+/// Repeats a small delete until it finds nothing, and counts its rows.
+async fn drain<DB: Dialect>(shared: &Shared<DB>, delete: impl Fn() -> Query) -> Result<u64> {
+    let mut total = 0;
+    loop {
+        let _turn = if DB::SINGLE_WRITER { shared.writers.acquire().await.ok() } else { None };
+        match shared.run(delete()).await?.len() {
+            0 => return Ok(total),
+            deleted => total += deleted as u64,
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! Stores in SQLite and PostgreSQL, through sqlx. Start at [`Database`].
+
+mod adopted;
+mod database;
+mod dialect;
+mod driver;
+mod enlistment;
+mod log;
+mod managed;
+mod open_store;
+mod options;
+#[cfg(feature = "postgres")]
+mod postgres;
+mod query;
+#[cfg(any(feature = "nats", feature = "kafka"))]
+pub(crate) mod relay_lease;
+mod schemas;
+mod setup;
+mod shared;
+#[cfg(feature = "sqlite")]
+mod sqlite;
+
+pub use adopted::{Adopted, AdoptedStore};
+pub use database::{Database, Overview, StoreInfo};
+pub use dialect::Dialect;
+pub use log::{ChangeStream, Changes, LogEvent, LoggedCommit, Pruned};
+#[cfg(any(feature = "nats", feature = "kafka"))]
+pub(crate) use log::{Entry, Tail, TailStep};
+pub use managed::Managed;
+pub use options::DatabaseOptions;
+
+/// A store that a [`Database`] opened.
+pub type SqlStore<K, V, DB> = crate::MutableFlowStore<K, V, <DB as sqlx::Database>::Connection>;
+
+/// A transaction on a [`Database`].
+pub type SqlTx<'c, DB> = crate::TxContext<'c, <DB as sqlx::Database>::Connection>;

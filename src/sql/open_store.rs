@@ -1,0 +1,264 @@
+//! The stores open on a database, with their types erased, and how log entries reach them.
+
+use std::any::Any;
+use std::sync::{Arc, Weak};
+
+use foldhash::HashMap;
+use futures::future::BoxFuture;
+use parking_lot::RwLock;
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::log::{Entry, split_at_reset};
+use super::{Database, Dialect, SqlStore};
+use crate::codec::Stored;
+use crate::codec::format::{Format, RawValue};
+use crate::error::Kind;
+use crate::listen::{RawChange, Recorded, ToJson};
+use crate::loader::DynLoader;
+use crate::store::{Backend, Owner, Settings};
+use crate::{Error, FlowStore, Key, Result, StoreEvent, TxContext};
+
+pub(super) trait OpenStore<C>: Any + Send + Sync {
+    fn name(&self) -> &str;
+
+    /// Takes its entries of one followed commit, and tells of any that did not decode. After an
+    /// error nothing was delivered.
+    fn deliver<'a>(
+        &'a self,
+        entries: &'a [&Entry],
+        not_before: Option<Instant>,
+    ) -> BoxFuture<'a, Result<Option<Error>>>;
+
+    /// Takes what its triggers logged in a transaction that is about to commit.
+    fn capture<'a>(&'a self, tx: &'a mut TxContext<'_, C>, entries: &'a [&Entry]) -> BoxFuture<'a, Result<()>>;
+
+    /// An entry as listeners see it, or `None` if this handle did not ask for old values.
+    fn describe<'a>(&'a self, entry: &'a Entry) -> BoxFuture<'a, Result<Option<Recorded>>>;
+
+    fn reset(&self);
+    fn reread(&self);
+    fn close(&self);
+    fn record_delay(&self, since: Instant);
+}
+
+struct Registered<C> {
+    store: Weak<dyn OpenStore<C>>,
+    follows_log: bool,
+    adopted: bool,
+}
+
+pub(super) struct OpenStores<C> {
+    by_name: RwLock<HashMap<Arc<str>, Vec<Registered<C>>>>,
+    /// Apart, so that a commit need not look through all the others.
+    adopted: RwLock<Vec<Weak<dyn OpenStore<C>>>>,
+}
+
+impl<C: 'static> OpenStores<C> {
+    /// Past this many names, reading every store's entries is cheaper than sending the list.
+    const LONGEST_FILTER: usize = 64;
+
+    pub fn new() -> Self {
+        Self { by_name: RwLock::default(), adopted: RwLock::default() }
+    }
+
+    /// With `alone`, refuses a second handle, which could not be kept in step with the first.
+    fn add(&self, name: Arc<str>, new: Registered<C>, alone: bool) -> Result<()> {
+        let mut by_name = self.by_name.write();
+        if by_name.len() == by_name.capacity() || by_name.len() <= Self::LONGEST_FILTER {
+            by_name.retain(|_, handles| handles.iter().any(|handle| handle.store.strong_count() > 0));
+        }
+        let handles = by_name.entry(name).or_default();
+        handles.retain(|handle| handle.store.strong_count() > 0);
+        if alone && !handles.is_empty() {
+            return Err(Error::invalid("it is open already; without the change log, clone that handle"));
+        }
+        if new.adopted {
+            let mut adopted = self.adopted.write();
+            adopted.retain(|store| store.strong_count() > 0);
+            adopted.push(Weak::clone(&new.store));
+        }
+        handles.push(new);
+        Ok(())
+    }
+
+    /// The names to read the log for; none means all.
+    pub fn filter(&self) -> Vec<String> {
+        let by_name = self.by_name.read();
+        if by_name.len() > Self::LONGEST_FILTER {
+            Vec::new()
+        } else {
+            by_name.keys().map(ToString::to_string).collect()
+        }
+    }
+
+    pub fn named(&self, name: &str, only_following: bool) -> Vec<Arc<dyn OpenStore<C>>> {
+        let by_name = self.by_name.read();
+        let handles = by_name.get(name).into_iter().flatten().filter(|handle| handle.follows_log || !only_following);
+        handles.filter_map(|handle| handle.store.upgrade()).collect()
+    }
+
+    pub fn following(&self) -> Vec<Arc<dyn OpenStore<C>>> {
+        let by_name = self.by_name.read();
+        by_name
+            .values()
+            .flatten()
+            .filter(|handle| handle.follows_log)
+            .filter_map(|handle| handle.store.upgrade())
+            .collect()
+    }
+
+    pub fn adopted(&self) -> Vec<Arc<dyn OpenStore<C>>> {
+        self.adopted.read().iter().filter_map(Weak::upgrade).collect()
+    }
+}
+
+struct Typed<K, V, C> {
+    owner: Arc<Owner<K, V, C>>,
+    format: Arc<Format<K, V>>,
+    to_json: Option<ToJson<K, V>>,
+}
+
+/// Lives as long as the store's handles do.
+struct Attachment<K, V> {
+    format: Arc<Format<K, V>>,
+    _registered: Arc<dyn Any + Send + Sync>,
+}
+
+pub(super) fn format_of<K: Key, V: Send + Sync + 'static>(store: &FlowStore<K, V>) -> Result<&Format<K, V>> {
+    let attachment = store.attachment().get().and_then(|any| any.downcast_ref::<Attachment<K, V>>());
+    let not_ours = || Error::invalid("it was not opened from a `Database`").in_store(store.name());
+    attachment.map(|attachment| &*attachment.format).ok_or_else(not_ours)
+}
+
+/// A store's pieces, as its kind of table makes them.
+pub(super) struct Parts<K, V, C> {
+    pub loader: Arc<dyn DynLoader<K, V>>,
+    pub backend: Box<dyn Backend<K, V, C>>,
+    pub format: Arc<Format<K, V>>,
+    pub adopted: bool,
+}
+
+/// Builds the store, and returns once the log's reader has taken it on.
+pub(super) async fn open<K: Key, V: Send + Sync + 'static, DB: Dialect>(
+    database: &Database<DB>,
+    mut settings: Settings<K, V, DB::Connection>,
+    parts: Parts<K, V, DB::Connection>,
+) -> Result<SqlStore<K, V, DB>> {
+    let shared = database.shared();
+    let Parts { loader, backend, format, adopted } = parts;
+    let to_json = settings.old_values.take();
+    let follows_log = shared.options.change_log && settings.feed.is_none();
+    let store = settings.into_owner(loader, backend, follows_log.then(|| Arc::clone(&shared.progress)))?;
+    let typed = Arc::new(Typed { owner: Arc::clone(&store.owner), format: Arc::clone(&format), to_json });
+    let registered = Registered { store: Arc::downgrade(&typed) as _, follows_log, adopted };
+    shared.stores.add(Arc::clone(&format.store), registered, !shared.options.change_log)?;
+    let _ = store.attachment().set(Box::new(Attachment { format, _registered: typed }));
+    if follows_log {
+        database.start_following()?;
+        // A read of the log that began before now may leave this store out.
+        let now = Instant::now();
+        let caught_up = shared.progress.wait_until(|at| at.as_of > now);
+        let late = |_| {
+            let cause = store.status().last_error().cloned();
+            cause.unwrap_or_else(|| Error::new(Kind::Retryable, "timed out")).context("cannot follow the change log")
+        };
+        tokio::time::timeout(shared.pool.options().get_acquire_timeout(), caught_up).await.map_err(late)??;
+    }
+    Ok(store)
+}
+
+impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Typed<K, V, C> {
+    /// The entries as the events of a feed.
+    async fn decode(
+        &self,
+        entries: &[&Entry],
+        not_before: Option<Instant>,
+    ) -> Result<(Vec<StoreEvent<K, V>>, Option<Error>)> {
+        let (reset, deltas) = split_at_reset(entries);
+        let mut decoded = self.format.commit(deltas).await?;
+        decoded.commit.not_before = not_before;
+        let gap = if reset { Some(StoreEvent::Reset) } else { decoded.incomplete.then_some(StoreEvent::Lagged) };
+        let commit = (decoded.commit.len() > 0).then_some(StoreEvent::Commit(decoded.commit));
+        Ok((gap.into_iter().chain(commit).collect(), decoded.error))
+    }
+
+    async fn record(&self, entry: &Entry, to_json: &ToJson<K, V>) -> Result<Recorded> {
+        let store = Arc::clone(&self.format.store);
+        let Entry::Change { delta, old, .. } = entry else { return Ok(Recorded::Truncation(store)) };
+        let Some((old_codec, old)) = old else {
+            let why = "the change was logged without its old value, by a writer opened before anyone asked for them";
+            return Err(Error::invalid(why).in_store(&store).at_key(&delta.key));
+        };
+        let new = if let RawValue::Bytes(bytes) = &delta.value { Some(bytes) } else { None };
+        let mut values = [None, None];
+        for (value, (codec, bytes)) in values.iter_mut().zip([(old_codec, old.as_ref()), (&delta.codec, new)]) {
+            let Some(bytes) = bytes else { continue };
+            *value = match self.format.value(&delta.key, Stored::new(codec, bytes)).await {
+                Ok(decoded) => Some((to_json.value)(&decoded)?),
+                Err(error) if error.is_undecodable() => Some(Value::Null),
+                Err(error) => return Err(error),
+            };
+        }
+        let [old, new] = values;
+        let key = (to_json.key)(&self.format.key(&delta.key, &delta.codec)?)?;
+        Ok(Recorded::Change(Arc::new(RawChange { store, key, old, new })))
+    }
+}
+
+impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> OpenStore<C> for Typed<K, V, C> {
+    fn name(&self) -> &str {
+        &self.format.store
+    }
+
+    fn deliver<'a>(
+        &'a self,
+        entries: &'a [&Entry],
+        not_before: Option<Instant>,
+    ) -> BoxFuture<'a, Result<Option<Error>>> {
+        Box::pin(async move {
+            let (events, undecodable) = self.decode(entries, not_before).await?;
+            events.iter().for_each(|event| self.owner.gate.follow(event));
+            Ok(undecodable)
+        })
+    }
+
+    fn capture<'a>(&'a self, tx: &'a mut TxContext<'_, C>, entries: &'a [&Entry]) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move {
+            for event in self.decode(entries, None).await?.0 {
+                self.owner.record_captured(tx, &event);
+            }
+            if let Some(audience) = &self.owner.audience {
+                let mut history = Vec::with_capacity(entries.len());
+                for entry in entries {
+                    history.push(self.record(entry, &audience.to_json).await?);
+                }
+                audience.captured(tx, self.name(), &history);
+            }
+            Ok(())
+        })
+    }
+
+    fn describe<'a>(&'a self, entry: &'a Entry) -> BoxFuture<'a, Result<Option<Recorded>>> {
+        Box::pin(async move {
+            let Some(to_json) = &self.to_json else { return Ok(None) };
+            self.record(entry, to_json).await.map(Some)
+        })
+    }
+
+    fn reset(&self) {
+        self.owner.gate.follow(&StoreEvent::Reset);
+    }
+
+    fn reread(&self) {
+        self.owner.gate.reread_all();
+    }
+
+    fn close(&self) {
+        self.owner.gate.close();
+    }
+
+    fn record_delay(&self, since: Instant) {
+        self.owner.gate.telemetry.feed_delayed_by(since.elapsed());
+    }
+}

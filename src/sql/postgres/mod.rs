@@ -1,0 +1,179 @@
+//! PostgreSQL. Writers run side by side, so the log is read by the difference of two snapshots.
+
+mod adopted;
+mod catalog;
+mod doorbell;
+mod triggers;
+
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryFutureExt};
+use sqlx::postgres::{PgConnectOptions, PgRow};
+use sqlx::{AssertSqlSafe, Executor, PgConnection, PgPool, Postgres, Row as _, TypeInfo, ValueRef};
+
+use super::Dialect;
+use super::dialect::{Batch, ENTRY_COLUMNS, Keepsake, LogRead, Sql};
+use super::driver::transaction_ended;
+use super::log::Doorbell;
+use super::query::{Cell, Param, Query, Row};
+use crate::{Error, Result};
+
+impl Dialect for Postgres {}
+
+fn cells(row: &PgRow) -> Result<Row> {
+    let cells = (0..row.len()).map(|column| {
+        let value = row.try_get_raw(column)?;
+        Ok(match value.type_info().name() {
+            _ if value.is_null() => Cell::Null,
+            "INT8" | "INT4" => Cell::Int(row.try_get_unchecked(column)?),
+            _ => Cell::Bytes(value.as_bytes().map_err(Error::other)?.to_vec()),
+        })
+    });
+    Ok(Row(cells.collect::<Result<Vec<_>>>()?.into_iter()))
+}
+
+const THIS_TRANSACTION: &str = "pg_current_xact_id()::text::bigint";
+
+impl Sql for Postgres {
+    const SETUP: &str = include_str!("setup.sql");
+    const HAS_META: &str = "SELECT 1 WHERE has_table_privilege(to_regclass('flowstore_meta'), 'SELECT')";
+    const SINGLE_WRITER: bool = false;
+    const BEGIN: &str = "BEGIN";
+    const BEGIN_FRESH: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
+    // The number is "flowstor" in ASCII. Taking it does not refresh the session's cached look-ups
+    // of missing tables, but opening any table does.
+    const LOCK_UPKEEP: &str = "SELECT pg_advisory_xact_lock(7380396448181088114); SELECT FROM pg_catalog.pg_am";
+    const NOW: &str = "floor(extract(epoch FROM clock_timestamp()) * 1000)::bigint";
+    const TRANSACTION: &str = "coalesce(pg_current_xact_id_if_assigned()::text::bigint, 0)";
+    const BARRIER: &str = THIS_TRANSACTION;
+    const OLDEST_RUNNING: &str = "pg_snapshot_xmin(pg_current_snapshot())::text::bigint";
+    const ORIGIN: &str = "flowstore_origin()";
+    // Written as a look-up for each key, which stale statistics cannot turn into a scan of the store.
+    const LOAD_ALL: &str = "SELECT e.* FROM unnest($2) AS wanted (key), LATERAL (SELECT key, version, codec, value \
+                            FROM flowstore_entries WHERE store = $1 AND key = wanted.key LIMIT 1) AS e";
+    const PRUNE_LOG: &str = "
+        DELETE FROM flowstore_log WHERE ctid = ANY (ARRAY(SELECT ctid FROM flowstore_log
+            WHERE xid < $1::text::xid8 AND xid <> ALL ($2::xid8[]) AND (SELECT horizon FROM flowstore_meta) = $3
+            ORDER BY xid LIMIT 1000 FOR UPDATE SKIP LOCKED))
+        RETURNING version";
+    const SEAL: Option<&str> = None;
+
+    fn connect_options(url: &str, through_pooler: bool) -> Result<(PgConnectOptions, Keepsake)> {
+        if !["postgres://", "postgresql://"].iter().any(|scheme| url.starts_with(scheme)) {
+            return Err(Error::invalid("a PostgreSQL URL starts with `postgres://`"));
+        }
+        let options: PgConnectOptions = url.parse()?;
+        Ok((if through_pooler { options.statement_cache_capacity(0).extra_float_digits(None) } else { options }, None))
+    }
+
+    fn prepare(connection: &mut PgConnection) -> BoxFuture<'_, Result<()>> {
+        let too_old = connection.server_version_num().is_some_and(|version| version < 13_00_00);
+        Box::pin(
+            async move { if too_old { Err(Error::invalid("flowstore needs PostgreSQL 13 or later")) } else { Ok(()) } },
+        )
+    }
+
+    fn rows(connection: &mut PgConnection, query: Query) -> BoxStream<'_, Result<Row>> {
+        let bound = query.params.into_iter().fold(sqlx::query(AssertSqlSafe(query.sql)), |query, param| match param {
+            Param::Int(number) => query.bind(number),
+            Param::Text(text) => query.bind(text),
+            Param::Bytes(bytes) => query.bind(bytes),
+            Param::Texts(texts) => query.bind(texts),
+            Param::ByteArrays(arrays) => query.bind(arrays),
+            #[cfg(feature = "sqlite")]
+            Param::Float(number) => query.bind(number),
+        });
+        connection.fetch(bound).map(|row| cells(&row?)).boxed()
+    }
+
+    fn script(connection: &mut PgConnection, sql: String) -> BoxFuture<'_, Result<()>> {
+        Box::pin(connection.execute(sqlx::raw_sql(AssertSqlSafe(sql))).map_ok(drop).err_into())
+    }
+
+    fn ensure_open(connection: &mut PgConnection) -> BoxFuture<'_, Result<()>> {
+        // A savepoint is refused both in an aborted transaction and outside any.
+        Box::pin(connection.execute("SAVEPOINT flowstore_probe; RELEASE flowstore_probe").map_ok(drop).map_err(
+            |error| {
+                let code = error.as_database_error().and_then(|refusal| refusal.code());
+                if code.is_some_and(|code| code.starts_with("25P")) { transaction_ended() } else { error.into() }
+            },
+        ))
+    }
+
+    fn proves_rollback(code: &str) -> bool {
+        // A lost connection, a shutdown or an internal fault can also come after the commit.
+        !["08", "57", "58", "XX", "40003"].iter().any(|class| code.starts_with(class))
+    }
+
+    fn write(mut batch: Batch<'_>) -> Query {
+        // The server would plan a statement with arrays anew for each single row.
+        let (input, keys, values) = match batch.keys.len() {
+            1 => ("(VALUES ($3, $4))", Param::Text(batch.keys.remove(0)), Param::Bytes(batch.values.remove(0))),
+            _ => ("unnest($3, $4)", Param::Texts(batch.keys), Param::ByteArrays(batch.values)),
+        };
+        // An update draws its version once it has the row's lock. An insert draws it earlier, so
+        // it first takes a transaction number, by which pruning knows that it is running.
+        let upsert = format!(
+            "INSERT INTO flowstore_entries (store, key, version, codec, value, removed_in)
+             SELECT $1, key, CASE WHEN pg_current_xact_id() IS NOT NULL THEN nextval('flowstore_version') END,
+                 $2, value, CASE WHEN value IS NULL THEN {THIS_TRANSACTION} END
+             FROM {input} AS input (key, value)
+             ON CONFLICT (store, key) DO UPDATE SET version = nextval('flowstore_version'),
+                 codec = excluded.codec, value = excluded.value, removed_in = excluded.removed_in
+             RETURNING key, version"
+        );
+        let (old, from_old) = match batch.with_old {
+            false => ("NULL, NULL", ""),
+            true => (
+                "coalesce(old.codec, ''), old.value",
+                "LEFT JOIN LATERAL (SELECT * FROM flowstore_entries WHERE store = $1 AND key = written.key LIMIT 1) AS old ON true",
+            ),
+        };
+        let sql = match batch.logged {
+            false => format!("{upsert}, 0"),
+            true => format!(
+                "WITH written AS ({upsert}, value) INSERT INTO flowstore_log ({ENTRY_COLUMNS})
+                 SELECT written.version, $1, written.key, $2, written.value, {old} FROM written {from_old}
+                 RETURNING key, version, xid::text::bigint"
+            ),
+        };
+        Query::new(sql).bind(batch.store).bind(batch.codec).bind(keys).bind(values)
+    }
+
+    fn lock(store: &str, mut sorted_keys: Vec<String>) -> Query {
+        let (input, keys) = match sorted_keys.len() {
+            1 => ("(VALUES ($2))", Param::Text(sorted_keys.remove(0))),
+            _ => ("unnest($2)", Param::Texts(sorted_keys)),
+        };
+        // FOR UPDATE would lock nothing for an absent key.
+        let sql = format!(
+            "INSERT INTO flowstore_entries AS e (store, key, version, codec, removed_in)
+             SELECT $1, key, 0, '', {THIS_TRANSACTION} FROM {input} AS input (key)
+             ON CONFLICT (store, key) DO UPDATE SET version = e.version RETURNING key, version, codec, value"
+        );
+        Query::new(sql).bind(store).bind(keys)
+    }
+
+    fn read_log(read: LogRead) -> Query {
+        let query = Query::new(
+            "SELECT * FROM flowstore_read(
+                 nullif($1, '')::pg_snapshot, nullif($2, '')::pg_snapshot, $3, $4, $5::text::xid8, $6, $7)",
+        );
+        let query = query.bind(read.since).bind(read.until).bind(read.after).bind(read.stores);
+        read.witness.into_iter().fold(query, Query::bind)
+    }
+
+    fn own_entries(above: i64, stores: Vec<String>) -> Query {
+        let sql = format!(
+            "SELECT xid::text::bigint, {ENTRY_COLUMNS} FROM flowstore_log \
+             WHERE xid = pg_current_xact_id_if_assigned() AND version > (SELECT $1) AND store = ANY ((SELECT $2)::text[]) ORDER BY version"
+        );
+        Query::new(sql).bind(above).bind(stores)
+    }
+
+    fn carry_doorbell(pool: impl Fn() -> PgPool + Send + 'static, doorbell: Arc<Doorbell>) -> BoxFuture<'static, ()> {
+        Box::pin(doorbell::carry(pool, doorbell))
+    }
+}

@@ -1,0 +1,92 @@
+//! flowstore's own tables, their format, and the list of stores.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Dialect;
+use super::query::Query;
+use super::shared::Shared;
+use crate::task::Backoff;
+use crate::{Error, Result};
+
+/// The format that this build reads and writes.
+pub(super) const FORMAT: i64 = 1;
+const LONGEST_NAME: usize = 255;
+
+/// The database's identity, if flowstore's tables are there.
+pub(super) async fn identify<DB: Dialect>(connection: &mut DB::Connection) -> Result<Option<u64>> {
+    if Query::new(DB::HAS_META).optional::<DB>(connection).await?.is_none() {
+        return Ok(None);
+    }
+    // A later format may have no other column in common with this one.
+    let Some(mut meta) = Query::new("SELECT format FROM flowstore_meta").optional::<DB>(connection).await? else {
+        return Ok(None);
+    };
+    match meta.int()? {
+        FORMAT => {
+            Query::new("SELECT database_id FROM flowstore_meta").one::<DB>(connection).await?.unsigned().map(Some)
+        }
+        other => Err(Error::invalid(format!(
+            "the database has flowstore format {other}, and this build reads format {FORMAT}: use a newer flowstore"
+        ))),
+    }
+}
+
+pub(super) async fn set_up<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
+    // SQLite refuses at once, rather than wait, when several processes switch it to WAL together.
+    let (started, mut backoff) = (Instant::now(), Backoff::new());
+    let mut connection = shared.pool.acquire().await?;
+    while let Err(error) = DB::prepare(&mut connection).await {
+        if !error.is_retryable() || started.elapsed() > Duration::from_secs(10) {
+            return Err(error);
+        }
+        backoff.wait().await;
+    }
+    drop(connection);
+
+    let mut look = shared.pool.begin().await?;
+    let mut id = identify::<DB>(&mut look).await?;
+    look.rollback().await?;
+    if id.is_none() {
+        let mut tx = shared.begin_upkeep().await?;
+        if identify::<DB>(&mut tx).await?.is_none() {
+            let advice = "cannot create flowstore's tables (a role with more rights can run `flowstore sql`)";
+            DB::script(&mut tx, DB::SETUP.into()).await.map_err(|error| error.context(advice))?;
+        }
+        id = identify::<DB>(&mut tx).await?;
+        tx.commit().await?;
+    }
+    shared.database_id.store(id.ok_or_else(|| Error::invalid("cannot read flowstore_meta"))?, Ordering::Relaxed);
+    Ok(())
+}
+
+pub(super) fn validate_name(name: &str) -> Result<()> {
+    if name.is_empty() || name.len() > LONGEST_NAME || name.contains('\0') {
+        let rule = format!("a name must be 1 to {LONGEST_NAME} bytes long, with no NUL");
+        return Err(Error::invalid(rule).in_store(&format!("{name:.300}")));
+    }
+    Ok(())
+}
+
+/// A store's row in `flowstore_stores`.
+#[derive(Clone, Copy)]
+pub(super) struct Registration {
+    pub adopted: bool,
+    pub old_values: bool,
+}
+
+impl Registration {
+    pub fn query(store: &str) -> Query {
+        Query::new("SELECT adopted, old_values FROM flowstore_stores WHERE name = $1").bind(store)
+    }
+
+    pub async fn find<DB: Dialect>(shared: &Shared<DB>, store: &str) -> Result<Option<Self>> {
+        Self::read(shared.run(Self::query(store)).await?.pop())
+    }
+
+    pub fn read(row: Option<super::query::Row>) -> Result<Option<Self>> {
+        row.map(|mut row| Ok(Self { adopted: row.flag()?, old_values: row.flag()? })).transpose()
+    }
+}

@@ -1,0 +1,196 @@
+//! SQLite. It has one writer at a time, so versions are in commit order and number the log too.
+
+mod adopted;
+mod catalog;
+mod triggers;
+
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryFutureExt};
+use sqlx::sqlite::{SqliteConnectOptions, SqliteRow};
+use sqlx::{AssertSqlSafe, Executor, Row as _, Sqlite, SqliteConnection, TypeInfo, ValueRef};
+
+use super::Dialect;
+use super::dialect::{Batch, ENTRY_COLUMNS, Keepsake, LogRead, Sql};
+use super::driver::transaction_ended;
+use super::query::{Cell, Param, Query, Row};
+use crate::{Error, Result};
+
+/// Takes the write lock, for a transaction that began with a plain BEGIN.
+const TAKE_LOCK: &str = "UPDATE flowstore_meta SET version = version WHERE 0";
+
+impl Dialect for Sqlite {}
+
+fn cells(row: &SqliteRow) -> Result<Row> {
+    let cells = (0..row.len()).map(|column| {
+        let value = row.try_get_raw(column)?;
+        Ok(match value.type_info().name() {
+            _ if value.is_null() => Cell::Null,
+            "INTEGER" => Cell::Int(row.try_get_unchecked(column)?),
+            _ => Cell::Bytes(row.try_get_unchecked(column)?),
+        })
+    });
+    Ok(Row(cells.collect::<Result<Vec<_>>>()?.into_iter()))
+}
+
+impl Sql for Sqlite {
+    const SETUP: &str = include_str!("setup.sql");
+    const HAS_META: &str = "SELECT 1 FROM sqlite_schema WHERE name = 'flowstore_meta'";
+    const SINGLE_WRITER: bool = true;
+    // With a plain BEGIN, a transaction that reads and then writes fails at once if another is writing.
+    const BEGIN: &str = "BEGIN IMMEDIATE";
+    const BEGIN_FRESH: &str = Self::BEGIN;
+    const LOCK_UPKEEP: &str = "";
+    const NOW: &str = "CAST(unixepoch('subsec') * 1000 AS INTEGER)";
+    const TRANSACTION: &str = "(SELECT version FROM flowstore_meta)";
+    const BARRIER: &str = "0";
+    const OLDEST_RUNNING: &str = "0";
+    const ORIGIN: &str = "''";
+    const LOAD_ALL: &str = "SELECT e.key, e.version, e.codec, e.value FROM json_each($2) AS wanted \
+                            CROSS JOIN flowstore_entries AS e ON e.store = $1 AND e.key = wanted.value";
+    const PRUNE_LOG: &str = "
+        DELETE FROM flowstore_commits WHERE last_version IN (SELECT last_version FROM flowstore_commits
+            WHERE last_version < $1 AND (SELECT horizon FROM flowstore_meta) = $3 ORDER BY last_version LIMIT 1000);
+        DELETE FROM flowstore_log WHERE version IN (SELECT version FROM flowstore_log
+            WHERE version < $1 AND (SELECT horizon FROM flowstore_meta) = $3 ORDER BY version LIMIT 1000)
+        RETURNING version";
+    const SEAL: Option<&str> = Some(
+        "INSERT OR IGNORE INTO flowstore_commits SELECT version FROM flowstore_meta UNION ALL SELECT $1 WHERE $1 > 0;
+         SELECT version FROM flowstore_meta",
+    );
+
+    fn connect_options(url: &str, _: bool) -> Result<(SqliteConnectOptions, Keepsake)> {
+        if url.split_once("://").is_some_and(|(scheme, _)| scheme != "sqlite") {
+            return Err(Error::invalid("a SQLite URL starts with `sqlite:`"));
+        }
+        let options =
+            url.parse::<SqliteConnectOptions>()?.create_if_missing(true).busy_timeout(Duration::from_secs(30));
+        if !url.ends_with(":memory:") {
+            return Ok((options, None));
+        }
+        // In memory there is no WAL, so reads would wait for writers.
+        let folder = tempfile::tempdir().map_err(Error::other)?;
+        let options = options.in_memory(false).shared_cache(false).filename(folder.path().join("flowstore.db"));
+        Ok((options.pragma("synchronous", "OFF"), Some(Box::new(folder))))
+    }
+
+    fn prepare(connection: &mut SqliteConnection) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async {
+            match Query::new("PRAGMA journal_mode = WAL").one::<Self>(connection).await?.text()?.as_str() {
+                "wal" => Ok(()),
+                mode => Err(Error::invalid(format!(
+                    "SQLite must be a file in WAL mode, not {mode:?}: for tests, use `Database::connect(\"sqlite::memory:\")`"
+                ))),
+            }
+        })
+    }
+
+    fn rows(connection: &mut SqliteConnection, query: Query) -> BoxStream<'_, Result<Row>> {
+        let bound = query.params.into_iter().fold(sqlx::query(AssertSqlSafe(query.sql)), |query, param| match param {
+            Param::Int(number) => query.bind(number),
+            Param::Float(number) => query.bind(number),
+            Param::Text(text) => query.bind(text),
+            Param::Bytes(bytes) => query.bind(bytes),
+            Param::Texts(texts) => query.bind(serde_json::Value::from(texts).to_string()),
+            #[cfg(feature = "postgres")]
+            Param::ByteArrays(_) => unreachable!("only PostgreSQL's statements bind arrays of bytes"),
+        });
+        connection.fetch(bound).map(|row| cells(&row?)).boxed()
+    }
+
+    fn script(connection: &mut SqliteConnection, sql: String) -> BoxFuture<'_, Result<()>> {
+        Box::pin(connection.execute(sqlx::raw_sql(AssertSqlSafe(sql))).map_ok(drop).err_into())
+    }
+
+    fn ensure_open(connection: &mut SqliteConnection) -> BoxFuture<'_, Result<()>> {
+        // After SQLite has rolled back by itself, statements commit one by one, and a BEGIN succeeds.
+        Box::pin(async {
+            match connection.execute("BEGIN; ROLLBACK").await {
+                Ok(_) => Err(transaction_ended()),
+                Err(sqlx::Error::Database(_)) => Ok(()),
+                Err(error) => Err(error.into()),
+            }
+        })
+    }
+
+    fn proves_rollback(code: &str) -> bool {
+        // BUSY, FULL or CONSTRAINT.
+        code.parse::<u32>().is_ok_and(|code| matches!(code & 0xff, 5 | 13 | 19))
+    }
+
+    fn write(batch: Batch<'_>) -> Query {
+        // SQLite has no arrays, so the values are one blob and the keys say where each lies. It
+        // starts with a spare byte, since a part of an empty blob is null.
+        let mut blob = vec![0];
+        let parts: Vec<(&str, usize, Option<usize>)> = (batch.keys.iter().zip(&batch.values))
+            .map(|(key, value)| {
+                let start = blob.len() + 1;
+                blob.extend(value.iter().flatten());
+                (key.as_str(), start, value.as_ref().map(Vec::len))
+            })
+            .collect();
+        let input = "(SELECT part.value ->> 0 AS key, meta.version - $5 + part.key + 1 AS version, \
+                      part.value ->> 1 AS start, part.value ->> 2 AS length \
+                      FROM flowstore_meta AS meta, json_each($3) AS part) AS input";
+        let value = "substr($4, input.start, input.length)";
+        let log = match (batch.logged, batch.with_old) {
+            (false, _) => String::new(),
+            (true, false) => format!(
+                "INSERT INTO flowstore_log (version, store, key, codec, value) SELECT version, $1, key, $2, {value} FROM {input};"
+            ),
+            (true, true) => format!(
+                "INSERT INTO flowstore_log ({ENTRY_COLUMNS})
+                 SELECT input.version, $1, input.key, $2, {value}, coalesce(old.codec, ''), old.value
+                 FROM {input} LEFT JOIN flowstore_entries AS old ON old.store = $1 AND old.key = input.key;"
+            ),
+        };
+        let sql = format!(
+            "UPDATE flowstore_meta SET version = version + $5;
+             {log}
+             INSERT INTO flowstore_entries (store, key, version, codec, removed_in, value)
+             SELECT $1, key, version, $2, iif(length IS NULL, version, NULL), {value} FROM {input} WHERE true
+             ON CONFLICT (store, key) DO UPDATE
+             SET version = excluded.version, codec = excluded.codec, removed_in = excluded.removed_in, value = excluded.value
+             RETURNING key, version, 0"
+        );
+        let query = Query::new(sql).bind(batch.store).bind(batch.codec).bind(serde_json::json!(parts).to_string());
+        query.bind(Param::Bytes(Some(blob))).bind(parts.len() as u64)
+    }
+
+    fn lock(store: &str, sorted_keys: Vec<String>) -> Query {
+        Query::new(format!("{TAKE_LOCK}; {}", Self::LOAD_ALL)).bind(store).bind(sorted_keys)
+    }
+
+    fn read_log(read: LogRead) -> Query {
+        let next = |snapshot: &str| snapshot.split(':').nth(1).and_then(|next| next.parse().ok()).unwrap_or(i64::MAX);
+        let query = Query::new(
+            "SELECT NULL, NULL, json_object(
+                    'database', database_id, 'era', era, 'at_origin', 1, 'horizon', horizon, 'server_start', '',
+                    'snapshot', printf('%d:%d:', version + 1, version + 1),
+                    'top', json((SELECT json_object('transaction', version, 'version', version, 'token', token)
+                                 FROM flowstore_log ORDER BY version DESC LIMIT 1)),
+                    'witnessed', EXISTS (SELECT 1 FROM flowstore_log WHERE version = $4 AND token = $5)),
+                NULL, NULL, NULL, NULL, NULL, 0 AS place
+             FROM flowstore_meta
+             UNION ALL
+             SELECT coalesce((SELECT min(last_version) FROM flowstore_commits WHERE last_version >= log.version),
+                             (SELECT version FROM flowstore_meta)),
+                version, store, key, codec, value, old_codec, old_value, version
+             FROM flowstore_log AS log
+             WHERE version >= $1 AND version < $2 AND ($3 = '[]' OR store IN (SELECT value FROM json_each($3)))
+             ORDER BY place",
+        );
+        let query = query.bind(next(&read.since).max(read.after.saturating_add(1))).bind(next(&read.until));
+        query.bind(read.stores).bind(read.witness[1]).bind(read.witness[2])
+    }
+
+    fn own_entries(above: i64, stores: Vec<String>) -> Query {
+        let sql = format!(
+            "SELECT version, {ENTRY_COLUMNS} FROM flowstore_log \
+             WHERE version > $1 AND store IN (SELECT value FROM json_each($2)) ORDER BY version"
+        );
+        Query::new(sql).bind(above).bind(stores)
+    }
+}

@@ -1,0 +1,116 @@
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+
+use crate::{CacheWriter, Error, Key, Loaded, Result, TxContext, Version};
+
+/// A write made in a transaction that has not committed yet.
+#[derive(Debug)]
+pub struct Staged<K, V> {
+    pub(crate) key: K,
+    pub(crate) value: Option<Arc<V>>,
+    pub(crate) version: Option<Version>,
+}
+
+impl<K, V> Staged<K, V> {
+    /// The key.
+    pub fn key(&self) -> &K {
+        &self.key
+    }
+
+    /// The value as stored, or `None` for a removal.
+    pub fn value(&self) -> Option<&Arc<V>> {
+        self.value.as_ref()
+    }
+
+    /// The write's version. `None` if it changed nothing, or on an adopted table, whose versions
+    /// come [with the receipt](crate::FlowStore::version_in).
+    pub fn version(&self) -> Option<Version> {
+        self.version
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Expect {
+    Anything,
+    /// For a back end whose lock on an absent key does not stop every writer.
+    Absent,
+}
+
+/// A store's way to write. Unlike a [`CacheWriter`] it sees the whole context, so it can enlist
+/// its database. It sends statements on `tx.statement()`, and its caller ends them.
+pub(crate) trait Backend<K, V, C>: Send + Sync {
+    /// The keys are distinct. Answers in their order, as do the others.
+    fn write<'a>(
+        &'a self,
+        tx: &'a mut TxContext<'_, C>,
+        entries: Vec<(K, V)>,
+        expect: Expect,
+    ) -> BoxFuture<'a, Result<Vec<Staged<K, V>>>>;
+
+    fn delete<'a>(&'a self, tx: &'a mut TxContext<'_, C>, keys: Vec<K>) -> BoxFuture<'a, Result<Vec<Staged<K, V>>>>;
+
+    fn lock<'a>(&'a self, tx: &'a mut TxContext<'_, C>, keys: &'a [K]) -> BoxFuture<'a, Result<Vec<Loaded<V>>>>;
+
+    fn wait_until_settled<'a>(&'a self, keys: &'a [K]) -> BoxFuture<'a, Result<()>>;
+}
+
+pub(super) struct Custom<W>(pub Arc<W>);
+
+fn ensure_one_each(answers: usize, keys: usize) -> Result<()> {
+    if answers == keys {
+        Ok(())
+    } else {
+        Err(Error::invalid(format!("the writer gave {answers} answers for {keys} keys")))
+    }
+}
+
+impl<K: Key, V: Send + Sync + 'static, W: CacheWriter<K, V>> Backend<K, V, W::Connection> for Custom<W> {
+    fn write<'a>(
+        &'a self,
+        tx: &'a mut TxContext<'_, W::Connection>,
+        entries: Vec<(K, V)>,
+        _: Expect,
+    ) -> BoxFuture<'a, Result<Vec<Staged<K, V>>>> {
+        Box::pin(async move {
+            let written = self.0.write_all(tx.statement(), &entries).await?;
+            ensure_one_each(written.len(), entries.len())?;
+            let staged = entries.into_iter().zip(written).map(|((key, value), written)| Staged {
+                key,
+                value: Some(written.stored.unwrap_or_else(|| Arc::new(value))),
+                version: Some(written.version),
+            });
+            Ok(staged.collect())
+        })
+    }
+
+    fn delete<'a>(
+        &'a self,
+        tx: &'a mut TxContext<'_, W::Connection>,
+        keys: Vec<K>,
+    ) -> BoxFuture<'a, Result<Vec<Staged<K, V>>>> {
+        Box::pin(async move {
+            let versions = self.0.delete_all(tx.statement(), &keys).await?;
+            ensure_one_each(versions.len(), keys.len())?;
+            Ok(keys.into_iter().zip(versions).map(|(key, version)| Staged { key, value: None, version }).collect())
+        })
+    }
+
+    fn lock<'a>(
+        &'a self,
+        tx: &'a mut TxContext<'_, W::Connection>,
+        keys: &'a [K],
+    ) -> BoxFuture<'a, Result<Vec<Loaded<V>>>> {
+        Box::pin(async move {
+            let mut found = Vec::with_capacity(keys.len());
+            for key in keys {
+                found.push(self.0.load_for_update(tx.statement(), key).await?);
+            }
+            Ok(found)
+        })
+    }
+
+    fn wait_until_settled<'a>(&'a self, keys: &'a [K]) -> BoxFuture<'a, Result<()>> {
+        Box::pin(self.0.wait_until_settled(keys))
+    }
+}

@@ -1,0 +1,288 @@
+use std::convert::Infallible;
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::backend::{Backend, Custom};
+use super::consumer::{FlowStore, Handle};
+use super::owner::Owner;
+use super::reader::Reader;
+use super::sequencer::Sequencer;
+use super::verify::{self, Equality};
+use crate::feed::{Gate, Progress};
+use crate::hot_set::Bounds;
+use crate::listen::{Audience, Listener};
+use crate::loader::DynLoader;
+use crate::stream::Buffer;
+use crate::tx::ParticipantId;
+use crate::{CacheLoader, CacheLoaderWriter, Error, Feed, Key, MutableFlowStore, Result, WhenStale, task};
+
+const DEFAULT_MAX_STALENESS: Duration = Duration::from_secs(5);
+const LONGEST_TIME: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
+
+/// A store's settings. `S` is where its data lives, and `C` the driver's connection.
+///
+/// A setting that is out of range is an error from `build` or `open`.
+#[must_use]
+pub struct StoreBuilder<K, V, C, S> {
+    pub(crate) settings: Settings<K, V, C>,
+    pub(crate) source: S,
+}
+
+/// Where a [`FlowStore::builder`] reads: a [`CacheLoader`].
+#[derive(Debug)]
+pub struct FromLoader<L>(L);
+
+/// Where a [`MutableFlowStore::builder`] reads and writes: a [`CacheLoaderWriter`].
+#[derive(Debug)]
+pub struct FromLoaderWriter<W>(W);
+
+pub(crate) struct Settings<K, V, C> {
+    pub name: Arc<str>,
+    bounds: Bounds<K, V>,
+    buffer: Buffer,
+    load_timeout: Duration,
+    max_staleness: Option<Duration>,
+    when_stale: WhenStale,
+    pub feed: Option<Feed<K, V>>,
+    pub audience: Option<Audience<K, V, C>>,
+    /// Set if the change log is to record old values.
+    #[cfg(any(feature = "sqlite", feature = "postgres"))]
+    pub old_values: Option<crate::listen::ToJson<K, V>>,
+    verify: Option<(Duration, usize, Equality<V>)>,
+}
+
+impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
+    /// Starts a consumer that reads through `loader`. Give it a feed to [`follow`](StoreBuilder::follow).
+    pub fn builder<L: CacheLoader<K, V>>(loader: L) -> StoreBuilder<K, V, Infallible, FromLoader<L>> {
+        StoreBuilder::new("unnamed", FromLoader(loader))
+    }
+}
+
+impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> MutableFlowStore<K, V, C> {
+    /// Starts an owner over your own loader and writer.
+    pub fn builder<W: CacheLoaderWriter<K, V, Connection = C>>(table: W) -> StoreBuilder<K, V, C, FromLoaderWriter<W>> {
+        StoreBuilder::new("unnamed", FromLoaderWriter(table))
+    }
+}
+
+impl<K: Key, V: Send + Sync + 'static, C: Send + 'static, S> StoreBuilder<K, V, C, S> {
+    pub(crate) fn new(name: &str, source: S) -> Self {
+        let settings = Settings {
+            name: name.into(),
+            bounds: Bounds { capacity: 10_000, weigher: None, max_age: None, replica_lag: Duration::ZERO },
+            buffer: Buffer { commits: 256, deltas: 100_000 },
+            load_timeout: Duration::from_secs(10),
+            max_staleness: None,
+            when_stale: WhenStale::default(),
+            feed: None,
+            audience: None,
+            #[cfg(any(feature = "sqlite", feature = "postgres"))]
+            old_values: None,
+            verify: None,
+        };
+        Self { settings, source }
+    }
+
+    /// Bounds the hot set by its number of entries. The default is 10,000.
+    pub fn max_capacity(mut self, entries: u64) -> Self {
+        (self.settings.bounds.capacity, self.settings.bounds.weigher) = (entries, None);
+        self
+    }
+
+    /// Bounds the hot set by total weight instead. `weigh` gets `None` for a key cached as absent.
+    /// Each entry weighs at least 1.
+    pub fn max_weight(mut self, total: u64, weigh: impl Fn(&K, Option<&V>) -> u32 + Send + Sync + 'static) -> Self {
+        self.settings.bounds.capacity = total;
+        self.settings.bounds.weigher = Some(Box::new(weigh));
+        self
+    }
+
+    /// Drops entries this long after they were loaded or changed. By default they stay.
+    pub fn max_age(mut self, age: Duration) -> Self {
+        self.settings.bounds.max_age = Some(age);
+        self
+    }
+
+    /// How long a read may wait for the loader. The default is 10 seconds.
+    pub fn load_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.load_timeout = timeout;
+        self
+    }
+
+    /// How far behind the primary the loader may be. Changes are remembered for this long, up to
+    /// about 65,000 of them, and win over older loads. When one had to be forgotten, and after a
+    /// start or reset, loads are not cached for this long. The default is zero.
+    pub fn replica_lag(mut self, lag: Duration) -> Self {
+        self.settings.bounds.replica_lag = lag;
+        self
+    }
+
+    /// How many commits a subscriber may fall behind before it lags. The default is 256.
+    pub fn buffered_commits(mut self, commits: usize) -> Self {
+        self.settings.buffer.commits = commits;
+        self
+    }
+
+    /// How many deltas those commits may hold together, though one commit always fits. It also
+    /// bounds the changed keys that a slow view may owe. The default is 100,000.
+    pub fn buffered_deltas(mut self, deltas: usize) -> Self {
+        self.settings.buffer.deltas = deltas;
+        self
+    }
+
+    /// Keeps the store up to date from a [`Feed`], such as another store's `subscribe()`.
+    ///
+    /// It must carry every commit from before the store is built onwards. An owner's subscribers
+    /// hear only the feed, so it must carry the owner's own commits too.
+    pub fn follow(mut self, feed: impl Into<Feed<K, V>>) -> Self {
+        self.settings.feed = Some(feed.into());
+        self
+    }
+
+    /// How long the feed may be silent or broken before the store is [stale](crate::Health::Stale).
+    /// The default is 5 seconds for a feed with checkpoints, and no bound for plain deltas.
+    pub fn max_staleness(mut self, bound: Duration) -> Self {
+        self.settings.max_staleness = Some(bound);
+        self
+    }
+
+    /// What reads do while the store is stale. By default they bypass the cache.
+    pub fn when_stale(mut self, policy: WhenStale) -> Self {
+        self.settings.when_stale = policy;
+        self
+    }
+
+    /// Runs [`verify`](FlowStore::verify) in the background. Repairs show in `stats` and metrics.
+    pub fn verify_every(mut self, period: Duration, sample: usize) -> Self
+    where
+        V: PartialEq,
+    {
+        self.settings.verify = Some((period, sample, V::eq));
+        self
+    }
+
+    /// Tells a listener of the writes that this process makes. Each write then costs a locking
+    /// read, for the old value.
+    pub fn listen(mut self, listener: &Listener<C>) -> Self
+    where
+        K: Serialize,
+        V: Serialize,
+    {
+        self.settings.audience.get_or_insert_with(Audience::new).add(listener);
+        self
+    }
+}
+
+impl<K: Key, V: Send + Sync + 'static, L: CacheLoader<K, V>> StoreBuilder<K, V, Infallible, FromLoader<L>> {
+    /// Names the store in errors and metrics.
+    pub fn name(mut self, name: &str) -> Self {
+        self.settings.name = name.into();
+        self
+    }
+
+    /// Builds the consumer.
+    ///
+    /// # Errors
+    /// A setting is out of range, or there is a feed to follow and no tokio runtime.
+    pub fn build(self) -> Result<FlowStore<K, V>> {
+        self.settings.into_consumer(Arc::new(self.source.0), None)
+    }
+}
+
+impl<K: Key, V: Send + Sync + 'static, W: CacheLoaderWriter<K, V>>
+    StoreBuilder<K, V, W::Connection, FromLoaderWriter<W>>
+{
+    /// Names the store in errors, metrics and change sets.
+    pub fn name(mut self, name: &str) -> Self {
+        self.settings.name = name.into();
+        self
+    }
+
+    /// Builds the owner. Unless it follows a feed, it must be its table's only writer.
+    ///
+    /// # Errors
+    /// A setting is out of range, or there is a feed to follow and no tokio runtime.
+    pub fn build(self) -> Result<MutableFlowStore<K, V, W::Connection>> {
+        let table = Arc::new(self.source.0);
+        self.settings.into_owner(Arc::clone(&table) as _, Box::new(Custom(table)), None)
+    }
+}
+
+impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
+    pub fn validate(&self) -> Result<()> {
+        let refuse =
+            |setting: &str, rule: &str| Err(Error::invalid(format!("`{setting}` must be {rule}")).in_store(&self.name));
+        let counts = [
+            (if self.bounds.weigher.is_some() { "max_weight" } else { "max_capacity" }, self.bounds.capacity > 0),
+            ("buffered_commits", self.buffer.commits > 0),
+            ("buffered_deltas", self.buffer.deltas > 0),
+            ("verify_every", self.verify.is_none_or(|(_, sample, _)| sample > 0)),
+        ];
+        if let Some((setting, _)) = counts.iter().find(|(_, positive)| !positive) {
+            return refuse(setting, "above zero");
+        }
+        let times = [
+            ("max_age", self.bounds.max_age),
+            ("load_timeout", Some(self.load_timeout)),
+            ("max_staleness", self.max_staleness),
+            ("replica_lag", Some(self.bounds.replica_lag).filter(|lag| !lag.is_zero())),
+            ("verify_every", self.verify.map(|(period, ..)| period)),
+        ];
+        match times.iter().find(|(_, time)| time.is_some_and(|time| time.is_zero() || time > LONGEST_TIME)) {
+            Some((setting, _)) => refuse(setting, "above zero and at most 100 years"),
+            None => Ok(()),
+        }
+    }
+
+    /// `log` is the progress of a change log that will feed the store's gate directly.
+    fn into_consumer(self, loader: Arc<dyn DynLoader<K, V>>, log: Option<Arc<Progress>>) -> Result<FlowStore<K, V>> {
+        self.validate()?;
+        let (capacity, replica_lag) = (self.bounds.capacity, self.bounds.replica_lag);
+        let gate = Arc::new(Gate::new(self.name, self.bounds, self.buffer));
+        let following = self.feed.map(|feed| feed.start(Arc::clone(&gate), self.max_staleness.is_some()));
+        let (progress, follower) = following.transpose()?.unzip();
+        let reader = Arc::new(Reader {
+            gate,
+            loader,
+            progress: progress.or(log),
+            max_staleness: self.max_staleness.unwrap_or(DEFAULT_MAX_STALENESS),
+            when_stale: self.when_stale,
+            load_timeout: self.load_timeout,
+            replica_lag,
+        });
+        let verifier = self.verify.map(|(period, sample, equal)| {
+            task::spawn(verify::keep_verifying(Arc::clone(&reader), period, sample, equal))
+        });
+        Ok(FlowStore(Arc::new(Handle {
+            id: ParticipantId::new(),
+            reader,
+            capacity,
+            attachment: OnceLock::new(),
+            _tasks: follower.into_iter().chain(verifier.transpose()?).collect(),
+            close: |reader| reader.gate.close(),
+        })))
+    }
+
+    pub fn into_owner(
+        mut self,
+        loader: Arc<dyn DynLoader<K, V>>,
+        backend: Box<dyn Backend<K, V, C>>,
+        log: Option<Arc<Progress>>,
+    ) -> Result<MutableFlowStore<K, V, C>> {
+        let audience = self.audience.take();
+        let store = self.into_consumer(loader, log)?;
+        let reader = &store.0.reader;
+        let sequencer = reader.progress.is_none().then(Sequencer::new);
+        let owner = Owner { id: store.0.id, gate: Arc::clone(&reader.gate), backend, audience, sequencer };
+        Ok(MutableFlowStore { store, owner: Arc::new(owner) })
+    }
+}
+
+impl<K, V, C, S> fmt::Debug for StoreBuilder<K, V, C, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StoreBuilder").field("name", &self.settings.name).finish_non_exhaustive()
+    }
+}

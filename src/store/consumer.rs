@@ -1,0 +1,311 @@
+use std::any::Any;
+use std::borrow::Borrow;
+use std::collections::HashMap;
+use std::fmt;
+use std::hash::Hash;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_stream::stream;
+use futures::{Stream, StreamExt};
+
+use super::owner::Versions;
+use super::reader::Reader;
+use super::verify::{self, Verification};
+use crate::error::Kind;
+use crate::hot_set::Known;
+use crate::loader::DynLoader;
+use crate::stream::{view, watch};
+use crate::task::Task;
+use crate::tx::ParticipantId;
+use crate::{
+    CacheLoader, Error, Key, Loaded, Receipt, Result, Stats, Status, Subscription, Version, Versioned, ViewEvent,
+};
+
+/// Keys loaded in one call by `warm`, `verify` and views.
+pub(super) const BATCH: usize = 1000;
+
+/// The read side of a store: a bounded hot set that follows a feed and reads through on a miss.
+///
+/// Clones share everything. Dropping the last one stops the store's tasks and ends its streams.
+/// Every method is cancel safe.
+pub struct FlowStore<K, V>(pub(super) Arc<Handle<K, V>>);
+
+pub(super) struct Handle<K, V> {
+    pub id: ParticipantId,
+    pub reader: Arc<Reader<K, V>>,
+    /// How many entries the hot set can hold at most.
+    pub capacity: u64,
+    /// What the store's database keeps with it.
+    pub attachment: std::sync::OnceLock<Box<dyn Any + Send + Sync>>,
+    pub _tasks: Vec<Task>,
+    pub close: fn(&Reader<K, V>),
+}
+
+impl<K, V> Drop for Handle<K, V> {
+    fn drop(&mut self) {
+        (self.close)(&self.reader);
+    }
+}
+
+impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
+    /// The store's name, as errors, metrics and listeners show it.
+    pub fn name(&self) -> &str {
+        &self.0.reader.gate.name
+    }
+
+    /// A key's committed value, from the hot set or else the loader. Concurrent misses share one
+    /// load. Absence is cached too; errors are not.
+    ///
+    /// # Errors
+    /// The loader's, or a retryable one when the load times out.
+    #[inline]
+    pub async fn get<Q>(&self, key: &Q) -> Result<Option<Arc<V>>>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        match self.0.reader.hit(key) {
+            Some(known) => Ok(known.value),
+            None => Ok(self.0.reader.load(key.to_owned()).await?.value),
+        }
+    }
+
+    /// Like [`get`](Self::get), with the value's version.
+    ///
+    /// # Errors
+    /// As for `get`.
+    pub async fn get_versioned<Q>(&self, key: &Q) -> Result<Option<Versioned<V>>>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        match self.0.reader.hit(key) {
+            Some(known) => Ok(known.into_entry()),
+            None => Ok(self.0.reader.load(key.to_owned()).await?.into_entry()),
+        }
+    }
+
+    /// What [`get`](Self::get) gives for each key, in order, with the misses loaded in one call.
+    /// A value that does not decode fails its own key alone.
+    pub async fn get_many<'q, Q>(&self, keys: impl IntoIterator<Item = &'q Q>) -> Vec<Result<Option<Arc<V>>>>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized + 'q,
+    {
+        let reader = &self.0.reader;
+        let (mut missing, mut results) = (Vec::new(), Vec::new());
+        for key in keys {
+            let hit = reader.hit(key);
+            missing.push(hit.is_none().then(|| key.to_owned()));
+            results.push(hit.map(Ok));
+        }
+        let failure = reader.load_missing(&missing, &mut results).await.err();
+        let results = results.into_iter().filter_map(|result| result.or_else(|| failure.clone().map(Err)));
+        results.map(|result| Ok(result?.value)).collect()
+    }
+
+    /// Loads the loader's keys until the hot set is full, and tells how many it read. Values that
+    /// do not decode are skipped.
+    ///
+    /// # Errors
+    /// The loader's. What was loaded stays cached.
+    pub async fn warm(&self) -> Result<u64> {
+        let capacity = usize::try_from(self.0.capacity).unwrap_or(usize::MAX);
+        let mut batches = self.0.reader.loader.load_all_keys().take(capacity).chunks(BATCH);
+        let (mut warmed, evicted_before) = (0, self.stats().evictions);
+        while let Some(batch) = batches.next().await {
+            let keys = without_undecodable(batch).map_err(|error| error.in_store(self.name()))?;
+            warmed += without_undecodable(self.get_many::<K>(&keys).await)?.len() as u64;
+            if self.stats().evictions > evicted_before {
+                break;
+            }
+        }
+        Ok(warmed)
+    }
+
+    /// The store's commits from now on.
+    pub fn subscribe(&self) -> Subscription<K, V> {
+        let reader = &self.0.reader;
+        Subscription::new(&reader.gate.broadcast, reader.progress.as_ref().and_then(|progress| progress.checkpoints()))
+    }
+
+    /// A key's current value, then its latest whenever it changes; a slow watcher skips values.
+    /// After an error the stream goes on and recovers by itself.
+    pub fn watch<Q>(&self, key: &Q) -> impl Stream<Item = Result<Option<Versioned<V>>>> + Send + Unpin + use<K, V, Q>
+    where
+        K: Borrow<Q>,
+        Q: ToOwned<Owned = K> + ?Sized,
+    {
+        let reader = Arc::clone(&self.0.reader);
+        Box::pin(watch::watch(Arc::clone(&reader.gate.watchers), reader, key.to_owned()))
+    }
+
+    /// The entries that match: `Reset`, a snapshot, `Ready`, then live changes. An entry that stops
+    /// matching leaves as a removal.
+    ///
+    /// After a gap or a failed load the view starts over by itself with `Reset`. An entry that
+    /// does not decode is an error item, and is left out.
+    pub fn view<P>(&self, predicate: P) -> impl Stream<Item = Result<ViewEvent<K, V>>> + Send + Unpin + use<K, V, P>
+    where
+        P: Fn(&K, &V) -> bool + Send + 'static,
+    {
+        let loader = Arc::clone(&self.0.reader.loader);
+        let scan = move || {
+            let loader = Arc::clone(&loader);
+            stream! {
+                for await entry in loader.scan() {
+                    yield entry;
+                }
+            }
+        };
+        self.view_from(scan, predicate)
+    }
+
+    /// Like [`view`](Self::view), with your own query for the snapshot in place of a full scan.
+    /// It must give every entry that matches, and runs again on each restart.
+    pub fn view_from<F, S, P>(
+        &self,
+        mut query: F,
+        predicate: P,
+    ) -> impl Stream<Item = Result<ViewEvent<K, V>>> + Send + Unpin + use<K, V, F, S, P>
+    where
+        F: FnMut() -> S + Send + 'static,
+        S: Stream<Item = Result<(K, Versioned<V>)>> + Send + 'static,
+        P: Fn(&K, &V) -> bool + Send + 'static,
+    {
+        let reader = &self.0.reader;
+        let (gate, replica_lag) = (Arc::clone(&reader.gate), reader.replica_lag);
+        let snapshot = move || {
+            let (gate, epoch, entries) = (Arc::clone(&gate), gate.hot_set.epoch(), query());
+            let observed = stream! {
+                if !replica_lag.is_zero() {
+                    // The replica must have whatever was published before the view subscribed.
+                    tokio::time::sleep(replica_lag).await;
+                }
+                for await entry in entries {
+                    if let Ok((key, entry)) = &entry {
+                        gate.hot_set.observe(key, Known::of_entry(entry.clone()), epoch);
+                    }
+                    yield entry.map_err(|error| error.in_store(&gate.name));
+                }
+            };
+            observed.boxed()
+        };
+        Box::pin(view::view(reader.gate.broadcast.join(true), Arc::clone(reader) as _, snapshot, predicate))
+    }
+
+    /// Drops a key from the hot set, and has its watchers read it again.
+    pub fn invalidate<Q>(&self, key: &Q)
+    where
+        K: Borrow<Q>,
+        Q: ToOwned<Owned = K> + ?Sized,
+    {
+        self.0.reader.gate.invalidate(&key.to_owned());
+    }
+
+    /// Empties the hot set, and has watches and views read again.
+    pub fn invalidate_all(&self) {
+        self.0.reader.gate.reread_all();
+    }
+
+    /// Waits until reads here see the commit that another process made.
+    ///
+    /// # Errors
+    /// A retryable one on timeout. At once, if the receipt is not from this store's change log,
+    /// or the store follows plain deltas or nothing.
+    pub async fn wait_for(&self, receipt: &Receipt, timeout: Duration) -> Result<()> {
+        let result = match (&self.0.reader.progress, receipt.position) {
+            _ if receipt.versions_of(self.0.id).is_some() => Ok(()),
+            (_, None) => Err(Error::invalid("the receipt has no place in a change log to wait for")),
+            (None, _) => Err(Error::invalid("the store follows no feed, so it cannot wait for a receipt")),
+            (Some(progress), Some(commit)) => {
+                let late =
+                    |_| Err(Error::new(Kind::Retryable, format!("the commit did not arrive within {timeout:?}")));
+                tokio::time::timeout(timeout, progress.wait_for(commit)).await.unwrap_or_else(late)
+            }
+        };
+        result.map_err(|error| error.in_store(self.name()))
+    }
+
+    /// The version that a commit made through this store gave a key, if it changed that key.
+    pub fn version_in<Q>(&self, receipt: &Receipt, key: &Q) -> Option<Version>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ?Sized,
+    {
+        receipt.versions_of(self.0.id)?.downcast_ref::<Versions<K>>()?.get(key).copied()
+    }
+
+    /// Compares up to `sample` cached entries with the database, and drops those that are stale.
+    /// A difference counts only if it outlasts the changes in flight.
+    ///
+    /// # Errors
+    /// The loader's, or a retryable one if the feed is too far behind to tell.
+    pub async fn verify(&self, sample: usize) -> Result<Verification<K>>
+    where
+        V: PartialEq,
+    {
+        verify::verify(&self.0.reader, sample, V::eq).await
+    }
+
+    /// The store's counts so far.
+    pub fn stats(&self) -> Stats {
+        let gate = &self.0.reader.gate;
+        let mut stats = gate.telemetry.stats();
+        gate.hot_set.add_to(&mut stats);
+        stats
+    }
+
+    /// The health of the store's feed.
+    pub fn status(&self) -> Status {
+        let reader = &self.0.reader;
+        reader.progress.as_ref().map_or(Status::WITHOUT_FEED, |progress| progress.status(reader.max_staleness))
+    }
+
+    /// This store's loader, without its cache, to build another store on.
+    pub fn loader(&self) -> impl CacheLoader<K, V> + use<K, V> {
+        SharedLoader(Arc::clone(&self.0.reader.loader))
+    }
+
+    #[cfg(any(feature = "sqlite", feature = "postgres"))]
+    pub(crate) fn attachment(&self) -> &std::sync::OnceLock<Box<dyn Any + Send + Sync>> {
+        &self.0.attachment
+    }
+}
+
+fn without_undecodable<T>(results: Vec<Result<T>>) -> Result<Vec<T>> {
+    results.into_iter().filter(|result| !result.as_ref().is_err_and(Error::is_undecodable)).collect()
+}
+
+struct SharedLoader<K, V>(Arc<dyn DynLoader<K, V>>);
+
+impl<K: Key, V: Send + Sync + 'static> CacheLoader<K, V> for SharedLoader<K, V> {
+    async fn load(&self, key: &K) -> Result<Loaded<V>> {
+        self.0.load(key).await
+    }
+
+    async fn load_all(&self, keys: &[K]) -> Result<HashMap<K, Loaded<V>>> {
+        self.0.load_all(keys).await
+    }
+
+    fn load_all_keys(&self) -> impl Stream<Item = Result<K>> + Send {
+        self.0.load_all_keys()
+    }
+
+    fn scan(&self) -> impl Stream<Item = Result<(K, Versioned<V>)>> + Send {
+        self.0.scan()
+    }
+}
+
+impl<K, V> Clone for FlowStore<K, V> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
+
+impl<K, V> fmt::Debug for FlowStore<K, V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FlowStore").field("name", &self.0.reader.gate.name).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,181 @@
+//! An owner's part in a transaction, from its writes to their publication.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::backend::{Backend, Staged};
+use super::sequencer::Sequencer;
+use crate::feed::Gate;
+use crate::listen::{Audience, RawChange, Recorded};
+use crate::task::{self, Backoff};
+use crate::tx::{Ending, Participant, ParticipantId};
+use crate::{Commit, Key, Receipt, Result, StoreEvent, TxContext, Version, VersionedMapEvent};
+
+pub(crate) struct Owner<K, V, C> {
+    pub(super) id: ParticipantId,
+    pub gate: Arc<Gate<K, V>>,
+    pub(super) backend: Box<dyn Backend<K, V, C>>,
+    pub audience: Option<Audience<K, V, C>>,
+    /// Set when there is no feed, so that own commits are the broadcast's source.
+    pub(super) sequencer: Option<Sequencer<K, V>>,
+}
+
+/// The versions that a receipt holds for one store.
+pub(super) type Versions<K> = HashMap<K, Version, foldhash::fast::RandomState>;
+
+impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Owner<K, V, C> {
+    /// Enlists writes that the database has made. `old` has their old values, if anyone listens.
+    pub fn record(
+        self: &Arc<Self>,
+        tx: &mut TxContext<'_, C>,
+        writes: &[Staged<K, V>],
+        old: Vec<Option<Value>>,
+    ) -> Result<()> {
+        let deltas = writes.iter().filter_map(|write| {
+            Some(Write::Delta(VersionedMapEvent::new(write.key.clone(), write.value.clone(), write.version?)))
+        });
+        self.enlist(tx).writes.extend(deltas);
+        let Some(audience) = &self.audience else { return Ok(()) };
+        let changes = writes.iter().zip(old).map(|(write, old)| {
+            Ok(Recorded::Change(Arc::new(self.describe(audience, &write.key, old, write.value.as_deref())?)))
+        });
+        // The write is done, so it must not commit unheard.
+        let changes = changes.collect::<Result<Vec<_>>>().inspect_err(|error| tx.fail(error))?;
+        audience.after_writes(tx, &changes);
+        Ok(())
+    }
+
+    /// Enlists what triggers captured.
+    #[cfg(any(feature = "sqlite", feature = "postgres"))]
+    pub fn record_captured(self: &Arc<Self>, tx: &mut TxContext<'_, C>, event: &StoreEvent<K, V>) {
+        let enlisted = self.enlist(tx);
+        if let StoreEvent::Commit(commit) = event {
+            enlisted.writes.extend(commit.deltas().iter().cloned().map(Write::Delta));
+            enlisted.writes.extend(commit.unavailable().iter().cloned().map(Write::Unavailable));
+        } else {
+            enlisted.writes.clear();
+            enlisted.truncated = true;
+        }
+    }
+
+    pub(super) fn describe(
+        &self,
+        audience: &Audience<K, V, C>,
+        key: &K,
+        old: Option<Value>,
+        new: Option<&V>,
+    ) -> Result<RawChange> {
+        let (key, new) = ((audience.to_json.key)(key)?, new.map(audience.to_json.value).transpose()?);
+        Ok(RawChange { store: Arc::clone(&self.gate.name), key, old, new })
+    }
+
+    fn enlist<'t>(self: &Arc<Self>, tx: &'t mut TxContext<'_, C>) -> &'t mut Enlisted<K, V, C> {
+        tx.enlist(self.id, || Enlisted {
+            owner: Arc::clone(self),
+            writes: Vec::new(),
+            truncated: false,
+            prepared: None,
+        })
+    }
+
+    /// With no feed to bring the commit if it lands, its keys stay uncached until that is settled.
+    fn doubt(self: &Arc<Self>, commit: &Commit<K, V>) {
+        let (owner, keys) = (Arc::clone(self), commit.keys().cloned().collect::<Vec<K>>());
+        owner.set_in_doubt(&keys, true);
+        task::detach(async move {
+            let mut backoff = Backoff::new();
+            while owner.backend.wait_until_settled(&keys).await.is_err() && !owner.gate.broadcast.is_closed() {
+                backoff.wait().await;
+            }
+            owner.set_in_doubt(&keys, false);
+        });
+    }
+
+    fn set_in_doubt(&self, keys: &[K], in_doubt: bool) {
+        keys.iter().for_each(|key| self.gate.hot_set.set_in_doubt(key, in_doubt));
+        self.gate.watchers.wake(keys.iter());
+        self.gate.publish(&StoreEvent::Lagged);
+    }
+}
+
+enum Write<K, V> {
+    Delta(VersionedMapEvent<K, V>),
+    #[cfg_attr(not(any(feature = "sqlite", feature = "postgres")), expect(dead_code))]
+    Unavailable((K, Version)),
+}
+
+struct Enlisted<K, V, C> {
+    owner: Arc<Owner<K, V, C>>,
+    writes: Vec<Write<K, V>>,
+    truncated: bool,
+    prepared: Option<Prepared<K, V>>,
+}
+
+struct Prepared<K, V> {
+    commit: Commit<K, V>,
+    versions: Arc<Versions<K>>,
+    turn: Option<u64>,
+}
+
+impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Participant<C> for Enlisted<K, V, C> {
+    fn recorded(&self) -> usize {
+        self.writes.len()
+    }
+
+    fn roll_back_to(&mut self, recorded: usize) {
+        self.writes.truncate(recorded);
+    }
+
+    fn prepared(&mut self) {
+        let mut versions = Versions::with_capacity_and_hasher(self.writes.len(), Default::default());
+        let (mut deltas, mut unavailable) = (Vec::new(), Vec::new());
+        for write in self.writes.drain(..).rev() {
+            let (key, version) = match &write {
+                Write::Delta(delta) => (delta.key(), delta.version()),
+                Write::Unavailable((key, version)) => (key, *version),
+            };
+            if !versions.contains_key(key) {
+                versions.insert(key.clone(), version);
+                match write {
+                    Write::Delta(delta) => deltas.push(delta),
+                    Write::Unavailable(change) => unavailable.push(change),
+                }
+            }
+        }
+        deltas.reverse();
+        deltas.iter().for_each(|delta| self.owner.gate.hot_set.pin(delta.key()));
+        let commit = Commit::of(deltas, unavailable, Some(Instant::now()));
+        let sequencer = self.owner.sequencer.as_ref().filter(|_| commit.len() > 0);
+        let turn = sequencer.map(|sequencer| sequencer.take_turn(&commit));
+        self.prepared = Some(Prepared { commit, versions: Arc::new(versions), turn });
+    }
+
+    fn finish(&mut self, ending: Ending, receipt: &mut Receipt) {
+        let Some(Prepared { commit, versions, turn }) = &self.prepared else { return };
+        let gate = &self.owner.gate;
+        if self.truncated && ending != Ending::RolledBack {
+            gate.invalidate_all();
+        }
+        if ending == Ending::Committed {
+            gate.admit(commit);
+            return receipt.versions.push((self.owner.id, Arc::clone(versions) as _));
+        }
+        commit.deltas().iter().for_each(|delta| gate.hot_set.unpin(delta.key(), None));
+        match ending {
+            Ending::Unknown if turn.is_some() => self.owner.doubt(commit),
+            Ending::Unknown => commit.keys().for_each(|key| gate.invalidate(key)),
+            Ending::Committed | Ending::RolledBack => {}
+        }
+    }
+
+    fn publish(&mut self, ending: Ending) {
+        if let (Some(sequencer), Some(Prepared { commit, turn: Some(turn), .. })) =
+            (&self.owner.sequencer, self.prepared.take())
+        {
+            sequencer.end_turn(turn, commit, ending == Ending::Committed, &self.owner.gate);
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Reading through the hot set to the loader.
+
+use std::borrow::Borrow;
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use tokio::time::{Instant, timeout};
+use tracing::Instrument;
+
+use crate::error::Kind;
+use crate::feed::{Gate, Progress};
+use crate::hot_set::{Flight, Known, Miss};
+use crate::loader::DynLoader;
+use crate::stream::Read;
+use crate::{Error, Key, Loaded, Result, WhenStale};
+
+pub(super) struct Reader<K, V> {
+    pub gate: Arc<Gate<K, V>>,
+    pub loader: Arc<dyn DynLoader<K, V>>,
+    /// `None` without a feed.
+    pub progress: Option<Arc<Progress>>,
+    pub max_staleness: Duration,
+    pub when_stale: WhenStale,
+    pub load_timeout: Duration,
+    pub replica_lag: Duration,
+}
+
+/// A load that this read runs for itself and others. Dropping it sends the others to try again.
+struct Lead<'a, K: Key, V: Send + Sync + 'static> {
+    gate: &'a Gate<K, V>,
+    key: &'a K,
+    flight: Arc<Flight<V>>,
+}
+
+impl<K: Key, V: Send + Sync + 'static> Lead<'_, K, V> {
+    /// `None` if the key must be loaded again.
+    fn finish(self, loaded: Result<Loaded<V>>) -> Option<Result<Known<V>>> {
+        let result = match loaded.and_then(Known::of_load) {
+            Ok(known) => self.gate.hot_set.settle(self.key, &self.flight, known).map(Ok),
+            Err(error) => {
+                self.gate.hot_set.abandon(self.key, &self.flight);
+                self.gate.telemetry.load_errors.add(1);
+                Some(Err(error.in_store(&self.gate.name)))
+            }
+        };
+        let _ = self.flight.result.set(result.clone());
+        result
+    }
+}
+
+impl<K: Key, V: Send + Sync + 'static> Drop for Lead<'_, K, V> {
+    fn drop(&mut self) {
+        if !self.flight.result.initialized() {
+            self.gate.hot_set.abandon(self.key, &self.flight);
+            let _ = self.flight.result.set(None);
+        }
+    }
+}
+
+impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
+    #[inline]
+    fn trusts_cache(&self) -> bool {
+        self.when_stale == WhenStale::Serve
+            || self.progress.as_ref().is_none_or(|progress| progress.is_within(self.max_staleness))
+    }
+
+    #[inline]
+    pub fn hit<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<Known<V>>
+    where
+        K: Borrow<Q>,
+    {
+        if !self.trusts_cache() {
+            return None;
+        }
+        let known = self.gate.hot_set.get(key)?;
+        self.gate.telemetry.hit();
+        Some(known)
+    }
+
+    fn miss(&self, key: &K) -> Result<Miss<V>> {
+        let trusted = self.trusts_cache();
+        if !trusted && self.when_stale == WhenStale::Fail {
+            let error = Error::new(Kind::Retryable, "the feed is down or behind, so the cache may be stale");
+            return Err(error.in_store(&self.gate.name));
+        }
+        Ok(self.gate.hot_set.miss(key, trusted))
+    }
+
+    /// Boxed, so that the future of a `get` that hits stays small.
+    pub fn load(&self, key: K) -> BoxFuture<'_, Result<Known<V>>> {
+        self.gate.telemetry.misses.add(1);
+        Box::pin(self.in_time(async move {
+            loop {
+                let result = match self.miss(&key)? {
+                    Miss::Found(known) => Some(Ok(known)),
+                    Miss::Join(flight) => flight.result.wait().await.clone(),
+                    Miss::Lead(flight) => {
+                        let lead = Lead { gate: &self.gate, key: &key, flight };
+                        lead.finish(self.call(1, async { self.loader.load(&key).await }).await)
+                    }
+                };
+                if let Some(result) = result {
+                    return result;
+                }
+            }
+        }))
+    }
+
+    /// Fills in the empty results, whose keys are at the same places.
+    pub async fn load_missing(&self, keys: &[Option<K>], results: &mut [Option<Result<Known<V>>>]) -> Result<()> {
+        self.gate.telemetry.misses.add(keys.iter().flatten().count() as u64);
+        self.in_time(async {
+            while results.iter().any(Option::is_none) {
+                let (mut leads, mut joins) = (Vec::new(), Vec::new());
+                for (key, result) in keys.iter().zip(&mut *results) {
+                    let (Some(key), None) = (key, &result) else { continue };
+                    match self.miss(key)? {
+                        Miss::Found(known) => *result = Some(Ok(known)),
+                        Miss::Join(flight) => joins.push((flight, result)),
+                        Miss::Lead(flight) => leads.push((Lead { gate: &self.gate, key, flight }, result)),
+                    }
+                }
+                let led: Vec<K> = leads.iter().map(|(lead, _)| lead.key.clone()).collect();
+                let mut loaded = self.load_all(&led).await;
+                for (lead, result) in leads {
+                    let found = loaded.as_mut().map(|found| found.remove(lead.key).unwrap_or(Loaded::Absent));
+                    *result = lead.finish(found.map_err(|error| error.clone()));
+                }
+                for (flight, result) in joins {
+                    *result = flight.result.wait().await.clone();
+                }
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    async fn load_all(&self, keys: &[K]) -> Result<HashMap<K, Loaded<V>>> {
+        if keys.is_empty() {
+            return Ok(HashMap::new());
+        }
+        self.call(keys.len(), async { self.loader.load_all(keys).await }).await
+    }
+
+    /// Asks the loader, and leaves the hot set as it is.
+    pub async fn load_past_cache(&self, keys: &[K]) -> Result<Vec<Result<Known<V>>>> {
+        let mut found: HashMap<K, Result<Known<V>>> = HashMap::with_capacity(keys.len());
+        for batch in keys.chunks(super::consumer::BATCH) {
+            let loaded = self.in_time(self.load_all(batch)).await.map_err(|error| error.in_store(&self.gate.name))?;
+            found.extend(loaded.into_iter().map(|(key, loaded)| (key, Known::of_load(loaded))));
+        }
+        Ok(keys.iter().map(|key| found.get(key).cloned().unwrap_or(Ok(Known::ABSENT))).collect())
+    }
+
+    async fn call<T>(&self, keys: usize, load: impl Future<Output = Result<T>>) -> Result<T> {
+        let started = Instant::now();
+        let span = tracing::debug_span!("load", store = &*self.gate.name, keys);
+        let result = AssertUnwindSafe(load).catch_unwind().instrument(span).await;
+        self.gate.telemetry.loaded_in(started.elapsed());
+        result.unwrap_or_else(|_| Err(Error::new(Kind::Other, "the loader panicked")))
+    }
+
+    async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        timeout(self.load_timeout, work).await.unwrap_or_else(|_| {
+            self.gate.telemetry.load_errors.add(1);
+            let message = format!("the load timed out after {:?}; is the pool exhausted?", self.load_timeout);
+            Err(Error::new(Kind::Retryable, message).in_store(&self.gate.name))
+        })
+    }
+}
+
+impl<K: Key, V: Send + Sync + 'static> Read<K, V> for Reader<K, V> {
+    fn current<'a>(&'a self, key: &'a K) -> BoxFuture<'a, Result<Known<V>>> {
+        match self.hit(key) {
+            Some(known) => Box::pin(async { Ok(known) }),
+            None => self.load(key.clone()),
+        }
+    }
+
+    fn afresh<'a>(&'a self, keys: &'a [K]) -> BoxFuture<'a, Result<Vec<Result<Known<V>>>>> {
+        Box::pin(async move {
+            let hot_set = &self.gate.hot_set;
+            let epoch = hot_set.epoch();
+            let loaded = self.load_past_cache(keys).await?;
+            let observed = keys.iter().zip(loaded).map(|(key, found)| match found {
+                Ok(found) => Ok(Ok(hot_set.observe(key, found, epoch))),
+                Err(error) if error.is_undecodable() => Ok(Err(error)),
+                Err(error) => Err(error),
+            });
+            observed.collect()
+        })
+    }
+}

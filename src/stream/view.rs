@@ -1,0 +1,149 @@
+//! A live, filtered copy of a store.
+
+use std::sync::Arc;
+
+use async_stream::stream;
+use foldhash::HashMap;
+use futures::stream::BoxStream;
+use futures::{Stream, StreamExt};
+use tokio::time::Instant;
+
+use super::mailbox::Mailbox;
+use super::{Commit, Read, StoreEvent};
+use crate::hot_set::Known;
+use crate::task::Backoff;
+use crate::{Key, Result, Version, Versioned, VersionedMapEvent};
+
+/// An item of a [`view`](crate::FlowStore::view).
+#[derive(Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ViewEvent<K, V> {
+    /// Empty your copy: a snapshot follows.
+    Reset,
+    /// An entry entered the view, changed in it, or left it.
+    Delta(VersionedMapEvent<K, V>),
+    /// The snapshot is complete, and live changes follow.
+    Ready,
+}
+
+pub(crate) type Snapshot<K, V> = BoxStream<'static, Result<(K, Versioned<V>)>>;
+
+struct Members<K, P> {
+    versions: HashMap<K, Version>,
+    predicate: P,
+    /// A commit from before this may be older than something that the view has read.
+    read_until: Instant,
+}
+
+impl<K: Key, P> Members<K, P> {
+    /// What the view's consumer must hear of a key's new state.
+    fn update<V>(&mut self, key: &K, value: Option<&Arc<V>>, version: Version) -> Option<VersionedMapEvent<K, V>>
+    where
+        P: Fn(&K, &V) -> bool,
+    {
+        if self.versions.get(key).is_some_and(|&known| known >= version) {
+            return None;
+        }
+        let value = value.filter(|value| (self.predicate)(key, value)).cloned();
+        if value.is_some() {
+            self.versions.insert(key.clone(), version);
+        } else {
+            self.versions.remove(key)?;
+        }
+        Some(VersionedMapEvent::new(key.clone(), value, version))
+    }
+
+    async fn follow<V: Send + Sync + 'static>(
+        &mut self,
+        commit: &Commit<K, V>,
+        store: &dyn Read<K, V>,
+    ) -> Result<Vec<Result<VersionedMapEvent<K, V>>>>
+    where
+        P: Fn(&K, &V) -> bool,
+    {
+        // The view remembers only its members, so it cannot tell a late delta for another key from
+        // a new one. Unless the commit is known to be new, the database decides who enters.
+        let is_new = commit.not_before.is_some_and(|instant| instant > self.read_until);
+        let mut changes = Vec::new();
+        let (mut keys, mut versions): (Vec<K>, Vec<Version>) = commit.unavailable().iter().cloned().unzip();
+        for delta in commit.deltas() {
+            let key = delta.key();
+            if is_new || self.versions.contains_key(key) {
+                changes.extend(self.update(key, delta.value(), delta.version()).map(Ok));
+            } else if delta.value().is_some_and(|value| (self.predicate)(key, value)) {
+                keys.push(key.clone());
+                versions.push(delta.version());
+            }
+        }
+        if keys.is_empty() {
+            return Ok(changes);
+        }
+        for ((key, changed_at), loaded) in keys.iter().zip(versions).zip(store.afresh(&keys).await?) {
+            let known = loaded.unwrap_or_else(|error| {
+                changes.push(Err(error));
+                Known::ABSENT
+            });
+            if let Some(change) = self.update(key, known.value.as_ref(), known.version.unwrap_or(changed_at)) {
+                if change.value().is_none() {
+                    self.read_until = Instant::now();
+                }
+                changes.push(Ok(change));
+            }
+        }
+        Ok(changes)
+    }
+}
+
+pub(crate) fn view<K: Key, V: Send + Sync + 'static>(
+    mailbox: Arc<Mailbox<K, V>>,
+    store: Arc<dyn Read<K, V>>,
+    mut snapshot: impl FnMut() -> Snapshot<K, V> + Send + 'static,
+    predicate: impl Fn(&K, &V) -> bool + Send + 'static,
+) -> impl Stream<Item = Result<ViewEvent<K, V>>> + Send + 'static {
+    stream! {
+        let mut members = Members { versions: HashMap::default(), predicate, read_until: Instant::now() };
+        let mut backoff = Backoff::new();
+        'restart: while !mailbox.is_closed() {
+            yield Ok(ViewEvent::Reset);
+            members.versions.clear();
+            while mailbox.take().is_some() {}
+
+            let mut entries = snapshot();
+            while let Some(entry) = entries.next().await {
+                match entry {
+                    Ok((key, entry)) => {
+                        if let Some(delta) = members.update(&key, Some(&entry.value), entry.version) {
+                            yield Ok(ViewEvent::Delta(delta));
+                        }
+                    }
+                    Err(error) if error.is_undecodable() => yield Err(error),
+                    Err(error) => {
+                        drop(entries);
+                        yield Err(error);
+                        backoff.wait().await;
+                        continue 'restart;
+                    }
+                }
+            }
+            drop(entries);
+            members.read_until = Instant::now();
+            backoff = Backoff::new();
+            yield Ok(ViewEvent::Ready);
+
+            while let Some(StoreEvent::Commit(commit)) = mailbox.next().await {
+                match members.follow(&commit, &*store).await {
+                    Ok(changes) => {
+                        for change in changes {
+                            yield change.map(ViewEvent::Delta);
+                        }
+                    }
+                    Err(error) => {
+                        yield Err(error);
+                        backoff.wait().await;
+                        continue 'restart;
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! Ending a transaction.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use tracing::Instrument;
+
+use super::context::Handle;
+use super::participant::Roster;
+use super::{Ending, Outcome, Receipt, Stage, TxContext, observers};
+use crate::error::Kind;
+use crate::{Error, Result, task};
+
+/// How often before-commit listeners may be called for each other's writes.
+const LISTENER_ROUNDS: usize = 8;
+
+impl<C: Send + 'static> TxContext<'static, C> {
+    /// Runs before-commit listeners, commits, updates caches, and then publishes.
+    ///
+    /// # Errors
+    /// Unless the error [`is_outcome_unknown`](Error::is_outcome_unknown), nothing was committed.
+    /// A transaction in which a statement failed or was cancelled is refused.
+    ///
+    /// # Cancel safety
+    /// Once polled, the commit runs to its end: on a task, if this future is dropped.
+    pub async fn commit(self) -> Result<Receipt> {
+        FinishOnDrop(Some(self.commit_inline().instrument(tracing::debug_span!("commit")).boxed())).await
+    }
+
+    async fn commit_inline(mut self) -> Result<Receipt> {
+        if let Err(refusal) = self.run_stages().await {
+            tracing::debug!(kind = ?refusal.kind(), "commit refused");
+            // The refusal is what the caller needs; a failed rollback closes the connection.
+            let _ = self.rollback().await;
+            return Err(refusal);
+        }
+        let Self { handle: Handle::Owned(transaction), roster, .. } = self else {
+            return Err(Error::invalid("a borrowed TxContext ends with `prepare`, not `commit`"));
+        };
+        let pending = PendingCommit::new(roster);
+        match transaction.commit().await {
+            Outcome::Committed => {
+                tracing::debug!("committed");
+                Ok(pending.committed())
+            }
+            Outcome::RolledBack(error) => {
+                tracing::debug!(kind = ?error.kind(), "commit failed");
+                pending.rolled_back();
+                Err(error)
+            }
+            Outcome::Unknown(error) => {
+                tracing::warn!("the outcome of a commit is unknown");
+                Err(error.with_kind(Kind::OutcomeUnknown).context("the outcome of the commit is unknown"))
+            }
+        }
+    }
+}
+
+impl<C: Send + 'static> TxContext<'_, C> {
+    /// Rolls back, and runs the rollback hooks and listeners. A borrowed context only discards
+    /// its changes: its owner must roll back too.
+    ///
+    /// # Errors
+    /// The driver's. Nothing is committed or published either way.
+    pub async fn rollback(self) -> Result<()> {
+        match self.handle {
+            Handle::Owned(transaction) => transaction.rollback().await,
+            Handle::Borrowed(_) => Ok(()),
+        }
+    }
+
+    /// Ends a [`borrowed`](Self::borrowed) context: runs before-commit listeners and gives the
+    /// pending changes. Commit next, with no more writes, and report the outcome to them.
+    ///
+    /// # Errors
+    /// A veto, or an earlier failure. The transaction's owner must then roll back, as also when
+    /// this is cancelled.
+    pub async fn prepare(mut self) -> Result<PendingCommit<C>> {
+        if matches!(self.handle, Handle::Owned(_)) {
+            return Err(Error::invalid("an owned TxContext ends with `commit`, not `prepare`"));
+        }
+        self.run_stages().await?;
+        Ok(PendingCommit::new(self.roster))
+    }
+
+    async fn run_stages(&mut self) -> Result<()> {
+        self.ensure_no_open_savepoint()?;
+        if self.ever_lent && !self.has_database {
+            for observer in observers::of_connection::<C>() {
+                self.ensure_usable().await?;
+                observer.join(self).await?;
+            }
+        }
+        for _ in 0..=LISTENER_ROUNDS {
+            self.run_stage(Stage::Collect).await?;
+            if !self.run_stage(Stage::Listen).await? {
+                return self.run_stage(Stage::Seal).await.map(drop);
+            }
+        }
+        Err(Error::invalid(format!(
+            "before-commit listeners were still writing to listened stores after {LISTENER_ROUNDS} rounds"
+        )))
+    }
+
+    /// Whether any participant had work to do.
+    async fn run_stage(&mut self, stage: Stage) -> Result<bool> {
+        self.ensure_usable().await?;
+        let steps: Vec<_> = self.roster.members.iter_mut().filter_map(|(_, member)| member.step(stage)).collect();
+        let any = !steps.is_empty();
+        for step in steps {
+            step(self).await?;
+            self.ensure_no_open_savepoint()?;
+            self.ensure_usable().await?;
+        }
+        Ok(any)
+    }
+}
+
+/// A transaction's changes, waiting to hear how its COMMIT ended.
+/// Dropping it unreported means "outcome unknown".
+#[must_use = "report the outcome with `committed` or `rolled_back`"]
+pub struct PendingCommit<C: 'static>(Roster<C>);
+
+impl<C> PendingCommit<C> {
+    fn new(mut roster: Roster<C>) -> Self {
+        roster.ending = Ending::Unknown;
+        roster.members.iter_mut().for_each(|(_, member)| member.prepared());
+        Self(roster)
+    }
+
+    /// The database confirmed the commit: updates caches, publishes, and runs the commit hooks.
+    pub fn committed(mut self) -> Receipt {
+        self.0.ending = Ending::Committed;
+        self.0.finish()
+    }
+
+    /// The database rolled back: discards the changes and runs the rollback hooks.
+    pub fn rolled_back(mut self) {
+        self.0.ending = Ending::RolledBack;
+    }
+}
+
+impl<C> fmt::Debug for PendingCommit<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PendingCommit").finish_non_exhaustive()
+    }
+}
+
+/// Runs inline, which saves a task switch, and moves to a task only if dropped early.
+struct FinishOnDrop(Option<BoxFuture<'static, Result<Receipt>>>);
+
+impl Future for FinishOnDrop {
+    type Output = Result<Receipt>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        // Taken out while polled, so that a commit that panics is not resumed.
+        let Some(mut commit) = self.0.take() else { return Poll::Pending };
+        let polled = commit.poll_unpin(cx);
+        self.0 = polled.is_pending().then_some(commit);
+        polled
+    }
+}
+
+impl Drop for FinishOnDrop {
+    fn drop(&mut self) {
+        if let Some(commit) = self.0.take() {
+            task::detach(commit.map(drop));
+        }
+    }
+}

@@ -1,0 +1,227 @@
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::fmt;
+
+use super::driver::DynTransaction;
+use super::participant::{Hook, Roster};
+use super::{Ending, Participant, ParticipantId, SavepointStep, Transaction};
+use crate::{Error, Result};
+
+/// The caller's transaction, with the writes of any number of stores enlisted on it.
+///
+/// `C` is the driver's connection. Nothing is cached or published until the commit. Dropping the
+/// context rolls back. Leave `COMMIT`, `ROLLBACK` and savepoints to it: do not send them through
+/// [`connection`](Self::connection).
+#[must_use = "a transaction that is dropped rolls back"]
+pub struct TxContext<'c, C: 'static> {
+    pub(super) handle: Handle<'c, C>,
+    pub(super) roster: Roster<C>,
+    /// The caller has had the connection since the transaction was last seen to be open.
+    unverified: bool,
+    /// A statement of ours was started and has not ended.
+    in_statement: bool,
+    /// Counts lendings and statements of ours, to tell whether anything can have changed.
+    uses: u64,
+    pub(super) ever_lent: bool,
+    /// A database has enlisted, so there is no need to look for one.
+    pub(crate) has_database: bool,
+    failure: Option<Error>,
+    savepoints: usize,
+}
+
+pub(super) enum Handle<'c, C> {
+    Owned(Box<dyn DynTransaction<C>>),
+    Borrowed(&'c mut C),
+}
+
+impl<C: Send + 'static> TxContext<'static, C> {
+    /// Takes over an open transaction, such as `pool.begin().await?`.
+    pub fn new(transaction: impl Transaction<Connection = C>) -> Self {
+        Self::with_handle(Handle::Owned(Box::new(transaction)), false)
+    }
+}
+
+impl<'c, C: Send + 'static> TxContext<'c, C> {
+    /// Joins a transaction that someone else commits, such as an ORM's closure. End with
+    /// [`prepare`](Self::prepare).
+    pub fn borrowed(connection: &'c mut C) -> Self {
+        Self::with_handle(Handle::Borrowed(connection), true)
+    }
+
+    fn with_handle(handle: Handle<'c, C>, lent: bool) -> Self {
+        Self {
+            handle,
+            roster: Roster::new(),
+            unverified: lent,
+            in_statement: false,
+            uses: u64::from(lent),
+            ever_lent: lent,
+            has_database: false,
+            failure: None,
+            savepoints: 0,
+        }
+    }
+
+    /// Lends the connection, for your own statements.
+    pub fn connection(&mut self) -> &mut C {
+        self.unverified = true;
+        self.ever_lent = true;
+        self.uses += 1;
+        self.handle.connection()
+    }
+
+    /// Runs `hook` after the commit, once caches have it. Its panic is caught.
+    pub fn on_commit(&mut self, hook: impl FnOnce() + Send + 'static) {
+        self.add_hook(Ending::Committed, Box::new(hook));
+    }
+
+    /// Runs `hook` when the transaction ends, if it or the enclosing savepoint rolled back.
+    /// When the outcome is unknown, neither kind of hook runs.
+    pub fn on_rollback(&mut self, hook: impl FnOnce() + Send + 'static) {
+        self.add_hook(Ending::RolledBack, Box::new(hook));
+    }
+
+    fn add_hook(&mut self, on: Ending, run: Box<dyn FnOnce() + Send>) {
+        self.roster.members.push((ParticipantId::new(), Box::new(Hook { on, run: Some(run), undone: false })));
+    }
+
+    /// Attaches a fact, such as who acted, for listeners to read in their change sets.
+    pub fn set_metadata(&mut self, name: impl Into<String>, value: impl Into<String>) {
+        self.roster.metadata.insert(name.into(), value.into());
+    }
+
+    /// Runs `work` in a savepoint. If it fails, its writes are undone and never published, and the
+    /// transaction goes on.
+    ///
+    /// # Errors
+    /// That of `work`, or of the database. A borrowed context has no savepoints.
+    ///
+    /// # Cancel safety
+    /// If this is cancelled, the transaction can only roll back.
+    pub async fn savepoint<T, E: From<Error>>(
+        &mut self,
+        work: impl AsyncFnOnce(&mut Self) -> Result<T, E>,
+    ) -> Result<T, E> {
+        if matches!(self.handle, Handle::Borrowed(_)) {
+            return Err(Error::invalid("a borrowed TxContext has no savepoints").into());
+        }
+        self.ensure_usable().await?;
+        let depth = self.savepoints + 1;
+        self.run_savepoint(SavepointStep::Create(depth)).await?;
+        self.savepoints = depth;
+        let recorded: Vec<usize> = self.roster.members.iter().map(|(_, member)| member.recorded()).collect();
+
+        let mut result = work(self).await;
+        if result.is_ok() {
+            let usable = if self.savepoints == depth { self.ensure_usable().await } else { Err(cancelled()) };
+            result = usable.map_err(E::from).and(result);
+        }
+        if result.is_ok() {
+            self.run_savepoint(SavepointStep::Release(depth)).await?;
+        } else {
+            for (index, (_, member)) in self.roster.members.iter_mut().enumerate() {
+                member.roll_back_to(recorded.get(index).copied().unwrap_or(0));
+            }
+            self.failure = None;
+            self.run_savepoint(SavepointStep::Rollback(depth)).await?;
+        }
+        self.savepoints = depth - 1;
+        result
+    }
+
+    async fn run_savepoint(&mut self, step: SavepointStep) -> Result<()> {
+        self.statement();
+        let result = match &mut self.handle {
+            Handle::Owned(transaction) => transaction.savepoint(step).await,
+            Handle::Borrowed(_) => Ok(()),
+        };
+        self.end_statement(result)
+    }
+
+    /// Fails if the transaction can only roll back.
+    pub(crate) async fn ensure_usable(&mut self) -> Result<()> {
+        if self.in_statement {
+            return Err(cancelled());
+        }
+        if let Some(failure) = &self.failure {
+            return Err(failure.clone().context("the transaction can only roll back, after an earlier failure"));
+        }
+        if let (Handle::Owned(transaction), true) = (&mut self.handle, self.unverified) {
+            self.in_statement = true;
+            let open = transaction.ensure_open().await;
+            self.end_statement(open)?;
+            self.unverified = false;
+        }
+        Ok(())
+    }
+
+    pub(super) fn ensure_no_open_savepoint(&self) -> Result<()> {
+        if self.savepoints > 0 { Err(cancelled()) } else { Ok(()) }
+    }
+
+    /// For a borrowed context, which cannot check itself: whether it is due a check.
+    pub(crate) fn take_unverified(&mut self) -> bool {
+        std::mem::take(&mut self.unverified)
+    }
+
+    /// The connection, for a statement that may take effect unrecorded until `end_statement`.
+    pub(crate) fn statement(&mut self) -> &mut C {
+        self.in_statement = true;
+        self.uses += 1;
+        self.handle.connection()
+    }
+
+    /// An error from before any statement was sent leaves the transaction usable.
+    pub(crate) fn end_statement<T>(&mut self, result: Result<T>) -> Result<T> {
+        if let (true, Err(error)) = (std::mem::take(&mut self.in_statement), &result) {
+            self.fail(error);
+        }
+        result
+    }
+
+    pub(crate) fn fail(&mut self, error: &Error) {
+        self.failure.get_or_insert_with(|| error.clone());
+    }
+
+    pub(crate) fn uses(&self) -> u64 {
+        self.uses
+    }
+
+    pub(crate) fn was_lent(&self) -> bool {
+        self.ever_lent
+    }
+
+    pub(crate) fn metadata(&self) -> &BTreeMap<String, String> {
+        &self.roster.metadata
+    }
+
+    /// The participant with this id, enlisted now if it was not yet.
+    pub(crate) fn enlist<P: Participant<C>>(&mut self, id: ParticipantId, new: impl FnOnce() -> P) -> &mut P {
+        let members = &mut self.roster.members;
+        let index = members.iter().position(|(other, _)| *other == id).unwrap_or_else(|| {
+            members.push((id, Box::new(new())));
+            members.len() - 1
+        });
+        let member: &mut dyn Any = &mut *members[index].1;
+        member.downcast_mut().expect("an id always names one type of participant")
+    }
+}
+
+impl<C> Handle<'_, C> {
+    fn connection(&mut self) -> &mut C {
+        match self {
+            Self::Owned(transaction) => transaction.connection(),
+            Self::Borrowed(connection) => connection,
+        }
+    }
+}
+
+fn cancelled() -> Error {
+    Error::invalid("the transaction can only roll back: one of its operations was cancelled midway")
+}
+
+impl<C> fmt::Debug for TxContext<'_, C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TxContext").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,15 @@
+//! The caller's transaction, and what takes part in it.
+
+mod commit;
+mod context;
+mod driver;
+pub(crate) mod observers;
+mod participant;
+mod receipt;
+
+pub use commit::PendingCommit;
+pub use context::TxContext;
+pub use driver::{Outcome, SavepointStep, Transaction};
+pub(crate) use participant::{Ending, Participant, ParticipantId, Stage, Step};
+pub(crate) use receipt::LogPosition;
+pub use receipt::Receipt;

@@ -1,0 +1,86 @@
+use std::any::Any;
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::ParticipantId;
+use crate::Error;
+use crate::cursor::parse_number;
+
+/// Proof of a commit.
+///
+/// Send it to another process, as text or through serde, and
+/// [`wait_for`](crate::FlowStore::wait_for) it there to read the commit. In the process that
+/// committed, [`version_in`](crate::FlowStore::version_in) gives the versions written.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Receipt {
+    pub(crate) position: Option<LogPosition>,
+    /// Each store's versions by key.
+    pub(crate) versions: Vec<(ParticipantId, Arc<dyn Any + Send + Sync>)>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LogPosition {
+    pub database: u64,
+    /// 0 if the transaction logged nothing.
+    pub transaction: u64,
+}
+
+impl Receipt {
+    pub(super) fn empty() -> Self {
+        Self { position: None, versions: Vec::new() }
+    }
+
+    pub(crate) fn versions_of(&self, store: ParticipantId) -> Option<&(dyn Any + Send + Sync)> {
+        self.versions.iter().find(|(id, _)| *id == store).map(|(_, versions)| &**versions)
+    }
+}
+
+const FORMAT: &str = "r1";
+
+impl fmt::Display for Receipt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(FORMAT)?;
+        self.position.iter().try_for_each(|at| write!(f, ".{}.{}", at.database, at.transaction))
+    }
+}
+
+impl fmt::Debug for Receipt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Receipt({self})")
+    }
+}
+
+impl FromStr for Receipt {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let malformed = || Error::invalid(format!("\"{text:.80}\" is not a receipt"));
+        let position = match text.trim().split('.').collect::<Vec<_>>()[..] {
+            [FORMAT] => None,
+            [FORMAT, database, transaction] => Some(LogPosition {
+                database: parse_number(database).ok_or_else(malformed)?,
+                transaction: parse_number(transaction).ok_or_else(malformed)?,
+            }),
+            _ => return Err(malformed()),
+        };
+        Ok(Self { position, versions: Vec::new() })
+    }
+}
+
+impl From<Receipt> for String {
+    fn from(receipt: Receipt) -> Self {
+        receipt.to_string()
+    }
+}
+
+impl TryFrom<String> for Receipt {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self, Error> {
+        text.parse()
+    }
+}

@@ -1,0 +1,57 @@
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// Orders the writes to one key: a later commit has a higher version. Versions may skip numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Version(i64);
+
+impl Version {
+    /// The version with this number.
+    pub const fn new(number: i64) -> Self {
+        Self(number)
+    }
+
+    /// This version's number.
+    pub const fn get(self) -> i64 {
+        self.0
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A value and the version that it was written at. Serializes as `{"value":…,"version":N}`.
+#[derive(Debug, PartialEq, Eq, Serialize)]
+pub struct Versioned<V> {
+    pub(crate) value: Arc<V>,
+    pub(crate) version: Version,
+}
+
+impl<V> Versioned<V> {
+    /// Pairs a value with its version.
+    pub fn new(value: V, version: Version) -> Self {
+        Self { value: Arc::new(value), version }
+    }
+
+    /// The value.
+    pub fn value(&self) -> &Arc<V> {
+        &self.value
+    }
+
+    /// The version.
+    pub fn version(&self) -> Version {
+        self.version
+    }
+}
+
+impl<V> Clone for Versioned<V> {
+    fn clone(&self) -> Self {
+        Self { value: Arc::clone(&self.value), version: self.version }
+    }
+}
