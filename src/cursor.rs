@@ -39,6 +39,11 @@ pub(crate) struct Witness {
 }
 
 impl Snapshot {
+    #[cfg(any(feature = "sqlite", feature = "postgres"))]
+    pub fn includes(&self, earlier: &Self) -> bool {
+        self.next >= earlier.next && self.pending.iter().all(|&pending| !earlier.contains(pending))
+    }
+
     pub fn contains(&self, transaction: u64) -> bool {
         transaction < self.next && !self.pending.contains(&transaction)
     }

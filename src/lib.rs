@@ -9,12 +9,16 @@ mod hot_set;
 pub mod listen;
 mod loader;
 pub mod memory;
+#[cfg(any(feature = "nats", feature = "kafka"))]
+pub mod relay;
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 pub mod sql;
 mod store;
 mod stream;
 mod task;
 mod telemetry;
+#[cfg(feature = "testkit")]
+pub mod testkit;
 mod tx;
 mod version;
 mod writer;

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::{Codec, Json, Stored, row};
 use crate::error::Kind;
-use crate::{Commit, Error, Key, Result, Version, VersionedMapEvent};
+use crate::{Commit, Error, Key, Result, StoreEvent, Version, VersionedMapEvent};
 
 /// One key's change, undecoded.
 #[derive(Clone, Debug)]
@@ -36,6 +36,24 @@ pub(crate) struct Decoded<K, V> {
     pub error: Option<Error>,
     /// A key did not decode, so the commit cannot even name it.
     pub incomplete: bool,
+}
+
+impl<K, V> Decoded<K, V> {
+    /// The commit as a feed's events, after a reset if it began with one.
+    pub fn into_events(self, reset: bool) -> Vec<StoreEvent<K, V>> {
+        let gap = if reset { Some(StoreEvent::Reset) } else { self.incomplete.then_some(StoreEvent::Lagged) };
+        gap.into_iter().chain((self.commit.len() > 0).then_some(StoreEvent::Commit(self.commit))).collect()
+    }
+}
+
+/// Leaves out what the same commit overwrote, which nobody outside it could ever see.
+pub(crate) fn last_of_each_key<'a>(deltas: impl IntoIterator<Item = &'a RawDelta>) -> Vec<&'a RawDelta> {
+    let mut deltas: Vec<&RawDelta> = deltas.into_iter().collect();
+    if deltas.len() > 1 {
+        let last: HashMap<&str, Version> = deltas.iter().map(|raw| (&*raw.key, raw.version)).collect();
+        deltas.retain(|raw| last[&*raw.key] == raw.version);
+    }
+    deltas
 }
 
 /// [`Codec`] behind a pointer.
@@ -79,14 +97,10 @@ impl<K: Key, V: Send + Sync + 'static> Format<K, V> {
 
     /// Decodes each key's last change. Fails only for a cause that may pass.
     pub async fn commit<'a>(&self, deltas: impl IntoIterator<Item = &'a RawDelta>) -> Result<Decoded<K, V>> {
-        let all: Vec<&RawDelta> = deltas.into_iter().collect();
-        let last: HashMap<&str, usize> = all.iter().enumerate().map(|(index, raw)| (&*raw.key, index)).collect();
-        let (mut deltas, mut unavailable) = (Vec::with_capacity(last.len()), Vec::new());
+        let latest = last_of_each_key(deltas);
+        let (mut deltas, mut unavailable) = (Vec::with_capacity(latest.len()), Vec::new());
         let (mut error, mut incomplete) = (None, false);
-        for (index, raw) in all.iter().enumerate() {
-            if last.get(&*raw.key) != Some(&index) {
-                continue;
-            }
+        for raw in latest {
             let key = match self.key(&raw.key, &raw.codec) {
                 Ok(key) => key,
                 Err(bad_key) => {

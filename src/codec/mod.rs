@@ -24,7 +24,8 @@ use crate::{Error, Result};
 
 /// Turns a store's values into bytes and back. Keys are always JSON, whatever the codec.
 pub trait Codec<V>: Send + Sync + 'static {
-    /// Stored with each value, so it must never change. `json`, `row`, `avro` and `fory` are taken.
+    /// Stored with each value, so it must never change: ASCII letters, digits and `._-+/`.
+    /// `json`, `row`, `avro` and `fory` are taken.
     fn name(&self) -> &str;
 
     /// Encodes a value. The store decodes it again before writing, and publishes that.

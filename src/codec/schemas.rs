@@ -15,8 +15,8 @@ pub struct Opening {
     pub(crate) schemas: Option<Arc<dyn SchemaStore>>,
     /// False for the old side of a migration, and for a feed.
     pub(crate) writes: bool,
-    /// Stored schemas that a migration reads, so that the new schema need not.
-    pub(crate) migrated: Vec<String>,
+    /// Fingerprints of the stored schemas that a migration reads, so that the new schema need not.
+    pub(crate) migrated: Vec<u64>,
 }
 
 impl Opening {

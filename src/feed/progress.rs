@@ -1,3 +1,4 @@
+use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
@@ -25,6 +26,8 @@ pub(crate) struct Progress {
     as_of: AtomicI64,
     checkpoints: watch::Sender<Option<Checkpoint>>,
     faults: Mutex<Faults>,
+    /// Cloned by each caller that waits for a checkpoint, since those must hear of every one.
+    waiters: Arc<()>,
     /// False for a feed of plain deltas.
     has_checkpoints: bool,
     pub ended: CancellationToken,
@@ -50,6 +53,7 @@ impl Progress {
             as_of: AtomicI64::new(NEVER),
             checkpoints: watch::Sender::new(None),
             faults: Mutex::new(Faults { broken: false, last_error: None, last_announced: origin }),
+            waiters: Arc::new(()),
             has_checkpoints,
             ended: CancellationToken::new(),
             wanted: Notify::new(),
@@ -83,7 +87,8 @@ impl Progress {
         self.checkpoints.send_if_modified(|last| {
             let last_announced = &mut self.faults.lock().last_announced;
             let moved = last.as_ref().is_none_or(|last| last.cursor != checkpoint.cursor);
-            let announce = moved || last_announced.elapsed() >= IDLE_CHECKPOINTS;
+            let announce =
+                moved || Arc::strong_count(&self.waiters) > 1 || last_announced.elapsed() >= IDLE_CHECKPOINTS;
             if announce {
                 *last_announced = Instant::now();
             }
@@ -145,6 +150,7 @@ impl Progress {
     pub async fn wait_until(&self, mut test: impl FnMut(&Checkpoint) -> bool) -> Result<Checkpoint> {
         let no_checkpoints = || Error::invalid("a feed of plain deltas cannot tell which commits it has passed");
         let mut checkpoints = self.checkpoints().ok_or_else(no_checkpoints)?;
+        let _waiting = Arc::clone(&self.waiters);
         if self.latest().is_none_or(|latest| !test(&latest)) {
             self.wanted.notify_one();
         }

@@ -23,6 +23,8 @@ pub enum Signal<K, V> {
     Event(StoreEvent<K, V>),
     /// Changes may be lost from now until the next event.
     Failed(Error),
+    /// The feed works again, though it has nothing to deliver yet.
+    Recovered,
     /// The feed is down, and will resume with no loss.
     Interrupted(Error),
     /// A delta did not decode; an event says what to drop.
@@ -109,6 +111,12 @@ impl<K: Key, V: Send + Sync + 'static> Feed<K, V> {
                             gate.telemetry.feed_delayed_by(checkpoint.as_of.elapsed());
                             progress.reach(checkpoint);
                         } else if !timed_by_checkpoints {
+                            progress.advance(bounds_silence.then(Instant::now));
+                        }
+                    }
+                    Signal::Recovered => {
+                        if std::mem::take(&mut failed) {
+                            gate.follow(&StoreEvent::Lagged);
                             progress.advance(bounds_silence.then(Instant::now));
                         }
                     }

@@ -107,9 +107,12 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
     fn update<T>(&self, key: &K, change: impl FnOnce(&mut Stripe<K, V>, u64) -> T) -> T {
         let (hash, mut stripe) = self.lock(key);
         let result = change(&mut stripe, hash);
-        let admission = stripe.admission.take();
+        let admission = stripe.admission.take().map(|admission| (admission, std::mem::take(&mut stripe.uses)));
         drop(stripe);
-        if let Some(Admission { stamp, value }) = admission {
+        if let Some((Admission { stamp, value }, uses)) = admission {
+            for used in uses.hashes() {
+                self.residency.get(used);
+            }
             let weight = self.weigher.as_ref().map_or(1, |weigh| weigh(key, value.as_deref()).max(1));
             self.residency.insert(hash, Ticket { stamp, weight });
             if self.weigher.is_some() {
@@ -126,12 +129,7 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
         K: Borrow<Q>,
     {
         let (hash, mut stripe) = self.lock(key);
-        let (known, tell_moka) = stripe.hit(hash, key)?;
-        drop(stripe);
-        if tell_moka {
-            self.residency.get(&hash);
-        }
-        Some(known)
+        stripe.hit(hash, key)
     }
 
     pub fn miss(&self, key: &K, use_cache: bool) -> Miss<V> {

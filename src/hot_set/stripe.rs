@@ -16,11 +16,21 @@ use super::window::Window;
 use super::{Bounds, Epoch, Flight, Known, Miss};
 use crate::{Key, Stats, Version};
 
-/// Telling Moka of a hit costs many times the hit, and matters only when entries compete for
-/// room. So an entry's hits are reported once per lap of a clock, which goes round each time half
-/// the stripe is replaced, or after this many hits per entry.
-const LAP_PER_ENTRY: u32 = 256;
-const TICKS_PER_ADMISSION: u32 = 2 * LAP_PER_ENTRY;
+/// Hits that Moka has yet to hear of, by their keys' hashes.
+///
+/// Telling Moka costs many times the hit, and matters only when entries compete for room. So hits
+/// wait here for the next admission, and an entry is noted again only after half the stripe has turned over.
+#[derive(Default)]
+pub(super) struct Uses {
+    hashes: [u64; 16],
+    count: usize,
+}
+
+impl Uses {
+    pub fn hashes(&self) -> &[u64] {
+        &self.hashes[..self.count]
+    }
+}
 
 pub(super) struct Slot<K, V> {
     key: K,
@@ -28,8 +38,8 @@ pub(super) struct Slot<K, V> {
     /// Flattens `Option<Version>`, to save eight bytes an entry.
     version: Version,
     has_version: bool,
-    /// The clock when Moka last heard of a hit.
-    reported: u32,
+    /// The stripe's admissions when a hit was last noted.
+    noted_at: u32,
     /// Ties the entry to its ticket. With a maximum age, it is also the time of storing.
     stamp: u64,
 }
@@ -52,8 +62,9 @@ pub(super) struct Admission<V> {
 
 pub(super) struct Stripe<K, V> {
     slots: HashTable<Slot<K, V>>,
-    clock: u32,
+    admissions: u32,
     hits: u64,
+    pub uses: Uses,
     /// The maximum age, and the instant that stamps count from.
     expiry: Option<(Duration, Instant)>,
     /// A new value changes an entry's weight or age, so it needs a new ticket.
@@ -80,7 +91,8 @@ impl<K: Key, V> Stripe<K, V> {
     pub fn new(bounds: &Bounds<K, V>, hasher: RandomState) -> Self {
         Self {
             slots: HashTable::new(),
-            clock: 0,
+            admissions: 0,
+            uses: Uses::default(),
             hits: 0,
             expiry: bounds.max_age.map(|max_age| (max_age, Instant::now())),
             readmit_on_change: bounds.max_age.is_some() || bounds.weigher.is_some(),
@@ -94,24 +106,24 @@ impl<K: Key, V> Stripe<K, V> {
         }
     }
 
-    /// The entry, and whether Moka should hear of this hit.
     #[inline]
-    pub fn hit<Q: Eq + ?Sized>(&mut self, hash: u64, key: &Q) -> Option<(Known<V>, bool)>
+    pub fn hit<Q: Eq + ?Sized>(&mut self, hash: u64, key: &Q) -> Option<Known<V>>
     where
         K: Borrow<Q>,
     {
-        let lap = (self.slots.len() as u32).saturating_mul(LAP_PER_ENTRY);
+        let turnover = self.slots.len() / 2;
         let slot = self.slots.find_mut(hash, |slot| slot.key.borrow() == key)?;
         if is_expired(slot.stamp, self.expiry) {
             return None;
         }
         self.hits += 1;
-        self.clock = self.clock.wrapping_add(1);
-        let report = self.clock.wrapping_sub(slot.reported) >= lap;
-        if report {
-            slot.reported = self.clock;
+        if let Some(free) = self.uses.hashes.get_mut(self.uses.count)
+            && self.admissions.wrapping_sub(slot.noted_at) as usize > turnover
+        {
+            (*free, slot.noted_at) = (hash, self.admissions);
+            self.uses.count += 1;
         }
-        Some((slot.known(), report))
+        Some(slot.known())
     }
 
     pub fn peek(&self, hash: u64, key: &K) -> Option<Known<V>> {
@@ -220,14 +232,14 @@ impl<K: Key, V> Stripe<K, V> {
         self.remove(hash, key);
         let now = self.expiry.map_or(0, |(_, origin)| nanos(origin.elapsed()));
         self.last_stamp = now.max(self.last_stamp + 1);
-        self.clock = self.clock.wrapping_add(TICKS_PER_ADMISSION);
+        self.admissions = self.admissions.wrapping_add(1);
         let slot = Slot {
             key: key.clone(),
             value: known.value.clone(),
             version,
             has_version,
-            // Half the clock ago, so that the first hit is reported.
-            reported: self.clock.wrapping_sub(u32::MAX / 2),
+            // Long ago, so that the first hit is noted.
+            noted_at: self.admissions.wrapping_sub(u32::MAX / 2),
             stamp: self.last_stamp,
         };
         self.slots.insert_unique(hash, slot, |slot| self.hasher.hash_one(&slot.key));

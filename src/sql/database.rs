@@ -12,7 +12,6 @@ use super::log::{self, Changes, Pruned};
 use super::query::Query;
 use super::shared::{Shared, side_pool};
 use super::{Adopted, DatabaseOptions, Dialect, Managed, SqlTx, adopted, setup};
-use crate::error::Kind;
 use crate::task::{self, Task};
 use crate::{AutoCommitTxContext, Error, Key, Result, StoreBuilder, TxContext};
 
@@ -119,12 +118,7 @@ impl<DB: Dialect> Database<DB> {
     /// The database's. Waiting too long for a connection or the lock is retryable.
     pub async fn begin(&self) -> Result<SqlTx<'static, DB>> {
         let shared = self.shared();
-        let mut turn = None;
-        if DB::SINGLE_WRITER {
-            let queued = Arc::clone(&shared.writers).acquire_owned();
-            let waited = tokio::time::timeout(shared.pool.options().get_acquire_timeout(), queued).await;
-            turn = waited.map_err(|_| Error::new(Kind::Retryable, "another transaction is still writing"))?.ok();
-        }
+        let turn = shared.turn_to_write().await?;
         let mut tx = TxContext::new(shared.pool.begin_with(DB::BEGIN).await?);
         Enlistment::of(shared, &mut tx).turn = turn;
         Ok(tx)

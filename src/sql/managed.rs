@@ -74,6 +74,11 @@ impl<K: Key, V: Send + Sync + 'static, DB: Dialect, D> StoreBuilder<K, V, DB::Co
         let (name, shared) = (Arc::clone(&settings.name), database.shared());
         validate_name(&name)?;
         settings.validate()?;
+        if codec.name().is_empty()
+            || !codec.name().bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-+/".contains(&byte))
+        {
+            return Err(Error::invalid("a codec's name must be of ASCII letters, digits and `._-+/`").in_store(&name));
+        }
         let opened = async {
             let with_old = register(&database, &name, settings.old_values.is_some()).await?;
             let schemas = SchemaTable { shared: Arc::clone(shared), store: Arc::clone(&name) };

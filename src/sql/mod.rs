@@ -25,9 +25,11 @@ pub use database::{Database, Overview, StoreInfo};
 pub use dialect::Dialect;
 pub use log::{ChangeStream, Changes, LogEvent, LoggedCommit, Pruned};
 #[cfg(any(feature = "nats", feature = "kafka"))]
-pub(crate) use log::{Entry, Tail, TailStep};
+pub(crate) use log::{Entry, Tail, TailStep, by_store, split_at_reset};
 pub use managed::Managed;
 pub use options::DatabaseOptions;
+#[cfg(any(feature = "nats", feature = "kafka"))]
+pub(crate) use setup::validate_name;
 
 /// A store that a [`Database`] opened.
 pub type SqlStore<K, V, DB> = crate::MutableFlowStore<K, V, <DB as sqlx::Database>::Connection>;

@@ -178,9 +178,8 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Typed<K, V, C> {
         let (reset, deltas) = split_at_reset(entries);
         let mut decoded = self.format.commit(deltas).await?;
         decoded.commit.not_before = not_before;
-        let gap = if reset { Some(StoreEvent::Reset) } else { decoded.incomplete.then_some(StoreEvent::Lagged) };
-        let commit = (decoded.commit.len() > 0).then_some(StoreEvent::Commit(decoded.commit));
-        Ok((gap.into_iter().chain(commit).collect(), decoded.error))
+        let undecodable = decoded.error.clone();
+        Ok((decoded.into_events(reset), undecodable))
     }
 
     async fn record(&self, entry: &Entry, to_json: &ToJson<K, V>) -> Result<Recorded> {

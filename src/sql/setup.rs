@@ -62,7 +62,7 @@ pub(super) async fn set_up<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn validate_name(name: &str) -> Result<()> {
+pub(crate) fn validate_name(name: &str) -> Result<()> {
     if name.is_empty() || name.len() > LONGEST_NAME || name.contains('\0') {
         let rule = format!("a name must be 1 to {LONGEST_NAME} bytes long, with no NUL");
         return Err(Error::invalid(rule).in_store(&format!("{name:.300}")));

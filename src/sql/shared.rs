@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use sqlx::Pool;
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 
 use super::dialect::Keepsake;
 use super::log::Doorbell;
 use super::open_store::OpenStores;
 use super::query::{Query, Row};
 use super::{DatabaseOptions, Dialect};
+use crate::error::Kind;
 use crate::feed::Progress;
 use crate::tx::ParticipantId;
 use crate::{Error, Result};
@@ -25,7 +26,7 @@ pub(crate) struct Shared<DB: Dialect> {
     pub(crate) progress: Arc<Progress>,
     pub(super) doorbell: Arc<Doorbell>,
     /// Queues this process's writers fairly, where the database would have them poll for its lock.
-    pub(super) writers: Arc<Semaphore>,
+    writers: Arc<Semaphore>,
     /// Sees what has committed while a single writer's transaction is open.
     pub(super) onlooker: Mutex<Option<DB::Connection>>,
     _keepsake: Keepsake,
@@ -63,6 +64,21 @@ impl<DB: Dialect> Shared<DB> {
         let rows = query.all::<DB>(&mut tx).await?;
         tx.commit().await?;
         Ok(rows)
+    }
+
+    /// Runs one writing statement, in turn with this process's transactions.
+    pub(super) async fn run_write(&self, query: Query) -> Result<Vec<Row>> {
+        let _turn = self.turn_to_write().await?;
+        self.run(query).await
+    }
+
+    pub(super) async fn turn_to_write(&self) -> Result<Option<OwnedSemaphorePermit>> {
+        if !DB::SINGLE_WRITER {
+            return Ok(None);
+        }
+        let waited =
+            tokio::time::timeout(self.pool.options().get_acquire_timeout(), Arc::clone(&self.writers).acquire_owned());
+        Ok(waited.await.map_err(|_| Error::new(Kind::Retryable, "another transaction is still writing"))?.ok())
     }
 
     /// Begins a transaction that excludes other set-up and upkeep.

@@ -100,7 +100,7 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
     /// If this is cancelled, the transaction can only roll back.
     pub async fn savepoint<T, E: From<Error>>(
         &mut self,
-        work: impl AsyncFnOnce(&mut Self) -> Result<T, E>,
+        work: impl AsyncFnOnce(&mut TxContext<'_, C>) -> Result<T, E>,
     ) -> Result<T, E> {
         if matches!(self.handle, Handle::Borrowed(_)) {
             return Err(Error::invalid("a borrowed TxContext has no savepoints").into());

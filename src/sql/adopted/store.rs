@@ -44,6 +44,15 @@ where
         self.settings.old_values.is_some() || self.settings.audience.is_some()
     }
 
+    /// The name that the store has or would have: the table's, as the catalog spells it. Changes nothing.
+    ///
+    /// # Errors
+    /// The database's, or the table is missing or cannot be captured.
+    pub async fn store_name(self) -> Result<String> {
+        let table = install::describe(self.source.0.shared(), &self.settings.name).await;
+        Ok(table.map_err(|error| error.in_store(&self.settings.name))?.store)
+    }
+
     /// The SQL that [`open`](Self::open) would run on a table not yet adopted, for review or for
     /// your own migrations. Changes nothing.
     ///

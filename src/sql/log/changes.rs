@@ -82,9 +82,7 @@ impl<DB: Dialect> Changes<DB> {
         database.shared().ensure_change_log()?;
         stores.iter().try_for_each(|name| validate_name(name))?;
         let mut tail = Tail::new(Arc::clone(database.shared()), after.clone());
-        if after.is_none() {
-            futures::TryStreamExt::try_for_each(tail.round(Vec::new()), |_| async { Ok(()) }).await?;
-        }
+        tail.place().await?;
         let ended = database.shared().progress.ended.clone();
         let events = stream! {
             let (mut announced, mut backoff) = (after, Backoff::new());

@@ -58,8 +58,8 @@ impl Head {
         let horizon = self.horizon.as_ref().map(|horizon| &*horizon.0);
         let furthest = place.partway.as_ref().map_or(&place.read, |(target, _)| target);
         (place.database, place.era) == (self.end.database, self.end.era)
-            && includes(&self.end.read, furthest)
-            && horizon.is_none_or(|horizon| includes(&place.read, &horizon.read))
+            && self.end.read.includes(furthest)
+            && horizon.is_none_or(|horizon| place.read.includes(&horizon.read))
             && (self.witnessed || place.witness == horizon.map_or(Witness::default(), |horizon| horizon.witness))
     }
 
@@ -70,10 +70,6 @@ impl Head {
         let pending = self.end.read.pending.iter().copied().filter(|&pending| pending < next).collect();
         Cursor(Arc::new(Place { read: Snapshot { next, pending }, ..self.end.clone() }))
     }
-}
-
-fn includes(later: &Snapshot, earlier: &Snapshot) -> bool {
-    later.next >= earlier.next && later.pending.iter().all(|&pending| !earlier.contains(pending))
 }
 
 fn parse_snapshot(text: &str) -> Option<Snapshot> {
@@ -87,15 +83,15 @@ fn snapshot_text(snapshot: &Snapshot) -> String {
     format!("{}:{}:{}", snapshot.pending.first().unwrap_or(&snapshot.next), snapshot.next, pending.join(","))
 }
 
-/// Reads the head, and what follows `from`.
-pub(super) fn query<DB: Dialect>(from: Option<&Place>, stores: Vec<String>) -> Query {
+/// Reads the head, and with `stores` (empty for all) their entries after `from`.
+pub(super) fn query<DB: Dialect>(from: Option<&Place>, stores: Option<Vec<String>>) -> Query {
     let partway = from.and_then(|place| place.partway.as_ref());
     let Witness { transaction, version, token } = from.map(|place| place.witness).unwrap_or_default();
     DB::read_log(LogRead {
-        since: from.map(|place| snapshot_text(&place.read)).unwrap_or_default(),
+        since: from.filter(|_| stores.is_some()).map(|place| snapshot_text(&place.read)).unwrap_or_default(),
         until: partway.map(|(target, _)| snapshot_text(target)).unwrap_or_default(),
         after: partway.map_or(0, |(_, version)| *version),
-        stores,
+        stores: stores.unwrap_or_default(),
         witness: [transaction, version, token],
     })
 }

@@ -11,7 +11,7 @@ mod tail;
 pub use changes::{ChangeStream, Changes, LogEvent, LoggedCommit};
 pub use doorbell::Doorbell;
 pub(crate) use entry::Entry;
-pub(super) use entry::{by_store, split_at_reset};
+pub(crate) use entry::{by_store, split_at_reset};
 pub(super) use follower::follow;
 pub use retention::Pruned;
 pub(super) use retention::{keep_pruning, mark, prune};

@@ -37,7 +37,7 @@ pub(crate) async fn keep_pruning<DB: Dialect>(shared: Arc<Shared<DB>>, retention
 pub(crate) async fn mark<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
     // The lock keeps the marks in the order of their snapshots.
     let mut tx = shared.begin_upkeep().await?;
-    let head = Head::read(head::query::<DB>(None, Vec::new()).optional::<DB>(&mut tx).await?)?;
+    let head = Head::read(head::query::<DB>(None, None).optional::<DB>(&mut tx).await?)?;
     if !head.at_origin {
         tx.rollback().await?;
         return head::begin_new_era(shared).await;
@@ -86,8 +86,7 @@ pub(crate) async fn prune<DB: Dialect>(shared: &Shared<DB>, older_than: Duration
 async fn drain<DB: Dialect>(shared: &Shared<DB>, delete: impl Fn() -> Query) -> Result<u64> {
     let mut total = 0;
     loop {
-        let _turn = if DB::SINGLE_WRITER { shared.writers.acquire().await.ok() } else { None };
-        match shared.run(delete()).await?.len() {
+        match shared.run_write(delete()).await?.len() {
             0 => return Ok(total),
             deleted => total += deleted as u64,
         }

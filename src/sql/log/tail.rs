@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use async_stream::try_stream;
 use futures::stream::BoxStream;
-use futures::{Stream, StreamExt};
+use futures::{Stream, StreamExt, TryStreamExt};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -77,6 +77,23 @@ impl<DB: Dialect> Tail<DB> {
         }
     }
 
+    /// Where the next round starts. With no cursor yet, takes the log's end.
+    pub async fn place(&mut self) -> Result<Cursor> {
+        loop {
+            if let Some(cursor) = &self.cursor {
+                return Ok(cursor.clone());
+            }
+            self.round(Vec::new()).try_for_each(|_| async { Ok(()) }).await?;
+        }
+    }
+
+    /// Whether the log could be read on from this cursor.
+    #[cfg(any(feature = "nats", feature = "kafka"))]
+    pub async fn continues(shared: &Shared<DB>, cursor: &Cursor) -> Result<bool> {
+        let head = Head::read(shared.run(head::query::<DB>(Some(&cursor.0), None)).await?.pop())?;
+        Ok(head.at_origin && head.continues(&cursor.0))
+    }
+
     /// Waits until there may be more to read. Cancel safe.
     pub async fn rest(&mut self) {
         if self.commits_last_round > 1 {
@@ -104,7 +121,7 @@ impl<DB: Dialect> Tail<DB> {
                 self.doorbell.mark_unchanged();
                 let as_of = Instant::now();
                 let from = self.cursor.clone();
-                let mut rows = DB::rows(&mut connection, head::query::<DB>(from.as_ref().map(|at| &*at.0), stores.clone()));
+                let mut rows = DB::rows(&mut connection, head::query::<DB>(from.as_ref().map(|at| &*at.0), Some(stores.clone())));
                 let head = Head::read(next_row(&mut rows, &mut self.patience).await?)?;
                 self.shared.database_id.store(head.end.database, Ordering::Relaxed);
 

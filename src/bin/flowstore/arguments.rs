@@ -1,0 +1,135 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+/// Reads, writes and follows flowstore stores. Errors exit with 2.
+#[derive(Parser)]
+#[command(name = "flowstore", version)]
+pub struct Arguments {
+    /// The database: sqlite:FILE or postgres://…
+    #[arg(long, global = true, env = "DATABASE_URL", hide_env_values = true)]
+    pub url: Option<String>,
+
+    /// The URL leads to PgBouncer in transaction mode
+    #[arg(long, global = true)]
+    pub transaction_pooler: bool,
+
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    #[command(flatten)]
+    Database(DatabaseCommand),
+    /// Work with Avro schemas
+    #[command(subcommand)]
+    Schema(SchemaCommand),
+}
+
+#[derive(Subcommand)]
+pub enum DatabaseCommand {
+    #[command(flatten)]
+    Entries(EntriesCommand),
+    /// Print the stores and the size of the change log
+    Status,
+    /// Delete old log rows and tombstones
+    Prune {
+        /// Such as 30m, 1h or 7d, counted from when a pruning or a clean shutdown first saw them
+        #[arg(long, value_parser = humantime::parse_duration)]
+        older_than: Duration,
+    },
+    /// Print the SQL that creates flowstore's tables, without connecting
+    Sql,
+    /// Capture an existing table's changes with triggers
+    Adopt {
+        /// The table's name, as in SQL
+        table: String,
+        /// Only print the SQL, for review
+        #[arg(long)]
+        print: bool,
+        /// Log old rows too, for change sets
+        #[arg(long)]
+        old_values: bool,
+        /// Remove the triggers
+        #[arg(long, conflicts_with_all = ["print", "old_values"])]
+        undo: bool,
+    },
+    /// Publish the change log to a broker until interrupted
+    Relay(RelaySettings),
+}
+
+#[derive(Subcommand)]
+pub enum EntriesCommand {
+    /// Write a value, and create the store if it is new
+    Put {
+        store: String,
+        #[arg(allow_negative_numbers = true)]
+        key: String,
+        /// The value, or - to read it from standard input
+        #[arg(allow_negative_numbers = true)]
+        json: String,
+    },
+    /// Print a value and its version; exit with 1 if there is none
+    Get {
+        store: String,
+        /// Text, or for an adopted table the column's JSON value (an array if composite)
+        #[arg(allow_negative_numbers = true)]
+        key: String,
+    },
+    /// Remove a key
+    Remove {
+        store: String,
+        #[arg(allow_negative_numbers = true)]
+        key: String,
+    },
+    /// Write lines of {"key":…,"value":…} from standard input, all or none
+    Import { store: String },
+    /// Print each change as a line of JSON until interrupted
+    Tail { store: String },
+}
+
+#[derive(Args)]
+pub struct RelaySettings {
+    /// The broker: nats://HOST:PORT, or kafka://HOST:PORT,… in a build with the feature kafka
+    #[arg(long, env = "FLOWSTORE_BROKER_URL", hide_env_values = true)]
+    pub to: String,
+    /// Relay only this store; may be repeated
+    #[arg(long = "store")]
+    pub stores: Vec<String>,
+    /// What topics' names start with
+    #[arg(long, default_value = "flowstore")]
+    pub prefix: String,
+    /// Relays with one name stand in for each other
+    #[arg(long)]
+    pub name: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum SchemaCommand {
+    /// Check that the last schema may follow all the others; exit with 1 if not
+    Check {
+        /// OLD... NEW
+        #[arg(required = true, num_args = 2..)]
+        files: Vec<PathBuf>,
+        #[arg(long, value_enum, default_value_t = Mode::Full)]
+        mode: Mode,
+        /// A file, or a folder of .avsc files, that the schemas refer to; may be repeated
+        #[arg(long)]
+        include: Vec<PathBuf>,
+        /// The same for the old schemas, where what they refer to has changed too
+        #[arg(long)]
+        include_old: Vec<PathBuf>,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Mode {
+    /// New builds read old data
+    Backward,
+    /// Old builds read new data
+    Forward,
+    /// Both
+    Full,
+}

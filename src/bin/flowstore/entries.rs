@@ -1,0 +1,174 @@
+//! `put`, `get`, `remove`, `import` and `tail`.
+
+use std::collections::BTreeMap;
+use std::process::ExitCode;
+
+use flowstore::Database;
+use flowstore::sql::{Dialect, LogEvent, SqlStore};
+use futures::StreamExt;
+use indicatif::ProgressBar;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use crate::arguments::EntriesCommand;
+use crate::input::{self, Line};
+use crate::output::{complain, print_json};
+use crate::{Failure, Outcome};
+
+/// Kept as text, so that numbers stay exact.
+type Json = Box<RawValue>;
+type Row = BTreeMap<String, Json>;
+
+const ABSENT: u8 = 1;
+const BATCH: usize = 5000;
+
+/// A command with its input read.
+enum Action {
+    Put(String, Json),
+    Get(String),
+    Remove(String),
+    Import(Vec<Line>),
+    Tail,
+}
+
+pub async fn run<DB: Dialect>(db: &Database<DB>, command: EntriesCommand) -> Outcome {
+    let (name, action) = match command {
+        EntriesCommand::Put { store, key, json } => {
+            let text = if json == "-" { input::read_text(std::io::stdin())? } else { json };
+            let value = serde_json::from_str(&text)
+                .map_err(|error| format!("the value is not JSON (text needs \"quotes\"): {error}"))?;
+            (store, Action::Put(key, value))
+        }
+        EntriesCommand::Get { store, key } => (store, Action::Get(key)),
+        EntriesCommand::Remove { store, key } => (store, Action::Remove(key)),
+        EntriesCommand::Import { store } => (store, Action::Import(input::read_lines(std::io::stdin())?)),
+        EntriesCommand::Tail { store } => (store, Action::Tail),
+    };
+    let stores = db.stores().await?;
+    let mut known = stores.iter().find(|store| store.name == name);
+    if known.is_none()
+        && let Ok(table) = db.adopt::<Value, Row>(&name).store_name().await
+    {
+        known = stores.iter().find(|store| store.name == table && store.adopted);
+        known.ok_or_else(|| format!("{name} is a table that is not adopted: run `flowstore adopt` first"))?;
+    }
+    match (known, &action) {
+        (Some(store), _) if store.adopted => act(db, &*db.adopt::<Value, Row>(&name).open().await?, action, true).await,
+        (None, Action::Get(_)) => {
+            complain(format_args!("there is no store {name:?}"));
+            Ok(ExitCode::from(ABSENT))
+        }
+        (None, Action::Remove(_)) => Err(format!("there is no store {name:?}").into()),
+        (_, Action::Import(lines)) if let Some(line) = lines.iter().find(|line| !line.key.is_string()) => {
+            Err(format!("line {}: the key must be a string", line.number).into())
+        }
+        _ => act(db, &db.store::<Value, Json>(&name).open().await?, action, false).await,
+    }
+}
+
+/// What a key on the command line may mean. In a table, `7` could be a number or text.
+fn readings(key: String, adopted: bool) -> Vec<Value> {
+    let as_json = serde_json::from_str(&key).ok().filter(|_| adopted);
+    as_json.into_iter().chain([Value::String(key)]).collect()
+}
+
+async fn act<V, DB: Dialect>(
+    db: &Database<DB>,
+    store: &SqlStore<Value, V, DB>,
+    action: Action,
+    adopted: bool,
+) -> Outcome
+where
+    V: Serialize + DeserializeOwned + Send + Sync + 'static,
+{
+    match action {
+        Action::Get(key) => {
+            let mut answers = Vec::new();
+            for key in readings(key, adopted) {
+                match store.get_versioned(&key).await {
+                    Ok(Some(entry)) => return print_json(&entry).map(|()| ExitCode::SUCCESS),
+                    other => answers.push(other),
+                }
+            }
+            if answers.iter().all(Result::is_err) {
+                answers.swap_remove(0)?;
+            }
+            return Ok(ExitCode::from(ABSENT));
+        }
+        Action::Put(key, value) => {
+            let key = readings(key, adopted).swap_remove(0);
+            let receipt = db.auto_commit().put(store, &key, serde_json::from_str(value.get())?).await?;
+            print_json(&json!({ "version": store.version_in(&receipt, &key) }))?;
+        }
+        Action::Remove(key) => {
+            let key = readings(key, adopted).swap_remove(0);
+            let receipt = db.auto_commit().remove(store, &key).await?;
+            print_json(&json!({ "version": store.version_in(&receipt, &key) }))?;
+        }
+        Action::Import(lines) => import(db, store, &lines).await?,
+        Action::Tail => tokio::select! {
+            ended = tail(db, store) => ended?,
+            interrupted = tokio::signal::ctrl_c() => interrupted?,
+        },
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn import<V, DB: Dialect>(
+    db: &Database<DB>,
+    store: &SqlStore<Value, V, DB>,
+    lines: &[Line],
+) -> Result<(), Failure>
+where
+    V: DeserializeOwned + Send + Sync + 'static,
+{
+    let progress = ProgressBar::new(lines.len() as u64);
+    let mut tx = db.begin().await?;
+    for batch in lines.chunks(BATCH) {
+        let entries = batch.iter().map(|line| match serde_json::from_str(line.value.get()) {
+            Ok(value) => Ok((line.key.clone(), value)),
+            Err(error) => Err(format!("line {}: {error}", line.number)),
+        });
+        store.put_all(&mut tx, entries.collect::<Result<Vec<_>, _>>()?).await.map_err(|error| {
+            let key = error.key().and_then(|key| serde_json::from_str::<Value>(key).ok());
+            match batch.iter().rfind(|line| key.as_ref() == Some(&line.key)) {
+                Some(line) => format!("line {}: {error}", line.number),
+                None => format!("lines {} to {}: {error}", batch[0].number, batch[batch.len() - 1].number),
+            }
+        })?;
+        progress.inc(batch.len() as u64);
+    }
+    tx.commit().await?;
+    progress.finish_and_clear();
+    print_json(&json!({ "imported": lines.len() }))
+}
+
+/// Reads the log itself rather than subscribe, so that a slow reader loses nothing.
+async fn tail<V, DB: Dialect>(db: &Database<DB>, store: &SqlStore<Value, V, DB>) -> Result<(), Failure>
+where
+    V: Serialize + Send + Sync + 'static,
+{
+    let reset = json!({ "type": "reset" });
+    let mut events = db.changes().store(store.name()).open().await?;
+    print_json(&json!({ "type": "ready" }))?;
+    while let Some(event) = events.next().await {
+        match event {
+            Ok(LogEvent::Commit(logged)) => {
+                let commit = logged.deltas(store).await?;
+                for (key, _) in commit.unavailable() {
+                    complain(format_args!("the value of {key} is not JSON"));
+                }
+                if logged.resets(store.name()) || !commit.unavailable().is_empty() {
+                    print_json(&reset)?;
+                }
+                commit.deltas().iter().try_for_each(print_json)?;
+            }
+            Ok(LogEvent::Reset(_)) => print_json(&reset)?,
+            Ok(_) => {}
+            Err(error) => complain(format_args!("retrying: {error}")),
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,112 @@
+//! A Confluent-compatible schema registry.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::OnceLock;
+
+use parking_lot::RwLock;
+use schema_registry_converter::async_impl::schema_registry::{self as client, SrSettings};
+use schema_registry_converter::error::SRCError;
+use schema_registry_converter::schema_registry_common::{RegisteredSchema, SchemaType, SuppliedSchema};
+
+use super::AvroSchema;
+use crate::{Error, Result};
+
+pub(super) struct Registry {
+    settings: SrSettings,
+    subject: String,
+    own_id: OnceLock<u32>,
+    by_id: RwLock<HashMap<u32, AvroSchema>>,
+}
+
+/// The client gives the HTTP status only in its message.
+fn has_status(error: &SRCError, status: u16) -> bool {
+    [Some(&error.error), error.cause.as_ref()]
+        .into_iter()
+        .flatten()
+        .any(|text| text.contains(&format!("status {status}")))
+}
+
+/// The client calls a 500 or a 429 final. Taking any such fault for bad data would skip deltas.
+fn outage(error: SRCError) -> Error {
+    Error::retryable(error).context("the schema registry")
+}
+
+impl Registry {
+    pub fn new(settings: SrSettings, subject: String) -> Self {
+        Self { settings, subject, own_id: OnceLock::new(), by_id: RwLock::default() }
+    }
+
+    pub fn own_id(&self) -> Result<u32> {
+        self.own_id
+            .get()
+            .copied()
+            .ok_or_else(|| Error::invalid("the schema is registered when a store opens with this codec"))
+    }
+
+    pub async fn schema(&self, id: u32) -> Result<AvroSchema> {
+        if let Some(known) = self.by_id.read().get(&id) {
+            return Ok(known.clone());
+        }
+        match client::get_schema_by_id(id, &self.settings).await {
+            Ok(registered) => self.learn(registered).await,
+            Err(error) if has_status(&error, 404) => {
+                Err(Error::undecodable(format!("the registry has no schema with the id {id}")))
+            }
+            Err(error) => Err(outage(error)),
+        }
+    }
+
+    async fn learn(&self, registered: RegisteredSchema) -> Result<AvroSchema> {
+        let (mut includes, mut wanted, mut seen) = (Vec::new(), registered.references, HashSet::new());
+        while let Some(reference) = wanted.pop() {
+            if seen.insert((reference.subject.clone(), reference.version)) {
+                let included = client::get_referenced_schema(&self.settings, &reference).await.map_err(outage)?;
+                wanted.extend(included.references);
+                includes.push(included.schema);
+            }
+        }
+        let schema = AvroSchema::parse_with(&registered.schema, includes).map_err(Error::undecodable)?;
+        self.by_id.write().insert(registered.id, schema.clone());
+        Ok(schema)
+    }
+
+    /// The subject's schemas, oldest first.
+    pub async fn versions(&self) -> Result<Vec<AvroSchema>> {
+        // The client puts the subject in a URL as it is.
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+        if !self.subject.chars().all(is_plain) || self.subject.chars().all(|c| c == '.') {
+            return Err(Error::invalid(format!(
+                "the subject {:?} must be of letters, digits, '.', '_' and '-'",
+                self.subject
+            )));
+        }
+        let mut numbers = match client::get_all_versions(&self.settings, self.subject.clone()).await {
+            Err(error) if has_status(&error, 404) => Vec::new(),
+            listed => listed.map_err(outage)?,
+        };
+        numbers.sort_unstable();
+        let mut schemas = Vec::new();
+        for number in numbers {
+            let registered =
+                client::get_schema_by_subject_and_version(&self.settings, &self.subject, Some(number)).await;
+            schemas.push(self.learn(registered.map_err(outage)?).await?);
+        }
+        Ok(schemas)
+    }
+
+    pub async fn register(&self, schema: &AvroSchema) -> Result<()> {
+        let supplied = SuppliedSchema::new(None, SchemaType::Avro, schema.to_string());
+        let registered =
+            client::post_schema(&self.settings, self.subject.clone(), supplied).await.map_err(|error| {
+                let refused = [409, 422].into_iter().any(|status| has_status(&error, status));
+                if refused {
+                    Error::other(error).context("the schema registry refused the schema")
+                } else {
+                    outage(error)
+                }
+            })?;
+        self.by_id.write().insert(registered.id, schema.clone());
+        self.own_id.get_or_init(|| registered.id);
+        Ok(())
+    }
+}

@@ -1,0 +1,248 @@
+//! Kafka. A channel's lanes are the data topic's partitions, and the control topic's first.
+
+use std::time::Duration;
+
+use async_stream::stream;
+use futures::future::BoxFuture;
+use futures::stream::BoxStream;
+use futures::{FutureExt, StreamExt};
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::client::DefaultClientContext;
+use rdkafka::consumer::{Consumer, StreamConsumer};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::message::{BorrowedMessage, Header, Headers, Message as _, OwnedHeaders};
+use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
+use rdkafka::{ClientConfig, Offset, TopicPartitionList};
+
+use super::adapter::{Acknowledgement, Adapter, Channel, Extent, Lane, Message, Offsets, Received};
+use super::wire::HEADERS;
+use crate::error::Kind;
+use crate::{Error, Result};
+
+const CONTROL: Lane = -1;
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(super) struct Kafka {
+    config: ClientConfig,
+    /// Replaced after a fatal error, which an idempotent producer never recovers from.
+    producer: parking_lot::Mutex<FutureProducer>,
+}
+
+fn failure(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Error {
+    Error::retryable(error).context("Kafka")
+}
+
+fn is_too_large(error: &KafkaError) -> bool {
+    error.rdkafka_error_code() == Some(RDKafkaErrorCode::MessageSizeTooLarge)
+}
+
+/// librdkafka's requests, and the closing of its clients, block.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T, KafkaError> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(failure)?.map_err(failure)
+}
+
+fn topic_and_partition(channel: &Channel, lane: Lane) -> (String, i32) {
+    if lane == CONTROL { (channel.control_name(), 0) } else { (channel.name().to_owned(), lane) }
+}
+
+fn received(channel: &Channel, record: &BorrowedMessage<'_>) -> Received {
+    let is_control = record.topic() != channel.name();
+    let headers = record.headers().into_iter().flat_map(Headers::iter).filter_map(|header| {
+        Some((
+            HEADERS.into_iter().find(|name| *name == header.key)?,
+            String::from_utf8_lossy(header.value?).into_owned(),
+        ))
+    });
+    let message =
+        Message { is_control, key: None, headers: headers.collect(), payload: record.payload().map(<[u8]>::to_vec) };
+    Received {
+        lane: if is_control { CONTROL } else { record.partition() },
+        offset: record.offset().unsigned_abs(),
+        message,
+    }
+}
+
+fn new_producer(config: &ClientConfig) -> Result<FutureProducer, KafkaError> {
+    let mut config = config.clone();
+    if config.get("message.timeout.ms").or(config.get("delivery.timeout.ms")).is_none() {
+        config.set("message.timeout.ms", "15000");
+    }
+    // The partitioner is the Java client's, so that others can tell where a key is.
+    config.set("enable.idempotence", "true").set("partitioner", "murmur2_random").create()
+}
+
+/// Closes its consumer off the runtime's threads.
+struct Reader(Option<StreamConsumer>);
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        if let (Some(consumer), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current()) {
+            runtime.spawn_blocking(move || drop(consumer));
+        }
+    }
+}
+
+impl Kafka {
+    pub fn new(config: ClientConfig) -> Result<Self> {
+        // The client's message can quote a secret from the configuration.
+        let producer = new_producer(&config).map_err(|error| match error {
+            KafkaError::ClientConfig(_, _, setting, _) => {
+                Error::invalid(format!("Kafka refuses the setting {setting:?}"))
+            }
+            other => Error::caused_by(Kind::Invalid, other).context("Kafka"),
+        })?;
+        Ok(Self { config, producer: producer.into() })
+    }
+
+    fn producer(&self) -> Result<FutureProducer> {
+        let mut producer = self.producer.lock();
+        if producer.client().fatal_error().is_some() {
+            *producer = new_producer(&self.config).map_err(failure)?;
+        }
+        Ok(producer.clone())
+    }
+
+    async fn partitions(&self, topic: String) -> Result<Vec<i32>> {
+        let producer = self.producer()?;
+        let metadata = blocking(move || producer.client().fetch_metadata(Some(&topic), TIMEOUT)).await?;
+        Ok(metadata.topics().iter().flat_map(|topic| topic.partitions()).map(|partition| partition.id()).collect())
+    }
+
+    /// The topic's partitions. One that is missing is created with the broker's defaults.
+    async fn ensure(&self, topic: String, create: bool) -> Result<Vec<i32>> {
+        let mut partitions = self.partitions(topic.clone()).await?;
+        if partitions.is_empty() && create {
+            let admin: AdminClient<DefaultClientContext> = self.config.create().map_err(failure)?;
+            let options = AdminOptions::new().request_timeout(Some(TIMEOUT)).operation_timeout(Some(TIMEOUT));
+            admin
+                .create_topics([&NewTopic::new(&topic, -1, TopicReplication::Fixed(-1))], &options)
+                .await
+                .map_err(failure)?;
+            partitions = self.partitions(topic.clone()).await?;
+        }
+        if partitions.is_empty() { Err(failure(format!("the topic {topic:?} does not exist"))) } else { Ok(partitions) }
+    }
+}
+
+impl Adapter for Kafka {
+    fn kind(&self) -> &'static str {
+        "kafka"
+    }
+
+    fn is_one_lane(&self) -> bool {
+        false
+    }
+
+    fn extent<'a>(&'a self, channel: &'a Channel) -> BoxFuture<'a, Result<Extent>> {
+        Box::pin(async move {
+            let relayed = matches!(channel, Channel::Relayed(_));
+            if channel.name().contains('\0') {
+                return Err(Error::invalid("a topic's name cannot hold NUL"));
+            }
+            let mut lanes = self.ensure(channel.name().to_owned(), relayed).await?;
+            if relayed {
+                self.ensure(channel.control_name(), true).await?;
+                lanes.push(CONTROL);
+            }
+            let (producer, channel) = (self.producer()?, channel.clone());
+            blocking(move || {
+                // The client shows no topic id. A re-created topic is known by its offsets going
+                // back, which the relay checks and announces too.
+                let mut extent = Extent {
+                    identity: String::new(),
+                    starts: Offsets::new(),
+                    ends: Offsets::new(),
+                    largest_message: None,
+                };
+                for lane in lanes {
+                    let (topic, partition) = topic_and_partition(&channel, lane);
+                    let (start, end) = producer.client().fetch_watermarks(&topic, partition, TIMEOUT)?;
+                    extent.starts.insert(lane, start.unsigned_abs());
+                    extent.ends.insert(lane, end.unsigned_abs());
+                }
+                Ok(extent)
+            })
+            .await
+        })
+    }
+
+    fn last_control<'a>(&'a self, channel: &'a Channel) -> BoxFuture<'a, Result<Option<Message>>> {
+        Box::pin(async move {
+            let extent = self.extent(channel).await?;
+            let Some(end) = extent.ends.get(&CONTROL).filter(|end| Some(*end) > extent.starts.get(&CONTROL)) else {
+                return Ok(None);
+            };
+            let mut last = self.read(channel, &[(CONTROL, end - 1)].into()).await?;
+            Ok(tokio::time::timeout(TIMEOUT, last.next()).await.map_err(failure)?.transpose()?.map(|last| last.message))
+        })
+    }
+
+    fn send<'a>(&'a self, channel: &'a Channel, message: Message) -> BoxFuture<'a, Result<Option<Acknowledgement>>> {
+        Box::pin(async move {
+            let Message { is_control, key, headers, payload } = message;
+            let topic = if is_control { channel.control_name() } else { channel.name().to_owned() };
+            let headers = headers
+                .iter()
+                .fold(OwnedHeaders::new(), |all, (key, value)| all.insert(Header { key, value: Some(value) }));
+            let partition = is_control.then_some(0);
+            let mut record = FutureRecord {
+                topic: &topic,
+                partition,
+                payload: payload.as_ref(),
+                key: key.as_ref(),
+                timestamp: None,
+                headers: Some(headers),
+            };
+            let delivery = loop {
+                match self.producer()?.send_result(record) {
+                    Ok(delivery) => break delivery,
+                    Err((error, _)) if is_too_large(&error) => return Ok(None),
+                    Err((KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull), unsent)) => record = unsent,
+                    Err((error, _)) => return Err(failure(error)),
+                }
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            };
+            let acknowledgement = delivery.map(move |delivered| match delivered.map_err(failure)? {
+                Ok(stored) => {
+                    Ok(Some((if is_control { CONTROL } else { stored.partition }, stored.offset.unsigned_abs())))
+                }
+                Err((error, _)) if is_too_large(&error) => Ok(None),
+                Err((error, _)) => Err(failure(error)),
+            });
+            Ok(Some(acknowledgement.boxed()))
+        })
+    }
+
+    fn read<'a>(
+        &'a self,
+        channel: &'a Channel,
+        from: &'a Offsets,
+    ) -> BoxFuture<'a, Result<BoxStream<'static, Result<Received>>>> {
+        Box::pin(async move {
+            let mut config = self.config.clone();
+            // `assign` needs a group, though none is joined.
+            config.set("group.id", self.config.get("group.id").unwrap_or("flowstore"));
+            let consumer: StreamConsumer = config
+                .set("enable.auto.commit", "false")
+                .set("auto.offset.reset", "error")
+                .create()
+                .map_err(failure)?;
+            let mut partitions = TopicPartitionList::new();
+            for (lane, offset) in from {
+                let (topic, partition) = topic_and_partition(channel, *lane);
+                partitions
+                    .add_partition_offset(&topic, partition, Offset::Offset(offset.cast_signed()))
+                    .map_err(failure)?;
+            }
+            consumer.assign(&partitions).map_err(failure)?;
+            let (reader, channel) = (Reader(Some(consumer)), channel.clone());
+            let records = stream! {
+                let reader = reader;
+                while let Some(consumer) = &reader.0 {
+                    yield consumer.recv().await.map(|record| received(&channel, &record)).map_err(failure);
+                }
+            };
+            Ok(records.boxed())
+        })
+    }
+}

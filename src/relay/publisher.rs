@@ -1,0 +1,208 @@
+//! Publishes one relay's deltas and control messages, and keeps track of their acknowledgements.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use super::Broker;
+use super::adapter::{Acknowledgement, Channel, Extent, Message, Offsets};
+use super::wire::{self, Control, ControlKind, Place};
+use crate::codec::format::{RawDelta, RawValue, last_of_each_key};
+use crate::error::Kind;
+use crate::{Cursor, Error, Result};
+
+const MOST_IN_FLIGHT: usize = 1000;
+
+/// One store's channel.
+struct Outlet {
+    channel: Channel,
+    identity: String,
+    largest_message: Option<usize>,
+    generation: u64,
+    /// The ends of the lanes, as far as acknowledged.
+    offsets: Offsets,
+    /// As the last control message gave them.
+    announced: Offsets,
+    needs_reset: bool,
+    has_news: bool,
+}
+
+struct InFlight {
+    store: Arc<str>,
+    acknowledgement: Acknowledgement,
+    /// For a notice, if the broker finds the delta too large.
+    delta: Option<(RawDelta, Place)>,
+}
+
+pub(super) struct Publisher<'a> {
+    broker: &'a Broker,
+    epoch: u64,
+    /// Everything up to here has been acknowledged.
+    cursor: Cursor,
+    as_of: Option<u64>,
+    outlets: BTreeMap<Arc<str>, Outlet>,
+    in_flight: VecDeque<InFlight>,
+}
+
+fn has_shrunk(extent: &Extent, offsets: &Offsets) -> bool {
+    offsets.iter().any(|(lane, offset)| extent.ends.get(lane) < Some(offset))
+}
+
+fn replaced() -> Error {
+    Error::new(Kind::Retryable, "the stream or topic was re-created or has lost messages")
+}
+
+impl<'a> Publisher<'a> {
+    pub fn new(broker: &'a Broker, epoch: u64, cursor: Cursor) -> Self {
+        Self { broker, epoch, cursor, as_of: None, outlets: BTreeMap::new(), in_flight: VecDeque::new() }
+    }
+
+    pub fn is_open(&self, store: &str) -> bool {
+        self.outlets.contains_key(store)
+    }
+
+    /// Opens a store's channel, and gives the cursor that its last relay announced. Unless there is
+    /// one, its followers get a reset.
+    pub async fn open(&mut self, store: &str) -> Result<Option<Cursor>> {
+        let channel = Channel::Relayed(self.broker.topic(store));
+        self.broker.adapter.extent(&channel).await?;
+        let last = self.broker.adapter.last_control(&channel).await?.and_then(|message| Control::parse(&message).ok());
+        let extent = self.broker.adapter.extent(&channel).await?;
+        let last = last.filter(|last| !has_shrunk(&extent, &last.offsets));
+        let outlet = Outlet {
+            channel,
+            identity: extent.identity,
+            largest_message: extent.largest_message,
+            generation: last.as_ref().map_or(0, |last| last.generation),
+            announced: extent.ends.clone(),
+            offsets: extent.ends,
+            needs_reset: last.is_none(),
+            has_news: true,
+        };
+        self.outlets.insert(store.into(), outlet);
+        Ok(last.map(|last| last.cursor))
+    }
+
+    /// Has the next checkpoint of one store, or of all, be a reset.
+    pub fn reset(&mut self, store: Option<&str>) {
+        let chosen = self.outlets.iter_mut().filter(|(name, _)| store.is_none_or(|store| store == &***name));
+        chosen.for_each(|(_, outlet)| outlet.needs_reset = true);
+    }
+
+    /// Sends one store's part of a commit. Unless it is `whole`, followers skip it.
+    pub async fn send_commit(&mut self, store: &str, deltas: Vec<&RawDelta>, whole: bool) -> Result<()> {
+        let deltas = last_of_each_key(deltas);
+        let (Some((store, _)), Some(last)) = (self.outlets.get_key_value(store), deltas.last()) else { return Ok(()) };
+        let (store, id, count) = (Arc::clone(store), last.version.get(), if whole { deltas.len() } else { 0 });
+        for (index, delta) in deltas.into_iter().enumerate() {
+            let place = Place { id, index, count };
+            let without_value = || {
+                (
+                    RawDelta {
+                        value: RawValue::Withheld,
+                        key: delta.key.clone(),
+                        codec: delta.codec.clone(),
+                        ..*delta
+                    },
+                    place,
+                )
+            };
+            let if_refused = (!self.broker.adapter.is_one_lane()).then(without_value);
+            if !self.send(&store, wire::delta_message(delta, self.epoch, place), if_refused).await? {
+                self.send_notice(&store, delta, place).await?;
+            }
+            while self.in_flight.len() >= MOST_IN_FLIGHT {
+                self.await_oldest().await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// False if the message is too large.
+    async fn send(&mut self, store: &Arc<str>, message: Message, delta: Option<(RawDelta, Place)>) -> Result<bool> {
+        let Some(outlet) = self.outlets.get_mut(store) else { return Ok(true) };
+        outlet.has_news |= !message.is_control || message.place().is_some();
+        // With room for the names of the headers, and the framing.
+        let size = || {
+            message.payload.as_ref().map_or(0, Vec::len)
+                + message.headers.iter().map(|(_, value)| value.len() + 32).sum::<usize>()
+        };
+        if outlet.largest_message.is_some_and(|largest| size() > largest) {
+            return Ok(false);
+        }
+        let Some(acknowledgement) = self.broker.adapter.send(&outlet.channel, message).await? else { return Ok(false) };
+        self.in_flight.push_back(InFlight { store: Arc::clone(store), acknowledgement, delta });
+        Ok(true)
+    }
+
+    async fn send_notice(&mut self, store: &Arc<str>, delta: &RawDelta, place: Place) -> Result<()> {
+        let notice = Message {
+            headers: wire::delta_headers(delta, self.epoch, place),
+            ..self.control(store, ControlKind::Notice)
+        };
+        if !self.send(store, notice, None).await? {
+            self.reset(Some(store));
+        }
+        Ok(())
+    }
+
+    fn control(&self, store: &str, kind: ControlKind) -> Message {
+        let outlet = &self.outlets[store];
+        let (generation, offsets) = (outlet.generation, outlet.announced.clone());
+        Control { kind, generation, cursor: self.cursor.clone(), offsets, as_of: self.as_of }.message(self.epoch)
+    }
+
+    async fn await_oldest(&mut self) -> Result<()> {
+        let Some(InFlight { store, acknowledgement, delta }) = self.in_flight.pop_front() else { return Ok(()) };
+        match (acknowledgement.await?, delta, self.outlets.get_mut(&store)) {
+            (Some((lane, offset)), _, Some(outlet)) if Some(&offset) >= outlet.announced.get(&lane) => {
+                outlet.offsets.entry(lane).and_modify(|end| *end = (offset + 1).max(*end)).or_insert(offset + 1);
+                Ok(())
+            }
+            (Some(_), ..) => Err(replaced()),
+            (None, Some((delta, place)), _) => self.send_notice(&store, &delta, place).await,
+            (None, None, _) => Err(Error::new(Kind::Retryable, "the broker refused a message as too large")),
+        }
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        while !self.in_flight.is_empty() {
+            self.await_oldest().await?;
+        }
+        Ok(())
+    }
+
+    /// Waits for every acknowledgement, then announces the cursor: to all stores, or those with news.
+    pub async fn checkpoint(&mut self, cursor: &Cursor, as_of: Option<u64>, to_all: bool) -> Result<()> {
+        self.flush().await?;
+        (self.cursor, self.as_of) = (cursor.clone(), as_of);
+        let mut due = Vec::new();
+        for (store, outlet) in
+            self.outlets.iter_mut().filter(|(_, outlet)| to_all || outlet.has_news || outlet.needs_reset)
+        {
+            let reset = std::mem::take(&mut outlet.needs_reset);
+            if reset {
+                tracing::warn!(store = &**store, "relaying a reset");
+                outlet.generation = fastrand::u64(..1 << 48);
+            }
+            (outlet.announced, outlet.has_news) = (outlet.offsets.clone(), false);
+            due.push((Arc::clone(store), if reset { ControlKind::Reset } else { ControlKind::Checkpoint }));
+        }
+        for (store, kind) in due {
+            if !self.send(&store, self.control(&store, kind), None).await? {
+                return Err(Error::invalid("the broker's size limit is too small for a checkpoint").in_store(&store));
+            }
+        }
+        self.flush().await
+    }
+
+    /// Finds a channel that was re-created while nothing was sent to it.
+    pub async fn check_channels(&self) -> Result<()> {
+        for outlet in self.outlets.values() {
+            let extent = self.broker.adapter.extent(&outlet.channel).await?;
+            if extent.identity != outlet.identity || has_shrunk(&extent, &outlet.offsets) {
+                return Err(replaced());
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,203 @@
+use flowstore::codec::avro::Compatibility::{Backward, Forward, Full};
+use flowstore::codec::avro::apache_avro::{self, Decimal, Uuid};
+use flowstore::codec::avro::{Avro, AvroSchema};
+use flowstore::codec::{Codec, Stored};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::events::{check_codec, fixture, text};
+use crate::streams::assert_mentions;
+
+const ORDER: &str = include_str!("../fixtures/avro/order.avsc");
+const MONEY: &str = include_str!("../fixtures/avro/money.avsc");
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+enum Currency {
+    Eur,
+    Chf,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+struct Money {
+    amount: Decimal,
+    currency: Currency,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+struct Order {
+    #[serde(with = "uuid::serde::hyphenated")]
+    id: Uuid,
+    day: i32,
+    slot: i32,
+    placed: i64,
+    total: Money,
+    currency: Currency,
+    note: Option<String>,
+    items: Vec<i64>,
+}
+
+fn order() -> Order {
+    let total = Money { amount: Decimal::new(1234_i16.to_be_bytes()).unwrap(), currency: Currency::Chf };
+    let note = Some("zürich".into());
+    Order {
+        id: Uuid::from_u128(7),
+        day: 10,
+        slot: 1500,
+        placed: 2_000_005,
+        total,
+        currency: Currency::Eur,
+        note,
+        items: vec![1, -2],
+    }
+}
+
+fn record(fields: Value) -> AvroSchema {
+    AvroSchema::parse([json!({"type": "record", "name": "R", "namespace": "n", "fields": fields}).to_string()]).unwrap()
+}
+
+fn field(of: Value) -> AvroSchema {
+    record(json!([{"name": "f", "type": of}]))
+}
+
+/// Encodes generic JSON by the schema.
+fn datum(schema: &AvroSchema, value: Value) -> Vec<u8> {
+    let schema = apache_avro::Schema::parse_str(&schema.to_string()).unwrap();
+    let value = apache_avro::types::Value::try_from(value).unwrap().resolve(&schema).unwrap();
+    apache_avro::writer::datum::GenericDatumWriter::builder(&schema).build().unwrap().write_value_to_vec(value).unwrap()
+}
+
+#[tokio::test]
+async fn format_1_and_what_fastavro_wrote_are_read_with_files_in_any_order() {
+    for files in [[ORDER, MONEY], [MONEY, &format!("\u{feff}{}", ORDER.replace('\n', "\r\n"))]] {
+        let codec = Avro::new(AvroSchema::parse(files).unwrap());
+        for file in ["format1/order.avro.bin", "python/order.avro.bin"] {
+            assert_eq!(Codec::<Order>::decode(&codec, Stored::new("avro", &fixture(file))).await.unwrap(), order());
+            assert_eq!(codec.encode(&order()).unwrap(), fixture(file));
+        }
+    }
+    assert_mentions(AvroSchema::parse([ORDER]), &["shop.common.Money", "not defined"]);
+    assert_mentions(AvroSchema::parse([MONEY, r#""int""#]), &["parse_with"]);
+    assert_mentions(AvroSchema::parse(["{"]), &["not JSON"]);
+}
+
+#[tokio::test]
+async fn avro_round_trips_and_survives_any_bytes() {
+    let schema = AvroSchema::parse([ORDER, MONEY]).unwrap();
+    let random_order = |random: &mut fastrand::Rng| Order {
+        id: Uuid::from_u128(random.u128(..)),
+        placed: random.i64(..),
+        note: random.bool().then(|| text(random)),
+        items: vec![random.i64(..); random.usize(..4)],
+        ..order()
+    };
+    check_codec(&Avro::new(schema.clone()), random_order).await;
+
+    let newer = AvroSchema::parse([&ORDER.replace(r#""items": "long""#, r#""items": "double""#), MONEY]).unwrap();
+    let (mut random, good) = (fastrand::Rng::with_seed(2), schema.write(&order()).unwrap());
+    let refused = (0..1000).filter_map(|_| newer.convert(&schema, &crate::events::damage(&mut random, &good)).err());
+    assert!(refused.inspect(|error| assert!(error.is_undecodable(), "{error}")).count() > 500);
+}
+
+#[test]
+fn resolution_fills_skips_promotes_and_follows_aliases() {
+    let suit = |symbols: Value| json!({"type": "enum", "name": "Suit", "symbols": symbols, "default": "A"});
+    let old = record(json!([
+        {"name": "gone", "type": "string", "default": ""},
+        {"name": "count", "type": "int"},
+        {"name": "old_name", "type": "string"},
+        {"name": "suit", "type": suit(json!(["A", "B"]))},
+        {"name": "maybe", "type": "int"},
+        {"name": "time", "type": {"type": "int", "logicalType": "time-millis"}},
+        {"name": "inner", "type": {"type": "record", "name": "Was", "fields": [{"name": "x", "type": "float"}]}},
+    ]));
+    let new = record(json!([
+        {"name": "new_name", "type": "string", "aliases": ["old_name"], "default": "not this"},
+        {"name": "count", "type": "long"},
+        {"name": "suit", "type": suit(json!(["C", "A"]))},
+        {"name": "maybe", "type": ["null", "double", "int"]},
+        {"name": "time", "type": "long"},
+        {"name": "inner", "type": {"type": "record", "name": "Is", "aliases": ["Was"], "fields": [{"name": "x", "type": "double"}]}},
+        {"name": "added", "type": ["string", "null"], "default": "fresh"},
+        {"name": "raw", "type": "bytes", "default": "\u{ff}"},
+    ]));
+    new.check([&old], Backward).unwrap();
+    let written =
+        json!({"gone": "x", "count": 3, "old_name": "kept", "suit": "B", "maybe": 4, "time": 5, "inner": {"x": 0.5}});
+    let expected = json!({"new_name": "kept", "count": 3, "suit": "A", "maybe": 4, "time": 5, "inner": {"x": 0.5}, "added": "fresh", "raw": [255]});
+    assert_eq!(new.convert(&old, &datum(&old, written)).unwrap(), datum(&new, expected));
+}
+
+#[test]
+fn a_union_of_like_records_keeps_its_branch() {
+    let pet = |name: &str| json!({"type": "record", "name": name, "fields": [{"name": "age", "type": "int"}]});
+    let (old, new) = (field(json!([pet("Cat"), pet("Dog")])), field(json!(["null", pet("Cat"), pet("Dog")])));
+    // Branch 1, a dog of 3, becomes branch 2.
+    assert_eq!(new.convert(&old, &[2, 6]).unwrap(), [4, 6]);
+}
+
+#[test]
+fn a_new_symbol_breaks_old_readers_unless_their_enum_has_a_default() {
+    let colour = |symbols: Value| json!({"type": "enum", "name": "Colour", "symbols": symbols});
+    let (mut old, new) = (colour(json!(["RED"])), field(colour(json!(["RED", "BLUE"]))));
+    new.check([&field(old.clone())], Backward).unwrap();
+    assert_mentions(
+        new.check([&field(old.clone())], Forward),
+        &["R.f", "BLUE", "old builds", "Give the enum a default"],
+    );
+    old["default"] = "RED".into();
+    new.check([&field(old)], Full).unwrap();
+}
+
+#[test]
+fn each_break_names_its_path_its_victim_and_its_mend() {
+    let order = |order: &str, money: &str| AvroSchema::parse([order, money]).unwrap();
+    let old = order(ORDER, MONEY);
+    let with_tax = order(ORDER, &MONEY.replace(r#""fields": ["#, r#""fields": [{"name": "tax", "type": "int"},"#));
+    assert_mentions(with_tax.check([&old], Backward), &["Order.total.tax", "new builds", "Give it a default"]);
+    with_tax.check([&old], Forward).unwrap();
+    assert_mentions(old.check([&with_tax], Forward), &["Order.total.tax", "removed", "old builds", "Keep it"]);
+
+    for mode in [Backward, Forward] {
+        assert_mentions(
+            order(&ORDER.replace(r#""shop","#, r#""store","#), MONEY).check([&old], mode),
+            &["shop.Order", "store.Order"],
+        );
+        assert_mentions(
+            order(&ORDER.replace("-micros", "-millis"), MONEY).check([&old], mode),
+            &["Order.placed", "timestamp-millis"],
+        );
+        assert_mentions(
+            order(ORDER, &MONEY.replace(r#""scale": 2"#, r#""scale": 3"#)).check([&old], mode),
+            &["decimal(12, 3)"],
+        );
+    }
+
+    let versions =
+        [record(json!([])), record(json!([{"name": "f", "type": "int", "default": 0}])), field(json!("int"))];
+    versions[2].check([&versions[1]], Full).unwrap();
+    assert_mentions(versions[2].check(&versions[..2], Full), &["R.f"]);
+}
+
+#[test]
+fn hostile_lengths_and_depths_are_refused() {
+    #[derive(Debug, Deserialize)]
+    struct R {
+        #[serde(rename = "f")]
+        _next: Option<Box<R>>,
+    }
+    let (list, wider) = (field(json!(["null", "R"])), field(json!(["null", "R", "int"])));
+    list.check([&list], Full).unwrap();
+    let nested = |depth: usize| [vec![2; depth], vec![0]].concat();
+    list.read::<R>(&list, &nested(8)).unwrap();
+    wider.convert(&list, &nested(8)).unwrap();
+    assert!(list.read::<R>(&list, &nested(100_000)).unwrap_err().is_undecodable());
+    assert!(wider.convert(&list, &nested(100_000)).unwrap_err().is_undecodable());
+
+    let eight_gigabytes = [0x80, 0x80, 0x80, 0x80, 0x40];
+    for huge in [json!("string"), json!({"type": "array", "items": "null"}), json!({"type": "map", "values": "long"})] {
+        let schema = field(huge);
+        assert!(schema.convert(&schema, &eight_gigabytes).unwrap_err().is_undecodable());
+        assert!(schema.read::<Value>(&schema, &eight_gigabytes).unwrap_err().is_undecodable());
+    }
+}

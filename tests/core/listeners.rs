@@ -1,0 +1,208 @@
+use std::sync::Arc;
+
+use flowstore::listen::{
+    Change, ChangeFilter, ChangeSet, ChangeSetListener, Listener, OperationListener, PropertyType,
+};
+use flowstore::memory::{MemoryConnection, MemoryDatabase};
+use flowstore::{Error, MutableFlowStore, Result, TxContext};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use crate::streams::assert_mentions;
+
+type Store = MutableFlowStore<String, Value, MemoryConnection>;
+type Tx<'c> = TxContext<'c, MemoryConnection>;
+
+#[derive(Clone, Default)]
+struct Heard {
+    lines: Arc<Mutex<Vec<String>>>,
+    sets: Arc<Mutex<Vec<ChangeSet>>>,
+}
+
+fn describe(change: &Change) -> String {
+    let properties: Vec<String> = change.properties().iter().map(ToString::to_string).collect();
+    format!("{:?} {}/{} {}", change.kind(), change.store(), change.key().as_str().unwrap(), properties.join(", "))
+}
+
+impl Heard {
+    fn take(&self) -> Vec<String> {
+        std::mem::take(&mut self.lines.lock())
+    }
+
+    fn note(&self, when: &str, change: &Change) {
+        self.lines.lock().push(format!("{when}{}", describe(change)));
+    }
+}
+
+impl ChangeSetListener<MemoryConnection> for Heard {
+    fn after_commit(&self, changes: &ChangeSet) {
+        self.sets.lock().push(changes.clone());
+        changes.changes().iter().for_each(|change| self.note("", change));
+    }
+
+    fn after_rollback(&self, changes: &ChangeSet) {
+        changes.changes().iter().for_each(|change| self.note("rolled back: ", change));
+    }
+}
+
+impl OperationListener for Heard {
+    fn before_create(&self, change: &Change) -> Result<()> {
+        self.note("before ", change);
+        Ok(())
+    }
+
+    fn before_delete(&self, _: &Change) -> Result<()> {
+        Err(Error::other("deleting is forbidden"))
+    }
+
+    fn after_create(&self, change: &Change) {
+        self.note("after ", change);
+    }
+
+    fn after_update(&self, change: &Change) {
+        self.note("after ", change);
+    }
+}
+
+fn store(db: &MemoryDatabase, name: &str, listeners: &[&Listener<MemoryConnection>]) -> Store {
+    listeners
+        .iter()
+        .fold(MutableFlowStore::builder(db.table()).name(name), |builder, listener| builder.listen(listener))
+        .build()
+        .unwrap()
+}
+
+#[tokio::test]
+async fn change_sets_are_net_per_key_and_span_stores() {
+    let (db, heard) = (MemoryDatabase::new(), Heard::default());
+    let listener = Listener::change_sets(heard.clone());
+    let (people, pets) = (store(&db, "people", &[&listener]), store(&db, "pets", &[&listener]));
+    db.auto_commit().put(&people, "a", json!({"age": 34, "home": {"city": "Bern", "zip": 1}})).await.unwrap();
+    assert_eq!(heard.take(), [r#"Created people/a age: null => 34, home.city: null => "Bern", home.zip: null => 1"#]);
+
+    let mut tx = db.begin();
+    tx.set_metadata("actor", "admin");
+    people.put(&mut tx, "a", json!({"age": 47, "home": {"city": "Bern", "zip": 1}})).await.unwrap();
+    people.put(&mut tx, "a", json!({"age": 47, "home": {"city": "Oslo", "zip": 1}})).await.unwrap();
+    pets.put_all(&mut tx, [("cat".into(), json!(1)), ("gone".into(), json!(1))]).await.unwrap();
+    pets.put(&mut tx, "cat", json!(2)).await.unwrap();
+    pets.remove(&mut tx, "gone").await.unwrap();
+    let undone = tx.savepoint(async |tx| pets.put(tx, "undone", json!(1)).await.and(Err::<(), _>(Error::other("no"))));
+    assert!(undone.await.is_err());
+    tx.commit().await.unwrap();
+    assert_eq!(
+        heard.take(),
+        [r#"Updated people/a age: 34 => 47, home.city: "Bern" => "Oslo""#, "Created pets/cat null => 2"]
+    );
+    let set = heard.sets.lock().pop().unwrap();
+    let age = set.updated().next().unwrap().property("age").unwrap();
+    assert_eq!(
+        (set.metadata("actor"), age.property_type(), age.old_value()),
+        (Some("admin"), PropertyType::Integer, &json!(34))
+    );
+
+    db.auto_commit().remove(&pets, "never there").await.unwrap();
+    db.auto_commit().put(&pets, "cat", json!(2)).await.unwrap();
+    assert_eq!(heard.sets.lock().len(), 1, "an empty set was delivered");
+
+    let mut tx = db.begin();
+    pets.remove(&mut tx, "cat").await.unwrap();
+    drop(tx);
+    assert_eq!(heard.take(), ["rolled back: Deleted pets/cat 2 => null"]);
+}
+
+#[tokio::test]
+async fn a_panic_after_commit_stops_neither_the_commit_nor_other_listeners() {
+    struct Panics;
+    impl ChangeSetListener<MemoryConnection> for Panics {
+        fn after_commit(&self, _: &ChangeSet) {
+            panic!("a listener's bug");
+        }
+    }
+    let (db, heard) = (MemoryDatabase::new(), Heard::default());
+    let listeners =
+        [Listener::change_sets(heard.clone()), Listener::change_sets(Panics), Listener::change_sets(heard.clone())];
+    let people = store(&db, "people", &listeners.each_ref());
+    db.auto_commit().put(&people, "a", json!(1)).await.unwrap();
+    assert_eq!((heard.take().len(), people.get("a").await.unwrap().is_some()), (2, true));
+}
+
+/// Before commit, writes a key one longer for each change, up to a length.
+struct Echo(Arc<std::sync::OnceLock<Store>>, usize);
+
+impl ChangeSetListener<MemoryConnection> for Echo {
+    async fn before_commit(&self, tx: &mut Tx<'_>, changes: &ChangeSet) -> Result<()> {
+        for key in changes.changes().iter().map(|change| change.key().as_str().unwrap()) {
+            if key == "veto" {
+                return Err(Error::other("not allowed"));
+            }
+            if key.len() < self.1 {
+                self.0.get().unwrap().put(tx, &format!("{key}+"), json!(0)).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn before_commit_may_write_for_a_bounded_number_of_rounds_or_veto() {
+    for (longest, key, refusal) in [(8, "a", None), (9, "a", Some("8 rounds")), (0, "veto", Some("not allowed"))] {
+        let (db, heard, slot) = (MemoryDatabase::new(), Heard::default(), Arc::default());
+        let people = store(
+            &db,
+            "people",
+            &[&Listener::change_sets(Echo(Arc::clone(&slot), longest)), &Listener::change_sets(heard.clone())],
+        );
+        slot.set(people.clone()).unwrap();
+        let result = db.auto_commit().put(&people, key, json!(0)).await;
+        match refusal {
+            None => assert_eq!((result.is_ok(), heard.take().len(), heard.sets.lock().len()), (true, 8, 1)),
+            Some(refusal) => {
+                assert_mentions(result, &[refusal]);
+                assert_eq!((people.get(key).await.unwrap(), heard.sets.lock().len()), (None, 0));
+                assert!(heard.take()[0].starts_with("rolled back"));
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn operation_listeners_hear_each_write_and_may_refuse_it() {
+    let (db, heard) = (MemoryDatabase::new(), Heard::default());
+    let people = store(&db, "people", &[&Listener::operations(heard.clone())]);
+    let mut tx = db.begin();
+    people.put(&mut tx, "a", json!(1)).await.unwrap();
+    people.put(&mut tx, "a", json!(2)).await.unwrap();
+    assert_mentions(people.remove(&mut tx, "a").await, &["forbidden"]);
+    assert_eq!(
+        heard.take(),
+        ["before Created people/a null => 1", "after Created people/a null => 1", "after Updated people/a 1 => 2"]
+    );
+    tx.commit().await.unwrap();
+    assert_eq!(people.get("a").await.unwrap().as_deref(), Some(&json!(2)));
+}
+
+#[tokio::test]
+async fn filters_hide_from_the_listener_alone() {
+    let (db, heard) = (MemoryDatabase::new(), Heard::default());
+    let filter =
+        ChangeFilter::new().store("people").keys(|key| key != "hidden").ignore("seen").redact("pin").redact("login");
+    let listener = Listener::change_sets(heard.clone()).filter(filter);
+    let (people, pets) = (store(&db, "people", &[&listener]), store(&db, "pets", &[&listener]));
+    let person = |seen: u8, secret: &str| json!({"seen": seen, "spin": 1, "login": {"word": secret}, "cards": [{"pin": secret}]});
+    db.auto_commit().put(&people, "a", person(1, "secret one")).await.unwrap();
+    heard.take();
+    for (store, key) in [(&people, "a"), (&people, "hidden"), (&pets, "a")] {
+        db.auto_commit().put(store, key, person(2, "secret one")).await.unwrap();
+    }
+    assert_eq!(heard.take(), [""; 0]);
+    db.auto_commit().put(&people, "a", person(3, "secret two")).await.unwrap();
+    let cards = r#"[{"pin":"[redacted]"}]"#;
+    assert_eq!(
+        heard.take(),
+        [format!(r#"Updated people/a cards: {cards} => {cards}, login: "[redacted]" => "[redacted]""#)]
+    );
+    let everything = format!("{:?}", heard.sets.lock());
+    assert!(!everything.contains("secret") && !everything.contains("seen") && everything.contains("spin"));
+    assert_eq!(*people.get("a").await.unwrap().unwrap(), person(3, "secret two"));
+}

@@ -1,0 +1,17 @@
+//! Everything that needs no database.
+
+#[cfg(feature = "avro")]
+mod avro;
+mod cache;
+mod events;
+mod feeds;
+#[cfg(feature = "fory")]
+mod fory;
+mod listeners;
+mod model;
+mod rig;
+#[path = "../support/streams.rs"]
+mod streams;
+mod subscribers;
+mod telemetry;
+mod transactions;

@@ -1,0 +1,151 @@
+use std::sync::Arc;
+
+use flowstore::memory::MemoryConnection;
+use flowstore::{Error, MutableFlowStore, Outcome, StoreEvent, Transaction, TxContext, testkit};
+use futures::{FutureExt, StreamExt, poll};
+use parking_lot::Mutex;
+
+use crate::rig::{Rig, get, run_tasks};
+use crate::streams::{assert_mentions, next, next_commit};
+
+#[tokio::test]
+async fn the_memory_back_end_conforms() {
+    let db = flowstore::memory::MemoryDatabase::new();
+    testkit::check_conformance(&MutableFlowStore::builder(db.table()).build().unwrap(), async || Ok(db.begin()))
+        .await
+        .unwrap();
+}
+
+#[tokio::test]
+#[should_panic(expected = "versions must rise")]
+async fn the_conformance_suite_catches_versions_that_restart() {
+    use flowstore::{CacheLoader, CacheWriter, Loaded, Result, Version, Written};
+    type Table = flowstore::memory::MemoryTable<String, testkit::Record>;
+    struct Restarting(Table);
+    impl CacheLoader<String, testkit::Record> for Restarting {
+        async fn load(&self, key: &String) -> Result<Loaded<testkit::Record>> {
+            self.0.load(key).await
+        }
+        fn load_all_keys(&self) -> impl futures::Stream<Item = Result<String>> + Send {
+            self.0.load_all_keys()
+        }
+    }
+    impl CacheWriter<String, testkit::Record> for Restarting {
+        type Connection = MemoryConnection;
+        async fn write(
+            &self,
+            connection: &mut MemoryConnection,
+            key: &String,
+            value: &testkit::Record,
+        ) -> Result<Written<testkit::Record>> {
+            self.0.write(connection, key, value).await
+        }
+        async fn delete(&self, connection: &mut MemoryConnection, key: &String) -> Result<Option<Version>> {
+            self.0.delete(connection, key).await.map(|_| Some(Version::new(0)))
+        }
+        async fn load_for_update(
+            &self,
+            connection: &mut MemoryConnection,
+            key: &String,
+        ) -> Result<Loaded<testkit::Record>> {
+            self.0.load_for_update(connection, key).await
+        }
+    }
+    let db = flowstore::memory::MemoryDatabase::new();
+    let store = MutableFlowStore::builder(Restarting(db.table())).build().unwrap();
+    testkit::check_conformance(&store, async || Ok(db.begin())).await.unwrap();
+}
+
+#[tokio::test]
+async fn hooks_follow_their_savepoint_and_their_transaction() {
+    for commits in [true, false] {
+        let (rig, calls) = (Rig::new(), Arc::new(Mutex::new(Vec::new())));
+        let hook = |name: &'static str| {
+            let calls = Arc::clone(&calls);
+            move || calls.lock().push(name)
+        };
+        let mut tx = rig.db.begin();
+        tx.on_commit(|| panic!("a hook's bug"));
+        tx.on_commit(hook("committed"));
+        tx.on_rollback(hook("rolled back"));
+        let inner = tx.savepoint(async |tx| {
+            tx.on_commit(hook("inner committed"));
+            tx.on_rollback(hook("inner rolled back"));
+            Err::<(), _>(Error::other("no"))
+        });
+        assert!(inner.await.is_err());
+        if commits {
+            tx.commit().await.unwrap();
+        } else {
+            drop(tx);
+        }
+        assert_eq!(*calls.lock(), [if commits { "committed" } else { "rolled back" }, "inner rolled back"]);
+    }
+}
+
+#[tokio::test]
+async fn a_cancelled_write_or_savepoint_dooms_the_commit() {
+    let rig = Rig::new();
+    let mut blocker = rig.db.begin();
+    rig.owner.put(&mut blocker, &9, 9).await.unwrap();
+    let mut tx = rig.db.begin();
+    assert!(rig.owner.put(&mut tx, &1, 1).now_or_never().is_none());
+    drop(blocker);
+    assert_mentions(tx.commit().await, &["cancelled"]);
+
+    let mut tx = rig.db.begin();
+    let unfinished = tx.savepoint(async |tx| {
+        rig.owner.put(tx, &1, 1).await?;
+        std::future::pending::<flowstore::Result<()>>().await
+    });
+    assert!(unfinished.now_or_never().is_none());
+    assert_mentions(tx.commit().await, &["cancelled"]);
+    assert_eq!(get(&rig.owner, 1).await, None);
+}
+
+/// A write that the caller commits, and then reports or not.
+async fn prepare(rig: &Rig, key: u32, value: i64) -> (MemoryConnection, flowstore::PendingCommit<MemoryConnection>) {
+    let mut connection = rig.db.transaction();
+    let mut tx = TxContext::borrowed(&mut connection);
+    rig.owner.put(&mut tx, &key, value).await.unwrap();
+    let pending = tx.prepare().await.unwrap();
+    (connection, pending)
+}
+
+#[tokio::test]
+async fn commits_to_one_key_are_published_in_the_order_of_the_database() {
+    let rig = Rig::new();
+    let mut events = rig.owner.subscribe();
+    let (connection, first) = prepare(&rig, 1, 1).await;
+    assert!(matches!(connection.commit().await, Outcome::Committed));
+    rig.put(1, 2).await;
+    rig.put(2, 2).await;
+    assert_eq!(next_commit(&mut events).await, [(2, Some(2))], "other keys must not wait");
+    assert!(poll!(events.next()).is_pending());
+    first.committed();
+    assert_eq!(get(&rig.owner, 1).await, Some(2));
+    assert_eq!([next_commit(&mut events).await, next_commit(&mut events).await], [[(1, Some(1))], [(1, Some(2))]]);
+}
+
+#[tokio::test]
+async fn an_unreported_commit_signals_a_gap_and_is_not_cached_until_settled() {
+    let rig = Rig::new();
+    rig.put(1, 1).await;
+    let mut events = rig.owner.subscribe();
+    let (connection, pending) = prepare(&rig, 1, 2).await;
+    drop(pending);
+    assert!(matches!(next(&mut events).await, StoreEvent::Lagged));
+    assert_eq!(get(&rig.owner, 1).await, Some(1));
+    run_tasks().await;
+    connection.commit().await;
+    assert_eq!(get(&rig.owner, 1).await, Some(2));
+    assert!(matches!(next(&mut events).await, StoreEvent::Lagged));
+    get(&rig.owner, 1).await;
+    assert_eq!(rig.owner.stats().entries, 1);
+}
+
+#[tokio::test]
+async fn a_transaction_of_another_database_is_refused() {
+    let (rig, other) = (Rig::new(), Rig::new());
+    assert_mentions(other.db.auto_commit().put(&rig.owner, &1, 1).await, &["different databases"]);
+}

@@ -1,0 +1,46 @@
+//! Real databases and brokers. With the default features only SQLite is used, so no server is needed.
+
+/// Makes a test of each generic function for each database.
+macro_rules! on_each_database {
+    ($($test:ident),* $(,)?) => {
+        mod on_sqlite {
+            $(#[tokio::test]
+            async fn $test() {
+                super::$test::<flowstore::sqlx::Sqlite>(crate::place::Engine::place()).await;
+            })*
+        }
+
+        #[cfg(feature = "postgres")]
+        mod on_postgres {
+            $(#[tokio::test]
+            async fn $test() {
+                super::$test::<flowstore::sqlx::Postgres>(crate::place::Engine::place()).await;
+            })*
+        }
+    };
+}
+
+mod adopted;
+#[cfg(feature = "cli")]
+mod cli;
+mod column_types;
+mod format1;
+mod log;
+mod managed;
+mod place;
+#[path = "../support/plain_sql.rs"]
+mod plain_sql;
+#[cfg(feature = "postgres")]
+mod postgres;
+#[cfg(feature = "postgres")]
+mod proxy;
+#[cfg(any(feature = "nats", feature = "kafka"))]
+mod relay;
+#[cfg(feature = "avro")]
+mod schemas;
+#[path = "../support/servers.rs"]
+mod servers;
+mod sqlite;
+#[path = "../support/streams.rs"]
+mod streams;
+mod transactions;

@@ -1,0 +1,25 @@
+//! The user's own SQL, on either database.
+#![allow(dead_code, reason = "each user needs some of it")]
+
+use flowstore::sql::Dialect;
+use flowstore::sqlx::{self, AssertSqlSafe, Executor, Row};
+
+pub trait PlainSql: Dialect {
+    /// Runs statements, and gives their rows, which must be of 64-bit integers.
+    fn run(connection: &mut Self::Connection, sql: &str) -> impl Future<Output = sqlx::Result<Vec<Vec<i64>>>> + Send;
+}
+
+macro_rules! implement {
+    ($database:ty) => {
+        impl PlainSql for $database {
+            async fn run(connection: &mut Self::Connection, sql: &str) -> sqlx::Result<Vec<Vec<i64>>> {
+                let rows = connection.fetch_all(sqlx::raw_sql(AssertSqlSafe(sql))).await?;
+                rows.iter().map(|row| (0..row.len()).map(|column| row.try_get(column)).collect()).collect()
+            }
+        }
+    };
+}
+
+implement!(sqlx::Sqlite);
+#[cfg(feature = "postgres")]
+implement!(sqlx::Postgres);

@@ -1,0 +1,156 @@
+//! Throwaway servers on loopback, for tests, benchmarks and the soak. A missing binary is a panic.
+#![allow(dead_code, reason = "each user needs some of it")]
+
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::fs::{MetadataExt, chown};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use tempfile::TempDir;
+
+/// PostgreSQL and PgBouncer refuse to run as root.
+const NOBODY: u32 = 65534;
+
+/// Finds a program on `PATH`, or where Debian puts servers.
+pub fn program(name: &str) -> PathBuf {
+    let mut versions: Vec<PathBuf> =
+        Path::new("/usr/lib/postgresql").read_dir().into_iter().flatten().flatten().map(|version| version.path().join("bin")).collect();
+    versions.sort();
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let folders = std::env::split_paths(&path).chain(versions.into_iter().rev()).chain(["/usr/sbin".into()]);
+    let found = folders.map(|folder| folder.join(name)).find(|file| file.is_file());
+    found.unwrap_or_else(|| panic!("{name} is not installed; scripts/test installs it"))
+}
+
+/// Runs a command to its end, and gives its output.
+pub fn run(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+pub fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+/// A server and its folder. Both go when this is dropped, or when the process dies in any way.
+pub struct Server {
+    pub port: u16,
+    process: Option<Child>,
+    command: Vec<String>,
+    stop_signal: &'static str,
+    as_nobody: bool,
+    sweeper: Child,
+    folder: TempDir,
+}
+
+impl Server {
+    fn new(stop_signal: &'static str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let as_nobody = folder.path().metadata().unwrap().uid() == 0;
+        if as_nobody {
+            chown(folder.path(), Some(NOBODY), Some(NOBODY)).unwrap();
+        }
+        let mut sweeper = Command::new("sh");
+        sweeper.args(["-c", r#"read -r _ || { sleep 2; rm -rf "$0"; }"#]).arg(folder.path());
+        let sweeper = sweeper.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        Self { port: free_port(), process: None, command: Vec::new(), stop_signal, as_nobody, sweeper, folder }
+    }
+
+    pub fn path(&self, name: &str) -> String {
+        self.folder.path().join(name).to_str().unwrap().to_owned()
+    }
+
+    fn command(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = Command::new(program.as_ref());
+        command.current_dir(self.folder.path());
+        if self.as_nobody {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        command
+    }
+
+    fn launch(mut self, name: &str, arguments: &[&str]) -> Self {
+        self.command = vec![program(name).to_str().unwrap().to_owned()];
+        self.command.extend(arguments.iter().map(ToString::to_string));
+        self.start();
+        self
+    }
+
+    pub fn start(&mut self) {
+        // The shell stops the server once its input closes.
+        let script = format!(r#""$@" >log 2>&1 & echo $! >pid; read -r _; kill -{} $!; wait"#, self.stop_signal);
+        let mut shell = self.command("sh");
+        shell.args(["-c", &script, "sh"]).args(&self.command).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        self.process = Some(shell.spawn().unwrap());
+        let started = Instant::now();
+        while !self.is_ready() {
+            assert!(started.elapsed() < Duration::from_secs(60), "no start: {:?}", std::fs::read_to_string(self.path("log")));
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+
+    fn is_ready(&self) -> bool {
+        let starting_up = || !std::fs::read_to_string(self.path("data/postmaster.pid")).is_ok_and(|state| state.contains("ready"));
+        TcpStream::connect(("127.0.0.1", self.port)).is_ok() && !(self.command[0].ends_with("postgres") && starting_up())
+    }
+
+    pub fn stop(&mut self) {
+        if let Some(mut shell) = self.process.take() {
+            shell.wait().unwrap();
+        }
+    }
+
+    pub fn pid(&self) -> u32 {
+        std::fs::read_to_string(self.path("pid")).unwrap().trim().parse().unwrap()
+    }
+
+    /// With `durable`, commits wait for the disk as they do in production.
+    pub fn postgres(durable: bool) -> Self {
+        let server = Self::new("INT");
+        run(server.command(program("initdb")).args(["-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"]));
+        let (port, fsync) = (server.port.to_string(), format!("fsync={durable}"));
+        server.launch("postgres", &["-D", "data", "-h", "127.0.0.1", "-p", &port, "-k", "", "-c", "max_connections=400", "-c", &fsync])
+    }
+
+    /// Copies a folder inside a stopped server's, as a file-level backup or restore does.
+    pub fn copy(&self, from: &str, to: &str) {
+        run(self.command("sh").args(["-c", r#"rm -rf "$1" && cp -a "$0" "$1""#, from, to]));
+    }
+
+    pub fn pgbouncer(postgres_port: u16) -> Self {
+        let server = Self::new("TERM");
+        let settings = format!(
+            "[databases]\n* = host=127.0.0.1 port={postgres_port} user=postgres\n[pgbouncer]\nlisten_addr = 127.0.0.1\n\
+             listen_port = {}\nunix_socket_dir =\nauth_type = any\npool_mode = transaction\ndefault_pool_size = 8\n\
+             server_round_robin = 1\n",
+            server.port
+        );
+        std::fs::write(server.path("pgbouncer.ini"), settings).unwrap();
+        server.launch("pgbouncer", &["pgbouncer.ini"])
+    }
+
+    pub fn nats() -> Self {
+        let server = Self::new("KILL");
+        let port = server.port.to_string();
+        server.launch("nats-server", &["-a", "127.0.0.1", "-p", &port, "-js", "-sd", "data"])
+    }
+
+    pub fn postgres_url(&self, database: &str) -> String {
+        format!("postgres://postgres@127.0.0.1:{}/{database}?sslmode=disable", self.port)
+    }
+
+    pub fn nats_url(&self) -> String {
+        format!("nats://127.0.0.1:{}", self.port)
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.stop();
+        let _ = self.sweeper.kill();
+        let _ = self.sweeper.wait();
+    }
+}
