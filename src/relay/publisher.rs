@@ -196,7 +196,7 @@ impl<'a> Publisher<'a> {
     }
 
     /// Finds a channel that was re-created while nothing was sent to it.
-    pub async fn check_channels(&self) -> Result<()> {
+    pub async fn check_channels(&mut self) -> Result<()> {
         for outlet in self.outlets.values() {
             let extent = self.broker.adapter.extent(&outlet.channel).await?;
             if extent.identity != outlet.identity || has_shrunk(&extent, &outlet.offsets) {

@@ -37,7 +37,9 @@ pub fn person(name: &str, age: i64) -> Person {
 
 pub async fn people<DB: Engine>(db: &Database<DB>) -> AdoptedStore<i64, Person, DB> {
     let id = DB::pick("INTEGER PRIMARY KEY", "bigint GENERATED ALWAYS AS IDENTITY (START 100) PRIMARY KEY");
-    let table = format!("CREATE TABLE IF NOT EXISTS people (id {id}, name text NOT NULL UNIQUE, age bigint NOT NULL DEFAULT 18)");
+    let table = format!(
+        "CREATE TABLE IF NOT EXISTS people (id {id}, name text NOT NULL UNIQUE, age bigint NOT NULL DEFAULT 18)"
+    );
     sql(db, &table).await;
     db.adopt("people").open().await.unwrap()
 }
@@ -53,7 +55,10 @@ impl Heard {
 
 impl<C: Send + 'static> ChangeSetListener<C> for Heard {
     fn after_commit(&self, changes: &ChangeSet) {
-        let lines = changes.changes().iter().map(|change| format!("{:?} {} {}", change.kind(), change.key(), change.properties()[0]));
+        let lines = changes
+            .changes()
+            .iter()
+            .map(|change| format!("{:?} {} {}", change.kind(), change.key(), change.properties()[0]));
         self.0.lock().extend(lines.chain(changes.truncated().map(|store| format!("Truncated {store}"))));
     }
 }
@@ -76,9 +81,17 @@ async fn any_clients_writes_are_captured<DB: Engine>(place: Place<DB>) {
     assert_eq!(store.get_versioned(&1).await.unwrap().unwrap().version().get(), 0);
     let cascade = format!("{}DELETE FROM teams", DB::pick("PRAGMA foreign_keys = ON; ", ""));
     let steps = [
-        ("INSERT INTO t VALUES (3, 'new', 3, NULL)", vec![(3, Some(person("new", 3)))], vec!["Created 3 age: null => 3"]),
+        (
+            "INSERT INTO t VALUES (3, 'new', 3, NULL)",
+            vec![(3, Some(person("new", 3)))],
+            vec!["Created 3 age: null => 3"],
+        ),
         ("UPDATE t SET age = 47 WHERE id = 1", vec![(1, Some(person("old", 47)))], vec!["Updated 1 age: 1 => 47"]),
-        ("UPDATE t SET id = 4 WHERE id = 3", vec![(3, None), (4, Some(person("new", 3)))], vec!["Created 4 age: null => 3", "Deleted 3 age: 3 => null"]),
+        (
+            "UPDATE t SET id = 4 WHERE id = 3",
+            vec![(3, None), (4, Some(person("new", 3)))],
+            vec!["Created 4 age: null => 3", "Deleted 3 age: 3 => null"],
+        ),
         (&cascade, vec![(2, None)], vec!["Deleted 2 age: 2 => null"]),
         ("DELETE FROM t", vec![(1, None), (4, None)], vec!["Deleted 1 age: 47 => null", "Deleted 4 age: 3 => null"]),
     ];
@@ -193,9 +206,13 @@ async fn what_is_missing_or_cannot_be_captured_is_named<DB: Engine>(place: Place
         "CREATE TABLE hard (id bigint PRIMARY KEY, name text, age bigint); CREATE UNIQUE INDEX lowered ON hard (lower(name))",
         "CREATE TABLE hard (id bigint PRIMARY KEY, name text, age bigint) PARTITION BY HASH (id)",
     ));
-    let trigger = DB::pick("SELECT name FROM sqlite_schema WHERE name LIKE 'flowstore%delete'", "SELECT '0_flowstore_rows'");
+    let trigger =
+        DB::pick("SELECT name FROM sqlite_schema WHERE name LIKE 'flowstore%delete'", "SELECT '0_flowstore_rows'");
     let trigger = place.shell(trigger);
-    place.shell(&DB::pick(format!("DROP TRIGGER {trigger}"), format!("ALTER TABLE people DISABLE TRIGGER \"{trigger}\"")));
+    place.shell(&DB::pick(
+        format!("DROP TRIGGER {trigger}"),
+        format!("ALTER TABLE people DISABLE TRIGGER \"{trigger}\""),
+    ));
     let refusals = [
         ("nowhere", "no such table"),
         ("keyless", "no primary key"),
@@ -214,7 +231,10 @@ async fn what_is_missing_or_cannot_be_captured_is_named<DB: Engine>(place: Place
 
 async fn columns_can_be_added_and_adoption_undone<DB: Engine>(place: Place<DB>) {
     let db = place.connect().await;
-    let objects = DB::pick("SELECT count(*) FROM sqlite_schema", "SELECT (SELECT count(*) FROM pg_trigger) + (SELECT count(*) FROM pg_proc)");
+    let objects = DB::pick(
+        "SELECT count(*) FROM sqlite_schema",
+        "SELECT (SELECT count(*) FROM pg_trigger) + (SELECT count(*) FROM pg_proc)",
+    );
     place.shell("CREATE TABLE t (id bigint PRIMARY KEY, name text, age bigint)");
     let before = place.shell(objects);
     let store = db.adopt::<i64, Person>("t").open().await.unwrap();
@@ -222,14 +242,20 @@ async fn columns_can_be_added_and_adoption_undone<DB: Engine>(place: Place<DB>) 
     place.shell("ALTER TABLE t ADD COLUMN email text; INSERT INTO t VALUES (1, 'a', 1, 'a@example.org')");
     assert_eq!(next_commit(&mut events).await, [(1, Some(person("a", 1)))]);
     let newer = place.connect().await.adopt::<i64, serde_json::Value>("t").open().await.unwrap();
-    newer.wait_for(&db.auto_commit().put(&store, &1, person("a", 2)).await.unwrap(), Duration::from_secs(60)).await.unwrap();
+    newer
+        .wait_for(&db.auto_commit().put(&store, &1, person("a", 2)).await.unwrap(), Duration::from_secs(60))
+        .await
+        .unwrap();
     assert_eq!(newer.get(&1).await.unwrap().unwrap()["email"], "a@example.org");
     next_commit(&mut events).await;
 
     db.undo_adoption("t").await.unwrap();
     assert!(matches!(next_event(&mut events).await, StoreEvent::Reset));
     assert!(store.get(&1).await.is_err(), "a store without triggers must not go on caching");
-    assert_eq!((place.shell(objects), place.shell("UPDATE t SET age = 3; SELECT * FROM t")), (before, "1|a|3|a@example.org".into()));
+    assert_eq!(
+        (place.shell(objects), place.shell("UPDATE t SET age = 3; SELECT * FROM t")),
+        (before, "1|a|3|a@example.org".into())
+    );
     assert_mentions(db.undo_adoption("t").await, &["not an adopted table"]);
 }
 

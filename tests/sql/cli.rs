@@ -1,1 +1,197 @@
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Command, Stdio};
 
+use flowstore::sqlx::Sqlite;
+use serde_json::{Value, json};
+
+use crate::place::{Engine, Place};
+
+on_each_database!(values_are_put_got_tailed_and_pruned, an_import_is_all_or_nothing, tables_are_adopted_and_released);
+
+fn command(url: &str, arguments: &[&str]) -> Child {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_flowstore"));
+    command
+        .env("DATABASE_URL", url)
+        .args(arguments)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap()
+}
+
+/// The exit code, and everything printed.
+fn run_with(url: &str, arguments: &[&str], input: &[u8]) -> (i32, String) {
+    let mut child = command(url, arguments);
+    child.stdin.take().unwrap().write_all(input).unwrap();
+    let output = child.wait_with_output().unwrap();
+    (
+        output.status.code().unwrap(),
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap().trim().to_owned(),
+    )
+}
+
+fn run(url: &str, arguments: &[&str]) -> (i32, String) {
+    run_with(url, arguments, b"")
+}
+
+#[track_caller]
+fn assert_says((code, output): (i32, String), expected_code: i32, words: &str) {
+    assert!(code == expected_code && output.contains(words), "exit {code}: {output}");
+}
+
+struct Tail(Child, std::io::Lines<BufReader<std::process::ChildStdout>>);
+
+impl Tail {
+    fn ready(url: &str, store: &str) -> Self {
+        let mut child = command(url, &["tail", store]);
+        let lines = BufReader::new(child.stdout.take().unwrap()).lines();
+        let mut tail = Self(child, lines);
+        assert_eq!(tail.next(), json!({"type": "ready"}));
+        tail
+    }
+
+    /// Without its version.
+    fn next(&mut self) -> Value {
+        let mut line: Value = serde_json::from_str(&self.1.next().unwrap().unwrap()).unwrap();
+        line.as_object_mut().unwrap().remove("version");
+        line
+    }
+}
+
+impl Drop for Tail {
+    fn drop(&mut self) {
+        self.0.kill().unwrap();
+        self.0.wait().unwrap();
+    }
+}
+
+async fn values_are_put_got_tailed_and_pruned<DB: Engine>(place: Place<DB>) {
+    let url = &place.url;
+    assert_says(run(url, &["get", "s", "k"]), 1, "no store");
+    assert_says(run(url, &["put", "s", "k", "123456789012345678901234567890.10"]), 0, "");
+    assert_eq!(run(url, &["get", "s", "k"]), (0, r#"{"value":123456789012345678901234567890.10,"version":1}"#.into()));
+    let mut tail = Tail::ready(url, "s");
+    assert_says(run_with(url, &["put", "s", "-1", "-"], "\u{feff}{\r\n  \"a\": 1\r\n}\r\n".as_bytes()), 0, "version");
+    assert_says(run(url, &["put", "s", "k", "oops"]), 2, "not JSON");
+    assert_says(run(url, &["remove", "s", "k"]), 0, "");
+    assert_eq!(
+        [tail.next(), tail.next()],
+        [json!({"type": "upsert", "key": "-1", "value": {"a": 1}}), json!({"type": "removed", "key": "k"})]
+    );
+    assert_eq!(run(url, &["get", "s", "k"]), (1, String::new()));
+    assert_says(run(url, &["status"]), 0, r#""stores":[{"name":"s","adopted":false}],"log_rows":3"#);
+    assert_says(run(url, &["prune", "--older-than", "1h"]), 0, r#""log_rows":0"#);
+    assert_says(run(url, &["prune", "--older-than", "1ms"]), 0, r#""log_rows":3"#);
+
+    DB::back_up(&place);
+    run(url, &["put", "s", "k", "1"]);
+    tail.next();
+    DB::restore(&place);
+    assert_eq!(tail.next(), json!({"type": "reset"}));
+}
+
+async fn an_import_is_all_or_nothing<DB: Engine>(place: Place<DB>) {
+    let good = "{\"key\":\"a\",\"value\":1}\n\n";
+    let long_key = format!(r#"{{"key":"{}","value":1}}"#, "k".repeat(3000));
+    for bad in [
+        br#"{"key":"b"}"#,
+        &br#"{"key":5,"value":1}"#[..],
+        b"[\"b\",1]",
+        b"{\"key\":\"\xff\",\"value\":1}",
+        long_key.as_bytes(),
+    ] {
+        assert_says(run_with(&place.url, &["import", "s"], &[good.as_bytes(), bad].concat()), 2, "line 3");
+        assert_says(run(&place.url, &["get", "s", "a"]), 1, "");
+    }
+    let utf16: Vec<u8> =
+        "\u{feff}{\"value\":null,\"key\":\"ü\"}\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_says(run_with(&place.url, &["import", "s"], &utf16), 0, r#"{"imported":1}"#);
+    assert_says(run(&place.url, &["get", "s", "ü"]), 0, r#"{"value":null,"#);
+}
+
+async fn tables_are_adopted_and_released<DB: Engine>(place: Place<DB>) {
+    let url = &place.url;
+    place.shell(&run(url, &["sql"]).1);
+    place.shell(
+        "CREATE TABLE codes (id text PRIMARY KEY, x double precision); INSERT INTO codes VALUES ('7', 0.1);
+         CREATE TABLE pairs (a bigint, b text, PRIMARY KEY (a, b))",
+    );
+    assert_says(run(url, &["tail", "codes"]), 2, "not adopted");
+    assert_says(run(url, &["adopt", "missing"]), 2, "no such table");
+    let (_, reviewed) = run(url, &["adopt", "codes", "--print"]);
+    assert_says(run(url, &["status"]), 0, r#""stores":[]"#);
+    place.shell(&reviewed);
+    assert_says(run(url, &["adopt", "pairs"]), 0, "pairs");
+    for key in ["7", "\"7\""] {
+        assert_eq!(run(url, &["get", "codes", key]), (0, r#"{"value":{"id":"7","x":0.1},"version":0}"#.into()));
+    }
+    assert_says(run(url, &["remove", "codes", "7"]), 0, "");
+    assert_says(run(url, &["put", "codes", "8", r#"{"x":2.5}"#]), 0, "");
+    assert_eq!(place.shell("SELECT * FROM codes"), "8|2.5");
+
+    let mut tail = Tail::ready(url, "pairs");
+    place.shell("INSERT INTO pairs VALUES (1, 'x')");
+    assert_eq!(tail.next(), json!({"type": "upsert", "key": [1, "x"], "value": {"a": 1, "b": "x"}}));
+    assert_says(run(url, &["get", "pairs", r#"[1,"x"]"#]), 0, r#""b":"x""#);
+    assert_says(run(url, &["get", "pairs", "1"]), 2, "(a, b)");
+    assert_says(run(url, &["adopt", "pairs", "--undo"]), 0, "");
+    assert_eq!(tail.next(), json!({"type": "reset"}));
+}
+
+#[test]
+fn no_password_is_printed() {
+    let url = format!("postgres://user:hunter2@127.0.0.1:{}/db", crate::servers::free_port());
+    let sqlite = Sqlite::place();
+    let broker = format!("nats://user:hunter2@127.0.0.1:{}", crate::servers::free_port());
+    let calls: [&[&str]; 6] = [
+        &["status"],
+        &["--help"],
+        &[&url],
+        &["status", &url],
+        &["--url", "x://u:hunter2@y", "status"],
+        &["--url", &sqlite.url, "relay", "--to", &broker],
+    ];
+    for arguments in calls {
+        let (code, output) = run(&url, arguments);
+        assert!(
+            code == if arguments == ["--help"] { 0 } else { 2 } && !output.contains("hunter2"),
+            "{arguments:?}: {output}"
+        );
+    }
+}
+
+#[test]
+fn schema_check_exits_by_its_verdict() {
+    let place = Sqlite::place();
+    let (order, money) = (include_str!("../fixtures/avro/order.avsc"), include_str!("../fixtures/avro/money.avsc"));
+    let write = |name: &str, text: &str| std::fs::write(place.file(name), text).map(|()| place.file(name)).unwrap();
+    let (old, included) =
+        (write("old", &format!("\u{feff}{}", order.replace('\n', "\r\n"))), write("money.avsc", money));
+    let new = write("new", &order.replace(r#""fields": ["#, r#""fields": [{"name": "tax", "type": "int"},"#));
+    let check = |arguments: &[&str]| run("", &[&["schema", "check"], arguments].concat());
+    assert_says(check(&[&old, &new, "--include", &included, "--mode", "forward"]), 0, "compatible");
+    assert_says(check(&[&old, &new, &new, "--include", &place.file("")]), 1, "Order.tax");
+    let rescaled = write("rescaled", &money.replace(r#""scale": 2"#, r#""scale": 1"#));
+    assert_says(check(&[&old, &old, "--include", &rescaled, "--include-old", &included]), 1, "Order.total.amount");
+    assert_says(check(&[&old, &new]), 2, "shop.common.Money");
+    assert_says(check(&[&old, &place.file("absent"), "--include", &included]), 2, "absent");
+}
+
+#[tokio::test]
+async fn relay_publishes_to_nats() {
+    use flowstore::relay::{Broker, async_nats};
+
+    let (place, server) = (Sqlite::place(), crate::servers::Server::nats());
+    let broker = Broker::nats(async_nats::jetstream::new(async_nats::connect(server.nats_url()).await.unwrap()));
+    let (db, feed) = (place.connect().await, broker.feed("numbers", flowstore::codec::Json).await.unwrap());
+    let numbers = db.store::<String, i64>("numbers").follow(feed).open().await.unwrap();
+    let mut relay = command(&place.url, &["relay", "--to", &server.nats_url()]);
+    crate::streams::eventually(async || numbers.status().health() == flowstore::Health::Live).await;
+    let mut events = numbers.subscribe();
+    run(&place.url, &["put", "numbers", "a", "1"]);
+    assert_eq!(crate::streams::next_commit(&mut events).await, crate::place::one("a", 1));
+    crate::servers::run(Command::new("sh").args(["-c", &format!("kill -INT {}", relay.id())]));
+    assert!(relay.wait().unwrap().success());
+    assert_eq!(place.shell("SELECT expires_at FROM flowstore_relays"), "0", "the lease must be handed over");
+}

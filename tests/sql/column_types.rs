@@ -37,7 +37,8 @@ struct Everything {
 
 async fn every_type_reads_the_same_from_any_writer<DB: Engine>(place: Place<DB>) {
     let db = place.connect().await;
-    let (key_type, key) = DB::pick(("BLOB", "x'000102030405060708090a0b0c0d0e0f'"), ("uuid", "'00010203-0405-0607-0809-0a0b0c0d0e0f'"));
+    let (key_type, key) =
+        DB::pick(("BLOB", "x'000102030405060708090a0b0c0d0e0f'"), ("uuid", "'00010203-0405-0607-0809-0a0b0c0d0e0f'"));
     place.shell(&format!(
         "{} CREATE TABLE t (id {key_type}, at timestamptz, big bigint, price {}, ratio double precision, words text, flag boolean,
              moment timestamptz, local timestamp, day date, owner text, bytes {}, document jsonb, list {}, mood {}, missing text,

@@ -18,6 +18,7 @@ on_each_database!(
     a_huge_commit_is_a_reset_or_comes_in_parts,
     logged_old_values_give_change_sets,
     shutdown_ends_streams_and_dropping_stops_tasks,
+    two_processes_increment_one_key,
 );
 
 pub async fn next_logged<DB: Engine>(changes: &mut ChangeStream<DB>) -> LoggedCommit<DB> {
@@ -50,7 +51,9 @@ async fn another_process_reads_a_commit_by_its_receipt<DB: Engine>(place: Place<
 
     let database = put(&db, &numbers, "a", 0).await.to_string().split('.').nth(1).unwrap().to_owned();
     let never = format!("r1.{database}.{}", i64::MAX).parse().unwrap();
-    assert!(assert_mentions(replica.wait_for(&never, Duration::from_millis(20)).await, &["did not arrive"]).is_retryable());
+    assert!(
+        assert_mentions(replica.wait_for(&never, Duration::from_millis(20)).await, &["did not arrive"]).is_retryable()
+    );
     assert_mentions(replica.wait_for(&"r1.1.1".parse().unwrap(), PATIENCE).await, &["another database"]);
 }
 
@@ -70,7 +73,8 @@ async fn the_change_stream_resumes_from_any_stored_cursor<DB: Engine>(place: Pla
         if value == 5 || value == 6 {
             put(&db, &numbers, "a", value).await;
         }
-        let commit = next_logged(&mut db.changes().after(cursor.parse::<Cursor>().unwrap()).open().await.unwrap()).await;
+        let commit =
+            next_logged(&mut db.changes().after(cursor.parse::<Cursor>().unwrap()).open().await.unwrap()).await;
         let deltas = commit.deltas(&numbers).await.unwrap();
         assert_eq!(deltas.deltas().iter().map(|delta| **delta.value().unwrap()).collect::<Vec<_>>(), [value]);
         assert_eq!(commit.stores().count(), if value < 5 { 2 } else { 1 });
@@ -91,7 +95,10 @@ async fn pruning_past_a_stopped_follower_resets_it<DB: Engine>(place: Place<DB>)
     let receipt = db.auto_commit().remove(&numbers, "gone").await.unwrap();
     assert_eq!(db.prune(Duration::from_secs(3600)).await.unwrap().log_rows, 0);
     // Other tests' transactions on the shared server can hold tombstones back for a while.
-    eventually(async || db.prune(Duration::ZERO).await.is_ok() && sql(&db, "SELECT count(*) FROM flowstore_entries").await == [[0]]).await;
+    eventually(async || {
+        db.prune(Duration::ZERO).await.is_ok() && sql(&db, "SELECT count(*) FROM flowstore_entries").await == [[0]]
+    })
+    .await;
     assert_eq!(db.overview().await.unwrap().log_rows, 0);
     follower.wait_for(&receipt, PATIENCE).await.unwrap();
     assert!(matches!(next_event(&mut events).await, StoreEvent::Reset));
@@ -153,7 +160,10 @@ async fn a_restore_resets_a_follower_that_was_away_while_writes_overtook_it<DB: 
     }
     follower.wait_for(&put(&db, &numbers, "b", 25).await, PATIENCE).await.unwrap();
     assert!(matches!(next_event(&mut events).await, StoreEvent::Reset));
-    assert_eq!([get(&follower, "a").await, get(&follower, "b").await, get(&follower, "only before").await], [Some(10), Some(25), None]);
+    assert_eq!(
+        [get(&follower, "a").await, get(&follower, "b").await, get(&follower, "only before").await],
+        [Some(10), Some(25), None]
+    );
 }
 
 async fn a_huge_commit_is_a_reset_or_comes_in_parts<DB: Engine>(place: Place<DB>) {
@@ -208,4 +218,33 @@ async fn shutdown_ends_streams_and_dropping_stops_tasks<DB: Engine>(place: Place
     assert_eq!(get(&numbers, "a").await, Some(2));
     drop((db, numbers, other, others));
     eventually(async || tokio::runtime::Handle::current().metrics().num_alive_tasks() == 0).await;
+}
+
+const PEER: &str = "FLOWSTORE_TEST_PEER";
+
+/// The test runs itself again as the second process.
+async fn two_processes_increment_one_key<DB: Engine>(place: Place<DB>) {
+    let peer_url = std::env::var(PEER).ok();
+    let peer = peer_url.is_none().then(|| {
+        let mut again = tokio::process::Command::new(std::env::current_exe().unwrap());
+        again
+            .args([std::thread::current().name().unwrap(), "--exact"])
+            .env(PEER, &place.url)
+            .kill_on_drop(true)
+            .output()
+    });
+    let (db, numbers) =
+        Place::<DB>::at(peer_url.unwrap_or(place.url.clone()), tempfile::tempdir().unwrap()).numbers().await;
+    put(&db, &numbers, if peer.is_some() { "first" } else { "second" }, 0).await;
+    eventually(async || get(&numbers, "first").await.and(get(&numbers, "second").await).is_some()).await;
+    for _ in 0..1000 {
+        let mut tx = db.begin().await.unwrap();
+        let count = numbers.get_for_update(&mut tx, "count").await.unwrap().map_or(0, |entry| **entry.value());
+        numbers.put(&mut tx, "count", count + 1).await.unwrap();
+        tx.commit().await.unwrap();
+    }
+    if let Some(peer) = peer {
+        assert!(peer.await.unwrap().status.success());
+        eventually(async || get(&numbers, "count").await == Some(2000)).await;
+    }
 }

@@ -34,9 +34,13 @@ async fn conforms_with_and_without_the_log<DB: Engine>(place: Place<DB>) {
 }
 
 async fn keys_of_any_shape_round_trip<DB: Engine>(place: Place<DB>) {
-    async fn check<K: Key + Ord + std::fmt::Debug + Serialize + DeserializeOwned, DB: Engine>(place: &Place<DB>, key: K) {
+    async fn check<K: Key + Ord + std::fmt::Debug + Serialize + DeserializeOwned, DB: Engine>(
+        place: &Place<DB>,
+        key: K,
+    ) {
         let (db, name) = (place.connect().await, format!("{key:?}"));
-        let (store, other) = (db.store::<K, i64>(&name).open().await.unwrap(), db.store::<K, i64>(&name).open().await.unwrap());
+        let (store, other) =
+            (db.store::<K, i64>(&name).open().await.unwrap(), db.store::<K, i64>(&name).open().await.unwrap());
         let mut events = other.subscribe();
         db.auto_commit().put::<K, _, K>(&store, &key, 1).await.unwrap();
         assert_eq!(next_commit(&mut events).await, [(key.clone(), Some(1))]);
@@ -63,14 +67,20 @@ async fn bad_writes_are_refused_before_they_are_sent<DB: Engine>(place: Place<DB
     assert_mentions(lossy.put(&mut tx, &None, Lossy { _needed: 1 }).await, &["would not read back", "_needed"]);
     assert_mentions(lossy.remove(&mut tx, &Some(None)).await, &["key would not read back"]);
     assert_mentions(texts.put(&mut tx, &"k".repeat(2047), String::new()).await, &["2049", "2048"]);
-    assert_mentions(texts.put_all(&mut tx, [("fine".into(), String::new()), ("big".into(), "v".repeat(64 << 20))]).await, &["big", "limit"]);
+    assert_mentions(
+        texts.put_all(&mut tx, [("fine".into(), String::new()), ("big".into(), "v".repeat(64 << 20))]).await,
+        &["big", "limit"],
+    );
 
     let mut random = fastrand::Rng::with_seed(1);
     let longest_key: String = (0..2046).map(|_| random.alphanumeric()).collect();
     texts.put(&mut tx, &longest_key, "v".repeat(17 << 20)).await.unwrap();
     tx.commit().await.unwrap();
     texts.invalidate_all();
-    assert_eq!((texts.get(&longest_key).await.unwrap().unwrap().len(), texts.get("fine").await.unwrap()), (17 << 20, None));
+    assert_eq!(
+        (texts.get(&longest_key).await.unwrap().unwrap().len(), texts.get("fine").await.unwrap()),
+        (17 << 20, None)
+    );
 }
 
 async fn a_bad_row_fails_its_key_alone<DB: Engine>(place: Place<DB>) {
@@ -111,7 +121,10 @@ async fn names_are_data<DB: Engine>(place: Place<DB>) {
     for name in ["", "a\0b", &"n".repeat(256)] {
         assert_mentions(db.store::<String, i64>(name).open().await, &["1 to 255 bytes"]);
     }
-    assert_mentions(Database::<DB>::connect_with(&place.url, DatabaseOptions::new().poll_interval(Duration::ZERO)).await, &["poll_interval"]);
+    assert_mentions(
+        Database::<DB>::connect_with(&place.url, DatabaseOptions::new().poll_interval(Duration::ZERO)).await,
+        &["poll_interval"],
+    );
     assert_mentions(Database::<DB>::connect("mysql://x").await, &["URL starts with"]);
 }
 
@@ -122,7 +135,8 @@ async fn a_newer_format_is_refused<DB: Engine>(place: Place<DB>) {
 
 async fn an_exhausted_pool_gives_a_timely_error<DB: Engine>(place: Place<DB>) {
     drop(place.connect().await);
-    let db = Database::<DB>::new(PoolOptions::new().max_connections(1).connect(&place.url).await.unwrap()).await.unwrap();
+    let db =
+        Database::<DB>::new(PoolOptions::new().max_connections(1).connect(&place.url).await.unwrap()).await.unwrap();
     let store = db.store::<String, i64>("numbers").load_timeout(Duration::from_millis(50)).open().await.unwrap();
     let _holds_the_connection = db.begin().await.unwrap();
     assert!(assert_mentions(store.get("a").await, &["timed out", "pool"]).is_retryable());
@@ -150,7 +164,10 @@ async fn verify_finds_a_row_changed_behind_the_log<DB: Engine>(place: Place<DB>)
     sql(&db, r#"UPDATE flowstore_entries SET value = '2' WHERE key = '"tampered"'"#).await;
     assert_eq!(get(&numbers, "tampered").await, Some(1));
     let report = numbers.verify(100).await.unwrap();
-    assert_eq!((report.checked(), report.stale(), get(&numbers, "tampered").await), (2, &["tampered".to_owned()][..], Some(2)));
+    assert_eq!(
+        (report.checked(), report.stale(), get(&numbers, "tampered").await),
+        (2, &["tampered".to_owned()][..], Some(2))
+    );
     crate::streams::eventually(async || get(&watched, "tampered").await == Some(2)).await;
     assert_eq!(watched.stats().repairs, 1);
 }

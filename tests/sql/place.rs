@@ -58,7 +58,8 @@ impl Engine for Sqlite {
 
 #[cfg(feature = "postgres")]
 pub fn shared_postgres() -> &'static crate::servers::Server {
-    static SERVER: std::sync::LazyLock<crate::servers::Server> = std::sync::LazyLock::new(|| crate::servers::Server::postgres(false));
+    static SERVER: std::sync::LazyLock<crate::servers::Server> =
+        std::sync::LazyLock::new(|| crate::servers::Server::postgres(false));
     &SERVER
 }
 
@@ -66,7 +67,8 @@ pub fn shared_postgres() -> &'static crate::servers::Server {
 impl Engine for flowstore::sqlx::Postgres {
     fn place() -> Place<Self> {
         let (server, name) = (shared_postgres(), format!("test_{}", fastrand::u64(..)));
-        Place::<Self>::at(server.postgres_url("postgres"), tempfile::tempdir().unwrap()).shell(&format!("CREATE DATABASE {name}"));
+        Place::<Self>::at(server.postgres_url("postgres"), tempfile::tempdir().unwrap())
+            .shell(&format!("CREATE DATABASE {name}"));
         Place::at(server.postgres_url(&name), tempfile::tempdir().unwrap())
     }
 
@@ -81,7 +83,13 @@ impl Engine for flowstore::sqlx::Postgres {
     }
 
     fn restore(place: &Place<Self>) {
-        run(Command::new(crate::servers::program("pg_restore")).args(["--clean", "-1", "-d", &place.url, &place.file("backup")]));
+        run(Command::new(crate::servers::program("pg_restore")).args([
+            "--clean",
+            "-1",
+            "-d",
+            &place.url,
+            &place.file("backup"),
+        ]));
     }
 }
 

@@ -15,7 +15,10 @@ use crate::servers::Server;
 use crate::streams::{PATIENCE, assert_mentions, eventually, next, next_commit, next_event};
 
 fn through(place: &Place<Postgres>, port: u16) -> Place<Postgres> {
-    Place::at(place.url.replace(&format!(":{}/", shared_postgres().port), &format!(":{port}/")), tempfile::tempdir().unwrap())
+    Place::at(
+        place.url.replace(&format!(":{}/", shared_postgres().port), &format!(":{port}/")),
+        tempfile::tempdir().unwrap(),
+    )
 }
 
 fn on(server: &Server) -> Place<Postgres> {
@@ -80,7 +83,9 @@ async fn a_commit_made_while_the_listener_reconnects_arrives_with_no_further_wri
     let place = Postgres::place();
     let (db, numbers) = place.numbers().await;
     let (port, faults) = proxy::start(shared_postgres().port).await;
-    let (_, follower) = with_numbers(through(&place, port).connect_with(DatabaseOptions::new().poll_interval(Duration::MAX)).await).await;
+    let (_, follower) =
+        with_numbers(through(&place, port).connect_with(DatabaseOptions::new().poll_interval(Duration::MAX)).await)
+            .await;
     let mut events = follower.subscribe();
     faults.listen_seen.notified().await;
     put(&db, &numbers, "a", 1).await;
@@ -100,7 +105,8 @@ async fn a_follower_outlives_a_restart_and_is_reset_by_a_file_level_restore() {
     let mut server = Server::postgres(false);
     let place = on(&server);
     let db = place.connect().await;
-    let follower = db.store::<String, i64>("numbers").max_staleness(Duration::from_millis(300)).when_stale(WhenStale::Fail);
+    let follower =
+        db.store::<String, i64>("numbers").max_staleness(Duration::from_millis(300)).when_stale(WhenStale::Fail);
     let follower = follower.open().await.unwrap();
     let (mut events, mut changes) = (follower.subscribe(), db.changes().open().await.unwrap());
 
@@ -147,8 +153,12 @@ async fn everything_works_through_pgbouncer() {
 async fn roles_without_ddl_rights_open_stores_and_write_adopted_tables() {
     let place = Postgres::place();
     let [app, client] = ["app", "client"].map(|role| format!("{role}_{}", fastrand::u32(..)));
-    let as_role = |role: &str| Place::<Postgres>::at(place.url.replace("postgres@", &format!("{role}@")), tempfile::tempdir().unwrap());
-    place.shell(&format!("CREATE ROLE {app} LOGIN; CREATE ROLE {client} LOGIN; REVOKE CREATE ON SCHEMA public FROM PUBLIC"));
+    let as_role = |role: &str| {
+        Place::<Postgres>::at(place.url.replace("postgres@", &format!("{role}@")), tempfile::tempdir().unwrap())
+    };
+    place.shell(&format!(
+        "CREATE ROLE {app} LOGIN; CREATE ROLE {client} LOGIN; REVOKE CREATE ON SCHEMA public FROM PUBLIC"
+    ));
     assert_mentions(Database::<Postgres>::connect(&as_role(&app).url).await, &["flowstore sql", "permission denied"]);
     place.shell(Database::<Postgres>::setup_sql());
     place.shell("CREATE TABLE t (id bigint PRIMARY KEY, name text, age bigint)");
@@ -171,7 +181,8 @@ async fn copy_and_truncate_are_captured() {
     let place = Postgres::place();
     let (db, heard) = (place.connect().await, Heard::default());
     people(&db).await;
-    let store = db.adopt::<i64, Person>("public.people").listen(&Listener::change_sets(heard.clone())).open().await.unwrap();
+    let store =
+        db.adopt::<i64, Person>("public.people").listen(&Listener::change_sets(heard.clone())).open().await.unwrap();
     let mut events = store.subscribe();
     std::fs::write(place.file("rows"), "1\ta\t1\n2\tb\t2\n").unwrap();
     place.shell(&format!("\\copy people FROM {}", place.file("rows")));
@@ -197,7 +208,8 @@ async fn put_if_absent_conflicts_with_an_outsiders_insert() {
     Postgres::run(&mut outsider, "INSERT INTO people OVERRIDING SYSTEM VALUE VALUES (1, 'first', 1)").await.unwrap();
     let mut tx = db.begin().await.unwrap();
     let commit_once_it_waits = async {
-        let waiting = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'transactionid'";
+        let waiting =
+            "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'transactionid'";
         eventually(async || sql(&db, waiting).await == [[1]]).await;
         outsider.commit().await.unwrap();
     };

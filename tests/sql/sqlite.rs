@@ -19,14 +19,42 @@ async fn conflict_clauses_are_captured() {
     let store = db.adopt::<i64, Person>("T").record_old_values().open().await.unwrap();
     let (mut events, mut changes, heard) = (store.subscribe(), db.changes().open().await.unwrap(), Heard::default());
     let steps = [
-        ("INSERT OR IGNORE INTO t VALUES (1, 'b', 0); UPDATE OR IGNORE t SET age = 7 WHERE id = 1", vec![(1, Some(person("a", 7)))], "Updated 1 age: 1 => 7"),
+        (
+            "INSERT OR IGNORE INTO t VALUES (1, 'b', 0); UPDATE OR IGNORE t SET age = 7 WHERE id = 1",
+            vec![(1, Some(person("a", 7)))],
+            "Updated 1 age: 1 => 7",
+        ),
         ("INSERT OR REPLACE INTO t VALUES (1, 'a', 8)", vec![(1, Some(person("a", 8)))], "Updated 1 age: 7 => 8"),
-        ("INSERT OR REPLACE INTO t VALUES (6, 'B', 6)", vec![(2, None), (6, Some(person("B", 6)))], "Deleted 2 age: 2 => null"),
-        ("UPDATE OR REPLACE t SET age = 99 WHERE id = 6", vec![(3, None), (6, Some(person("B", 99)))], "Deleted 3 age: 99 => null"),
-        ("REPLACE INTO t (rowid, id, name, age) VALUES (40, 7, 'f', 7)", vec![(4, None), (7, Some(person("f", 7)))], "Deleted 4 age: 4 => null"),
-        ("UPDATE OR REPLACE t SET id = 5 WHERE id = 7", vec![(5, Some(person("f", 7))), (7, None)], "Updated 5 age: 5 => 7"),
-        ("INSERT INTO t VALUES (5, 'g', 0) ON CONFLICT (id) DO UPDATE SET age = 9", vec![(5, Some(person("f", 9)))], "Updated 5 age: 7 => 9"),
-        ("PRAGMA recursive_triggers = ON; REPLACE INTO t VALUES (5, 'a', 3)", vec![(1, None), (5, Some(person("a", 3)))], "Updated 5 age: 9 => 3"),
+        (
+            "INSERT OR REPLACE INTO t VALUES (6, 'B', 6)",
+            vec![(2, None), (6, Some(person("B", 6)))],
+            "Deleted 2 age: 2 => null",
+        ),
+        (
+            "UPDATE OR REPLACE t SET age = 99 WHERE id = 6",
+            vec![(3, None), (6, Some(person("B", 99)))],
+            "Deleted 3 age: 99 => null",
+        ),
+        (
+            "REPLACE INTO t (rowid, id, name, age) VALUES (40, 7, 'f', 7)",
+            vec![(4, None), (7, Some(person("f", 7)))],
+            "Deleted 4 age: 4 => null",
+        ),
+        (
+            "UPDATE OR REPLACE t SET id = 5 WHERE id = 7",
+            vec![(5, Some(person("f", 7))), (7, None)],
+            "Updated 5 age: 5 => 7",
+        ),
+        (
+            "INSERT INTO t VALUES (5, 'g', 0) ON CONFLICT (id) DO UPDATE SET age = 9",
+            vec![(5, Some(person("f", 9)))],
+            "Updated 5 age: 7 => 9",
+        ),
+        (
+            "PRAGMA recursive_triggers = ON; REPLACE INTO t VALUES (5, 'a', 3)",
+            vec![(1, None), (5, Some(person("a", 3)))],
+            "Updated 5 age: 9 => 3",
+        ),
     ];
     for (statements, deltas, line) in steps {
         place.shell(statements);
@@ -40,7 +68,9 @@ async fn conflict_clauses_are_captured() {
 async fn another_spelling_of_a_key_is_not_cached_as_the_row() {
     let place = Sqlite::place();
     let db = place.connect().await;
-    place.shell("CREATE TABLE t (name text COLLATE NOCASE PRIMARY KEY, age bigint); INSERT INTO t VALUES ('a', 1), (NULL, 2)");
+    place.shell(
+        "CREATE TABLE t (name text COLLATE NOCASE PRIMARY KEY, age bigint); INSERT INTO t VALUES ('a', 1), (NULL, 2)",
+    );
     let store = db.adopt::<String, Person>("t").open().await.unwrap();
     assert_eq!((store.get("A").await.unwrap(), store.warm().await.unwrap()), (None, 1));
     assert_mentions(db.auto_commit().put(&store, "A", person("A", 2)).await, &["another key"]);
@@ -54,5 +84,8 @@ async fn memory_is_a_temporary_file_and_a_pool_in_memory_is_refused() {
     let mut tx = db.begin().await.unwrap();
     numbers.put(&mut tx, "b", 1).await.unwrap();
     assert_eq!(get(&numbers, "b").await, None);
-    assert_mentions(Database::new(SqlitePool::connect("sqlite::memory:").await.unwrap()).await, &["WAL", "Database::connect"]);
+    assert_mentions(
+        Database::new(SqlitePool::connect("sqlite::memory:").await.unwrap()).await,
+        &["WAL", "Database::connect"],
+    );
 }

@@ -115,7 +115,8 @@ async fn a_transaction_that_was_aborted_behind_our_back_is_refused<DB: Engine>(p
 
 async fn a_deferred_constraint_fails_the_commit<DB: Engine>(place: Place<DB>) {
     let (db, numbers) = place.numbers().await;
-    sql(&db, "CREATE TABLE node (id bigint PRIMARY KEY, parent bigint REFERENCES node DEFERRABLE INITIALLY DEFERRED)").await;
+    sql(&db, "CREATE TABLE node (id bigint PRIMARY KEY, parent bigint REFERENCES node DEFERRABLE INITIALLY DEFERRED)")
+        .await;
     let [commits, rollbacks] = [(); 2].map(|()| Arc::new(AtomicUsize::new(0)));
     let count = |counter: &Arc<AtomicUsize>| {
         let counter = Arc::clone(counter);

@@ -15,8 +15,13 @@ const NOBODY: u32 = 65534;
 
 /// Finds a program on `PATH`, or where Debian puts servers.
 pub fn program(name: &str) -> PathBuf {
-    let mut versions: Vec<PathBuf> =
-        Path::new("/usr/lib/postgresql").read_dir().into_iter().flatten().flatten().map(|version| version.path().join("bin")).collect();
+    let mut versions: Vec<PathBuf> = Path::new("/usr/lib/postgresql")
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|version| version.path().join("bin"))
+        .collect();
     versions.sort();
     let path = std::env::var_os("PATH").unwrap_or_default();
     let folders = std::env::split_paths(&path).chain(versions.into_iter().rev()).chain(["/usr/sbin".into()]);
@@ -83,18 +88,29 @@ impl Server {
         // The shell stops the server once its input closes.
         let script = format!(r#""$@" >log 2>&1 & echo $! >pid; read -r _; kill -{} $!; wait"#, self.stop_signal);
         let mut shell = self.command("sh");
-        shell.args(["-c", &script, "sh"]).args(&self.command).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        shell
+            .args(["-c", &script, "sh"])
+            .args(&self.command)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
         self.process = Some(shell.spawn().unwrap());
         let started = Instant::now();
         while !self.is_ready() {
-            assert!(started.elapsed() < Duration::from_secs(60), "no start: {:?}", std::fs::read_to_string(self.path("log")));
+            assert!(
+                started.elapsed() < Duration::from_secs(60),
+                "no start: {:?}",
+                std::fs::read_to_string(self.path("log"))
+            );
             std::thread::sleep(Duration::from_millis(20));
         }
     }
 
     fn is_ready(&self) -> bool {
-        let starting_up = || !std::fs::read_to_string(self.path("data/postmaster.pid")).is_ok_and(|state| state.contains("ready"));
-        TcpStream::connect(("127.0.0.1", self.port)).is_ok() && !(self.command[0].ends_with("postgres") && starting_up())
+        let starting_up =
+            || !std::fs::read_to_string(self.path("data/postmaster.pid")).is_ok_and(|state| state.contains("ready"));
+        TcpStream::connect(("127.0.0.1", self.port)).is_ok()
+            && !(self.command[0].ends_with("postgres") && starting_up())
     }
 
     pub fn stop(&mut self) {
@@ -110,9 +126,23 @@ impl Server {
     /// With `durable`, commits wait for the disk as they do in production.
     pub fn postgres(durable: bool) -> Self {
         let server = Self::new("INT");
-        run(server.command(program("initdb")).args(["-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"]));
+        run(server.command(program("initdb")).args([
+            "-D",
+            "data",
+            "-U",
+            "postgres",
+            "-A",
+            "trust",
+            "-E",
+            "UTF8",
+            "--no-locale",
+            "--no-sync",
+        ]));
         let (port, fsync) = (server.port.to_string(), format!("fsync={durable}"));
-        server.launch("postgres", &["-D", "data", "-h", "127.0.0.1", "-p", &port, "-k", "", "-c", "max_connections=400", "-c", &fsync])
+        server.launch(
+            "postgres",
+            &["-D", "data", "-h", "127.0.0.1", "-p", &port, "-k", "", "-c", "max_connections=400", "-c", &fsync],
+        )
     }
 
     /// Copies a folder inside a stopped server's, as a file-level backup or restore does.

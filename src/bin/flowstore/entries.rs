@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::process::ExitCode;
 
-use flowstore::Database;
 use flowstore::sql::{Dialect, LogEvent, SqlStore};
+use flowstore::{Database, FlowStore, Version, Versioned};
 use futures::StreamExt;
 use indicatif::ProgressBar;
 use serde::Serialize;
@@ -74,6 +74,26 @@ fn readings(key: String, adopted: bool) -> Vec<Value> {
     as_json.into_iter().chain([Value::String(key)]).collect()
 }
 
+/// The entry under any reading of the key. An error counts only if no reading is a valid key.
+async fn find<V: Send + Sync + 'static>(
+    store: &FlowStore<Value, V>,
+    key: String,
+    adopted: bool,
+) -> flowstore::Result<Option<(Value, Versioned<V>)>> {
+    let mut answers = Vec::new();
+    for key in readings(key, adopted) {
+        match store.get_versioned(&key).await {
+            Ok(Some(entry)) => return Ok(Some((key, entry))),
+            other => answers.push(other.map(|_| None)),
+        }
+    }
+    if answers.iter().any(Result::is_ok) { Ok(None) } else { answers.swap_remove(0) }
+}
+
+fn print_version(version: Option<Version>) -> Outcome {
+    print_json(&json!({ "version": version })).map(|()| ExitCode::SUCCESS)
+}
+
 async fn act<V, DB: Dialect>(
     db: &Database<DB>,
     store: &SqlStore<Value, V, DB>,
@@ -84,28 +104,25 @@ where
     V: Serialize + DeserializeOwned + Send + Sync + 'static,
 {
     match action {
-        Action::Get(key) => {
-            let mut answers = Vec::new();
+        Action::Get(key) => match find(store, key, adopted).await? {
+            Some((_, entry)) => print_json(&entry)?,
+            None => return Ok(ExitCode::from(ABSENT)),
+        },
+        Action::Put(key, value) => {
+            let mut refusal = None;
             for key in readings(key, adopted) {
-                match store.get_versioned(&key).await {
-                    Ok(Some(entry)) => return print_json(&entry).map(|()| ExitCode::SUCCESS),
-                    other => answers.push(other),
+                match db.auto_commit().put(store, &key, serde_json::from_str(value.get())?).await {
+                    Ok(receipt) => return print_version(store.version_in(&receipt, &key)),
+                    Err(error) if error.is_outcome_unknown() => return Err(error.into()),
+                    Err(error) => refusal = refusal.or(Some(error)),
                 }
             }
-            if answers.iter().all(Result::is_err) {
-                answers.swap_remove(0)?;
-            }
-            return Ok(ExitCode::from(ABSENT));
-        }
-        Action::Put(key, value) => {
-            let key = readings(key, adopted).swap_remove(0);
-            let receipt = db.auto_commit().put(store, &key, serde_json::from_str(value.get())?).await?;
-            print_json(&json!({ "version": store.version_in(&receipt, &key) }))?;
+            refusal.map_or(Ok(()), Err)?;
         }
         Action::Remove(key) => {
-            let key = readings(key, adopted).swap_remove(0);
-            let receipt = db.auto_commit().remove(store, &key).await?;
-            print_json(&json!({ "version": store.version_in(&receipt, &key) }))?;
+            let key = if adopted { find(store, key, adopted).await?.map(|(key, _)| key) } else { Some(key.into()) };
+            let Some(key) = key else { return print_version(None) };
+            return print_version(store.version_in(&db.auto_commit().remove(store, &key).await?, &key));
         }
         Action::Import(lines) => import(db, store, &lines).await?,
         Action::Tail => tokio::select! {

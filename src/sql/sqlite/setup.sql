@@ -1,4 +1,4 @@
--- flowstore's tables for SQLite, format 1.
+/* flowstore's tables for SQLite, format 1. */
 
 CREATE TABLE IF NOT EXISTS flowstore_meta (
     only_row    INTEGER PRIMARY KEY CHECK (only_row = 1),

@@ -1,0 +1,5 @@
+#[derive(Debug, PartialEq, Eq, Clone, serde::Deserialize, serde::Serialize)]
+pub struct Account {
+    pub owner: String,
+    pub balance: i32,
+}

@@ -1,0 +1,110 @@
+//! A writer's transactions, and the oracle that they keep.
+//!
+//! Each key has a counter, which a write raises and stores as the key's value. The history lists
+//! every write that committed. Neither has anything to do with the change log.
+
+use flowstore::sql::{SqlStore, SqlTx};
+use flowstore::{Database, Error, Receipt, Result, TxContext};
+use futures::FutureExt;
+use serde::{Deserialize, Serialize};
+
+use crate::plain_sql::PlainSql;
+use crate::replica::report;
+use crate::{KEYS, Settings};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Count {
+    pub n: i64,
+}
+
+/// A store's place in `stores`, and a key.
+pub type Slot = (usize, i64);
+
+pub const ADOPTED: usize = 1;
+
+pub fn oracle_tables(settings: &Settings) -> String {
+    let [adopted, counters, history] = ["adopted", "counters", "history"].map(|part| settings.name(part));
+    let rows: Vec<String> = (0..2 * KEYS).map(|slot| format!("({}, {}, 0, 0)", slot / KEYS, slot % KEYS)).collect();
+    format!(
+        "CREATE TABLE {adopted} (id bigint PRIMARY KEY, n bigint);
+         CREATE TABLE {history} (store bigint, id bigint, n bigint, present bigint);
+         CREATE TABLE {counters} (store bigint, id bigint, n bigint, present bigint, PRIMARY KEY (store, id));
+         INSERT INTO {counters} VALUES {}",
+        rows.join(", ")
+    )
+}
+
+pub struct Writer<'a, DB: PlainSql> {
+    pub db: &'a Database<DB>,
+    pub stores: &'a [SqlStore<i64, Count, DB>; 2],
+    pub settings: &'a Settings,
+    pub random: fastrand::Rng,
+}
+
+impl<DB: PlainSql> Writer<'_, DB> {
+    async fn write(&mut self, tx: &mut SqlTx<'_, DB>, (store, id): Slot) -> Result<()> {
+        let [adopted, counters, history] = ["adopted", "counters", "history"].map(|part| self.settings.name(part));
+        // Only a present key is removed, so that each row of the history is one delta.
+        let (row, removes) = (format!("store = {store} AND id = {id}"), i64::from(self.random.u8(..3) == 0));
+        let count = format!(
+            "UPDATE {counters} SET n = n + 1, present = 1 - present * {removes} WHERE {row} RETURNING n, present;
+             INSERT INTO {history} SELECT * FROM {counters} WHERE {row}"
+        );
+        let [n, present] = DB::run(tx.connection(), &count).await?[0][..] else {
+            return Err(Error::other("no counter"));
+        };
+        let plain_sql = match present {
+            0 => format!("DELETE FROM {adopted} WHERE id = {id}"),
+            _ => format!("INSERT INTO {adopted} VALUES ({id}, {n}) ON CONFLICT (id) DO UPDATE SET n = {n}"),
+        };
+        match present {
+            _ if store == ADOPTED && self.random.bool() => drop(DB::run(tx.connection(), &plain_sql).await?),
+            0 => drop(self.stores[store].remove(tx, &id).await?),
+            _ => drop(self.stores[store].put(tx, &id, Count { n }).await?),
+        }
+        Ok(())
+    }
+
+    async fn write_all(&mut self, tx: &mut SqlTx<'_, DB>, slots: &[Slot]) -> Result<()> {
+        for slot in slots {
+            self.write(tx, *slot).await?;
+        }
+        Ok(())
+    }
+
+    /// One transaction, ended in one of several ways. Gives a receipt if it is known to have committed.
+    pub async fn transact(&mut self) -> Result<Option<(Receipt, Vec<Slot>)>> {
+        let mut slots: Vec<Slot> =
+            (0..self.random.u8(1..4)).map(|_| (self.random.usize(..2), self.random.i64(..KEYS))).collect();
+        slots.sort_unstable();
+        slots.dedup();
+        let ending = self.random.u8(..20);
+        if ending == 0 {
+            return self.cut_connection(&slots).await.map(|()| None);
+        }
+        let mut tx = self.db.begin().await?;
+        self.write_all(&mut tx, &slots).await?;
+        match ending {
+            1 => tx.rollback().await.map(|()| None),
+            2 => {
+                report("cancelled commits", u64::from(tx.commit().now_or_never().is_none()));
+                Ok(None)
+            }
+            _ => Ok(Some((tx.commit().await?, slots))),
+        }
+    }
+
+    /// Loses the connection just before or just after COMMIT, so that the outcome is unknown.
+    async fn cut_connection(&mut self, slots: &[Slot]) -> Result<()> {
+        let mut connection = self.db.pool().acquire().await?.detach();
+        DB::run(&mut connection, if DB::NAME == "SQLite" { "BEGIN IMMEDIATE" } else { "BEGIN" }).await?;
+        let mut tx = TxContext::borrowed(&mut connection);
+        self.write_all(&mut tx, slots).await?;
+        let _unreported = tx.prepare().await?;
+        if self.random.bool() {
+            DB::run(&mut connection, "COMMIT").await?;
+        }
+        report("cut connections", 1);
+        Ok(())
+    }
+}

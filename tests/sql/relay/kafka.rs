@@ -1,0 +1,110 @@
+use std::time::Duration;
+
+use flowstore::codec::Json;
+use flowstore::relay::Broker;
+use flowstore::relay::rdkafka::ClientConfig;
+use flowstore::relay::rdkafka::mocking::MockCluster;
+use flowstore::relay::rdkafka::producer::{DefaultProducerContext, FutureProducer, FutureRecord};
+use flowstore::relay::rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
+use flowstore::{FlowStore, StoreEvent};
+
+use super::{Rig, shared_tests};
+use crate::place::{get, one, put};
+use crate::streams::{PATIENCE, next_commit, next_event};
+
+struct Cluster {
+    mock: MockCluster<'static, DefaultProducerContext>,
+    config: ClientConfig,
+}
+
+impl Cluster {
+    /// For the tests that inject faults.
+    fn mock() -> Self {
+        let (mock, mut config) = (MockCluster::new(1).unwrap(), ClientConfig::new());
+        config
+            .set("bootstrap.servers", mock.bootstrap_servers())
+            .set("fetch.wait.max.ms", "10")
+            .set("allow.auto.create.topics", "true");
+        Self { mock, config }
+    }
+
+    async fn start() -> Self {
+        let mut cluster = Self::mock();
+        if let Ok(real) = std::env::var("FLOWSTORE_TEST_KAFKA") {
+            cluster.config.set("bootstrap.servers", real);
+        }
+        cluster
+    }
+
+    fn broker(&self) -> Broker {
+        Broker::kafka(self.config.clone()).unwrap()
+    }
+}
+
+shared_tests!(Cluster);
+
+#[tokio::test]
+async fn faults_of_the_broker_lose_nothing() {
+    let cluster = Cluster::mock();
+    let rig = Rig::new(cluster.broker()).await;
+    let _relay = rig.relay();
+    let follower = rig.follower::<i64>("numbers").await;
+    let keys: Vec<String> = (0..12).map(|key| key.to_string()).collect();
+    let faults = [
+        RDKafkaRespErr::RD_KAFKA_RESP_ERR_NOT_LEADER_FOR_PARTITION,
+        RDKafkaRespErr::RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE,
+        RDKafkaRespErr::RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED,
+        RDKafkaRespErr::RD_KAFKA_RESP_ERR__TRANSPORT,
+    ];
+    for (value, fault) in (0..).zip(faults) {
+        follower.get_many::<String>(&keys).await;
+        let mut tx = rig.db.begin().await.unwrap();
+        rig.numbers.put_all(&mut tx, keys.iter().map(|key| (key.clone(), value))).await.unwrap();
+        cluster.mock.request_errors(RDKafkaApiKey::Produce, &[fault]);
+        follower.wait_for(&tx.commit().await.unwrap(), PATIENCE).await.unwrap();
+        for key in &keys {
+            assert_eq!(get(&follower, key).await, Some(value), "{fault:?}");
+        }
+    }
+    cluster.mock.broker_down(1).unwrap();
+    let receipt = put(&rig.db, &rig.numbers, "0", 99).await;
+    cluster.mock.broker_up(1).unwrap();
+    follower.wait_for(&receipt, PATIENCE).await.unwrap();
+    assert_eq!(get(&follower, "0").await, Some(99));
+}
+
+#[tokio::test]
+async fn lost_retention_is_a_reset() {
+    let cluster = Cluster::mock();
+    let rig = Rig::new(cluster.broker()).await;
+    let _relay = rig.relay();
+    let running = rig.follower::<String>("texts").await;
+    let behind = rig.broker.feed::<String, String>("texts", Json).await.unwrap();
+    // The mock keeps about 5 MB of each partition.
+    for _ in 0..10 {
+        let receipt = rig.db.auto_commit().put(&running, "k", "v".repeat(900_000)).await.unwrap();
+        running.wait_for(&receipt.to_string().parse().unwrap(), PATIENCE).await.unwrap();
+    }
+    let behind = FlowStore::builder(running.loader()).follow(behind).build().unwrap();
+    assert!(matches!(next_event(&mut behind.subscribe()).await, StoreEvent::Reset));
+}
+
+#[tokio::test]
+async fn someone_elses_plain_deltas_can_be_followed() {
+    let cluster = Cluster::mock();
+    cluster.mock.create_topic("theirs", 3, 1).unwrap();
+    let rig = Rig::new(cluster.broker()).await;
+    let store = FlowStore::builder(rig.numbers.loader())
+        .follow(rig.broker.plain_feed("theirs").await.unwrap())
+        .build()
+        .unwrap();
+    let (mut events, producer) = (store.subscribe(), cluster.config.create::<FutureProducer>().unwrap());
+    for partition in 0..3 {
+        let delta = format!(r#"{{"type":"upsert","key":"a","value":{partition},"version":{partition}}}"#);
+        producer
+            .send(FutureRecord::<(), _>::to("theirs").partition(partition).payload(&delta), Duration::ZERO)
+            .await
+            .unwrap();
+        assert_eq!(next_commit(&mut events).await, one("a", partition.into()));
+    }
+}

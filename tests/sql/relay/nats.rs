@@ -1,0 +1,172 @@
+use std::time::Duration;
+
+use flowstore::codec::Json;
+use flowstore::relay::Broker;
+use flowstore::relay::async_nats::jetstream::{self, Context};
+use flowstore::relay::async_nats::{self, HeaderMap};
+use flowstore::{FlowStore, Health, StoreEvent};
+
+use super::{Rig, shared_tests, until_reset};
+use crate::place::{get, one, put};
+use crate::servers::Server;
+use crate::streams::{PATIENCE, assert_mentions, eventually, next_commit, next_event};
+
+struct Cluster {
+    server: Server,
+    jetstream: Context,
+}
+
+impl Cluster {
+    async fn start() -> Self {
+        let server = Server::nats();
+        Self { jetstream: jetstream::new(async_nats::connect(server.nats_url()).await.unwrap()), server }
+    }
+
+    fn broker(&self) -> Broker {
+        Broker::nats(self.jetstream.clone())
+    }
+
+    async fn last(&self, subject: &str) -> (HeaderMap, Vec<u8>) {
+        let stream = self.jetstream.get_stream(self.jetstream.stream_by_subject(subject).await.unwrap()).await.unwrap();
+        let message = stream.get_last_raw_message_by_subject(subject).await.unwrap();
+        (message.headers, message.payload.into())
+    }
+
+    async fn publish(&self, subject: &str, headers: HeaderMap, payload: impl Into<Vec<u8>>) {
+        self.jetstream
+            .publish_with_headers(subject.to_owned(), headers, payload.into().into())
+            .await
+            .unwrap()
+            .await
+            .unwrap();
+    }
+}
+
+shared_tests!(Cluster);
+
+#[tokio::test]
+async fn commits_arrive_whole_as_kotlin_events() {
+    let cluster = Cluster::start().await;
+    let rig = Rig::new(cluster.broker()).await;
+    let _relay = rig.relay();
+    let follower = rig.follower::<i64>("numbers").await;
+    let (mut events, mut tx) = (follower.subscribe(), rig.db.begin().await.unwrap());
+    rig.numbers.put_all(&mut tx, (0..3000).map(|number| (format!("{number:04}"), number))).await.unwrap();
+    tx.commit().await.unwrap();
+    assert_eq!(next_commit(&mut events).await.len(), 3000);
+
+    let (headers, payload) = cluster.last(&rig.broker.topic("numbers")).await;
+    assert_eq!(String::from_utf8(payload).unwrap(), r#"{"type":"upsert","key":"2999","value":2999,"version":3000}"#);
+    let expected =
+        [("type", "upsert"), ("key", "IjI5OTki"), ("version", "3000"), ("codec", "json"), ("commit", "3000/2999/3000")];
+    for (name, value) in expected {
+        assert_eq!(headers.get(format!("flowstore-{name}")).unwrap().as_str(), value);
+    }
+}
+
+#[cfg(feature = "avro")]
+#[tokio::test]
+async fn an_avro_message_is_the_stored_record() {
+    use crate::schemas::{V1, v1};
+
+    let cluster = Cluster::start().await;
+    let (rig, codec) = (Rig::new(cluster.broker()).await, v1());
+    let _relay = rig.relay();
+    let feed = rig.broker.feed("users", codec.clone()).await.unwrap();
+    let users = rig.db.store::<u8, V1>("users").codec(codec).follow(feed).open().await.unwrap();
+    eventually(async || users.status().health() == Health::Live).await;
+    let mut events = users.subscribe();
+    rig.db.auto_commit().put(&users, &1, V1 { name: "a".into() }).await.unwrap();
+    assert_eq!(next_commit(&mut events).await, [(1, Some(V1 { name: "a".into() }))]);
+    let topic = rig.broker.topic("users");
+    assert_eq!(
+        hex::encode_upper(cluster.last(&topic).await.1),
+        rig.place.shell("SELECT hex(value) FROM flowstore_entries")
+    );
+    rig.db.auto_commit().remove(&users, &1).await.unwrap();
+    assert_eq!((next_commit(&mut events).await, cluster.last(&topic).await.1), (vec![(1, None)], Vec::new()));
+}
+
+#[tokio::test]
+async fn a_feed_that_nobody_polled_resumes_after_the_broker_restarts() {
+    let mut cluster = Cluster::start().await;
+    let rig = Rig::new(cluster.broker()).await;
+    let _relay = rig.relay();
+    let running = rig.follower::<i64>("numbers").await;
+    let unpolled = rig.broker.feed::<String, i64>("numbers", Json).await.unwrap();
+    let mut running_events = running.subscribe();
+    cluster.server.stop();
+    let receipt = put(&rig.db, &rig.numbers, "a", 1).await;
+    cluster.server.start();
+
+    let late = FlowStore::builder(rig.numbers.loader()).follow(unpolled).build().unwrap();
+    for (store, events) in [(&late, &mut late.subscribe()), (&running, &mut running_events)] {
+        assert_eq!(next_commit(events).await, one("a", 1));
+        store.wait_for(&receipt, PATIENCE).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn lost_retention_and_a_recreated_stream_are_resets() {
+    let cluster = Cluster::start().await;
+    let rig = Rig::new(cluster.broker()).await;
+    let _relay = rig.relay();
+    let running = rig.follower::<i64>("numbers").await;
+    let name = rig.broker.topic("numbers").replace('.', "_");
+    let behind = rig.broker.feed::<String, i64>("numbers", Json).await.unwrap();
+    rig.put("a", 1, &running).await;
+    cluster.jetstream.get_stream(&name).await.unwrap().purge().await.unwrap();
+    let behind = FlowStore::builder(rig.numbers.loader()).follow(behind).build().unwrap();
+    assert!(matches!(next_event(&mut behind.subscribe()).await, StoreEvent::Reset));
+
+    let mut events = running.subscribe();
+    cluster.jetstream.delete_stream(&name).await.unwrap();
+    put(&rig.db, &rig.numbers, "a", 2).await;
+    until_reset(&mut events).await;
+    rig.put("b", 1, &running).await;
+    assert_eq!(get(&running, "a").await, Some(2));
+}
+
+#[tokio::test]
+async fn what_a_replaced_relay_still_sends_is_ignored() {
+    let cluster = Cluster::start().await;
+    let rig = Rig::new(cluster.broker()).await;
+    let (first, topic) = (rig.relay(), rig.broker.topic("numbers"));
+    let follower = rig.follower::<i64>("numbers").await;
+    rig.put("a", 1, &follower).await;
+    let control = format!("{topic}.control");
+    let held_back = [(&topic, cluster.last(&topic).await), (&control, cluster.last(&control).await)];
+    drop(first);
+    let _second = rig.relay();
+    rig.put("a", 2, &follower).await;
+
+    let mut events = follower.subscribe();
+    for (subject, (headers, payload)) in held_back {
+        cluster.publish(subject, headers, payload).await;
+    }
+    rig.put("b", 1, &follower).await;
+    assert_eq!((next_commit(&mut events).await, get(&follower, "a").await), (one("b", 1).into(), Some(2)));
+}
+
+#[tokio::test]
+async fn someone_elses_plain_deltas_can_be_followed() {
+    let mut cluster = Cluster::start().await;
+    let rig = Rig::new(cluster.broker()).await;
+    assert_mentions(rig.broker.plain_feed::<String, i64>("theirs").await, &["not found"]);
+    cluster.jetstream.create_stream("theirs").await.unwrap();
+    let store = FlowStore::builder(rig.numbers.loader())
+        .follow(rig.broker.plain_feed("theirs").await.unwrap())
+        .build()
+        .unwrap();
+    let mut events = store.subscribe();
+    cluster.publish("theirs", HeaderMap::new(), "not a delta").await;
+    cluster.publish("theirs", HeaderMap::new(), r#"{"version":7,"value":1,"key":"a","type":"upsert"}"#).await;
+    assert!(matches!(next_event(&mut events).await, StoreEvent::Lagged));
+    assert_eq!(next_commit(&mut events).await, one("a", 1));
+    assert_mentions(store.wait_for(&put(&rig.db, &rig.numbers, "a", 1).await, Duration::MAX).await, &["plain deltas"]);
+
+    cluster.server.stop();
+    eventually(async || store.status().health() == Health::Stale).await;
+    cluster.server.start();
+    eventually(async || store.status().health() == Health::Live).await;
+}
