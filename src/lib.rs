@@ -1,4 +1,34 @@
-#![doc = "flowstore"]
+//! A versioned, reactive map backed by a database. Write inside your own transaction, read at
+//! memory speed, and subscribe to every change. The cache does not stay wrong.
+//!
+//! | To | Start at |
+//! |---|---|
+//! | open stores on SQLite or PostgreSQL | `Database` |
+//! | read, subscribe, watch or view | [`FlowStore`] |
+//! | write | [`MutableFlowStore`] and [`TxContext`] |
+//! | set capacity, staleness or a feed | [`StoreBuilder`] |
+//! | use another database or driver | [`CacheLoader`], [`CacheWriter`] and [`Transaction`] |
+//! | hear what a transaction changed | [`listen`] |
+//! | test without a database | [`memory`] |
+//!
+//! ```
+//! use flowstore::{FlowStore, MutableFlowStore, memory::MemoryDatabase};
+//!
+//! # #[tokio::main] async fn main() -> flowstore::Result<()> {
+//! let db = MemoryDatabase::new();
+//! let owner = MutableFlowStore::builder(db.table::<String, u32>()).build()?;
+//! let consumer = FlowStore::builder(owner.loader()).follow(owner.subscribe()).build()?;
+//!
+//! let mut tx = db.begin();
+//! owner.put(&mut tx, "alice", 7).await?;
+//! tx.commit().await?;
+//!
+//! assert_eq!(consumer.get("alice").await?.as_deref(), Some(&7));
+//! # Ok(()) }
+//! ```
+//!
+//! The README and the pages under `docs/` are the manual, with the guarantees and limits.
+#![warn(missing_docs)]
 
 pub mod codec;
 mod cursor;
@@ -41,3 +71,22 @@ pub use telemetry::Stats;
 pub use tx::{Outcome, PendingCommit, Receipt, SavepointStep, Transaction, TxContext};
 pub use version::{Version, Versioned};
 pub use writer::{CacheLoaderWriter, CacheWriter, Written};
+
+/// Runs the manual's code as tests.
+#[cfg(all(doctest, feature = "sqlite"))]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/guarantees.md")]
+    struct Guarantees;
+    #[doc = include_str!("../docs/tables.md")]
+    struct Tables;
+    #[doc = include_str!("../docs/listeners.md")]
+    struct Listeners;
+    #[cfg(feature = "avro")]
+    #[doc = include_str!("../docs/schemas.md")]
+    struct Schemas;
+    #[cfg(all(feature = "postgres", feature = "nats"))]
+    #[doc = include_str!("../docs/topologies.md")]
+    struct Topologies;
+}

@@ -22,7 +22,7 @@ const KEYS: i64 = 10_000;
 type Accounts = SqlStore<String, Account, Postgres>;
 
 fn any_key() -> String {
-    format!("account-{}", fastrand::i64(..KEYS))
+    format!("account-{}", fastrand::i64(0..KEYS))
 }
 
 async fn upsert_json(connection: &mut PgConnection) {

@@ -177,7 +177,7 @@ impl<DB: PlainSql> Replica<DB> {
         let (mut random, mut reported) = (fastrand::Rng::with_seed(self.settings.seed), [0; 3]);
         while !self.stopping.load(SeqCst) {
             for _ in 0..10 {
-                let slots: Vec<Slot> = (0..10).map(|_| (random.usize(..2), random.i64(..KEYS))).collect();
+                let slots: Vec<Slot> = (0..10).map(|_| (random.usize(..2), random.i64(0..KEYS))).collect();
                 futures::future::join_all(slots.into_iter().map(|slot| self.check_read(slot))).await;
                 tokio::time::sleep(Duration::from_millis(2)).await;
             }

@@ -75,7 +75,7 @@ impl<DB: PlainSql> Writer<'_, DB> {
     /// One transaction, ended in one of several ways. Gives a receipt if it is known to have committed.
     pub async fn transact(&mut self) -> Result<Option<(Receipt, Vec<Slot>)>> {
         let mut slots: Vec<Slot> =
-            (0..self.random.u8(1..4)).map(|_| (self.random.usize(..2), self.random.i64(..KEYS))).collect();
+            (0..self.random.u8(1..4)).map(|_| (self.random.usize(..2), self.random.i64(0..KEYS))).collect();
         slots.sort_unstable();
         slots.dedup();
         let ending = self.random.u8(..20);

@@ -6,10 +6,12 @@ use super::StoreEvent;
 use super::mailbox::{Buffer, Mailbox};
 use crate::Key;
 
+type Mailboxes<K, V> = Vec<Weak<Mailbox<K, V>>>;
+
 /// Hands each event to every subscriber's mailbox, and waits for none of them.
 pub(crate) struct Broadcast<K, V> {
     /// `None` once closed.
-    mailboxes: Mutex<Option<Vec<Weak<Mailbox<K, V>>>>>,
+    mailboxes: Mutex<Option<Mailboxes<K, V>>>,
     pub buffer: Buffer,
 }
 

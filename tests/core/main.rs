@@ -1,5 +1,6 @@
 //! Everything that needs no database.
 
+mod api;
 #[cfg(feature = "avro")]
 mod avro;
 mod cache;

@@ -51,12 +51,12 @@ struct Model {
 impl Model {
     fn new(seed: u64) -> Self {
         let rig = Rig::new();
-        let owner = MutableFlowStore::builder(rig.gated(seed % 2 == 0))
+        let owner = MutableFlowStore::builder(rig.gated(seed.is_multiple_of(2)))
             .max_capacity(3)
             .buffered_commits(10_000)
             .build()
             .unwrap();
-        let (consumer, feed) = following(rig.builder(seed % 2 == 0).max_capacity(3));
+        let (consumer, feed) = following(rig.builder(seed.is_multiple_of(2)).max_capacity(3));
         Self {
             rig,
             random: fastrand::Rng::with_seed(seed),
