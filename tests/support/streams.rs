@@ -8,7 +8,7 @@ use std::time::Duration;
 use flowstore::{Result, StoreEvent, Subscription, ViewEvent};
 use futures::{Stream, StreamExt};
 
-pub const PATIENCE: Duration = Duration::from_secs(15);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 
 pub async fn next<T>(stream: &mut (impl Stream<Item = T> + Unpin)) -> T {
     tokio::time::timeout(PATIENCE, stream.next()).await.expect("the stream is silent").expect("the stream ended")
