@@ -53,6 +53,10 @@ impl CacheWriter<String, i64> for Stock {
     async fn delete(&self, connection: &mut AsyncPgConnection, id: &String) -> Result<Option<Version>> {
         upsert(connection, id, None).await.map(Some)
     }
+
+    async fn ensure_open(&self, connection: &mut AsyncPgConnection) -> Result<()> {
+        connection.batch_execute("SELECT 1").await.map_err(Error::other)
+    }
 }
 
 async fn set(
@@ -64,8 +68,11 @@ async fn set(
         let mut tx = TxContext::borrowed(connection);
         store.put(&mut tx, "apples", count).await?;
         if count < 0 {
+            tx.rollback().await?;
             return Err(Failure::from("stock cannot be negative"));
         }
+        // PostgreSQL aborts the transaction if this fails, even though the error is ignored.
+        let _ = tx.connection().batch_execute(if count > 100 { "SELECT 1 / 0" } else { "SELECT 1" }).await;
         Ok(tx.prepare().await?)
     });
     // If the COMMIT fails, diesel drops the pending changes, which means "outcome unknown".
@@ -84,6 +91,7 @@ async fn main() -> Result<(), Failure> {
 
     set(&mut connection, &store, 3).await?;
     assert!(set(&mut connection, &store, -1).await.is_err());
+    assert!(set(&mut connection, &store, 101).await.is_err());
     assert_eq!(store.get("apples").await?.as_deref(), Some(&3));
     store.invalidate_all();
     assert_eq!(store.get("apples").await?.as_deref(), Some(&3));

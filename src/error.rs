@@ -43,6 +43,8 @@ pub(crate) enum Kind {
     OutcomeUnknown,
     Undecodable,
     Gap,
+    /// A gap after which versions may have gone back.
+    Reset,
     Other,
 }
 
@@ -85,7 +87,7 @@ impl Error {
 
     /// A stream of plain deltas missed some changes.
     pub fn is_gap(&self) -> bool {
-        self.details.kind == Kind::Gap
+        matches!(self.details.kind, Kind::Gap | Kind::Reset)
     }
 
     /// The store that the failure concerns.

@@ -88,6 +88,13 @@ pub trait CacheWriter<K: Key, V: Send + Sync + 'static>: Send + Sync + 'static {
         }
     }
 
+    /// What [`Transaction::ensure_open`](crate::Transaction::ensure_open) does, for a
+    /// [borrowed](crate::TxContext::borrowed) context. On PostgreSQL any statement will do, since
+    /// all fail once one has. By default, passes.
+    fn ensure_open(&self, _connection: &mut Self::Connection) -> impl Future<Output = Result<()>> + Send {
+        async { Ok(()) }
+    }
+
     /// Called after a commit of unknown outcome. Returns once the database has either committed
     /// or rolled back the writes to these keys; until then they are not cached. Locking them on a
     /// new connection does that. By default, waits one minute.

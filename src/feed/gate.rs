@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use crate::hot_set::{Bounds, HotSet, Known};
+use crate::hot_set::{Bounds, Clear, HotSet, Known};
 use crate::stream::watch::Watchers;
 use crate::stream::{Broadcast, Buffer};
 use crate::telemetry::Telemetry;
@@ -39,9 +39,10 @@ impl<K: Key, V: Send + Sync + 'static> Gate<K, V> {
                 self.watchers.wake(commit.keys());
             }
             StoreEvent::Lagged | StoreEvent::Reset => {
-                tracing::warn!(store = &*self.name, lagged = matches!(event, StoreEvent::Lagged), "reset");
+                let lagged = matches!(event, StoreEvent::Lagged);
+                tracing::warn!(store = &*self.name, lagged, "reset");
                 self.telemetry.resets.add(1);
-                self.invalidate_all();
+                self.invalidate_all(if lagged { Clear::Gap } else { Clear::Reset });
             }
             // Subscribers take checkpoints from the feed's progress.
             StoreEvent::Checkpoint(_) => return,
@@ -76,14 +77,14 @@ impl<K: Key, V: Send + Sync + 'static> Gate<K, V> {
         self.watchers.reread(Some(key));
     }
 
-    pub fn invalidate_all(&self) {
-        self.hot_set.clear();
+    pub fn invalidate_all(&self, why: Clear) {
+        self.hot_set.clear(why);
         self.watchers.reread(None);
     }
 
     /// Has everything that was read from the database read again. Subscribers missed nothing.
-    pub fn reread_all(&self) {
-        self.invalidate_all();
+    pub fn reread_all(&self, why: Clear) {
+        self.invalidate_all(why);
         self.broadcast.restart_views();
     }
 

@@ -7,6 +7,7 @@ mod status;
 
 pub(crate) use gate::Gate;
 pub(crate) use progress::Progress;
+#[cfg(any(feature = "nats", feature = "kafka"))]
 pub(crate) use source::Signal;
 pub use source::{Feed, FeedItem};
 pub use status::{Health, Status, WhenStale};

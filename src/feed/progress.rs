@@ -16,6 +16,9 @@ const NEVER: i64 = i64::MIN;
 /// The feed says nothing of time, so its silence means that nothing changed.
 const ALWAYS: i64 = i64::MAX;
 
+/// More than the coarse clock's step on any system.
+const COARSE_ERROR_MILLIS: i64 = 50;
+
 /// How often subscribers are woken for a checkpoint that has not moved.
 const IDLE_CHECKPOINTS: Duration = Duration::from_millis(500);
 
@@ -24,6 +27,8 @@ pub(crate) struct Progress {
     origin: Instant,
     /// Nanoseconds from `origin` to the instant that the feed is complete up to.
     as_of: AtomicI64,
+    /// The last checkpoint's instant on the coarse clock, in milliseconds.
+    coarse_as_of: AtomicI64,
     checkpoints: watch::Sender<Option<Checkpoint>>,
     faults: Mutex<Faults>,
     /// Cloned by each caller that waits for a checkpoint, since those must hear of every one.
@@ -45,12 +50,20 @@ fn nanos(time: Duration) -> i64 {
     i64::try_from(time.as_nanos()).unwrap_or(i64::MAX)
 }
 
+#[inline]
+fn coarse_millis() -> i64 {
+    coarsetime::Duration::from_ticks(coarsetime::Instant::now_without_cache_update().as_ticks())
+        .as_millis()
+        .cast_signed()
+}
+
 impl Progress {
     pub fn new(has_checkpoints: bool) -> Self {
         let origin = Instant::now();
         Self {
             origin,
             as_of: AtomicI64::new(NEVER),
+            coarse_as_of: AtomicI64::new(NEVER),
             checkpoints: watch::Sender::new(None),
             faults: Mutex::new(Faults { broken: false, last_error: None, last_announced: origin }),
             waiters: Arc::new(()),
@@ -66,8 +79,15 @@ impl Progress {
         match self.as_of.load(Ordering::Acquire) {
             NEVER => false,
             ALWAYS => true,
-            as_of => nanos(self.origin.elapsed()).saturating_sub(as_of) <= nanos(bound),
+            as_of => self.is_well_within(bound) || nanos(self.origin.elapsed()).saturating_sub(as_of) <= nanos(bound),
         }
+    }
+
+    /// Spares most hits the precise clock, which stalls the processor for longer than the rest of a hit.
+    #[inline]
+    fn is_well_within(&self, bound: Duration) -> bool {
+        let age = coarse_millis().saturating_sub(self.coarse_as_of.load(Ordering::Relaxed));
+        Duration::from_millis(age.saturating_add(COARSE_ERROR_MILLIS).unsigned_abs()) <= bound
     }
 
     /// The feed works, and is complete up to this instant, or with `None` for as long as it works.
@@ -83,6 +103,8 @@ impl Progress {
     }
 
     pub fn reach(&self, checkpoint: Checkpoint) {
+        let coarse_as_of = coarse_millis() - nanos(checkpoint.as_of.elapsed()) / 1_000_000;
+        self.coarse_as_of.store(coarse_as_of, Ordering::Relaxed);
         self.advance(Some(checkpoint.as_of));
         self.checkpoints.send_if_modified(|last| {
             let last_announced = &mut self.faults.lock().last_announced;

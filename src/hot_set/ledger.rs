@@ -6,16 +6,15 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
+use super::window::Recent;
 use super::{Epoch, Known, Miss};
 use crate::{Key, Result};
 
 /// One load, shared by the reads that wait for it.
 pub(crate) struct Flight<V> {
     pub(super) epoch: Epoch,
-    /// The newest change that a lagging replica may have lacked when the load began.
-    pub(super) recent: Known<V>,
-    /// False if it may have lacked a change whose value is unknown.
-    pub(super) cacheable: bool,
+    /// What a lagging replica may have lacked when the load began.
+    pub(super) recent: Recent<V>,
     /// The newest change seen since the load began.
     pub(super) newest: Mutex<Known<V>>,
     /// `None` tells the waiters to start over.
@@ -66,6 +65,11 @@ impl<K: Key, V> Ledger<K, V> {
         current
     }
 
+    /// Lets the next read start a load of its own.
+    pub fn cut_off_flight(&mut self, key: &K) {
+        self.flights.remove(key);
+    }
+
     pub fn note(&mut self, key: &K, change: &Known<V>) {
         if let Some(flight) = self.flights.get(key) {
             flight.newest.lock().advance(change);
@@ -77,7 +81,7 @@ impl<K: Key, V> Ledger<K, V> {
 
     /// The key changed in a way that cannot be ordered against what is in flight.
     pub fn lose_track(&mut self, key: &K) {
-        self.flights.remove(key);
+        self.cut_off_flight(key);
         if let Some(pin) = self.pins.get_mut(key) {
             pin.newest = None;
         }

@@ -12,6 +12,7 @@ mod window;
 
 use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -48,6 +49,15 @@ struct Ticket {
 /// Counts clears. What was read before one must not be cached after it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Epoch(u64);
+
+/// Why the hot set is emptied.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Clear {
+    /// Changes may have been missed. Versions go on rising.
+    Gap,
+    /// Versions may also have gone back.
+    Reset,
+}
 
 #[repr(align(128))]
 struct Padded<T>(Mutex<T>);
@@ -113,7 +123,10 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
             for used in uses.hashes() {
                 self.residency.get(used);
             }
-            let weight = self.weigher.as_ref().map_or(1, |weigh| weigh(key, value.as_deref()).max(1));
+            let weight = self.weigher.as_ref().map_or(1, |weigh| {
+                // A panic here could stop a commit halfway through publishing.
+                catch_unwind(AssertUnwindSafe(|| weigh(key, value.as_deref()).max(1))).unwrap_or(u32::MAX)
+            });
             self.residency.insert(hash, Ticket { stamp, weight });
             if self.weigher.is_some() {
                 // Moka evicts in batches, and a batch of heavy values could be many times the bound.
@@ -151,6 +164,11 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
         self.lock(key).1.ledger.land(key, flight);
     }
 
+    /// Stops reads from joining a load that has stalled, say because its leader is not being polled.
+    pub fn give_up_on_load(&self, key: &K) {
+        self.lock(key).1.ledger.cut_off_flight(key);
+    }
+
     /// Applies a change to a resident key and to whatever is in flight for it. It never adds a key.
     /// False if the entry was already as new.
     pub fn apply(&self, key: &K, change: &Known<V>) -> bool {
@@ -168,11 +186,11 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
         self.update(key, |stripe, hash| stripe.invalidate(hash, key, changed_at));
     }
 
-    pub fn clear(&self) {
+    pub fn clear(&self, why: Clear) {
         let epoch = Epoch(self.epoch.fetch_add(1, Ordering::SeqCst) + 1);
-        // Moka keeps its tickets: which keys are popular has not changed.
+        self.residency.invalidate_all();
         for stripe in self.stripes.iter() {
-            let entries = stripe.0.lock().clear(epoch);
+            let entries = stripe.0.lock().clear(epoch, why);
             drop(entries);
         }
     }

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::ledger::Ledger;
 use super::window::Window;
-use super::{Bounds, Epoch, Flight, Known, Miss};
+use super::{Bounds, Clear, Epoch, Flight, Known, Miss};
 use crate::{Key, Stats, Version};
 
 /// Hits that Moka has yet to hear of, by their keys' hashes.
@@ -133,9 +133,11 @@ impl<K: Key, V> Stripe<K, V> {
 
     pub fn board(&mut self, key: &K) -> Miss<V> {
         let (window, epoch) = (&mut self.window, self.epoch);
-        self.ledger.board(key, || {
-            let (recent, cacheable) = window.recall(key);
-            Flight { epoch, recent, cacheable, newest: Mutex::new(Known::ABSENT), result: SetOnce::new() }
+        self.ledger.board(key, || Flight {
+            epoch,
+            recent: window.recall(key),
+            newest: Mutex::new(Known::ABSENT),
+            result: SetOnce::new(),
         })
     }
 
@@ -144,34 +146,43 @@ impl<K: Key, V> Stripe<K, V> {
         if flight.epoch != self.epoch {
             return None;
         }
-        let meanwhile = flight.newest.lock();
+        let (meanwhile, recent) = (flight.newest.lock(), &flight.recent);
+        if loaded.version.max(meanwhile.version).max(recent.newest.version) < recent.floor {
+            return None;
+        }
         if loaded.version.is_some() {
             loaded.advance(&meanwhile);
-            loaded.advance(&flight.recent);
+            loaded.advance(&recent.newest);
+            self.window.note_read(key, &loaded);
             if !tracked {
-                self.apply(hash, key, &loaded);
+                self.advance(hash, key, &loaded);
                 return Some(loaded);
             }
-            self.note(key, &loaded);
+            self.ledger.note(key, &loaded);
         } else if !tracked || meanwhile.value.is_some() {
             // That upsert either came after the load, or is a late copy of one since deleted.
             return None;
-        } else if flight.recent.value.is_some() {
+        } else if recent.newest.value.is_some() {
             // Most likely the replica lags, but it cannot be proved.
-            return Some(flight.recent.clone());
+            return Some(recent.newest.clone());
         } else {
             self.ledger.lose_track(key);
         }
-        if flight.cacheable {
-            self.store(hash, key, &loaded);
-        } else {
+        if recent.in_doubt {
             self.remove(hash, key);
+        } else {
+            self.store(hash, key, &loaded);
         }
         Some(loaded)
     }
 
     pub fn apply(&mut self, hash: u64, key: &K, change: &Known<V>) -> bool {
-        self.note(key, change);
+        self.window.note_change(key, change);
+        self.advance(hash, key, change)
+    }
+
+    fn advance(&mut self, hash: u64, key: &K, change: &Known<V>) -> bool {
+        self.ledger.note(key, change);
         match self.slots.find(hash, |slot| slot.key == *key).map(Slot::version) {
             Some(Some(version)) if Some(version) >= change.version => return false,
             Some(Some(_)) => self.store(hash, key, change),
@@ -184,9 +195,10 @@ impl<K: Key, V> Stripe<K, V> {
 
     pub fn observe(&mut self, hash: u64, key: &K, mut found: Known<V>, since: Epoch) -> Known<V> {
         if since == self.epoch {
-            found.advance(&self.window.recall(key).0);
+            found.advance(&self.window.recall(key).newest);
             if found.version.is_some() {
-                self.apply(hash, key, &found);
+                self.window.note_read(key, &found);
+                self.advance(hash, key, &found);
             }
         }
         found
@@ -195,7 +207,7 @@ impl<K: Key, V> Stripe<K, V> {
     pub fn invalidate(&mut self, hash: u64, key: &K, changed_at: Option<Version>) {
         let cached = self.slots.find(hash, |slot| slot.key == *key).and_then(Slot::version);
         if changed_at.is_none() || cached < changed_at {
-            self.window.note(key, None);
+            self.window.note_unknown(key, changed_at);
             self.ledger.lose_track(key);
             self.remove(hash, key);
         }
@@ -205,17 +217,13 @@ impl<K: Key, V> Stripe<K, V> {
         let meanwhile = self.ledger.unpin(key);
         let Some(committed) = committed else { return };
         let Some(mut newest) = meanwhile else {
-            self.window.note(key, Some(committed));
+            self.window.note_change(key, committed);
             return self.invalidate(hash, key, committed.version);
         };
         newest.advance(committed);
-        self.note(key, &newest);
+        self.ledger.note(key, &newest);
+        self.window.note_change(key, &newest);
         self.store(hash, key, &newest);
-    }
-
-    fn note(&mut self, key: &K, change: &Known<V>) {
-        self.ledger.note(key, change);
-        self.window.note(key, Some(change));
     }
 
     fn store(&mut self, hash: u64, key: &K, known: &Known<V>) {
@@ -260,10 +268,10 @@ impl<K: Key, V> Stripe<K, V> {
     }
 
     /// Gives the entries back, to be dropped outside the lock.
-    pub fn clear(&mut self, epoch: Epoch) -> HashTable<Slot<K, V>> {
+    pub fn clear(&mut self, epoch: Epoch, why: Clear) -> HashTable<Slot<K, V>> {
         self.epoch = Epoch(self.epoch.0.max(epoch.0));
         self.ledger.lose_track_of_all();
-        self.window.clear();
+        self.window.note_gap(why == Clear::Reset);
         std::mem::take(&mut self.slots)
     }
 

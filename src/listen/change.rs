@@ -6,8 +6,6 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::{ChangeFilter, PropertyChange};
-use crate::error::Kind;
-use crate::{Error, Result};
 
 /// What happened to an entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -166,22 +164,4 @@ impl Recorded {
             Self::Truncation(store) => store,
         }
     }
-}
-
-/// How to show a store's keys and values in change sets.
-pub(crate) struct ToJson<K, V> {
-    pub key: fn(&K) -> Result<Value>,
-    pub value: fn(&V) -> Result<Value>,
-}
-
-impl<K: Serialize, V: Serialize> ToJson<K, V> {
-    pub fn new() -> Self {
-        Self { key: to_json, value: to_json }
-    }
-}
-
-fn to_json<T: Serialize>(value: &T) -> Result<Value> {
-    // Through text, since `to_value` widens an `f32` of 0.1 to 0.10000000149011612.
-    let json = serde_json::to_vec(value).and_then(|text| serde_json::from_slice(&text));
-    json.map_err(|error| Error::caused_by(Kind::Invalid, error).context("cannot be described to listeners"))
 }

@@ -8,10 +8,12 @@ mod filter;
 mod journal;
 mod listener;
 mod property;
+mod to_json;
 
 pub use change::{Change, ChangeKind, ChangeSet};
-pub(crate) use change::{RawChange, Recorded, ToJson};
+pub(crate) use change::{RawChange, Recorded};
 pub use filter::ChangeFilter;
 pub(crate) use journal::Audience;
 pub use listener::{ChangeSetListener, Listener, OperationListener};
 pub use property::{PropertyChange, PropertyType};
+pub(crate) use to_json::ToJson;

@@ -44,7 +44,7 @@ pub(super) struct Extent {
     pub largest_message: Option<usize>,
 }
 
-#[derive(Default)]
+#[derive(Default, Hash)]
 pub(super) struct Message {
     pub is_control: bool,
     /// What a broker with partitions goes by.

@@ -1,14 +1,17 @@
 //! Follows a channel. Brokers' clients skip lost messages in silence, so continuity and the
 //! channel's identity are checked here.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_stream::stream;
+use foldhash::fast::FixedState;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 
-use super::adapter::{Adapter, Channel, Extent, Received};
+use super::adapter::{Adapter, Channel, Extent, Lane, Received};
 use super::assemble::{Assembled, Assembler};
 use crate::codec::format::Format;
 use crate::error::Kind;
@@ -25,6 +28,11 @@ struct Reading {
     identity: String,
     assembler: Assembler,
     messages: Option<BoxStream<'static, Result<Received>>>,
+    /// The hash of each lane's last message. A broker that loses its newest messages gives their
+    /// offsets to others, so each connection reads that one again.
+    last_seen: BTreeMap<Lane, u64>,
+    /// The lanes that have yet to repeat it.
+    unconfirmed: BTreeSet<Lane>,
     /// No message has come since connecting.
     is_fresh: bool,
     /// Grows while a connection is slow to give its first message.
@@ -35,6 +43,7 @@ impl Reading {
     fn start_at_end(&mut self, extent: Extent) -> Vec<Assembled> {
         (self.identity, self.messages) = (extent.identity, None);
         self.assembler = Assembler::new(extent.ends, self.adapter.is_one_lane());
+        self.last_seen.clear();
         vec![Assembled::Reset]
     }
 
@@ -51,7 +60,15 @@ impl Reading {
             if !self.continues(&extent) {
                 return Ok(self.start_at_end(extent));
             }
-            self.messages = Some(self.adapter.read(&self.channel, &self.assembler.position).await?);
+            let mut from = self.assembler.position.clone();
+            self.unconfirmed.clear();
+            for (lane, offset) in &mut from {
+                if self.last_seen.contains_key(lane) && extent.starts.get(lane) < Some(offset) {
+                    *offset -= 1;
+                    self.unconfirmed.insert(*lane);
+                }
+            }
+            self.messages = Some(self.adapter.read(&self.channel, &from).await?);
             self.is_fresh = true;
             return Ok(Vec::new());
         };
@@ -66,6 +83,14 @@ impl Reading {
         };
         let received = received.ok_or_else(|| Error::new(Kind::Retryable, "the broker ended the subscription"))??;
         let expected = self.assembler.position.get(&received.lane).copied();
+        let hash = FixedState::default().hash_one(&received.message);
+        if self.unconfirmed.remove(&received.lane) && expected == Some(received.offset + 1) {
+            if self.last_seen.get(&received.lane) != Some(&hash) {
+                return Ok(self.start_at_end(self.adapter.extent(&self.channel).await?));
+            }
+            self.messages = Some(messages);
+            return Ok(Vec::new());
+        }
         // Others' Kafka topics have holes where their transactions end. Lost retention is an error there.
         let holes_are_normal = matches!(self.channel, Channel::Plain(_)) && !self.adapter.is_one_lane();
         if expected != Some(received.offset) && !(holes_are_normal && expected < Some(received.offset)) {
@@ -77,6 +102,7 @@ impl Reading {
             });
         }
         (self.is_fresh, self.patience) = (false, SILENCE);
+        self.last_seen.insert(received.lane, hash);
         let assembled = self.assembler.take(received);
         self.messages = (!self.assembler.lacks_a_lane()).then_some(messages);
         Ok(assembled)
@@ -92,8 +118,17 @@ pub(super) async fn open<K: Key, V: Send + Sync + 'static>(
     let Extent { identity, ends, .. } = adapter.extent(&channel).await?;
     let has_checkpoints = matches!(channel, Channel::Relayed(_));
     let assembler = Assembler::new(ends, adapter.is_one_lane());
-    let mut reading =
-        Reading { adapter, channel, identity, assembler, messages: None, is_fresh: true, patience: SILENCE };
+    let mut reading = Reading {
+        adapter,
+        channel,
+        identity,
+        assembler,
+        messages: None,
+        last_seen: BTreeMap::new(),
+        unconfirmed: BTreeSet::new(),
+        is_fresh: true,
+        patience: SILENCE,
+    };
     // Without checkpoints nothing else would bound how stale a broken feed gets.
     let fault = move |error| if has_checkpoints { Signal::Interrupted(error) } else { Signal::Failed(error) };
     let signals = stream! {

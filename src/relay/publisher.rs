@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use futures::future::{MaybeDone, maybe_done};
+
 use super::Broker;
 use super::adapter::{Acknowledgement, Channel, Extent, Message, Offsets};
 use super::wire::{self, Control, ControlKind, Place};
@@ -28,7 +30,7 @@ struct Outlet {
 
 struct InFlight {
     store: Arc<str>,
-    acknowledgement: Acknowledgement,
+    acknowledgement: MaybeDone<Acknowledgement>,
     /// For a notice, if the broker finds the delta too large.
     delta: Option<(RawDelta, Place)>,
 }
@@ -129,7 +131,19 @@ impl<'a> Publisher<'a> {
         if outlet.largest_message.is_some_and(|largest| size() > largest) {
             return Ok(false);
         }
-        let Some(acknowledgement) = self.broker.adapter.send(&outlet.channel, message).await? else { return Ok(false) };
+        // A client with a limit of its own takes no more until earlier acknowledgements are read.
+        let read_acknowledgements = async {
+            for earlier in &mut self.in_flight {
+                (&mut earlier.acknowledgement).await;
+            }
+            std::future::pending().await
+        };
+        let sent = tokio::select! {
+            biased;
+            sent = self.broker.adapter.send(&outlet.channel, message) => sent?,
+            never = read_acknowledgements => never,
+        };
+        let Some(acknowledgement) = sent.map(maybe_done) else { return Ok(false) };
         self.in_flight.push_back(InFlight { store: Arc::clone(store), acknowledgement, delta });
         Ok(true)
     }
@@ -153,7 +167,12 @@ impl<'a> Publisher<'a> {
 
     async fn await_oldest(&mut self) -> Result<()> {
         let Some(InFlight { store, acknowledgement, delta }) = self.in_flight.pop_front() else { return Ok(()) };
-        match (acknowledgement.await?, delta, self.outlets.get_mut(&store)) {
+        let stored = match acknowledgement {
+            MaybeDone::Future(pending) => pending.await?,
+            MaybeDone::Done(answer) => answer?,
+            MaybeDone::Gone => return Ok(()),
+        };
+        match (stored, delta, self.outlets.get_mut(&store)) {
             (Some((lane, offset)), _, Some(outlet)) if Some(&offset) >= outlet.announced.get(&lane) => {
                 outlet.offsets.entry(lane).and_modify(|end| *end = (offset + 1).max(*end)).or_insert(offset + 1);
                 Ok(())

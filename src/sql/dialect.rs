@@ -71,6 +71,8 @@ pub trait Sql: sqlx::Database {
     const OLDEST_RUNNING: &str;
     /// An expression that changes when the database is restored elsewhere or promoted.
     const ORIGIN: &str;
+    /// Gives text that tells this database from its copies, for as long as its server runs.
+    const PLACE: &str;
     /// Gives key, version, codec and value of store `$1`'s rows whose keys are in the list `$2`.
     const LOAD_ALL: &str;
     /// Deletes up to 1,000 log rows of transactions below `$1` and not in the list `$2`, if the

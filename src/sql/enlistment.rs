@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use futures::future::BoxFuture;
+use sqlx::Connection;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::log::{Entry, by_store};
@@ -117,6 +118,25 @@ impl<DB: Dialect> Shared<DB> {
         *onlooker = Some(connection);
         Ok(version.cast_signed())
     }
+
+    /// Whether a connection is to this database. Its copies, such as tenants made from one
+    /// template, have the same id.
+    async fn is_behind(&self, connection: &mut DB::Connection) -> Result<bool> {
+        if setup::identify::<DB>(connection).await? != Some(self.database_id.load(Ordering::Relaxed)) {
+            return Ok(false);
+        }
+        let theirs = Query::new(DB::PLACE).one::<DB>(connection).await?.text()?;
+        let mut known = self.places.lock().await;
+        if let Some(&is_ours) = known.get(&theirs) {
+            return Ok(is_ours);
+        }
+        // Not on the pool, whose last connection the caller may hold.
+        let mut own = self.dedicated_connection().await?;
+        let mut look = own.begin().await?;
+        let is_ours = Query::new(DB::PLACE).one::<DB>(&mut look).await?.text()? == theirs;
+        look.rollback().await?;
+        Ok(*known.entry(theirs).or_insert(is_ours))
+    }
 }
 
 impl<DB: Dialect> Participant<DB::Connection> for Enlistment<DB> {
@@ -152,8 +172,8 @@ impl<DB: Dialect> Observer<DB::Connection> for Shared<DB> {
             if self.stores.adopted().is_empty() {
                 return Ok(());
             }
-            let id = setup::identify::<DB>(tx.statement()).await;
-            if tx.end_statement(id)? == Some(self.database_id.load(Ordering::Relaxed)) {
+            let is_ours = self.is_behind(tx.statement()).await;
+            if tx.end_statement(is_ours)? {
                 Enlistment::of(&self, tx);
             }
             Ok(())

@@ -14,6 +14,7 @@ use super::{Database, Dialect, SqlStore};
 use crate::codec::Stored;
 use crate::codec::format::{Format, RawValue};
 use crate::error::Kind;
+use crate::hot_set::Clear;
 use crate::listen::{RawChange, Recorded, ToJson};
 use crate::loader::DynLoader;
 use crate::store::{Backend, Owner, Settings};
@@ -250,7 +251,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> OpenStore<C> for Typed
     }
 
     fn reread(&self) {
-        self.owner.gate.reread_all();
+        self.owner.gate.reread_all(Clear::Reset);
     }
 
     fn close(&self) {

@@ -1,5 +1,6 @@
 //! What a database's handles and background tasks share.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
@@ -29,6 +30,8 @@ pub(crate) struct Shared<DB: Dialect> {
     writers: Arc<Semaphore>,
     /// Sees what has committed while a single writer's transaction is open.
     pub(super) onlooker: Mutex<Option<DB::Connection>>,
+    /// For each `PLACE` that has this database's id, whether it is this database.
+    pub(super) places: Mutex<HashMap<String, bool>>,
     _keepsake: Keepsake,
 }
 
@@ -50,6 +53,7 @@ impl<DB: Dialect> Shared<DB> {
             doorbell: Arc::new(Doorbell::new()),
             writers: Arc::new(Semaphore::new(1)),
             onlooker: Mutex::new(None),
+            places: Mutex::default(),
             _keepsake: keepsake,
         }
     }

@@ -53,6 +53,11 @@ pub(crate) trait Backend<K, V, C>: Send + Sync {
     fn lock<'a>(&'a self, tx: &'a mut TxContext<'_, C>, keys: &'a [K]) -> BoxFuture<'a, Result<Vec<Loaded<V>>>>;
 
     fn wait_until_settled<'a>(&'a self, keys: &'a [K]) -> BoxFuture<'a, Result<()>>;
+
+    /// Checks a borrowed context before its commit. A database that enlists does that itself.
+    fn ensure_open<'a>(&'a self, _tx: &'a mut TxContext<'_, C>) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async { Ok(()) })
+    }
 }
 
 pub(super) struct Custom<W>(pub Arc<W>);
@@ -112,5 +117,9 @@ impl<K: Key, V: Send + Sync + 'static, W: CacheWriter<K, V>> Backend<K, V, W::Co
 
     fn wait_until_settled<'a>(&'a self, keys: &'a [K]) -> BoxFuture<'a, Result<()>> {
         Box::pin(self.0.wait_until_settled(keys))
+    }
+
+    fn ensure_open<'a>(&'a self, tx: &'a mut TxContext<'_, W::Connection>) -> BoxFuture<'a, Result<()>> {
+        Box::pin(self.0.ensure_open(tx.statement()))
     }
 }

@@ -93,7 +93,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static, S> StoreBuilder<K, V, 
     }
 
     /// Bounds the hot set by total weight instead. `weigh` gets `None` for a key cached as absent.
-    /// Each entry weighs at least 1.
+    /// Each entry weighs at least 1, and the most if `weigh` panics.
     pub fn max_weight(mut self, total: u64, weigh: impl Fn(&K, Option<&V>) -> u32 + Send + Sync + 'static) -> Self {
         self.settings.bounds.capacity = total;
         self.settings.bounds.weigher = Some(Box::new(weigh));
@@ -114,7 +114,8 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static, S> StoreBuilder<K, V, 
 
     /// How far behind the primary the loader may be. Changes are remembered for this long, up to
     /// about 65,000 of them, and win over older loads. When one had to be forgotten, and after a
-    /// start or reset, loads are not cached for this long. The default is zero.
+    /// start or gap, loads are not cached for this long. The loader must answer
+    /// [`Removed`](crate::Loaded::Removed) for a key whose deltas may still come. The default is zero.
     pub fn replica_lag(mut self, lag: Duration) -> Self {
         self.settings.bounds.replica_lag = lag;
         self

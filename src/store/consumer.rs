@@ -13,10 +13,10 @@ use super::owner::Versions;
 use super::reader::Reader;
 use super::verify::{self, Verification};
 use crate::error::Kind;
-use crate::hot_set::Known;
+use crate::hot_set::{Clear, Known};
 use crate::loader::DynLoader;
 use crate::stream::{view, watch};
-use crate::task::Task;
+use crate::task::{self, Task};
 use crate::tx::ParticipantId;
 use crate::{
     CacheLoader, Error, Key, Loaded, Receipt, Result, Stats, Status, Subscription, Version, Versioned, ViewEvent,
@@ -175,14 +175,10 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         P: Fn(&K, &V) -> bool + Send + 'static,
     {
         let reader = &self.0.reader;
-        let (gate, replica_lag) = (Arc::clone(&reader.gate), reader.replica_lag);
+        let gate = Arc::clone(&reader.gate);
         let snapshot = move || {
             let (gate, epoch, entries) = (Arc::clone(&gate), gate.hot_set.epoch(), query());
             let observed = stream! {
-                if !replica_lag.is_zero() {
-                    // The replica must have whatever was published before the view subscribed.
-                    tokio::time::sleep(replica_lag).await;
-                }
                 for await entry in entries {
                     if let Ok((key, entry)) = &entry {
                         gate.hot_set.observe(key, Known::of_entry(entry.clone()), epoch);
@@ -190,7 +186,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
                     yield entry.map_err(|error| error.in_store(&gate.name));
                 }
             };
-            observed.boxed()
+            task::drive(observed).boxed()
         };
         Box::pin(view::view(reader.gate.broadcast.join(true), Arc::clone(reader) as _, snapshot, predicate))
     }
@@ -206,7 +202,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
 
     /// Empties the hot set, and has watches and views read again.
     pub fn invalidate_all(&self) {
-        self.0.reader.gate.reread_all();
+        self.0.reader.gate.reread_all(Clear::Gap);
     }
 
     /// Waits until reads here see the commit that another process made.

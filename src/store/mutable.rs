@@ -102,6 +102,9 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> MutableFlowStore<K, V,
 
     /// Locks a key until the transaction ends, even an absent one, and reads it as this
     /// transaction sees it, with its own writes.
+    ///
+    /// In an adopted PostgreSQL table, an absent key's lock does not stop a plain insert: write
+    /// it with [`put_if`](Self::put_if).
     pub async fn get_for_update<Q>(&self, tx: &mut TxContext<'_, C>, key: &Q) -> Result<Option<Versioned<V>>>
     where
         K: Borrow<Q>,

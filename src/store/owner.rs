@@ -9,9 +9,10 @@ use tokio::time::Instant;
 use super::backend::{Backend, Staged};
 use super::sequencer::Sequencer;
 use crate::feed::Gate;
+use crate::hot_set::Clear;
 use crate::listen::{Audience, RawChange, Recorded};
-use crate::task::{self, Backoff};
-use crate::tx::{Ending, Participant, ParticipantId};
+use crate::task::{Backoff, Runtime};
+use crate::tx::{Ending, Participant, ParticipantId, Stage, Step};
 use crate::{Commit, Key, Receipt, Result, StoreEvent, TxContext, Version, VersionedMapEvent};
 
 pub(crate) struct Owner<K, V, C> {
@@ -78,14 +79,15 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Owner<K, V, C> {
             writes: Vec::new(),
             truncated: false,
             prepared: None,
+            runtime: Runtime::current(),
         })
     }
 
     /// With no feed to bring the commit if it lands, its keys stay uncached until that is settled.
-    fn doubt(self: &Arc<Self>, commit: &Commit<K, V>) {
+    fn doubt(self: &Arc<Self>, commit: &Commit<K, V>, runtime: &Runtime) {
         let (owner, keys) = (Arc::clone(self), commit.keys().cloned().collect::<Vec<K>>());
         owner.set_in_doubt(&keys, true);
-        task::detach(async move {
+        runtime.detach(async move {
             let mut backoff = Backoff::new();
             while owner.backend.wait_until_settled(&keys).await.is_err() && !owner.gate.broadcast.is_closed() {
                 backoff.wait().await;
@@ -112,6 +114,7 @@ struct Enlisted<K, V, C> {
     writes: Vec<Write<K, V>>,
     truncated: bool,
     prepared: Option<Prepared<K, V>>,
+    runtime: Runtime,
 }
 
 struct Prepared<K, V> {
@@ -127,6 +130,16 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Participant<C> for Enl
 
     fn roll_back_to(&mut self, recorded: usize) {
         self.writes.truncate(recorded);
+    }
+
+    fn step(&mut self, stage: Stage) -> Option<Step<C>> {
+        let owner = (stage == Stage::Seal).then(|| Arc::clone(&self.owner))?;
+        Some(Box::new(move |tx| {
+            Box::pin(async move {
+                let open = if tx.is_unverified() { owner.backend.ensure_open(tx).await } else { Ok(()) };
+                tx.end_statement(open)
+            })
+        }))
     }
 
     fn prepared(&mut self) {
@@ -157,7 +170,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Participant<C> for Enl
         let Some(Prepared { commit, versions, turn }) = &self.prepared else { return };
         let gate = &self.owner.gate;
         if self.truncated && ending != Ending::RolledBack {
-            gate.invalidate_all();
+            gate.invalidate_all(Clear::Gap);
         }
         if ending == Ending::Committed {
             gate.admit(commit);
@@ -165,7 +178,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Participant<C> for Enl
         }
         commit.deltas().iter().for_each(|delta| gate.hot_set.unpin(delta.key(), None));
         match ending {
-            Ending::Unknown if turn.is_some() => self.owner.doubt(commit),
+            Ending::Unknown if turn.is_some() => self.owner.doubt(commit, &self.runtime),
             Ending::Unknown => commit.keys().for_each(|key| gate.invalidate(key)),
             Ending::Committed | Ending::RolledBack => {}
         }

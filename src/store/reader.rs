@@ -17,7 +17,7 @@ use crate::feed::{Gate, Progress};
 use crate::hot_set::{Flight, Known, Miss};
 use crate::loader::DynLoader;
 use crate::stream::Read;
-use crate::{Error, Key, Loaded, Result, WhenStale};
+use crate::{Error, Key, Loaded, Result, WhenStale, task};
 
 pub(super) struct Reader<K, V> {
     pub gate: Arc<Gate<K, V>>,
@@ -94,27 +94,36 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
     /// Boxed, so that the future of a `get` that hits stays small.
     pub fn load(&self, key: K) -> BoxFuture<'_, Result<Known<V>>> {
         self.gate.telemetry.misses.add(1);
-        Box::pin(self.in_time(async move {
-            loop {
-                let result = match self.miss(&key)? {
-                    Miss::Found(known) => Some(Ok(known)),
-                    Miss::Join(flight) => flight.result.wait().await.clone(),
-                    Miss::Lead(flight) => {
-                        let lead = Lead { gate: &self.gate, key: &key, flight };
-                        lead.finish(self.call(1, async { self.loader.load(&key).await }).await)
-                    }
-                };
-                if let Some(result) = result {
-                    return result;
+        Box::pin(async move { self.in_time([&key], self.join_or_lead(&key)).await })
+    }
+
+    async fn join_or_lead(&self, key: &K) -> Result<Known<V>> {
+        loop {
+            let result = match self.miss(key)? {
+                Miss::Found(known) => Some(Ok(known)),
+                Miss::Join(flight) => flight.result.wait().await.clone(),
+                Miss::Lead(flight) => {
+                    let lead = Lead { gate: &self.gate, key, flight };
+                    lead.finish(self.call(1, async { self.loader.load(key).await }).await)
                 }
+            };
+            match result {
+                Some(result) => return result,
+                None => self.let_replica_catch_up().await,
             }
-        }))
+        }
+    }
+
+    async fn let_replica_catch_up(&self) {
+        if !self.replica_lag.is_zero() {
+            tokio::time::sleep(self.replica_lag.min(Duration::from_millis(50))).await;
+        }
     }
 
     /// Fills in the empty results, whose keys are at the same places.
     pub async fn load_missing(&self, keys: &[Option<K>], results: &mut [Option<Result<Known<V>>>]) -> Result<()> {
         self.gate.telemetry.misses.add(keys.iter().flatten().count() as u64);
-        self.in_time(async {
+        self.in_time(keys.iter().flatten(), async {
             while results.iter().any(Option::is_none) {
                 let (mut leads, mut joins) = (Vec::new(), Vec::new());
                 for (key, result) in keys.iter().zip(&mut *results) {
@@ -134,6 +143,9 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
                 for (flight, result) in joins {
                     *result = flight.result.wait().await.clone();
                 }
+                if results.iter().any(Option::is_none) {
+                    self.let_replica_catch_up().await;
+                }
             }
             Ok(())
         })
@@ -151,7 +163,8 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
     pub async fn load_past_cache(&self, keys: &[K]) -> Result<Vec<Result<Known<V>>>> {
         let mut found: HashMap<K, Result<Known<V>>> = HashMap::with_capacity(keys.len());
         for batch in keys.chunks(super::consumer::BATCH) {
-            let loaded = self.in_time(self.load_all(batch)).await.map_err(|error| error.in_store(&self.gate.name))?;
+            let loaded =
+                self.in_time([], self.load_all(batch)).await.map_err(|error| error.in_store(&self.gate.name))?;
             found.extend(loaded.into_iter().map(|(key, loaded)| (key, Known::of_load(loaded))));
         }
         Ok(keys.iter().map(|key| found.get(key).cloned().unwrap_or(Ok(Known::ABSENT))).collect())
@@ -165,8 +178,14 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
         result.unwrap_or_else(|_| Err(Error::new(Kind::Other, "the loader panicked")))
     }
 
-    async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    /// `shared` are the keys whose loads `work` may be waiting for.
+    async fn in_time<'k, T>(
+        &self,
+        shared: impl IntoIterator<Item = &'k K>,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
         timeout(self.load_timeout, work).await.unwrap_or_else(|_| {
+            shared.into_iter().for_each(|key| self.gate.hot_set.give_up_on_load(key));
             self.gate.telemetry.load_errors.add(1);
             let message = format!("the load timed out after {:?}; is the pool exhausted?", self.load_timeout);
             Err(Error::new(Kind::Retryable, message).in_store(&self.gate.name))
@@ -175,24 +194,29 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
 }
 
 impl<K: Key, V: Send + Sync + 'static> Read<K, V> for Reader<K, V> {
-    fn current<'a>(&'a self, key: &'a K) -> BoxFuture<'a, Result<Known<V>>> {
-        match self.hit(key) {
-            Some(known) => Box::pin(async { Ok(known) }),
-            None => self.load(key.clone()),
-        }
+    fn cached(&self, key: &K) -> Option<Known<V>> {
+        self.hit(key)
     }
 
-    fn afresh<'a>(&'a self, keys: &'a [K]) -> BoxFuture<'a, Result<Vec<Result<Known<V>>>>> {
-        Box::pin(async move {
+    fn read_through(self: Arc<Self>, key: K) -> BoxFuture<'static, Result<Known<V>>> {
+        Box::pin(task::run(async move { self.load(key).await }))
+    }
+
+    fn afresh(self: Arc<Self>, keys: Vec<K>) -> BoxFuture<'static, Result<Vec<Result<Known<V>>>>> {
+        Box::pin(task::run(async move {
             let hot_set = &self.gate.hot_set;
             let epoch = hot_set.epoch();
-            let loaded = self.load_past_cache(keys).await?;
+            let loaded = self.load_past_cache(&keys).await?;
             let observed = keys.iter().zip(loaded).map(|(key, found)| match found {
                 Ok(found) => Ok(Ok(hot_set.observe(key, found, epoch))),
                 Err(error) if error.is_undecodable() => Ok(Err(error)),
                 Err(error) => Err(error),
             });
             observed.collect()
-        })
+        }))
+    }
+
+    fn replica_lag(&self) -> Duration {
+        self.replica_lag
     }
 }

@@ -18,7 +18,9 @@ struct Turns<K, V> {
     by_key: HashMap<K, VecDeque<u64>>,
     held: HashMap<u64, Commit<K, V>>,
     held_deltas: usize,
-    owes_gap: bool,
+    open: BTreeSet<u64>,
+    /// The latest turn whose commit did not fit in the buffer.
+    dropped: Option<u64>,
 }
 
 impl<K: Key, V> Turns<K, V> {
@@ -28,6 +30,7 @@ impl<K: Key, V> Turns<K, V> {
 
     /// Ends a turn, and notes who is first on its keys now.
     fn end(&mut self, turn: u64, commit: &Commit<K, V>, successors: &mut BTreeSet<u64>) {
+        self.open.remove(&turn);
         for key in commit.keys() {
             let Some(turns) = self.by_key.get_mut(key) else { continue };
             turns.retain(|other| *other != turn);
@@ -46,13 +49,15 @@ impl<K: Key, V: Send + Sync + 'static> Sequencer<K, V> {
             by_key: HashMap::default(),
             held: HashMap::default(),
             held_deltas: 0,
-            owes_gap: false,
+            open: BTreeSet::new(),
+            dropped: None,
         }))
     }
 
     pub fn take_turn(&self, commit: &Commit<K, V>) -> u64 {
         let turns = &mut *self.0.lock();
         turns.next += 1;
+        turns.open.insert(turns.next);
         for key in commit.keys() {
             turns.by_key.entry(key.clone()).or_default().push_back(turns.next);
         }
@@ -71,8 +76,7 @@ impl<K: Key, V: Send + Sync + 'static> Sequencer<K, V> {
                 return;
             } else {
                 gate.publish(&StoreEvent::Lagged);
-                // What is still to be published would hide this commit from one who has just caught up.
-                turns.owes_gap = true;
+                turns.dropped = turns.dropped.max(Some(turn));
             }
         }
         let mut successors = BTreeSet::new();
@@ -86,7 +90,8 @@ impl<K: Key, V: Send + Sync + 'static> Sequencer<K, V> {
                 gate.publish(&StoreEvent::Commit(commit));
             }
         }
-        if turns.held.is_empty() && std::mem::take(&mut turns.owes_gap) {
+        // Earlier turns, published since, would hide the dropped commit from one who had just caught up.
+        if turns.dropped.take_if(|dropped| turns.open.first().is_none_or(|oldest| oldest > dropped)).is_some() {
             gate.publish(&StoreEvent::Lagged);
         }
     }

@@ -38,6 +38,11 @@ impl<K, V> Commit<K, V> {
         Self::of(deltas, Vec::new(), None)
     }
 
+    /// Like [`new`](Self::new), with keys whose values are [unavailable](Self::unavailable).
+    pub fn with_unavailable(deltas: Vec<VersionedMapEvent<K, V>>, unavailable: Vec<(K, Version)>) -> Self {
+        Self::of(deltas, unavailable, None)
+    }
+
     /// The deltas.
     pub fn deltas(&self) -> &[VersionedMapEvent<K, V>] {
         &self.changes.deltas

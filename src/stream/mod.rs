@@ -7,6 +7,9 @@ mod subscription;
 pub(crate) mod view;
 pub(crate) mod watch;
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use futures::future::BoxFuture;
 
 pub(crate) use broadcast::Broadcast;
@@ -20,9 +23,14 @@ use crate::hot_set::Known;
 
 /// How watches and views read their store.
 pub(crate) trait Read<K, V>: Send + Sync + 'static {
-    /// Through the cache.
-    fn current<'a>(&'a self, key: &'a K) -> BoxFuture<'a, Result<Known<V>>>;
+    fn cached(&self, key: &K) -> Option<Known<V>>;
 
-    /// From the loader, answering in the keys' order.
-    fn afresh<'a>(&'a self, keys: &'a [K]) -> BoxFuture<'a, Result<Vec<Result<Known<V>>>>>;
+    /// As a miss does.
+    fn read_through(self: Arc<Self>, key: K) -> BoxFuture<'static, Result<Known<V>>>;
+
+    /// By a load that starts now, answering in the keys' order.
+    fn afresh(self: Arc<Self>, keys: Vec<K>) -> BoxFuture<'static, Result<Vec<Result<Known<V>>>>>;
+
+    /// How long it may take a change to reach the loader.
+    fn replica_lag(&self) -> Duration;
 }

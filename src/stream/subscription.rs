@@ -72,7 +72,7 @@ impl<K: Key, V: Send + Sync + 'static> Subscription<K, V> {
                     }
                     StoreEvent::Checkpoint(_) => {}
                     StoreEvent::Lagged => yield gap("the subscriber or the store's feed lagged"),
-                    StoreEvent::Reset => yield gap("the store was reset"),
+                    StoreEvent::Reset => yield gap("the store was reset").map_err(|gap| gap.with_kind(Kind::Reset)),
                 }
             }
         })

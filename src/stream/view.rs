@@ -56,7 +56,7 @@ impl<K: Key, P> Members<K, P> {
     async fn follow<V: Send + Sync + 'static>(
         &mut self,
         commit: &Commit<K, V>,
-        store: &dyn Read<K, V>,
+        store: &Arc<dyn Read<K, V>>,
     ) -> Result<Vec<Result<VersionedMapEvent<K, V>>>>
     where
         P: Fn(&K, &V) -> bool,
@@ -78,7 +78,14 @@ impl<K: Key, P> Members<K, P> {
         if keys.is_empty() {
             return Ok(changes);
         }
-        for ((key, changed_at), loaded) in keys.iter().zip(versions).zip(store.afresh(&keys).await?) {
+        let mut loaded = Arc::clone(store).afresh(keys.clone()).await?;
+        let is_as_new =
+            |(found, at): (&Result<Known<V>>, &Version)| found.as_ref().is_ok_and(|found| found.version >= Some(*at));
+        if !store.replica_lag().is_zero() && !loaded.iter().zip(&versions).all(is_as_new) {
+            tokio::time::sleep(store.replica_lag()).await;
+            loaded = Arc::clone(store).afresh(keys.clone()).await?;
+        }
+        for ((key, changed_at), loaded) in keys.iter().zip(versions).zip(loaded) {
             let known = loaded.unwrap_or_else(|error| {
                 changes.push(Err(error));
                 Known::ABSENT
@@ -107,6 +114,10 @@ pub(crate) fn view<K: Key, V: Send + Sync + 'static>(
             yield Ok(ViewEvent::Reset);
             members.versions.clear();
             while mailbox.take().is_some() {}
+            if !store.replica_lag().is_zero() {
+                // The replica must have whatever was published before now.
+                tokio::time::sleep(store.replica_lag()).await;
+            }
 
             let mut entries = snapshot();
             while let Some(entry) = entries.next().await {
@@ -131,7 +142,7 @@ pub(crate) fn view<K: Key, V: Send + Sync + 'static>(
             yield Ok(ViewEvent::Ready);
 
             while let Some(StoreEvent::Commit(commit)) = mailbox.next().await {
-                match members.follow(&commit, &*store).await {
+                match members.follow(&commit, &store).await {
                     Ok(changes) => {
                         for change in changes {
                             yield change.map(ViewEvent::Delta);

@@ -90,9 +90,18 @@ pub(crate) fn watch<K: Key, V: Send + Sync + 'static>(
         let mut registration = Registration::new(watchers, key);
         let mut yielded = None;
         let mut backoff = Backoff::new();
+        let mut confirming = false;
         loop {
-            let rereads = *registration.rereads.borrow_and_update();
-            match store.current(&registration.key).await {
+            let (rereads, key) = (*registration.rereads.borrow_and_update(), &registration.key);
+            let cached = store.cached(key);
+            // A replica may lack what woke the watch, and nothing would wake it again.
+            let needs_confirming = cached.is_none() && !confirming && !store.replica_lag().is_zero();
+            let read = match cached {
+                Some(known) => Ok(known),
+                None if confirming => Arc::clone(&store).afresh(vec![key.clone()]).await.and_then(|mut one| one.remove(0)),
+                None => Arc::clone(&store).read_through(key.clone()).await,
+            };
+            match read {
                 Ok(known) => {
                     backoff = Backoff::new();
                     let entry = known.into_entry();
@@ -108,13 +117,19 @@ pub(crate) fn watch<K: Key, V: Send + Sync + 'static>(
                     yielded = None;
                     yield Err(error);
                     if retry {
+                        confirming = false;
                         backoff.wait().await;
                         continue;
                     }
                 }
             }
-            if registration.rereads.changed().await.is_err() {
-                return;
+            tokio::select! {
+                biased;
+                changed = registration.rereads.changed() => match changed {
+                    Ok(()) => confirming = false,
+                    Err(_) => return,
+                },
+                () = async { tokio::time::sleep(store.replica_lag()).await }, if needs_confirming => confirming = true,
             }
         }
     }

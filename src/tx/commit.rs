@@ -12,7 +12,8 @@ use super::context::Handle;
 use super::participant::Roster;
 use super::{Ending, Outcome, Receipt, Stage, TxContext, observers};
 use crate::error::Kind;
-use crate::{Error, Result, task};
+use crate::task::Runtime;
+use crate::{Error, Result};
 
 /// How often before-commit listeners may be called for each other's writes.
 const LISTENER_ROUNDS: usize = 8;
@@ -27,7 +28,8 @@ impl<C: Send + 'static> TxContext<'static, C> {
     /// # Cancel safety
     /// Once polled, the commit runs to its end: on a task, if this future is dropped.
     pub async fn commit(self) -> Result<Receipt> {
-        FinishOnDrop(Some(self.commit_inline().instrument(tracing::debug_span!("commit")).boxed())).await
+        let commit = self.commit_inline().instrument(tracing::debug_span!("commit")).boxed();
+        FinishOnDrop(Some(commit), Runtime::current()).await
     }
 
     async fn commit_inline(mut self) -> Result<Receipt> {
@@ -65,7 +67,8 @@ impl<C: Send + 'static> TxContext<'_, C> {
     ///
     /// # Errors
     /// The driver's. Nothing is committed or published either way.
-    pub async fn rollback(self) -> Result<()> {
+    pub async fn rollback(mut self) -> Result<()> {
+        self.roster.ending = Ending::RolledBack;
         match self.handle {
             Handle::Owned(transaction) => transaction.rollback().await,
             Handle::Borrowed(_) => Ok(()),
@@ -82,7 +85,7 @@ impl<C: Send + 'static> TxContext<'_, C> {
         if matches!(self.handle, Handle::Owned(_)) {
             return Err(Error::invalid("an owned TxContext ends with `commit`, not `prepare`"));
         }
-        self.run_stages().await?;
+        self.run_stages().await.inspect_err(|_| self.roster.ending = Ending::RolledBack)?;
         Ok(PendingCommit::new(self.roster))
     }
 
@@ -127,7 +130,7 @@ pub struct PendingCommit<C: 'static>(Roster<C>);
 impl<C> PendingCommit<C> {
     fn new(mut roster: Roster<C>) -> Self {
         roster.ending = Ending::Unknown;
-        roster.members.iter_mut().for_each(|(_, member)| member.prepared());
+        roster.prepare();
         Self(roster)
     }
 
@@ -150,7 +153,7 @@ impl<C> fmt::Debug for PendingCommit<C> {
 }
 
 /// Runs inline, which saves a task switch, and moves to a task only if dropped early.
-struct FinishOnDrop(Option<BoxFuture<'static, Result<Receipt>>>);
+struct FinishOnDrop(Option<BoxFuture<'static, Result<Receipt>>>, Runtime);
 
 impl Future for FinishOnDrop {
     type Output = Result<Receipt>;
@@ -167,7 +170,7 @@ impl Future for FinishOnDrop {
 impl Drop for FinishOnDrop {
     fn drop(&mut self) {
         if let Some(commit) = self.0.take() {
-            task::detach(commit.map(drop));
+            self.1.detach(commit.map(drop));
         }
     }
 }

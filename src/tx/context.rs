@@ -9,8 +9,8 @@ use crate::{Error, Result};
 
 /// The caller's transaction, with the writes of any number of stores enlisted on it.
 ///
-/// `C` is the driver's connection. Nothing is cached or published until the commit. Dropping the
-/// context rolls back. Leave `COMMIT`, `ROLLBACK` and savepoints to it: do not send them through
+/// `C` is the driver's connection. Nothing is cached or published until the commit. Dropping a
+/// context that owns its transaction rolls back. Leave `COMMIT`, `ROLLBACK` and savepoints to it: do not send them through
 /// [`connection`](Self::connection).
 #[must_use = "a transaction that is dropped rolls back"]
 pub struct TxContext<'c, C: 'static> {
@@ -43,15 +43,17 @@ impl<C: Send + 'static> TxContext<'static, C> {
 
 impl<'c, C: Send + 'static> TxContext<'c, C> {
     /// Joins a transaction that someone else commits, such as an ORM's closure. End with
-    /// [`prepare`](Self::prepare).
+    /// [`prepare`](Self::prepare) or [`rollback`](Self::rollback). Dropping it means "outcome
+    /// unknown", since its owner may still commit.
     pub fn borrowed(connection: &'c mut C) -> Self {
         Self::with_handle(Handle::Borrowed(connection), true)
     }
 
     fn with_handle(handle: Handle<'c, C>, lent: bool) -> Self {
+        let if_dropped = if matches!(handle, Handle::Owned(_)) { Ending::RolledBack } else { Ending::Unknown };
         Self {
             handle,
-            roster: Roster::new(),
+            roster: Roster::new(if_dropped),
             unverified: lent,
             in_statement: false,
             uses: u64::from(lent),
@@ -160,6 +162,11 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
     }
 
     /// For a borrowed context, which cannot check itself: whether it is due a check.
+    pub(crate) fn is_unverified(&self) -> bool {
+        self.unverified
+    }
+
+    /// The same, for one who is certain to make that check.
     pub(crate) fn take_unverified(&mut self) -> bool {
         std::mem::take(&mut self.unverified)
     }

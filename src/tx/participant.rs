@@ -96,14 +96,24 @@ pub(super) struct Roster<C: 'static> {
     pub members: Vec<(ParticipantId, Box<dyn Participant<C>>)>,
     pub metadata: BTreeMap<String, String>,
     pub ending: Ending,
+    prepared: bool,
 }
 
 impl<C> Roster<C> {
-    pub fn new() -> Self {
-        Self { members: Vec::new(), metadata: BTreeMap::new(), ending: Ending::RolledBack }
+    pub fn new(ending: Ending) -> Self {
+        Self { members: Vec::new(), metadata: BTreeMap::new(), ending, prepared: false }
+    }
+
+    pub fn prepare(&mut self) {
+        if !std::mem::replace(&mut self.prepared, true) {
+            self.members.iter_mut().for_each(|(_, member)| member.prepared());
+        }
     }
 
     pub fn finish(&mut self) -> Receipt {
+        if self.ending != Ending::RolledBack {
+            self.prepare();
+        }
         let mut members = std::mem::take(&mut self.members);
         let mut receipt = Receipt::empty();
         for (_, member) in &mut members {

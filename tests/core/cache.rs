@@ -6,7 +6,7 @@ use futures::future::join_all;
 use futures::{FutureExt, poll};
 
 use crate::rig::{Rig, Then, following, get, run_tasks};
-use crate::streams::assert_mentions;
+use crate::streams::{assert_mentions, next_commit};
 
 #[tokio::test]
 async fn a_removed_key_does_not_return_by_a_slow_load_after_its_tombstone_is_gone() {
@@ -187,26 +187,6 @@ async fn entries_expire_and_loads_time_out() {
     assert_eq!(get(&store, 1).await, Some(2));
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_lagging_replica_cannot_undo_recent_changes() {
-    let (rig, replica) = (Rig::new(), Rig::new());
-    let (store, deltas) = following(rig.builder(false).replica_lag(Duration::from_secs(5)));
-    for key in [1, 2] {
-        rig.put(key, 1).await;
-        replica.put(key, 1).await;
-    }
-    *rig.loads.replica.lock() = Some(replica.table.clone());
-    get(&store, 1).await;
-    assert_eq!(store.stats().entries, 0, "the replica may lack changes from before the store began");
-    tokio::time::advance(Duration::from_secs(6)).await;
-
-    for delta in [rig.put(1, 2).await, rig.remove(2).await, rig.put(3, 3).await] {
-        deltas.send(&delta).await;
-    }
-    assert_eq!([get(&store, 1).await, get(&store, 2).await, get(&store, 3).await], [Some(2), None, Some(3)]);
-    assert_eq!(store.stats().entries, 2);
-}
-
 #[test]
 fn settings_out_of_range_are_errors_that_name_them() {
     let rig = Rig::new();
@@ -264,4 +244,46 @@ async fn verify_repairs_what_is_stale_and_spares_what_is_in_flight() {
     stale.sort_unstable();
     assert_eq!((report.checked(), stale, store.stats().repairs), (4, vec![1, 4], 2));
     assert_eq!((get(&store, 1).await, get(&store, 4).await), (Some(2), Some(2)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_load_that_nobody_polls_does_not_block_its_key() {
+    let rig = Rig::new();
+    let (store, _deltas) = rig.consumer();
+    let (mut watch, release) = (store.watch(&1), rig.hold_next_load());
+    assert!(poll!(futures::StreamExt::next(&mut watch)).is_pending());
+    run_tasks().await;
+    drop(release);
+    assert_eq!((get(&store, 1).await, rig.load_count()), (None, 1));
+
+    let (mut neglected, _release) = (pin!(get(&store, 2)), rig.hold_next_load());
+    assert!(poll!(&mut neglected).is_pending());
+    assert_mentions(store.get(&2).await, &["timed out"]);
+    assert_eq!(get(&store, 2).await, None);
+}
+
+#[tokio::test]
+async fn a_weigher_that_panics_costs_only_its_entry() {
+    let rig = Rig::new();
+    let store = MutableFlowStore::builder(rig.table.clone()).max_weight(100, |_, value| *value.unwrap() as u32);
+    let (store, mut tx) = (store.build().unwrap(), rig.db.begin());
+    let mut events = store.subscribe();
+    rig.db.auto_commit().put(&store, &2, 1).await.unwrap();
+    store.remove(&mut tx, &2).await.unwrap();
+    store.put(&mut tx, &3, 3).await.unwrap();
+    tx.commit().await.unwrap();
+    assert_eq!((store.stats().entries, get(&store, 2).await, get(&store, 3).await), (1, None, Some(3)));
+    assert_eq!((next_commit(&mut events).await.len(), next_commit(&mut events).await.len()), (1, 2));
+}
+
+#[tokio::test]
+async fn warm_fills_a_hot_set_that_was_full_and_then_cleared() {
+    let rig = Rig::new();
+    for key in 0..6000 {
+        rig.put(key, 0).await;
+    }
+    let store = rig.builder(false).max_capacity(3000).build().unwrap();
+    store.get_many(&(3000..6000).collect::<Vec<_>>()).await;
+    store.invalidate_all();
+    assert_eq!((store.warm().await.unwrap(), store.stats().entries), (3000, 3000));
 }

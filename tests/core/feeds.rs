@@ -94,3 +94,14 @@ async fn dropping_the_last_handle_ends_streams_and_tasks() {
     assert!(deltas.0.is_closed());
     assert_eq!(tokio::runtime::Handle::current().metrics().num_alive_tasks(), 0);
 }
+
+#[tokio::test]
+async fn a_reset_stays_a_reset_through_plain_deltas() {
+    let rig = Rig::new();
+    let (feed, events) = futures::channel::mpsc::unbounded::<StoreEvent<u32, i64>>();
+    let first = rig.builder(false).follow(events).build().unwrap();
+    let second = rig.builder(false).follow(first.subscribe().deltas()).build().unwrap();
+    let mut events = second.subscribe();
+    feed.unbounded_send(StoreEvent::Reset).unwrap();
+    assert!(matches!(next(&mut events).await, StoreEvent::Reset));
+}

@@ -206,3 +206,20 @@ async fn filters_hide_from_the_listener_alone() {
     assert!(!everything.contains("secret") && !everything.contains("seen") && everything.contains("spin"));
     assert_eq!(*people.get("a").await.unwrap().unwrap(), person(3, "secret two"));
 }
+
+#[tokio::test]
+async fn a_change_to_an_integer_past_64_bits_is_heard() {
+    let (db, heard) = (MemoryDatabase::new(), Heard::default());
+    let table = db.table::<String, std::collections::BTreeMap<u128, i128>>();
+    let store =
+        MutableFlowStore::builder(table).name("s").listen(&Listener::change_sets(heard.clone())).build().unwrap();
+    for number in [7, -(1 << 100), 1 - (1 << 100)] {
+        db.auto_commit().put(&store, "k", [(1 << 64, number)].into()).await.unwrap();
+    }
+    let changes = [
+        r#"Created s/k 18446744073709551616: null => 7"#,
+        r#"Updated s/k 18446744073709551616: 7 => "-1267650600228229401496703205376""#,
+        r#"Updated s/k 18446744073709551616: "-1267650600228229401496703205376" => "-1267650600228229401496703205375""#,
+    ];
+    assert_eq!(heard.take(), changes);
+}

@@ -10,6 +10,7 @@ mod feeds;
 mod fory;
 mod listeners;
 mod model;
+mod replicas;
 mod rig;
 #[path = "../support/streams.rs"]
 mod streams;

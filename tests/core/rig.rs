@@ -63,7 +63,8 @@ impl CacheLoader<u32, i64> for GatedLoader {
 
     async fn load_all(&self, keys: &[u32]) -> Result<HashMap<u32, Loaded<i64>>> {
         self.loads.batches.lock().push(keys.to_vec());
-        self.table.load_all(keys).await
+        let table = self.loads.replica.lock().clone().unwrap_or_else(|| self.table.clone());
+        table.load_all(keys).await
     }
 
     fn load_all_keys(&self) -> impl Stream<Item = Result<u32>> + Send {

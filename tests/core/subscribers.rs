@@ -122,3 +122,13 @@ async fn watches_give_the_latest_and_like_views_recover_from_errors() {
     mirror.until(&mut store.view(|_, _| true), |_| true).await;
     assert_eq!((mirror.resets, mirror.entries), (2, [(2, 9)].into()));
 }
+
+#[tokio::test]
+async fn a_snapshot_that_panics_is_an_error_and_never_ready() {
+    let rig = Rig::new();
+    let broken = || futures::stream::poll_fn(|_| panic!("a query's bug"));
+    let mut view = rig.owner.view_from(broken, |_, _| true);
+    assert_eq!(next(&mut view).await.unwrap(), ViewEvent::Reset);
+    assert!(next(&mut view).await.is_err());
+    assert_eq!(next(&mut view).await.unwrap(), ViewEvent::Reset);
+}

@@ -149,3 +149,38 @@ async fn a_transaction_of_another_database_is_refused() {
     let (rig, other) = (Rig::new(), Rig::new());
     assert_mentions(other.db.auto_commit().put(&rig.owner, &1, 1).await, &["different databases"]);
 }
+
+#[tokio::test]
+async fn a_borrowed_context_that_is_dropped_anywhere_may_still_commit() {
+    let rig = Rig::new();
+    rig.put(1, 1).await;
+    let (mut events, mut connection) = (rig.owner.subscribe(), rig.db.transaction());
+    let mut tx = TxContext::borrowed(&mut connection);
+    rig.owner.put(&mut tx, &1, 2).await.unwrap();
+    std::thread::scope(|scope| drop(scope.spawn(|| drop(tx))));
+    assert!(matches!(next(&mut events).await, StoreEvent::Lagged));
+    connection.commit().await;
+    assert!(matches!(next(&mut events).await, StoreEvent::Lagged), "the doubt must end");
+    assert_eq!(get(&rig.owner, 1).await, Some(2));
+}
+
+#[tokio::test]
+async fn a_commit_too_many_to_hold_back_is_a_gap_after_the_one_that_it_overtook() {
+    let mut rig = Rig::new();
+    rig.owner = MutableFlowStore::builder(rig.table.clone()).buffered_commits(3).build().unwrap();
+    let mut unreported = Vec::new();
+    for key in [1, 2] {
+        let (connection, pending) = prepare(&rig, key, 0).await;
+        connection.commit().await;
+        unreported.push(pending);
+    }
+    for value in 1..=3 {
+        rig.put(2, value).await;
+    }
+    rig.remove(1).await;
+    unreported.pop().unwrap().committed();
+    let mut events = rig.owner.subscribe();
+    unreported.pop().unwrap().committed();
+    assert_eq!(next_commit(&mut events).await, [(1, Some(0))]);
+    assert!(matches!(next(&mut events).await, StoreEvent::Lagged));
+}

@@ -22,6 +22,7 @@ on_each_database!(
     what_is_missing_or_cannot_be_captured_is_named,
     columns_can_be_added_and_adoption_undone,
     a_large_table_is_scanned_in_pages,
+    a_copy_of_the_database_is_another_database,
 );
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -257,6 +258,9 @@ async fn columns_can_be_added_and_adoption_undone<DB: Engine>(place: Place<DB>) 
         (before, "1|a|3|a@example.org".into())
     );
     assert_mentions(db.undo_adoption("t").await, &["not an adopted table"]);
+
+    db.adopt::<i64, Person>("t").open().await.unwrap();
+    assert!(matches!(next_event(&mut events).await, StoreEvent::Reset), "what was written meanwhile is a gap");
 }
 
 async fn a_large_table_is_scanned_in_pages<DB: Engine>(place: Place<DB>) {
@@ -269,4 +273,19 @@ async fn a_large_table_is_scanned_in_pages<DB: Engine>(place: Place<DB>) {
     let mut mirror = Mirror::new();
     mirror.until(&mut store.view(|_, person| person.age % 2 == 0), |_| true).await;
     assert_eq!((mirror.entries.len(), store.warm().await.unwrap()), (1250, 2500));
+}
+
+async fn a_copy_of_the_database_is_another_database<DB: Engine>(place: Place<DB>) {
+    let (copy, db) = (DB::place(), place.connect().await);
+    let original = people(&db).await;
+    DB::back_up(&place);
+    std::fs::copy(place.file("backup"), copy.file("backup")).unwrap();
+    DB::restore(&copy);
+    let copied = people(&copy.connect().await).await;
+
+    let mut tx = TxContext::new(db.pool().begin().await.unwrap());
+    DB::run(tx.connection(), "INSERT INTO people (name) VALUES ('a')").await.unwrap();
+    let (receipt, id) = (tx.commit().await.unwrap(), DB::pick(1, 100));
+    assert!(original.version_in(&receipt, &id).is_some());
+    assert_eq!(copied.get(&id).await.unwrap(), None);
 }

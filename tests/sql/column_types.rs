@@ -80,7 +80,7 @@ async fn every_type_reads_the_same_from_any_writer<DB: Engine>(place: Place<DB>)
     };
     assert_eq!(next_commit(&mut events).await, [(key, Some(expected.clone()))]);
     let loaded = store.get_versioned(&key).await.unwrap().unwrap();
-    assert_eq!((&**loaded.value(), loaded.value().price.scale(), loaded.version().get()), (&expected, 3, 1));
+    assert_eq!((&**loaded.value(), loaded.value().price.scale(), loaded.version().get()), (&expected, 3, 2));
 
     let other = (Uuid::from_u128(1), key.1);
     db.auto_commit().put(&store, &other, expected.clone()).await.unwrap();

@@ -31,7 +31,7 @@ async fn opens_whole<DB: Engine>(place: Place<DB>) {
     let people = db.adopt::<i64, Person>("people").record_old_values().open().await.unwrap();
     assert_eq!((get(&numbers, "pruned").await, get(&numbers, "kept").await), (Some(1), Some(2)));
     assert!(
-        matches!(numbers.loader().load(&"removed".into()).await, Ok(Loaded::Removed(version)) if version.get() == 3)
+        matches!(numbers.loader().load(&"removed".into()).await, Ok(Loaded::Removed(version)) if version.get() == 4)
     );
     let rows: Vec<_> = people
         .loader()
@@ -40,7 +40,7 @@ async fn opens_whole<DB: Engine>(place: Place<DB>) {
         .try_collect()
         .await
         .unwrap();
-    assert_eq!(rows, [(1, person("before", 1), 0), (3, person("after", 3), 5)]);
+    assert_eq!(rows, [(1, person("before", 1), 0), (3, person("after", 3), 6)]);
     #[cfg(feature = "avro")]
     {
         let users =
@@ -62,5 +62,5 @@ async fn opens_whole<DB: Engine>(place: Place<DB>) {
     let mut events = people.subscribe();
     place.shell("UPDATE people SET age = 9 WHERE id = 1");
     assert_eq!(next_commit(&mut events).await, [(1, Some(person("before", 9)))]);
-    assert!(numbers.version_in(&put(&db, &numbers, "removed", 1).await, "removed").unwrap().get() > 7);
+    assert!(numbers.version_in(&put(&db, &numbers, "removed", 1).await, "removed").unwrap().get() > 8);
 }

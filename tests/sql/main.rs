@@ -33,6 +33,8 @@ mod plain_sql;
 #[cfg(feature = "postgres")]
 mod postgres;
 #[cfg(feature = "postgres")]
+mod postgres_tables;
+#[cfg(feature = "postgres")]
 mod proxy;
 #[cfg(any(feature = "nats", feature = "kafka"))]
 mod relay;

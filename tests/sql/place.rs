@@ -85,6 +85,7 @@ impl Engine for flowstore::sqlx::Postgres {
     fn restore(place: &Place<Self>) {
         run(Command::new(crate::servers::program("pg_restore")).args([
             "--clean",
+            "--if-exists",
             "-1",
             "-d",
             &place.url,

@@ -1,15 +1,13 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use flowstore::listen::Listener;
 use flowstore::sql::{DatabaseOptions, LogEvent};
 use flowstore::sqlx::Postgres;
 use flowstore::{Database, Health, StoreEvent, WhenStale, testkit};
 
-use crate::adopted::{Heard, Person, people, person};
+use crate::adopted::{Person, person};
 use crate::log::{next_logged, stopped};
 use crate::place::{Engine, Place, get, one, put, shared_postgres, sql, with_numbers};
-use crate::plain_sql::PlainSql;
 use crate::proxy;
 use crate::servers::Server;
 use crate::streams::{PATIENCE, assert_mentions, eventually, next, next_commit, next_event};
@@ -173,47 +171,23 @@ async fn roles_without_ddl_rights_open_stores_and_write_adopted_tables() {
     let mut events = db.adopt::<i64, Person>("t").open().await.map(|store| (store.subscribe(), store)).unwrap();
     as_role(&client).shell("CREATE TEMP TABLE flowstore_log (trap int); INSERT INTO t VALUES (1, 'a', 1)");
     assert_eq!(next_commit(&mut events.0).await, [(1, Some(person("a", 1)))]);
-    assert_eq!(db.prune(Duration::ZERO).await.unwrap().log_rows, 2);
+    assert_eq!(db.prune(Duration::ZERO).await.unwrap().log_rows, 3);
 }
 
 #[tokio::test]
-async fn copy_and_truncate_are_captured() {
-    let place = Postgres::place();
-    let (db, heard) = (place.connect().await, Heard::default());
-    people(&db).await;
-    let store =
-        db.adopt::<i64, Person>("public.people").listen(&Listener::change_sets(heard.clone())).open().await.unwrap();
-    let mut events = store.subscribe();
-    std::fs::write(place.file("rows"), "1\ta\t1\n2\tb\t2\n").unwrap();
-    place.shell(&format!("\\copy people FROM {}", place.file("rows")));
-    assert_eq!(next_commit(&mut events).await, [(1, Some(person("a", 1))), (2, Some(person("b", 2)))]);
-    store.warm().await.unwrap();
-
-    let mut tx = db.begin().await.unwrap();
-    store.put(&mut tx, &3, person("c", 3)).await.unwrap();
-    Postgres::run(tx.connection(), "TRUNCATE people").await.unwrap();
-    store.put(&mut tx, &4, person("d", 4)).await.unwrap();
-    tx.commit().await.unwrap();
-    assert_eq!((store.get(&1).await.unwrap(), store.get(&3).await.unwrap()), (None, None));
-    assert_eq!(heard.take(), ["Created 4 age: null => 4", "Truncated people"]);
+async fn a_promotion_is_a_reset_at_once() {
+    let mut server = Server::postgres(false);
+    let place = on(&server);
+    let (db, numbers) = place.numbers().await;
+    let mut events = numbers.subscribe();
+    put(&db, &numbers, "a", 1).await;
+    next_commit(&mut events).await;
+    server.stop();
+    std::fs::write(server.path("data/standby.signal"), "").unwrap();
+    server.start();
+    place.shell("SELECT pg_promote()");
+    assert_eq!(place.shell("SELECT origin = flowstore_origin() FROM flowstore_meta"), "f");
     assert!(matches!(next_event(&mut events).await, StoreEvent::Reset));
-    assert_eq!(next_commit(&mut events).await, [(4, Some(person("d", 4)))]);
-}
-
-#[tokio::test]
-async fn put_if_absent_conflicts_with_an_outsiders_insert() {
-    let db = Postgres::place().connect().await;
-    let store = people(&db).await;
-    let mut outsider = db.pool().begin().await.unwrap();
-    Postgres::run(&mut outsider, "INSERT INTO people OVERRIDING SYSTEM VALUE VALUES (1, 'first', 1)").await.unwrap();
-    let mut tx = db.begin().await.unwrap();
-    let commit_once_it_waits = async {
-        let waiting =
-            "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'transactionid'";
-        eventually(async || sql(&db, waiting).await == [[1]]).await;
-        outsider.commit().await.unwrap();
-    };
-    let (refused, ()) = tokio::join!(store.put_if(&mut tx, &1, None, person("second", 2)), commit_once_it_waits);
-    assert!(refused.unwrap_err().is_conflict());
-    tx.commit().await.unwrap();
+    eventually(async || db.auto_commit().put(&numbers, "a", 2).await.is_ok()).await;
+    assert_eq!(next_commit(&mut events).await, one("a", 2));
 }

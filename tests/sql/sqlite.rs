@@ -89,3 +89,20 @@ async fn memory_is_a_temporary_file_and_a_pool_in_memory_is_refused() {
         &["WAL", "Database::connect"],
     );
 }
+
+#[tokio::test]
+async fn uuid_keys_that_sqlx_stores_as_blobs_are_found_in_a_table_that_was_empty() {
+    let place = Sqlite::place();
+    let db = place.connect().await;
+    place
+        .shell("CREATE TABLE good (id UUID PRIMARY KEY, name, age); CREATE TABLE odd (id TEXT PRIMARY KEY, name, age)");
+    let good = db.adopt::<uuid::Uuid, Person>("good").open().await.unwrap();
+    let odd = db.adopt::<uuid::Uuid, Person>("odd").open().await.unwrap();
+    place.shell(
+        "INSERT INTO good SELECT randomblob(16), 'a', value FROM generate_series(1, 1500);
+         INSERT INTO odd SELECT * FROM good",
+    );
+    let id = uuid::Uuid::parse_str(&place.shell("SELECT hex(id) FROM good WHERE age = 7")).unwrap();
+    assert_eq!((good.get(&id).await.unwrap().unwrap().age, good.warm().await.unwrap()), (7, 1500));
+    assert_mentions(odd.warm().await, &["BLOB"]);
+}

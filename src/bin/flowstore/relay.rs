@@ -4,6 +4,7 @@ use flowstore::Database;
 use flowstore::relay::async_nats::{self, ConnectOptions, ServerAddr};
 use flowstore::relay::{Broker, Relay};
 use flowstore::sql::Dialect;
+use percent_encoding::percent_decode_str;
 
 use crate::Failure;
 use crate::arguments::RelaySettings;
@@ -13,9 +14,10 @@ async fn connect(url: &str) -> Result<Broker, Failure> {
     match url.split_once("://") {
         Some(("nats" | "tls", _)) => {
             let address: ServerAddr = url.parse().map_err(|_| "the NATS URL is malformed")?;
-            let options = match (address.username(), address.password()) {
-                (Some(user), Some(password)) => ConnectOptions::with_user_and_password(user.into(), password.into()),
-                (Some(token), None) => ConnectOptions::with_token(token.into()),
+            let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+            let options = match (address.username().map(decode), address.password().map(decode)) {
+                (Some(user), Some(password)) => ConnectOptions::with_user_and_password(user, password),
+                (Some(token), None) => ConnectOptions::with_token(token),
                 (None, _) => ConnectOptions::new(),
             };
             let client = options.connect(address).await.map_err(|error| format!("cannot connect to NATS: {error}"))?;

@@ -64,8 +64,11 @@ pub trait Capture: sqlx::Database {
     /// Creates or replaces the triggers.
     fn capture_sql(table: &TableInfo<Self::Extra>, old_values: bool) -> String;
 
-    /// Drops what `capture_sql` made, even if the table is gone, and logs a reset.
+    /// Drops what `capture_sql` made, even if the table is gone.
     fn undo_sql(store: &str) -> String;
+
+    /// Logs that any of the store's keys may have changed.
+    fn reset_sql(store: &str) -> String;
 
     fn literal(text: &str) -> String;
 
@@ -74,7 +77,8 @@ pub trait Capture: sqlx::Database {
     /// The next `PAGE` rows in key order.
     fn page(table: &TableInfo<Self::Extra>, after: Option<&Fields>) -> Query;
 
-    /// Locks the rows, and keeps others who lock an absent key waiting.
+    /// Locks the rows, and keeps others who lock an absent key waiting. Unless that takes in every
+    /// row, gives one for each that it locked.
     fn lock_rows(table: &TableInfo<Self::Extra>, keys: &[Fields]) -> Vec<Query>;
 
     /// Writes rows that all have the same fields, and gives them as stored.

@@ -15,7 +15,12 @@ pub(super) async fn describe<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Re
     Ok(table)
 }
 
+/// The reset stands for whatever was written while the table had no triggers.
 pub(super) fn adoption_sql<DB: Dialect>(table: &TableInfo<DB::Extra>, old_values: bool) -> String {
+    triggers_sql::<DB>(table, old_values) + &DB::reset_sql(&table.store)
+}
+
+fn triggers_sql<DB: Dialect>(table: &TableInfo<DB::Extra>, old_values: bool) -> String {
     format!(
         "{}\nINSERT INTO flowstore_stores (name, adopted, old_values) VALUES ({}, 1, {})\n    \
          ON CONFLICT (name) DO UPDATE SET old_values = excluded.old_values;\n",
@@ -31,17 +36,14 @@ async fn still_needed<DB: Dialect>(
     table: &TableInfo<DB::Extra>,
     old_values: bool,
 ) -> Result<Option<String>> {
-    let old_values = match Registration::read(Registration::query(&table.store).optional::<DB>(connection).await?)? {
-        None => old_values,
-        Some(Registration { adopted: false, .. }) => return Err(Error::invalid("a managed store has this name")),
+    match Registration::read(Registration::query(&table.store).optional::<DB>(connection).await?)? {
+        None => Ok(Some(adoption_sql::<DB>(table, old_values))),
+        Some(Registration { adopted: false, .. }) => Err(Error::invalid("a managed store has this name")),
         Some(found) => {
-            if DB::is_current(connection, table, found.old_values).await? && (found.old_values || !old_values) {
-                return Ok(None);
-            }
-            found.old_values || old_values
+            let fits = DB::is_current(connection, table, found.old_values).await? && (found.old_values || !old_values);
+            Ok((!fits).then(|| triggers_sql::<DB>(table, found.old_values || old_values)))
         }
-    };
-    Ok(Some(adoption_sql::<DB>(table, old_values)))
+    }
 }
 
 /// Changes nothing if it need not, so that a role without DDL rights can open an adopted table.
@@ -63,6 +65,7 @@ pub(super) async fn install<DB: Dialect>(
             DB::script(&mut tx, sql).await.map_err(|error| error.context(advice))?;
         }
         tx.commit().await?;
+        shared.doorbell.ring();
     }
     Ok(())
 }
@@ -79,7 +82,9 @@ pub(crate) async fn undo<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result
         "DELETE FROM flowstore_entries WHERE store = {literal}; DELETE FROM flowstore_stores WHERE name = {literal};"
     );
     let mut tx = shared.begin_upkeep().await?;
-    DB::script(&mut tx, DB::undo_sql(&store) + &forget).await.map_err(|error| error.in_store(name))?;
+    DB::script(&mut tx, DB::undo_sql(&store) + &DB::reset_sql(&store) + &forget)
+        .await
+        .map_err(|error| error.in_store(name))?;
     tx.commit().await?;
     shared.doorbell.ring();
     Ok(())

@@ -54,7 +54,7 @@ where
     }
 
     /// The SQL that [`open`](Self::open) would run on a table not yet adopted, for review or for
-    /// your own migrations. Changes nothing.
+    /// your own migrations. Run it in one transaction. This changes nothing.
     ///
     /// # Errors
     /// The database's, or the table is missing or cannot be captured.

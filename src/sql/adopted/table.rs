@@ -8,7 +8,7 @@ use futures::future::BoxFuture;
 use futures::{Stream, TryStreamExt};
 use serde::Serialize;
 
-use super::{Fields, Put, TableInfo};
+use super::{Fields, Put, TableInfo, join};
 use crate::codec::format::Format;
 use crate::codec::{Json, Stored, row};
 use crate::error::Kind;
@@ -101,10 +101,15 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> CacheLoader<K, V
 
     fn scan(&self) -> impl Stream<Item = Result<(K, Versioned<V>)>> + Send {
         stream! {
-            let mut after = None;
+            let mut after: Option<String> = None;
             loop {
-                let rows = self.database.shared().run(DB::page(&self.info, after.as_ref())).await?;
-                after = rows.get(PAGE - 1).map(|last| self.info.key_fields(&last.clone().text()?)).transpose()?;
+                let bound = after.as_ref().map(|key| self.info.key_fields(key)).transpose()?;
+                let rows = self.database.shared().run(DB::page(&self.info, bound.as_ref())).await?;
+                let last = rows.get(PAGE - 1).map(|last| last.clone().text()).transpose()?;
+                if last.is_some() && last == after {
+                    Err(Error::invalid("a key column holds blobs, and is not declared BLOB"))?;
+                }
+                after = last;
                 for row in rows {
                     let entry = self.read_row(row).await.and_then(|(key, loaded)| Ok(Some(key).zip(loaded.into_entry()?)));
                     if let Some(entry) = entry.transpose() {
@@ -131,6 +136,9 @@ impl<K: Key + Serialize, V: Serialize + Send + Sync + 'static, DB: Dialect> Back
         Box::pin(async move {
             let mut rows =
                 entries.iter().map(|(key, value)| self.row_fields(key, value)).collect::<Result<Vec<_>>>()?;
+            // By key too, so that batches insert new rows in one order.
+            let key_of = |row: &Fields| join(&self.info.key, ",", |column| row[&column.name].to_string());
+            rows.sort_by_cached_key(key_of);
             rows.sort_by(|a, b| a.keys().cmp(b.keys()));
             let how = if expect == Expect::Absent { Put::IfAbsent } else { Put::Upsert };
             let alike = rows.chunk_by(|a, b| a.keys().eq(b.keys()));
@@ -162,9 +170,16 @@ impl<K: Key + Serialize, V: Serialize + Send + Sync + 'static, DB: Dialect> Back
     fn lock<'a>(&'a self, tx: &'a mut SqlTx<'_, DB>, keys: &'a [K]) -> BoxFuture<'a, Result<Vec<Loaded<V>>>> {
         Box::pin(async move {
             let fields = self.keys_fields(keys)?;
-            // A statement that waited for a lock would join the new row to its old version.
-            self.run_in(tx, DB::lock_rows(&self.info, &fields)).await?;
-            let mut found = self.read_rows(self.run_in(tx, DB::select(&self.info, &fields)).await?).await?;
+            let rows = loop {
+                // Apart, since a statement that waited for a lock would join the new row to its old version.
+                let locked = self.run_in(tx, DB::lock_rows(&self.info, &fields)).await?.len();
+                let rows = self.run_in(tx, DB::select(&self.info, &fields)).await?;
+                // Otherwise a row was inserted between the two.
+                if DB::SINGLE_WRITER || rows.len() <= locked {
+                    break rows;
+                }
+            };
+            let mut found = self.read_rows(rows).await?;
             Ok(keys.iter().map(|key| found.remove(key).unwrap_or(Loaded::Absent)).collect())
         })
     }

@@ -8,8 +8,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use async_stream::try_stream;
-use futures::stream::BoxStream;
-use futures::{Stream, StreamExt, TryStreamExt};
+use futures::{Stream, TryStreamExt};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -19,7 +18,6 @@ use crate::cursor::Place;
 use crate::error::Kind;
 use crate::feed::LARGEST_FOLLOWED_COMMIT;
 use crate::sql::Dialect;
-use crate::sql::query::Row;
 use crate::sql::shared::Shared;
 use crate::{Checkpoint, Cursor, Error, Result};
 
@@ -46,12 +44,11 @@ pub(crate) struct Tail<DB: Dialect> {
     patience: Duration,
 }
 
-async fn next_row(rows: &mut BoxStream<'_, Result<Row>>, patience: &mut Duration) -> Result<Option<Row>> {
-    let Ok(row) = tokio::time::timeout(*patience, rows.next()).await else {
+async fn answer<T>(question: impl Future<Output = Result<T>>, patience: &mut Duration) -> Result<T> {
+    tokio::time::timeout(*patience, question).await.unwrap_or_else(|_| {
         *patience = patience.saturating_mul(2);
-        return Err(Error::new(Kind::Retryable, "the database did not answer a read of the change log"));
-    };
-    row.transpose()
+        Err(Error::new(Kind::Retryable, "the database did not answer a read of the change log"))
+    })
 }
 
 fn cursor(place: Place) -> Cursor {
@@ -116,13 +113,13 @@ impl<DB: Dialect> Tail<DB> {
             let mut at_end = false;
             while !at_end {
                 if pooled {
-                    DB::script(&mut connection, "BEGIN".into()).await?;
+                    answer(DB::script(&mut connection, "BEGIN".into()), &mut self.patience).await?;
                 }
                 self.doorbell.mark_unchanged();
                 let as_of = Instant::now();
                 let from = self.cursor.clone();
                 let mut rows = DB::rows(&mut connection, head::query::<DB>(from.as_ref().map(|at| &*at.0), Some(stores.clone())));
-                let head = Head::read(next_row(&mut rows, &mut self.patience).await?)?;
+                let head = Head::read(answer(rows.try_next(), &mut self.patience).await?)?;
                 self.shared.database_id.store(head.end.database, Ordering::Relaxed);
 
                 let mut end = None;
@@ -139,11 +136,11 @@ impl<DB: Dialect> Tail<DB> {
                         None => head.end,
                     };
                     let (mut entries, mut part, mut behind) = (Vec::new(), 0, from.clone());
-                    let mut next = next_row(&mut rows, &mut self.patience).await?;
+                    let mut next = answer(rows.try_next(), &mut self.patience).await?;
                     while let Some(mut row) = next {
                         let commit = row.int()?;
                         entries.push(Entry::read(&mut row)?);
-                        next = next_row(&mut rows, &mut self.patience).await?;
+                        next = answer(rows.try_next(), &mut self.patience).await?;
                         let is_last_part = next.as_ref().is_none_or(|next| !next.starts_with(commit));
                         if is_last_part {
                             self.commits_last_round += 1;
@@ -167,10 +164,10 @@ impl<DB: Dialect> Tail<DB> {
                 }
                 self.cursor = end.or(from);
                 // Rows that do not continue the cursor are of no use, but the connection is.
-                while let Some(Ok(_)) = rows.next().await {}
+                while answer(rows.try_next(), &mut self.patience).await?.is_some() {}
                 drop(rows);
                 if pooled {
-                    DB::script(&mut connection, "COMMIT".into()).await?;
+                    answer(DB::script(&mut connection, "COMMIT".into()), &mut self.patience).await?;
                 }
                 if let Some(cursor) = self.cursor.clone().filter(|_| at_end) {
                     (self.connection, self.patience) = (Some(connection), Self::PATIENCE);

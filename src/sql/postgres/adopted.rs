@@ -3,14 +3,15 @@
 use futures::future::BoxFuture;
 use sqlx::{PgConnection, Postgres};
 
-use super::catalog::{self, HomeSchema};
+use super::THIS_TRANSACTION;
+use super::catalog::{self, FullNames};
 use super::triggers::{self, TRIGGERS, literal};
-use crate::Result;
 use crate::sql::adopted::{Capture, Column, Fields, Put, TableInfo, join, missing_trigger, object_name};
 use crate::sql::managed::PAGE;
 use crate::sql::query::Query;
+use crate::{Error, Result};
 
-type Table = TableInfo<HomeSchema>;
+type Table = TableInfo<FullNames>;
 
 /// The rows as the relation `input`, and the parameter `$1` that it reads.
 fn input<'a>(columns: impl IntoIterator<Item = &'a Column>, rows: &[Fields]) -> (String, String) {
@@ -29,7 +30,13 @@ fn key_of(table: &Table, row: &str) -> String {
 
 fn key_json(table: &Table) -> String {
     let json = object_name(&table.store, "json");
-    table.key_json(|column| format!("{json}(t.{})", column.quoted()))
+    table.key_json(|column| match column.sql_type.as_str() {
+        // No setting changes how these print, and the function's settings cost more than a look-up.
+        "smallint" | "integer" | "bigint" | "text" | "character varying" | "uuid" => {
+            format!("pg_catalog.to_json(t.{})::text", column.quoted())
+        }
+        _ => format!("{json}(t.{})", column.quoted()),
+    })
 }
 
 fn key_and_row(table: &Table) -> String {
@@ -52,8 +59,18 @@ fn for_keys(table: &Table, keys: &[Fields], sql: impl Fn(&str) -> String) -> Que
     Query::new(sql(&rows)).bind(json)
 }
 
+fn lock_in_order(table: &Table, rows: &str) -> String {
+    format!("SELECT {0} FROM {rows} ORDER BY {0} FOR NO KEY UPDATE", key_of(table, "t"))
+}
+
+/// Keeps batches from deadlocking, whatever order their plans would take rows in. Gives no rows.
+fn lock_batch(table: &Table, keys: &[Fields]) -> Option<Query> {
+    let lock = |rows: &str| format!("{} OFFSET {}", lock_in_order(table, rows), i32::MAX);
+    (keys.len() > 1).then(|| for_keys(table, keys, lock))
+}
+
 impl Capture for Postgres {
-    type Extra = HomeSchema;
+    type Extra = FullNames;
 
     fn describe<'a>(connection: &'a mut PgConnection, table: &'a str) -> BoxFuture<'a, Result<Option<Table>>> {
         Box::pin(catalog::describe(connection, table))
@@ -63,13 +80,13 @@ impl Capture for Postgres {
         Box::pin(async move {
             for name in TRIGGERS {
                 let find = Query::new(
-                    "SELECT 1 FROM pg_trigger WHERE tgrelid = to_regclass($1) AND tgname = $2 AND tgenabled IN ('A', 'O')",
+                    "SELECT prosrc FROM pg_trigger JOIN pg_proc ON pg_proc.oid = tgfoid \
+                     WHERE tgrelid = to_regclass($1) AND tgname = $2 AND tgenabled IN ('A', 'O')",
                 );
-                find.bind(&*table.quoted)
-                    .bind(name)
-                    .optional::<Self>(connection)
-                    .await?
-                    .ok_or_else(|| missing_trigger(name))?;
+                let found = find.bind(&*table.quoted).bind(name).optional::<Self>(connection).await?;
+                if !found.ok_or_else(|| missing_trigger(name))?.text()?.contains(&triggers::key_stamp(table)) {
+                    return Err(Error::invalid("the primary key has changed: undo the adoption and adopt again"));
+                }
             }
             Ok(true)
         })
@@ -81,6 +98,13 @@ impl Capture for Postgres {
 
     fn undo_sql(store: &str) -> String {
         triggers::undo_sql(store)
+    }
+
+    fn reset_sql(store: &str) -> String {
+        format!(
+            "INSERT INTO flowstore_log (version, store, codec) VALUES (nextval('flowstore_version'), {}, 'row');\n",
+            literal(store)
+        )
     }
 
     fn literal(text: &str) -> String {
@@ -103,16 +127,19 @@ impl Capture for Postgres {
     }
 
     fn lock_rows(table: &Table, keys: &[Fields]) -> Vec<Query> {
-        let rows = for_keys(table, keys, |rows| {
-            format!("SELECT 1 FROM {rows} ORDER BY {} FOR NO KEY UPDATE", key_of(table, "t"))
-        });
-        // An absent key has no row to lock. Advisory locks are too scarce for a batch.
-        let [key] = keys else { return vec![rows] };
-        let key = format!("{} {}", table.store, serde_json::to_string(key).unwrap_or_default());
+        // A key whose row is absent, or goes while its lock is awaited, gets a placeholder to lock.
+        // That is not the triggers' entry: they take it with the row held, and would deadlock.
+        let (input, json) = (input(&table.key, keys).0, object_name(&table.store, "json"));
         let absent = for_keys(table, keys, |rows| {
-            format!("SELECT pg_advisory_xact_lock(hashtextextended($2, 0))::text WHERE NOT EXISTS (SELECT FROM {rows})")
+            format!(
+                "WITH locked AS ({}) INSERT INTO flowstore_entries AS e (store, key, version, codec, removed_in)
+                 SELECT DISTINCT $2, 'lock ' || hashtextextended({json}(absent.*), 0), 0, '', {THIS_TRANSACTION}
+                 FROM (SELECT * FROM {input} EXCEPT SELECT * FROM locked) AS absent ORDER BY 2
+                 ON CONFLICT (store, key) DO UPDATE SET version = e.version",
+                lock_in_order(table, rows),
+            )
         });
-        vec![absent.bind(key), rows]
+        vec![absent.bind(&*table.store), for_keys(table, keys, |rows| lock_in_order(table, rows))]
     }
 
     fn put(table: &Table, rows: &[Fields], how: Put) -> Vec<Query> {
@@ -156,10 +183,13 @@ impl Capture for Postgres {
                 )]
             }
         };
-        queries.into_iter().map(|sql| Query::new(sql).bind(&*json)).collect()
+        lock_batch(table, rows).into_iter().chain(queries.into_iter().map(|sql| Query::new(sql).bind(&*json))).collect()
     }
 
     fn delete(table: &Table, keys: &[Fields]) -> Vec<Query> {
-        vec![for_keys(table, keys, |rows| format!("DELETE FROM {rows}"))]
+        lock_batch(table, keys)
+            .into_iter()
+            .chain([for_keys(table, keys, |rows| format!("DELETE FROM {rows}"))])
+            .collect()
     }
 }

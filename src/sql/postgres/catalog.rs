@@ -6,8 +6,13 @@ use crate::Result;
 use crate::sql::adopted::{Column, TableInfo, cannot_capture};
 use crate::sql::query::Query;
 
-/// The quoted name of the schema that holds flowstore's tables.
-pub struct HomeSchema(pub String);
+/// Names that the triggers spell out, since they search no schema but the system's.
+pub struct FullNames {
+    /// The schema that holds flowstore's tables, quoted.
+    pub home: String,
+    /// For each key column, the operator by which its index finds equal values.
+    pub equals: Vec<String>,
+}
 
 const TABLE: &str = "
     SELECT CASE WHEN c.relnamespace = home.relnamespace THEN quote_ident(c.relname) ELSE qualified END,
@@ -30,13 +35,21 @@ const TABLE: &str = "
 // Types come without their modifiers: a look-up must not round or refuse its key.
 const COLUMNS: &str = "
     SELECT a.attname::text, format_type(a.atttypid, -1), ('bytea'::regtype IN (t.oid, t.typbasetype))::int,
-        (a.attgenerated <> '')::int, array_position(pk.conkey, a.attnum)
+        (a.attgenerated <> '' OR a.attidentity = 'a' AND a.attnum <> ALL (pk.conkey))::int, array_position(pk.conkey, a.attnum)
     FROM pg_attribute a
     JOIN pg_type t ON t.oid = a.atttypid
     JOIN pg_constraint pk ON pk.conrelid = a.attrelid AND pk.contype = 'p'
     WHERE a.attrelid = to_regclass($1) AND a.attnum > 0 AND NOT a.attisdropped ORDER BY a.attnum";
 
-pub(super) async fn describe(connection: &mut PgConnection, name: &str) -> Result<Option<TableInfo<HomeSchema>>> {
+const EQUALS: &str = "
+    SELECT format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname)
+    FROM pg_index i, unnest(i.indclass::oid[]) WITH ORDINALITY AS part (class, place)
+    JOIN pg_opclass c ON c.oid = part.class
+    JOIN pg_amop m ON (m.amopfamily, m.amoplefttype, m.amoprighttype, m.amopstrategy) = (c.opcfamily, c.opcintype, c.opcintype, 3)
+    JOIN pg_operator o ON o.oid = m.amopopr
+    WHERE i.indrelid = to_regclass($1) AND i.indisprimary ORDER BY part.place";
+
+pub(super) async fn describe(connection: &mut PgConnection, name: &str) -> Result<Option<TableInfo<FullNames>>> {
     let Some(mut found) = Query::new(TABLE).bind(name).optional::<Postgres>(connection).await? else { return Ok(None) };
     let (store, quoted, home) = (found.text()?, found.text()?, found.text()?);
     if let Some(why) = found.optional_text()? {
@@ -50,5 +63,7 @@ pub(super) async fn describe(connection: &mut PgConnection, name: &str) -> Resul
     }
     key.sort_by_key(|(place, _)| *place);
     let key = key.into_iter().map(|(_, column)| column).collect();
-    Ok(Some(TableInfo { store, quoted, columns, key, extra: HomeSchema(home) }))
+    let equals = Query::new(EQUALS).bind(&*quoted).all::<Postgres>(connection).await?;
+    let equals = equals.into_iter().map(|mut row| row.text()).collect::<Result<_>>()?;
+    Ok(Some(TableInfo { store, quoted, columns, key, extra: FullNames { home, equals } }))
 }

@@ -50,6 +50,8 @@ impl Sql for Postgres {
     const BARRIER: &str = THIS_TRANSACTION;
     const OLDEST_RUNNING: &str = "pg_snapshot_xmin(pg_current_snapshot())::text::bigint";
     const ORIGIN: &str = "flowstore_origin()";
+    const PLACE: &str = "SELECT concat_ws('/', extract(epoch FROM pg_postmaster_start_time()), \
+                         to_regclass('flowstore_meta')::oid, current_database())";
     // Written as a look-up for each key, which stale statistics cannot turn into a scan of the store.
     const LOAD_ALL: &str = "SELECT e.* FROM unnest($2) AS wanted (key), LATERAL (SELECT key, version, codec, value \
                             FROM flowstore_entries WHERE store = $1 AND key = wanted.key LIMIT 1) AS e";

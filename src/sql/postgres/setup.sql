@@ -67,9 +67,14 @@ CREATE TABLE IF NOT EXISTS flowstore_relays (
     cursor     text
 );
 
-CREATE OR REPLACE FUNCTION flowstore_origin() RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT (pg_control_system()).system_identifier || '/' || (pg_control_checkpoint()).timeline_id
-        || '/' || to_regclass('flowstore_log')::oid
+-- After a promotion, the last checkpoint stays on the old timeline for minutes.
+CREATE OR REPLACE FUNCTION flowstore_origin() RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (pg_control_system()).system_identifier || '/'
+        || CASE WHEN pg_is_in_recovery() THEN (pg_control_checkpoint()).timeline_id
+                ELSE ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int END
+        || '/' || to_regclass('flowstore_log')::oid;
+END
 $$;
 
 INSERT INTO flowstore_meta

@@ -1,10 +1,10 @@
 //! The triggers that capture a PostgreSQL table. They name no column but the key's, so others can
 //! come and go.
 
-use super::catalog::HomeSchema;
-use crate::sql::adopted::{TableInfo, join, object_name};
+use super::catalog::FullNames;
+use crate::sql::adopted::{Column, TableInfo, join, object_name};
 
-type Table = TableInfo<HomeSchema>;
+type Table = TableInfo<FullNames>;
 
 /// Triggers fire in the order of their names, and these should see old rows first.
 pub(super) const TRIGGERS: [&str; 2] = ["0_flowstore_rows", "0_flowstore_truncate"];
@@ -26,25 +26,35 @@ fn dollar_quoted(body: &str) -> String {
     format!("{tag}\n{body}\n{tag}")
 }
 
+/// A line of the trigger's source that stands for the key's columns. The same in every release.
+pub(super) fn key_stamp(table: &Table) -> String {
+    format!("-- {}", object_name(&join(&table.key, ",", Column::quoted), "key"))
+}
+
 pub(super) fn capture_sql(table: &Table, old_values: bool) -> String {
-    let (store, target, home) = (literal(&table.store), &table.quoted, &table.extra.0);
+    let (store, target, home) = (literal(&table.store), &table.quoted, &table.extra.home);
+    let next_version = format!("nextval({})", literal(&format!("{home}.flowstore_version")));
     let (capture, json) = (object_name(&table.store, "capture"), object_name(&table.store, "json"));
     let key_json = |row: &str| table.key_json(|column| format!("to_json({row}.{})::text", column.quoted()));
     let (old_codec, old_row) =
         if old_values { ("'row'", "convert_to(to_json(OLD)::text, 'UTF8')") } else { ("NULL", "NULL::bytea") };
-    // The row is read again, since another trigger may have changed it after NEW was made.
+    // The row is read again, since another trigger may have changed it after NEW was made. Under
+    // REPEATABLE READ a row that another transaction has deleted is still seen, hence the `age`.
     let record = |row: &str, key: &str, old: &str| {
-        let same_key = join(&table.key, " AND ", |column| format!("t.{0} = {row}.{0}", column.quoted()));
+        let same_key = join(table.key.iter().zip(&table.extra.equals), " AND ", |(column, equals)| {
+            format!("t.{0} {equals} {row}.{0}", column.quoted())
+        });
         format!(
-            "INSERT INTO flowstore_log (version, store, key, codec, value, old_codec, old_value)
-        VALUES (nextval('flowstore_version'), {store}, {key}, 'row',
-            (SELECT convert_to(to_json(t.*)::text, 'UTF8') FROM {target} t WHERE {same_key} AND {} = {key}),
+            "INSERT INTO {home}.flowstore_log (version, store, key, codec, value, old_codec, old_value)
+        VALUES ({next_version}, {store}, {key}, 'row',
+            (SELECT convert_to(to_json(t.*)::text, 'UTF8') FROM {target} t
+             WHERE {same_key} AND age(t.xmin) <= 0 AND {} = {key}),
             {old_codec}, {old})
         RETURNING version, value IS NULL INTO drawn, gone;
         IF gone THEN
-            DELETE FROM flowstore_entries WHERE store = {store} AND key = {key};
+            DELETE FROM {home}.flowstore_entries WHERE store = {store} AND key = {key};
         ELSE
-            INSERT INTO flowstore_entries (store, key, version, codec) VALUES ({store}, {key}, drawn, 'row')
+            INSERT INTO {home}.flowstore_entries (store, key, version, codec) VALUES ({store}, {key}, drawn, 'row')
             ON CONFLICT (store, key) DO UPDATE SET version = excluded.version;
         END IF;",
             key_json("t"),
@@ -52,6 +62,7 @@ pub(super) fn capture_sql(table: &Table, old_values: bool) -> String {
     };
     let body = format!(
         "#variable_conflict use_variable
+{}
 DECLARE
     old_key text;
     new_key text;
@@ -59,8 +70,8 @@ DECLARE
     gone boolean;
 BEGIN
     IF TG_OP = 'TRUNCATE' THEN
-        DELETE FROM flowstore_entries WHERE store = {store};
-        INSERT INTO flowstore_log (version, store, codec) VALUES (nextval('flowstore_version'), {store}, 'row');
+        DELETE FROM {home}.flowstore_entries WHERE store = {store};
+        INSERT INTO {home}.flowstore_log (version, store, codec) VALUES ({next_version}, {store}, 'row');
         RETURN NULL;
     END IF;
     old_key := {};
@@ -73,6 +84,7 @@ BEGIN
     END IF;
     RETURN NULL;
 END",
+        key_stamp(table),
         key_json("OLD"),
         key_json("NEW"),
         record("OLD", "old_key", old_row),
@@ -85,7 +97,7 @@ END",
     AS 'BEGIN RETURN pg_catalog.to_json($1); END';
 -- It runs with its owner's rights, so that the table's writers need no new grants.
 CREATE OR REPLACE FUNCTION {home}.{capture}() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER
-    SET search_path = {home}, pg_temp
+    SET search_path = pg_catalog, pg_temp
     {PRINTING}
     AS {};
 REVOKE ALL ON FUNCTION {home}.{capture}() FROM PUBLIC;
@@ -101,10 +113,8 @@ ALTER TABLE {target} ENABLE ALWAYS TRIGGER \"{rows}\", ENABLE ALWAYS TRIGGER \"{
 pub(super) fn undo_sql(store: &str) -> String {
     // Loads need the second function, so stores that are still open fail rather than go stale.
     format!(
-        "DROP FUNCTION IF EXISTS {}(), {}(anyelement) CASCADE;
-         INSERT INTO flowstore_log (version, store, codec) VALUES (nextval('flowstore_version'), {}, 'row');",
+        "DROP FUNCTION IF EXISTS {}(), {}(anyelement) CASCADE;",
         object_name(store, "capture"),
-        object_name(store, "json"),
-        literal(store),
+        object_name(store, "json")
     )
 }

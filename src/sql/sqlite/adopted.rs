@@ -90,10 +90,13 @@ impl Capture for Sqlite {
     }
 
     fn undo_sql(store: &str) -> String {
+        triggers::drop_all(store)
+    }
+
+    fn reset_sql(store: &str) -> String {
         format!(
-            "{}UPDATE flowstore_meta SET version = version + 1;
-             INSERT INTO flowstore_log (version, store, codec) SELECT version, {}, 'row' FROM flowstore_meta;",
-            triggers::drop_all(store),
+            "UPDATE flowstore_meta SET version = version + 1;\n\
+             INSERT INTO flowstore_log (version, store, codec) SELECT version, {}, 'row' FROM flowstore_meta;\n",
             literal(store),
         )
     }

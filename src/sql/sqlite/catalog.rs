@@ -46,12 +46,8 @@ pub(super) async fn describe(connection: &mut SqliteConnection, name: &str) -> R
             }
             // sqlx stores a UUID as a blob, whatever the column is declared as.
             let sample = Query::new(format!("SELECT typeof({}) FROM {quoted} LIMIT 1", column.quoted()));
-            column.binary |= sample
-                .optional::<Sqlite>(connection)
-                .await?
-                .map(|mut row| row.text())
-                .transpose()?
-                .is_some_and(|held| held == "blob");
+            let held = sample.optional::<Sqlite>(connection).await?.map(|mut row| row.text()).transpose()?;
+            column.binary |= held.map_or(column.sql_type == "UUID", |held| held == "blob");
             key.push((place_in_key, column.clone()));
         }
         columns.push(column);

@@ -48,6 +48,7 @@ impl Sql for Sqlite {
     const BARRIER: &str = "0";
     const OLDEST_RUNNING: &str = "0";
     const ORIGIN: &str = "''";
+    const PLACE: &str = "SELECT file FROM pragma_database_list WHERE name = 'main'";
     const LOAD_ALL: &str = "SELECT e.key, e.version, e.codec, e.value FROM json_each($2) AS wanted \
                             CROSS JOIN flowstore_entries AS e ON e.store = $1 AND e.key = wanted.value";
     const PRUNE_LOG: &str = "

@@ -170,3 +170,47 @@ async fn someone_elses_plain_deltas_can_be_followed() {
     cluster.server.start();
     eventually(async || store.status().health() == Health::Live).await;
 }
+
+#[tokio::test]
+async fn a_broker_that_lost_its_newest_messages_and_has_others_in_their_place_gives_a_reset() {
+    let mut cluster = Cluster::start().await;
+    let rig = Rig::new(cluster.broker()).await;
+    let (relay, control) = (rig.relay(), format!("{}.control", rig.broker.topic("numbers")));
+    let follower = rig.follower::<i64>("numbers").await;
+    let (headers, payload) = cluster.last(&control).await;
+    cluster.server.stop();
+    cluster.server.copy("data", "backup");
+    cluster.server.start();
+    rig.put("a", 1, &follower).await;
+    drop(relay);
+
+    // The follower runs on this thread, so it sees nothing until the stream is longer than before.
+    let mut events = follower.subscribe();
+    cluster.server.stop();
+    cluster.server.copy("backup", "data");
+    cluster.server.start();
+    let url = cluster.server.nats_url();
+    let refill = async move {
+        let jetstream = jetstream::new(async_nats::connect(url).await.unwrap());
+        for _ in 0..1000 {
+            let sent = jetstream.publish_with_headers(control.clone(), headers.clone(), payload.clone().into());
+            sent.await.unwrap().await.unwrap();
+        }
+    };
+    std::thread::spawn(|| tokio::runtime::Runtime::new().unwrap().block_on(refill)).join().unwrap();
+    until_reset(&mut events).await;
+}
+
+#[tokio::test]
+async fn a_client_that_allows_few_messages_in_flight_does_not_stall_the_relay() {
+    let cluster = Cluster::start().await;
+    let client = async_nats::connect(cluster.server.nats_url()).await.unwrap();
+    let jetstream = jetstream::ContextBuilder::new().max_ack_inflight(4).backpressure_on_inflight(true).build(client);
+    let rig = Rig::new(Broker::nats(jetstream)).await;
+    let _relay = rig.relay();
+    let follower = rig.follower::<i64>("numbers").await;
+    let (mut events, mut tx) = (follower.subscribe(), rig.db.begin().await.unwrap());
+    rig.numbers.put_all(&mut tx, (0..100).map(|number| (number.to_string(), number))).await.unwrap();
+    tx.commit().await.unwrap();
+    assert_eq!(next_commit(&mut events).await.len(), 100);
+}

@@ -1,0 +1,149 @@
+//! What only PostgreSQL's adopted tables can do, or get wrong.
+
+use flowstore::listen::Listener;
+use flowstore::sqlx::Postgres;
+use flowstore::{Database, StoreEvent};
+use serde_json::{Value, json};
+
+use crate::adopted::{Heard, Person, people, person};
+use crate::place::{Engine, sql};
+use crate::plain_sql::PlainSql;
+use crate::streams::{assert_mentions, eventually, next_commit, next_event};
+
+async fn until_waiting(db: &Database<Postgres>, sessions: i64) {
+    let waiting =
+        "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
+    eventually(async || sql(db, waiting).await == [[sessions]]).await;
+}
+
+#[tokio::test]
+async fn copy_and_truncate_are_captured() {
+    let place = Postgres::place();
+    let (db, heard) = (place.connect().await, Heard::default());
+    people(&db).await;
+    let store =
+        db.adopt::<i64, Person>("public.people").listen(&Listener::change_sets(heard.clone())).open().await.unwrap();
+    let mut events = store.subscribe();
+    std::fs::write(place.file("rows"), "1\ta\t1\n2\tb\t2\n").unwrap();
+    place.shell(&format!("\\copy people FROM {}", place.file("rows")));
+    assert_eq!(next_commit(&mut events).await, [(1, Some(person("a", 1))), (2, Some(person("b", 2)))]);
+    store.warm().await.unwrap();
+
+    let mut tx = db.begin().await.unwrap();
+    store.put(&mut tx, &3, person("c", 3)).await.unwrap();
+    Postgres::run(tx.connection(), "TRUNCATE people").await.unwrap();
+    store.put(&mut tx, &4, person("d", 4)).await.unwrap();
+    tx.commit().await.unwrap();
+    assert_eq!((store.get(&1).await.unwrap(), store.get(&3).await.unwrap()), (None, None));
+    assert_eq!(heard.take(), ["Created 4 age: null => 4", "Truncated people"]);
+    assert!(matches!(next_event(&mut events).await, StoreEvent::Reset));
+    assert_eq!(next_commit(&mut events).await, [(4, Some(person("d", 4)))]);
+}
+
+#[tokio::test]
+async fn put_if_absent_conflicts_with_an_outsiders_insert() {
+    let db = Postgres::place().connect().await;
+    let store = people(&db).await;
+    let mut outsider = db.pool().begin().await.unwrap();
+    Postgres::run(&mut outsider, "INSERT INTO people OVERRIDING SYSTEM VALUE VALUES (1, 'first', 1)").await.unwrap();
+    let mut tx = db.begin().await.unwrap();
+    let commit_once_it_waits = async {
+        until_waiting(&db, 1).await;
+        outsider.commit().await.unwrap();
+    };
+    let (refused, ()) = tokio::join!(store.put_if(&mut tx, &1, None, person("second", 2)), commit_once_it_waits);
+    assert!(refused.unwrap_err().is_conflict());
+    tx.commit().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_key_whose_row_goes_while_its_lock_is_awaited_is_still_locked() {
+    let db = Postgres::place().connect().await;
+    let store = people(&db).await;
+    db.auto_commit().put(&store, &1, person("a", 50)).await.unwrap();
+    let mut remover = db.begin().await.unwrap();
+    store.remove(&mut remover, &1).await.unwrap();
+    let read = tokio::sync::Semaphore::new(0);
+    let increment = async || {
+        let mut tx = db.begin().await.unwrap();
+        let age = store.get_for_update(&mut tx, &1).await.unwrap().map_or(0, |found| found.value().age);
+        read.acquire().await.unwrap().forget();
+        store.put(&mut tx, &1, person("a", age + 1)).await.unwrap();
+        tx.commit().await.unwrap();
+    };
+    let conduct = async {
+        until_waiting(&db, 2).await;
+        remover.commit().await.unwrap();
+        until_waiting(&db, 1).await;
+        read.add_permits(2);
+    };
+    tokio::join!(increment(), increment(), conduct);
+    assert_eq!(store.get(&1).await.unwrap().unwrap().age, 2);
+}
+
+#[tokio::test]
+async fn batches_in_opposite_orders_do_not_deadlock() {
+    let db = Postgres::place().connect().await;
+    let store = people(&db).await;
+    let write = async |ids: [i64; 3]| {
+        let mut tx = db.begin().await.unwrap();
+        store.put_all(&mut tx, ids.map(|id| (id, person(&id.to_string(), 1)))).await.unwrap();
+        tx.commit().await.unwrap();
+    };
+    for _new_rows_then_old_ones in 0..2 {
+        let mut middle = db.begin().await.unwrap();
+        store.put(&mut middle, &2, person("2", 0)).await.unwrap();
+        let release = async {
+            until_waiting(&db, 2).await;
+            middle.rollback().await.unwrap();
+        };
+        tokio::join!(write([1, 2, 3]), write([3, 2, 1]), release);
+    }
+    assert_eq!(sql(&db, "SELECT sum(age)::bigint FROM people").await, [[3]]);
+}
+
+#[tokio::test]
+async fn an_insert_under_repeatable_read_logs_its_own_row() {
+    let place = Postgres::place();
+    let db = place.connect().await;
+    place.shell("CREATE TABLE t (id bigint PRIMARY KEY, name text, age bigint); INSERT INTO t VALUES (1, 'old', 1)");
+    let store = db.adopt::<i64, Person>("t").open().await.unwrap();
+    let mut events = store.subscribe();
+    let mut tx = db.pool().begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ").await.unwrap();
+    Postgres::run(&mut tx, "SELECT id FROM t").await.unwrap();
+    place.shell("DELETE FROM t");
+    assert_eq!(next_commit(&mut events).await, [(1, None)]);
+    Postgres::run(&mut tx, "INSERT INTO t VALUES (1, 'new', 2)").await.unwrap();
+    tx.commit().await.unwrap();
+    assert_eq!(next_commit(&mut events).await, [(1, Some(person("new", 2)))]);
+}
+
+#[tokio::test]
+async fn triggers_use_the_keys_own_operator_and_no_function_of_the_users() {
+    let place = Postgres::place();
+    let db = place.connect().await;
+    place.shell(
+        "CREATE SCHEMA extensions; CREATE EXTENSION ltree SCHEMA extensions;
+         CREATE TABLE t (path extensions.ltree, n int, serial int GENERATED ALWAYS AS IDENTITY, PRIMARY KEY (path, n));
+         CREATE FUNCTION public.to_json(int) RETURNS json LANGUAGE sql AS 'SELECT ''0''::json'",
+    );
+    let store = db.adopt::<(String, i32), Value>("t").open().await.unwrap();
+    let mut events = store.subscribe();
+    place.shell("INSERT INTO t VALUES ('a.b', 7)");
+    let row = json!({"path": "a.b", "n": 7, "serial": 1});
+    assert_eq!(next_commit(&mut events).await, [(("a.b".into(), 7), Some(row))]);
+}
+
+#[tokio::test]
+async fn identity_columns_are_left_alone_and_a_moved_key_is_refused() {
+    let place = Postgres::place();
+    let db = place.connect().await;
+    place.shell("CREATE TABLE t (id int PRIMARY KEY, serial int GENERATED ALWAYS AS IDENTITY, n int)");
+    let store = db.adopt::<i32, Value>("t").open().await.unwrap();
+    for n in [1, 2] {
+        db.auto_commit().put(&store, &5, json!({"serial": 9, "n": n})).await.unwrap();
+    }
+    assert_eq!(*store.get(&5).await.unwrap().unwrap(), json!({"id": 5, "serial": 1, "n": 2}));
+    place.shell("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (n)");
+    assert_mentions(db.adopt::<i32, Value>("t").open().await, &["primary key has changed"]);
+}
