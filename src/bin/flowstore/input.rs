@@ -58,6 +58,9 @@ pub fn read_lines(source: impl Read) -> Result<Vec<Line>, Failure> {
         if !text.starts_with('{') {
             return Err(format!(r#"line {number}: expected one {{"key":…,"value":…}} on each line"#).into());
         }
+        if text.contains("}\r{") {
+            return Err(format!("line {number}: lines must end in LF or CRLF, not CR alone").into());
+        }
         let Fields { key, value } = serde_json::from_str(text)
             .map_err(|error| format!("line {number}: {}", error.to_string().replace("line 1 ", "")))?;
         lines.push(Line { number, key, value });

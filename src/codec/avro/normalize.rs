@@ -93,6 +93,9 @@ impl<'a> Expansion<'a> {
             return Err(Error::invalid(format!("the schema is nested more than {DEEPEST} deep")));
         }
         match schema {
+            Value::String(kind) if ["record", "enum", "fixed"].contains(&kind.as_str()) => {
+                Err(Error::invalid(format!("a type of the kind {kind:?} needs an object with a \"name\"")))
+            }
             Value::String(name) if !PRIMITIVES.contains(&name.as_str()) => {
                 let known = [qualify(name, namespace), name.clone()]
                     .into_iter()
