@@ -79,6 +79,7 @@ async fn format_1_and_what_fastavro_wrote_are_read_with_files_in_any_order() {
     assert_mentions(AvroSchema::parse([ORDER]), &["shop.common.Money", "not defined"]);
     assert_mentions(AvroSchema::parse([MONEY, r#""int""#]), &["parse_with"]);
     assert_mentions(AvroSchema::parse(["{"]), &["not JSON"]);
+    assert_mentions(AvroSchema::parse([r#"{"type": "record", "fields": []}"#]), &["record", "\"name\""]);
 }
 
 #[tokio::test]

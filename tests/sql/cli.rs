@@ -104,6 +104,7 @@ async fn an_import_is_all_or_nothing<DB: Engine>(place: Place<DB>) {
         assert_says(run_with(&place.url, &["import", "s"], &[good.as_bytes(), bad].concat()), 2, "line 3");
         assert_says(run(&place.url, &["get", "s", "a"]), 1, "");
     }
+    assert_says(run_with(&place.url, &["import", "s"], b"{\"key\":\"a\",\"value\":1}\r{}"), 2, "CR alone");
     let utf16: Vec<u8> =
         "\u{feff}{\"value\":null,\"key\":\"ü\"}\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
     assert_says(run_with(&place.url, &["import", "s"], &utf16), 0, r#"{"imported":1}"#);
