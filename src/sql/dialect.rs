@@ -89,6 +89,9 @@ pub trait Sql: sqlx::Database {
 
     fn rows(connection: &mut Self::Connection, query: Query) -> BoxStream<'_, Result<Row>>;
 
+    /// For a read. It does not wait to hear that no more rows follow.
+    fn first_row(connection: &mut Self::Connection, query: Query) -> BoxFuture<'_, Result<Option<Row>>>;
+
     /// Runs statements that take no parameters.
     fn script(connection: &mut Self::Connection, sql: String) -> BoxFuture<'_, Result<()>>;
 

@@ -202,18 +202,24 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Tab
         Ok(())
     }
 
-    /// Reads key, version, codec and value.
-    async fn read_row(&self, mut row: Row) -> Result<(String, Loaded<V>)> {
-        let (key, version, codec) = (row.text()?, Version::new(row.int()?), row.text()?);
-        let loaded = match row.bytes()? {
+    /// Reads version, codec and value.
+    async fn read_value(&self, key: &str, mut row: Row) -> Result<Loaded<V>> {
+        let (version, codec) = (Version::new(row.int()?), row.text()?);
+        Ok(match row.bytes()? {
             // A placeholder, left by a lock.
             None if version.get() == 0 => Loaded::Absent,
             None => Loaded::Removed(version),
-            Some(bytes) => match self.format.value(&key, Stored::new(&codec, &bytes)).await {
+            Some(bytes) => match self.format.value(key, Stored::new(&codec, &bytes)).await {
                 Ok(value) => Loaded::Present(Versioned::new(value, version)),
                 Err(error) => Loaded::Failed(error),
             },
-        };
+        })
+    }
+
+    /// Reads the key, and then its value.
+    async fn read_row(&self, mut row: Row) -> Result<(String, Loaded<V>)> {
+        let key = row.text()?;
+        let loaded = self.read_value(&key, row).await?;
         Ok((key, loaded))
     }
 
@@ -248,10 +254,10 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Tab
 
 impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> CacheLoader<K, V> for Table<K, V, DB, D> {
     async fn load(&self, key: &K) -> Result<Loaded<V>> {
-        let query =
-            Query::new("SELECT key, version, codec, value FROM flowstore_entries WHERE store = $1 AND key = $2");
-        match self.database.shared().run(query.bind(&*self.format.store).bind(Json::to_text(key)?)).await?.pop() {
-            Some(row) => Ok(self.read_row(row).await?.1),
+        let key = Json::to_text(key)?;
+        let query = Query::new("SELECT version, codec, value FROM flowstore_entries WHERE store = $1 AND key = $2");
+        match self.database.shared().look_up(query.bind(&*self.format.store).bind(&*key)).await? {
+            Some(row) => self.read_value(&key, row).await,
             None => Ok(Loaded::Absent),
         }
     }

@@ -70,6 +70,14 @@ impl<DB: Dialect> Shared<DB> {
         Ok(rows)
     }
 
+    /// Like `run`, for a read of one row at most.
+    pub(super) async fn look_up(&self, query: Query) -> Result<Option<Row>> {
+        if self.options.transaction_pooler {
+            return Ok(self.run(query).await?.pop());
+        }
+        DB::first_row(&mut *self.pool.acquire().await?, query).await
+    }
+
     /// Runs one writing statement, in turn with this process's transactions.
     pub(super) async fn run_write(&self, query: Query) -> Result<Vec<Row>> {
         let _turn = self.turn_to_write().await?;

@@ -151,6 +151,8 @@ async fn stores(owner: Owner, mut tx: TxContext<'static, Connection>, receipt: R
     let _: Staged<_, _> = sendable(owner.remove_if(&mut tx, &BareKey, Version::new(1))).await?;
     let _: Option<Versioned<BareValue>> = sendable(owner.get_for_update(&mut tx, &BareKey)).await?;
     sendable(tx.savepoint(async |tx| owner.remove(tx, &BareKey).await)).await?;
+    let _: Commit<BareKey, BareValue> = Commit::with_unavailable(Vec::new(), vec![(BareKey, Version::new(1))]);
+    sendable(Bare.ensure_open(tx.connection())).await?;
     let pending: PendingCommit<Connection> = sendable(TxContext::borrowed(tx.connection()).prepare()).await?;
     let _: Receipt = sendable(pending).committed();
     let _: Receipt =

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryFutureExt};
-use sqlx::postgres::{PgConnectOptions, PgRow};
+use sqlx::postgres::{PgArguments, PgConnectOptions, PgRow};
 use sqlx::{AssertSqlSafe, Executor, PgConnection, PgPool, Postgres, Row as _, TypeInfo, ValueRef};
 
 use super::Dialect;
@@ -21,6 +21,18 @@ use super::query::{Cell, Param, Query, Row};
 use crate::{Error, Result};
 
 impl Dialect for Postgres {}
+
+fn bound(query: Query) -> sqlx::query::Query<'static, Postgres, PgArguments> {
+    query.params.into_iter().fold(sqlx::query(AssertSqlSafe(query.sql)), |query, param| match param {
+        Param::Int(number) => query.bind(number),
+        Param::Text(text) => query.bind(text),
+        Param::Bytes(bytes) => query.bind(bytes),
+        Param::Texts(texts) => query.bind(texts),
+        Param::ByteArrays(arrays) => query.bind(arrays),
+        #[cfg(feature = "sqlite")]
+        Param::Float(number) => query.bind(number),
+    })
+}
 
 fn cells(row: &PgRow) -> Result<Row> {
     let cells = (0..row.len()).map(|column| {
@@ -78,16 +90,11 @@ impl Sql for Postgres {
     }
 
     fn rows(connection: &mut PgConnection, query: Query) -> BoxStream<'_, Result<Row>> {
-        let bound = query.params.into_iter().fold(sqlx::query(AssertSqlSafe(query.sql)), |query, param| match param {
-            Param::Int(number) => query.bind(number),
-            Param::Text(text) => query.bind(text),
-            Param::Bytes(bytes) => query.bind(bytes),
-            Param::Texts(texts) => query.bind(texts),
-            Param::ByteArrays(arrays) => query.bind(arrays),
-            #[cfg(feature = "sqlite")]
-            Param::Float(number) => query.bind(number),
-        });
-        connection.fetch(bound).map(|row| cells(&row?)).boxed()
+        connection.fetch(bound(query)).map(|row| cells(&row?)).boxed()
+    }
+
+    fn first_row(connection: &mut PgConnection, query: Query) -> BoxFuture<'_, Result<Option<Row>>> {
+        Box::pin(async { connection.fetch_optional(bound(query)).await?.as_ref().map(cells).transpose() })
     }
 
     fn script(connection: &mut PgConnection, sql: String) -> BoxFuture<'_, Result<()>> {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryFutureExt};
-use sqlx::sqlite::{SqliteConnectOptions, SqliteRow};
+use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions, SqliteRow};
 use sqlx::{AssertSqlSafe, Executor, Row as _, Sqlite, SqliteConnection, TypeInfo, ValueRef};
 
 use super::Dialect;
@@ -22,6 +22,18 @@ use crate::{Error, Result};
 const TAKE_LOCK: &str = "UPDATE flowstore_meta SET version = version WHERE 0";
 
 impl Dialect for Sqlite {}
+
+fn bound(query: Query) -> sqlx::query::Query<'static, Sqlite, SqliteArguments> {
+    query.params.into_iter().fold(sqlx::query(AssertSqlSafe(query.sql)), |query, param| match param {
+        Param::Int(number) => query.bind(number),
+        Param::Float(number) => query.bind(number),
+        Param::Text(text) => query.bind(text),
+        Param::Bytes(bytes) => query.bind(bytes),
+        Param::Texts(texts) => query.bind(serde_json::Value::from(texts).to_string()),
+        #[cfg(feature = "postgres")]
+        Param::ByteArrays(_) => unreachable!("only PostgreSQL's statements bind arrays of bytes"),
+    })
+}
 
 fn cells(row: &SqliteRow) -> Result<Row> {
     let cells = (0..row.len()).map(|column| {
@@ -89,16 +101,11 @@ impl Sql for Sqlite {
     }
 
     fn rows(connection: &mut SqliteConnection, query: Query) -> BoxStream<'_, Result<Row>> {
-        let bound = query.params.into_iter().fold(sqlx::query(AssertSqlSafe(query.sql)), |query, param| match param {
-            Param::Int(number) => query.bind(number),
-            Param::Float(number) => query.bind(number),
-            Param::Text(text) => query.bind(text),
-            Param::Bytes(bytes) => query.bind(bytes),
-            Param::Texts(texts) => query.bind(serde_json::Value::from(texts).to_string()),
-            #[cfg(feature = "postgres")]
-            Param::ByteArrays(_) => unreachable!("only PostgreSQL's statements bind arrays of bytes"),
-        });
-        connection.fetch(bound).map(|row| cells(&row?)).boxed()
+        connection.fetch(bound(query)).map(|row| cells(&row?)).boxed()
+    }
+
+    fn first_row(connection: &mut SqliteConnection, query: Query) -> BoxFuture<'_, Result<Option<Row>>> {
+        Box::pin(async { connection.fetch_optional(bound(query)).await?.as_ref().map(cells).transpose() })
     }
 
     fn script(connection: &mut SqliteConnection, sql: String) -> BoxFuture<'_, Result<()>> {
