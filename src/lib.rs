@@ -29,6 +29,7 @@
 //!
 //! The README and the pages under `docs/` are the manual, with the guarantees and limits.
 #![warn(missing_docs)]
+#![cfg_attr(not(any(feature = "sqlite", feature = "postgres")), allow(dead_code, reason = "hooks for `sql`"))]
 
 pub mod codec;
 mod cursor;

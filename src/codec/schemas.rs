@@ -32,7 +32,6 @@ impl fmt::Debug for Opening {
     }
 }
 
-#[cfg_attr(not(any(feature = "avro", feature = "sqlite", feature = "postgres")), expect(dead_code))]
 pub(crate) struct StoredSchema {
     pub id: String,
     pub definition: String,

@@ -1,5 +1,4 @@
 //! All that the relay and the feed need of a broker.
-#![cfg_attr(not(any(feature = "sqlite", feature = "postgres")), expect(dead_code, reason = "no relay to publish"))]
 
 use std::collections::BTreeMap;
 

@@ -1,5 +1,4 @@
 //! The messages. `docs/topologies.md` describes them for other consumers.
-#![cfg_attr(not(any(feature = "sqlite", feature = "postgres")), expect(dead_code, reason = "no relay to publish"))]
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;

@@ -105,7 +105,6 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Owner<K, V, C> {
 
 enum Write<K, V> {
     Delta(VersionedMapEvent<K, V>),
-    #[cfg_attr(not(any(feature = "sqlite", feature = "postgres")), expect(dead_code))]
     Unavailable((K, Version)),
 }
 
