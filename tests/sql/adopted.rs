@@ -17,6 +17,7 @@ on_each_database!(
     any_clients_writes_are_captured,
     own_sql_is_read_at_once_and_heard_before_commit,
     puts_publish_the_row_as_stored,
+    a_put_restores_a_cached_row_that_has_gone,
     a_users_trigger_that_rewrites_the_row_is_seen,
     odd_names_and_composite_keys_work,
     what_is_missing_or_cannot_be_captured_is_named,
@@ -163,6 +164,20 @@ async fn puts_publish_the_row_as_stored<DB: Engine>(place: Place<DB>) {
     db.auto_commit().put(&rows, &7, json!({"name": "b"})).await.unwrap();
     assert_eq!(*rows.get(&7).await.unwrap().unwrap(), json!({"id": 7, "name": "b", "age": 18}));
     assert_mentions(db.auto_commit().put(&rows, &7, json!({"id": 8})).await, &["differs from the key"]);
+}
+
+async fn a_put_restores_a_cached_row_that_has_gone<DB: Engine>(place: Place<DB>) {
+    let db = place.connect().await;
+    let people = people(&db).await;
+    db.auto_commit().put(&people, &1, person("first", 1)).await.unwrap();
+
+    let mut tx = db.begin().await.unwrap();
+    people.remove(&mut tx, &1).await.unwrap();
+    people.put(&mut tx, &1, person("second", 2)).await.unwrap();
+    tx.commit().await.unwrap();
+
+    people.invalidate_all();
+    assert_eq!(people.get(&1).await.unwrap().as_deref(), Some(&person("second", 2)));
 }
 
 async fn a_users_trigger_that_rewrites_the_row_is_seen<DB: Engine>(place: Place<DB>) {
