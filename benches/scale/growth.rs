@@ -45,9 +45,11 @@ async fn bulk<DB: Dialect>(url: &str) {
         let (view, started) = (started.elapsed(), Instant::now());
         assert_eq!(store.warm().await.unwrap(), rows);
         println!(
-            "{} with {rows} rows: put_all {put_all:.0?}, view {view:.0?}, warm {:.0?}",
+            "{} with {rows} rows: put_all {} ms, view {} ms, warm {} ms",
             DB::NAME,
-            started.elapsed()
+            put_all.as_millis(),
+            view.as_millis(),
+            started.elapsed().as_millis()
         );
     }
 }
@@ -71,7 +73,7 @@ async fn idle(url: &str) {
 /// The follower does not poll while the backlog builds up, in commits of ten.
 fn catch_up(runtime: &tokio::runtime::Runtime, url: &str, rows: u64) {
     let _entered = runtime.enter();
-    let (follower, receipt, _old_transaction) = runtime.block_on(async {
+    let (follower, deltas, receipt, _old_transaction) = runtime.block_on(async {
         let options = DatabaseOptions::new().poll_interval(Duration::MAX).transaction_pooler(true);
         let db = Database::<Postgres>::connect_with(url, options).await.unwrap();
         let writer = Database::<Postgres>::connect(url).await.unwrap();
@@ -79,6 +81,7 @@ fn catch_up(runtime: &tokio::runtime::Runtime, url: &str, rows: u64) {
         let mut old = writer.begin().await.unwrap();
         other.put(&mut old, &rows, 0).await.unwrap();
         let follower = db.store::<u64, u64>("backlog").open().await.unwrap();
+        let deltas = follower.subscribe().deltas();
         let backlog = format!(
             "DO $$ BEGIN FOR c IN 1..{} LOOP
                 SET LOCAL synchronous_commit = off;
@@ -89,23 +92,19 @@ fn catch_up(runtime: &tokio::runtime::Runtime, url: &str, rows: u64) {
             rows / 10
         );
         sqlx::raw_sql(AssertSqlSafe(backlog)).execute(writer.pool()).await.unwrap();
-        (follower, writer.auto_commit().put(&other, &0, 0).await.unwrap(), old)
+        (follower, deltas, writer.auto_commit().put(&other, &0, 0).await.unwrap(), old)
     });
     let started = Instant::now();
     let allocations = allocation_counter::measure(|| {
         runtime.block_on(async {
-            let heard = follower
-                .subscribe()
-                .deltas()
-                .take(rows as usize)
-                .fold(0, async |count, delta| delta.map(|_| count + 1).unwrap());
+            let heard = deltas.take(rows as usize).fold(0, async |count, delta| delta.map(|_| count + 1).unwrap());
             let (waited, heard) = tokio::join!(follower.wait_for(&receipt, PATIENCE), tokio::spawn(heard));
             assert_eq!((waited.is_ok(), heard.unwrap()), (true, rows));
         });
     });
     println!(
-        "catching up on {rows} log rows: {:.0?}, with at most {} KiB more",
-        started.elapsed(),
+        "catching up on {rows} log rows: {} ms, with at most {} KiB more",
+        started.elapsed().as_millis(),
         allocations.bytes_max / 1024
     );
 }
