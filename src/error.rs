@@ -90,6 +90,17 @@ impl Error {
         matches!(self.details.kind, Kind::Gap | Kind::Reset)
     }
 
+    /// A gap after which versions may also have gone back, as after a restore.
+    pub fn is_reset(&self) -> bool {
+        self.details.kind == Kind::Reset
+    }
+
+    /// The source of this type, at any depth: `sqlx::Error`, say, or your listener's own.
+    pub fn downcast_ref<E: std::error::Error + 'static>(&self) -> Option<&E> {
+        std::iter::successors(std::error::Error::source(self), |&cause| cause.source())
+            .find_map(|cause| cause.downcast_ref())
+    }
+
     /// The store that the failure concerns.
     pub fn store(&self) -> Option<&str> {
         self.details.store.as_deref()

@@ -26,6 +26,14 @@ impl fmt::Display for Version {
     }
 }
 
+impl std::str::FromStr for Version {
+    type Err = crate::Error;
+
+    fn from_str(text: &str) -> crate::Result<Self> {
+        text.parse().map(Self).map_err(|_| crate::Error::invalid("a version is a 64-bit integer"))
+    }
+}
+
 /// A value and the version that it was written at. Serializes as `{"value":…,"version":N}`.
 #[derive(Debug, PartialEq, Eq, Serialize)]
 pub struct Versioned<V> {

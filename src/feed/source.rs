@@ -6,7 +6,6 @@ use futures::{Stream, StreamExt};
 use tokio::time::Instant;
 
 use super::{Gate, Progress};
-use crate::error::Kind;
 use crate::task::{self, Task};
 use crate::{Commit, Error, Key, Result, StoreEvent, VersionedMapEvent};
 
@@ -69,7 +68,7 @@ impl<K, V, T: FeedItem<K, V>, E: Into<Box<dyn std::error::Error + Send + Sync>>>
     fn into_signal(self) -> Signal<K, V> {
         match self.map_err(Error::other) {
             Ok(item) => item.into_signal(),
-            Err(error) if error.kind() == Kind::Reset => Signal::Event(StoreEvent::Reset),
+            Err(error) if error.is_reset() => Signal::Event(StoreEvent::Reset),
             Err(error) if error.is_gap() => Signal::Event(StoreEvent::Lagged),
             Err(error) => Signal::Failed(error),
         }

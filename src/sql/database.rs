@@ -112,6 +112,15 @@ impl<DB: Dialect> Database<DB> {
         adopted::undo(self.shared(), table).await
     }
 
+    /// The SQL that [`undo_adoption`](Self::undo_adoption) would run, for your own migrations. Run
+    /// it in one transaction. This changes nothing.
+    ///
+    /// # Errors
+    /// The database's, or the table is not adopted.
+    pub async fn undo_adoption_sql(&self, table: &str) -> Result<String> {
+        adopted::undo_sql(self.shared(), table).await
+    }
+
     /// Begins a transaction. On SQLite it takes the write lock at once.
     ///
     /// # Errors

@@ -57,6 +57,9 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// A key's committed value, from the hot set or else the loader. Concurrent misses share one
     /// load. Absence is cached too; errors are not.
     ///
+    /// Inside a transaction use [`get_for_update`](crate::MutableFlowStore::get_for_update). This
+    /// does not see the transaction's writes, and a miss waits for a second connection.
+    ///
     /// # Errors
     /// The loader's, or a retryable one when the load times out.
     #[inline]
@@ -124,14 +127,14 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         Ok(warmed)
     }
 
-    /// The store's commits from now on.
+    /// The store's commits from now on. Keep a handle: like every stream here, it ends with the store.
     pub fn subscribe(&self) -> Subscription<K, V> {
         let reader = &self.0.reader;
         Subscription::new(&reader.gate.broadcast, reader.progress.as_ref().and_then(|progress| progress.checkpoints()))
     }
 
     /// A key's current value, then its latest whenever it changes; a slow watcher skips values.
-    /// After an error the stream goes on and recovers by itself.
+    /// After an error the stream goes on and recovers by itself. It ends when the store is dropped.
     pub fn watch<Q>(&self, key: &Q) -> impl Stream<Item = Result<Option<Versioned<V>>>> + Send + Unpin + use<K, V, Q>
     where
         K: Borrow<Q>,
@@ -145,7 +148,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// matching leaves as a removal.
     ///
     /// After a gap or a failed load the view starts over by itself with `Reset`. An entry that
-    /// does not decode is an error item, and is left out.
+    /// does not decode is an error item, and is left out. The stream ends when the store is dropped.
     pub fn view<P>(&self, predicate: P) -> impl Stream<Item = Result<ViewEvent<K, V>>> + Send + Unpin + use<K, V, P>
     where
         P: Fn(&K, &V) -> bool + Send + 'static,

@@ -187,7 +187,8 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
         timeout(self.load_timeout, work).await.unwrap_or_else(|_| {
             shared.into_iter().for_each(|key| self.gate.hot_set.give_up_on_load(key));
             self.gate.telemetry.load_errors.add(1);
-            let message = format!("the load timed out after {:?}; is the pool exhausted?", self.load_timeout);
+            let advice = "is the pool exhausted? Inside a transaction, read with `get_for_update`";
+            let message = format!("the load timed out after {:?}; {advice}", self.load_timeout);
             Err(Error::new(Kind::Retryable, message).in_store(&self.gate.name))
         })
     }

@@ -23,7 +23,8 @@ impl<C: Send + 'static> TxContext<'static, C> {
     ///
     /// # Errors
     /// Unless the error [`is_outcome_unknown`](Error::is_outcome_unknown), nothing was committed.
-    /// A transaction in which a statement failed or was cancelled is refused.
+    /// A transaction is refused if a store's statement failed or was cancelled, or if the database has
+    /// aborted it. PostgreSQL does that when any statement fails; SQLite mostly goes on.
     ///
     /// # Cancel safety
     /// Once polled, the commit runs to its end: on a task, if this future is dropped.

@@ -44,7 +44,7 @@ impl<C: Send + 'static> TxContext<'static, C> {
 impl<'c, C: Send + 'static> TxContext<'c, C> {
     /// Joins a transaction that someone else commits, such as an ORM's closure. End with
     /// [`prepare`](Self::prepare) or [`rollback`](Self::rollback). Dropping it means "outcome
-    /// unknown", since its owner may still commit.
+    /// unknown", since its owner may still commit. Before-commit listeners run only in `prepare`.
     pub fn borrowed(connection: &'c mut C) -> Self {
         Self::with_handle(Handle::Borrowed(connection), true)
     }

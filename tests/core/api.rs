@@ -162,6 +162,7 @@ async fn stores(owner: Owner, mut tx: TxContext<'static, Connection>, receipt: R
     let error = sendable(tx.rollback()).await.unwrap_err();
     let _: [bool; 5] =
         [error.is_conflict(), error.is_retryable(), error.is_outcome_unknown(), error.is_undecodable(), error.is_gap()];
+    let _: (bool, Option<&std::io::Error>) = (error.is_reset(), error.downcast_ref());
     let _: [Option<&str>; 2] = [error.store(), error.key()];
     Ok(())
 }
@@ -198,6 +199,7 @@ async fn databases<DB: sql::Dialect>(pool: sqlx::Pool<DB>, time: Duration, curso
         sendable(commit.notify(&Listener::change_sets(Bare))).await?;
     }
     yields::<Result<LogEvent<DB>>>(changes);
+    let _: String = sendable(db.undo_adoption_sql("")).await?;
     sendable(db.undo_adoption("")).await?;
     sendable(db.shutdown()).await;
 

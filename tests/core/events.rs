@@ -166,6 +166,14 @@ fn malformed_cursors_and_receipts_are_refused() {
 fn an_error_keeps_its_source() {
     let error = flowstore::Error::other(std::io::Error::other("disk")).clone();
     assert!(std::error::Error::source(&error).unwrap().is::<std::io::Error>());
+    assert_eq!(error.downcast_ref::<std::io::Error>().unwrap().to_string(), "disk");
+    assert!(error.downcast_ref::<std::fmt::Error>().is_none());
+}
+
+#[test]
+fn a_version_parses_from_its_text() {
+    assert_eq!(Version::new(7).to_string().parse::<Version>().unwrap(), Version::new(7));
+    assert_mentions("7.0".parse::<Version>(), &["integer"]);
 }
 
 #[cfg(any(feature = "avro", feature = "fory"))]

@@ -241,6 +241,7 @@ async fn what_is_missing_or_cannot_be_captured_is_named<DB: Engine>(place: Place
     for (table, cause) in refusals {
         assert_mentions(db.adopt::<i64, Person>(table).open().await, &[table, cause]);
     }
+    assert_mentions(db.adopt::<i64, String>("ageless").open().await, &["struct or map"]);
     assert_mentions(db.store::<i64, Person>("people").open().await, &["adopted table"]);
     assert_eq!(db.stores().await.unwrap().len(), 1, "a refused table must be left alone");
 }

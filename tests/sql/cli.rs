@@ -6,7 +6,13 @@ use serde_json::{Value, json};
 
 use crate::place::{Engine, Place};
 
-on_each_database!(values_are_put_got_tailed_and_pruned, an_import_is_all_or_nothing, tables_are_adopted_and_released);
+on_each_database!(
+    values_are_put_got_tailed_and_pruned,
+    an_import_is_all_or_nothing,
+    tables_are_adopted_and_released,
+    keys_that_are_not_text_are_refused,
+    the_printed_undo_can_be_run_by_hand
+);
 
 fn command(url: &str, arguments: &[&str]) -> Child {
     let mut command = Command::new(env!("CARGO_BIN_EXE_flowstore"));
@@ -89,6 +95,24 @@ async fn values_are_put_got_tailed_and_pruned<DB: Engine>(place: Place<DB>) {
     tail.next();
     DB::restore(&place);
     assert_eq!(tail.next(), json!({"type": "reset"}));
+}
+
+async fn keys_that_are_not_text_are_refused<DB: Engine>(place: Place<DB>) {
+    let db = place.connect().await;
+    db.auto_commit().put(&db.store::<i64, i64>("s").open().await.unwrap(), &1, 10).await.unwrap();
+    for arguments in [&["get", "s", "1"][..], &["remove", "s", "1"], &["put", "s", "1", "2"]] {
+        assert_says(run(&place.url, arguments), 2, "only text keys");
+    }
+    assert_eq!(place.shell("SELECT key FROM flowstore_entries"), "1");
+}
+
+async fn the_printed_undo_can_be_run_by_hand<DB: Engine>(place: Place<DB>) {
+    place.shell("CREATE TABLE t (id bigint PRIMARY KEY); CREATE TABLE other (id bigint)");
+    assert_says(run(&place.url, &["adopt", "t"]), 0, "");
+    let (_, undo) = run(&place.url, &["adopt", "t", "--undo", "--print"]);
+    assert_says(run(&place.url, &["status"]), 0, r#""adopted":true"#);
+    place.shell(&format!("BEGIN; {undo} DROP TABLE t; ALTER TABLE other RENAME TO renamed; COMMIT"));
+    assert_says(run(&place.url, &["status"]), 0, r#""stores":[]"#);
 }
 
 async fn an_import_is_all_or_nothing<DB: Engine>(place: Place<DB>) {

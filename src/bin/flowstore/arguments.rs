@@ -53,7 +53,7 @@ pub enum DatabaseCommand {
         #[arg(long)]
         old_values: bool,
         /// Remove the triggers
-        #[arg(long, conflicts_with_all = ["print", "old_values"])]
+        #[arg(long, conflicts_with = "old_values")]
         undo: bool,
     },
     /// Publish the change log to a broker until interrupted

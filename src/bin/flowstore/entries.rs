@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::process::ExitCode;
 
 use flowstore::sql::{Dialect, LogEvent, SqlStore};
-use flowstore::{Database, FlowStore, Version, Versioned};
+use flowstore::{CacheLoader, Database, FlowStore, Version, Versioned};
 use futures::StreamExt;
 use indicatif::ProgressBar;
 use serde::Serialize;
@@ -64,7 +64,25 @@ pub async fn run<DB: Dialect>(db: &Database<DB>, command: EntriesCommand) -> Out
         (_, Action::Import(lines)) if let Some(line) = lines.iter().find(|line| !line.key.is_string()) => {
             Err(format!("line {}: the key must be a string", line.number).into())
         }
-        _ => act(db, &db.store::<Value, Json>(&name).open().await?, action, false).await,
+        _ => {
+            let store = db.store::<Value, Json>(&name).open().await?;
+            if !matches!(action, Action::Tail) {
+                ensure_text_keys(&store).await?;
+            }
+            act(db, &store, action, false).await
+        }
+    }
+}
+
+/// In a store of numbers, the text `7` would silently be another key.
+async fn ensure_text_keys(store: &FlowStore<Value, Json>) -> Result<(), Failure> {
+    let loader = store.loader();
+    match std::pin::pin!(loader.load_all_keys()).next().await.transpose()? {
+        Some(key) if !key.is_string() => {
+            Err(format!("this command takes only text keys, and store {:?} has keys such as {key}", store.name())
+                .into())
+        }
+        _ => Ok(()),
     }
 }
 

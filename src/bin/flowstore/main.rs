@@ -71,6 +71,9 @@ async fn dispatch<DB: Dialect>(db: &Database<DB>, command: DatabaseCommand) -> O
         DatabaseCommand::Entries(command) => return entries::run(db, command).await,
         DatabaseCommand::Status => print_json(&db.overview().await?)?,
         DatabaseCommand::Prune { older_than } => print_json(&db.prune(older_than).await?)?,
+        DatabaseCommand::Adopt { table, undo: true, print: true, .. } => {
+            print_line(db.undo_adoption_sql(&table).await?.trim_end())?
+        }
         DatabaseCommand::Adopt { table, undo: true, .. } => db.undo_adoption(&table).await?,
         DatabaseCommand::Adopt { table, print, old_values, .. } => {
             let adoption = db.adopt::<Value, Value>(&table);

@@ -38,7 +38,9 @@ async fn still_needed<DB: Dialect>(
 ) -> Result<Option<String>> {
     match Registration::read(Registration::query(&table.store).optional::<DB>(connection).await?)? {
         None => Ok(Some(adoption_sql::<DB>(table, old_values))),
-        Some(Registration { adopted: false, .. }) => Err(Error::invalid("a managed store has this name")),
+        Some(Registration { adopted: false, .. }) => {
+            Err(Error::invalid("a managed store has this name; docs/tables.md tells how to drop one"))
+        }
         Some(found) => {
             let fits = DB::is_current(connection, table, found.old_values).await? && (found.old_values || !old_values);
             Ok((!fits).then(|| triggers_sql::<DB>(table, found.old_values || old_values)))
@@ -70,21 +72,24 @@ pub(super) async fn install<DB: Dialect>(
     Ok(())
 }
 
-pub(crate) async fn undo<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<()> {
+pub(crate) async fn undo_sql<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<String> {
     validate_name(name)?;
     // The table may be gone, or no longer fit to adopt.
     let store = describe(shared, name).await.map_or_else(|_| name.to_owned(), |table| table.store);
     if !Registration::find(shared, &store).await?.is_some_and(|found| found.adopted) {
-        return Err(Error::invalid("it is not an adopted table").in_store(name));
+        return Err(Error::invalid("it is not an adopted table; a renamed one goes by its old name").in_store(name));
     }
-    let literal = DB::literal(&store);
-    let forget = format!(
-        "DELETE FROM flowstore_entries WHERE store = {literal}; DELETE FROM flowstore_stores WHERE name = {literal};"
-    );
+    let (triggers, reset, literal) = (DB::undo_sql(&store), DB::reset_sql(&store), DB::literal(&store));
+    Ok(format!(
+        "{triggers}\n{reset}DELETE FROM flowstore_entries WHERE store = {literal};\n\
+         DELETE FROM flowstore_stores WHERE name = {literal};\n"
+    ))
+}
+
+pub(crate) async fn undo<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<()> {
+    let sql = undo_sql(shared, name).await?;
     let mut tx = shared.begin_upkeep().await?;
-    DB::script(&mut tx, DB::undo_sql(&store) + &DB::reset_sql(&store) + &forget)
-        .await
-        .map_err(|error| error.in_store(name))?;
+    DB::script(&mut tx, sql).await.map_err(|error| error.in_store(name))?;
     tx.commit().await?;
     shared.doorbell.ring();
     Ok(())

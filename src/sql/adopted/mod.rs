@@ -9,5 +9,5 @@ mod table;
 
 pub use capture::{Capture, Column, Fields, Put, TableInfo};
 pub(super) use capture::{cannot_capture, join, missing_trigger, object_name};
-pub(super) use install::undo;
+pub(super) use install::{undo, undo_sql};
 pub use store::{Adopted, AdoptedStore};

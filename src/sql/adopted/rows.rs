@@ -43,9 +43,13 @@ impl<Extra> TableInfo<Extra> {
         self.columns.iter().find(|column| column.name == name).ok_or_else(missing)
     }
 
-    /// Fails if `V` is a struct that needs a column which the table lacks, or `K` has the wrong shape.
+    /// Fails if `V` needs a column which the table lacks, or it or `K` has the wrong shape.
     pub(super) fn check_types<K: DeserializeOwned, V: DeserializeOwned>(&self) -> Result<()> {
-        if let Shape::Struct(fields, count) = Shape::of::<V>() {
+        let row = Shape::of::<V>();
+        if matches!(row, Shape::Other | Shape::Tuple(_)) {
+            return Err(Error::invalid("the value type must be a struct or map of columns"));
+        }
+        if let Shape::Struct(fields, count) = row {
             // Serde lists a field's aliases too, but says how many fields there really are.
             let absent: Vec<&str> = fields.iter().copied().filter(|name| self.column(name).is_err()).collect();
             if fields.len() - absent.len() < count.unwrap_or(fields.len()) {
