@@ -66,6 +66,7 @@ impl<'a> Publisher<'a> {
     /// one, its followers get a reset.
     pub async fn open(&mut self, store: &str) -> Result<Option<Cursor>> {
         let channel = Channel::Relayed(self.broker.topic(store));
+        // This creates the channel. The extent that counts must be no older than the control message.
         self.broker.adapter.extent(&channel).await?;
         let last = self.broker.adapter.last_control(&channel).await?.and_then(|message| Control::parse(&message).ok());
         let extent = self.broker.adapter.extent(&channel).await?;

@@ -156,11 +156,8 @@ impl<V: Serialize + DeserializeOwned> Codec<V> for Avro {
     }
 
     async fn open(&self, store: &mut Opening) -> Result<()> {
-        let table = store.schemas.clone();
-        if let Some(table) = &table {
-            self.embedded.write().by_store.insert(Arc::clone(&store.store), Arc::clone(table));
-        }
-        let Some(table) = table else { return Ok(()) };
+        let Some(table) = store.schemas.clone() else { return Ok(()) };
+        self.embedded.write().by_store.insert(Arc::clone(&store.store), Arc::clone(&table));
         #[cfg(feature = "confluent")]
         if let Some(registry) = &self.registry {
             self.admit(&self.stored_in(&*table).await?, store)?;
