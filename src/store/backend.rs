@@ -33,8 +33,6 @@ impl<K, V> Staged<K, V> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Expect {
     Anything,
-    /// Only a hint, for one key: it was last seen with a value.
-    Present,
     /// For a back end whose lock on an absent key does not stop every writer.
     Absent,
 }

@@ -269,6 +269,7 @@ async fn columns_can_be_added_and_adoption_undone<DB: Engine>(place: Place<DB>) 
     db.undo_adoption("t").await.unwrap();
     assert!(matches!(next_event(&mut events).await, StoreEvent::Reset));
     assert!(store.get(&1).await.is_err(), "a store without triggers must not go on caching");
+    assert!(db.auto_commit().put(&store, &1, person("b", 9)).await.is_err(), "nor write what nobody would hear of");
     assert_eq!(
         (place.shell(objects), place.shell("UPDATE t SET age = 3; SELECT * FROM t")),
         (before, "1|a|3|a@example.org".into())

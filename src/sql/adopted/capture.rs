@@ -84,11 +84,6 @@ pub trait Capture: sqlx::Database {
     /// Writes rows that all have the same fields, and gives them as stored.
     fn put(table: &TableInfo<Self::Extra>, rows: &[Fields], how: Put) -> Vec<Query>;
 
-    /// Gives the row if it exists, where that is quicker than an upsert.
-    fn update(_table: &TableInfo<Self::Extra>, _row: &Fields) -> Option<Query> {
-        None
-    }
-
     fn delete(table: &TableInfo<Self::Extra>, keys: &[Fields]) -> Vec<Query>;
 }
 

@@ -141,12 +141,9 @@ impl<K: Key + Serialize, V: Serialize + Send + Sync + 'static, DB: Dialect> Back
             rows.sort_by_cached_key(key_of);
             rows.sort_by(|a, b| a.keys().cmp(b.keys()));
             let how = if expect == Expect::Absent { Put::IfAbsent } else { Put::Upsert };
-            let update = rows.first().filter(|_| expect == Expect::Present).and_then(|row| DB::update(&self.info, row));
-            let mut stored = self.run_in(tx, update.into_iter().collect()).await?;
-            if stored.is_empty() {
-                let alike = rows.chunk_by(|a, b| a.keys().eq(b.keys()));
-                stored = self.run_in(tx, alike.flat_map(|rows| DB::put(&self.info, rows, how)).collect()).await?;
-            }
+            let alike = rows.chunk_by(|a, b| a.keys().eq(b.keys()));
+            let queries = alike.flat_map(|rows| DB::put(&self.info, rows, how)).collect();
+            let stored = self.run_in(tx, queries).await?;
             if stored.is_empty() && how == Put::IfAbsent {
                 tx.end_statement(Ok(()))?;
                 return Err(Error::new(Kind::Conflict, "expected no value, found a row"));

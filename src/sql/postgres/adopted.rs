@@ -28,25 +28,19 @@ fn key_of(table: &Table, row: &str) -> String {
     join(&table.key, ", ", |column| format!("{row}.{}", column.quoted()))
 }
 
-/// Whether no setting changes the column's JSON. Pinning the settings costs more than a look-up.
-fn prints_one_way(column: &Column) -> bool {
-    let types = ["smallint", "integer", "bigint", "numeric", "boolean", "text", "character varying", "uuid", "jsonb"];
-    types.contains(&column.sql_type.as_str())
-}
-
-fn json_of(table: &Table, value: &str, needs_settings: bool) -> String {
-    match needs_settings {
-        true => format!("{}({value})", object_name(&table.store, "json")),
-        false => format!("pg_catalog.to_json({value})::text"),
-    }
-}
-
 fn key_json(table: &Table) -> String {
-    table.key_json(|column| json_of(table, &format!("t.{}", column.quoted()), !prints_one_way(column)))
+    let json = object_name(&table.store, "json");
+    table.key_json(|column| match column.sql_type.as_str() {
+        // No setting changes how these print, and the function's settings cost more than a look-up.
+        "smallint" | "integer" | "bigint" | "text" | "character varying" | "uuid" => {
+            format!("pg_catalog.to_json(t.{})::text", column.quoted())
+        }
+        _ => format!("{json}(t.{})", column.quoted()),
+    })
 }
 
-fn returning(table: &Table) -> String {
-    format!("RETURNING {}, {}, 0", key_json(table), json_of(table, "t.*", !table.columns.iter().all(prints_one_way)))
+fn key_and_row(table: &Table) -> String {
+    format!("{}, {}(t.*)", key_json(table), object_name(&table.store, "json"))
 }
 
 fn select_from(table: &Table, source: &str) -> String {
@@ -55,8 +49,7 @@ fn select_from(table: &Table, source: &str) -> String {
         literal(&table.store),
         key_json(table)
     );
-    // What is cached always has its settings pinned, since columns may have been added.
-    format!("SELECT {}, {}, coalesce(({version}), 0) FROM {source}", key_json(table), json_of(table, "t.*", true))
+    format!("SELECT {}, coalesce(({version}), 0) FROM {source}", key_and_row(table))
 }
 
 /// A statement about the rows `t` that have these keys.
@@ -74,20 +67,6 @@ fn lock_in_order(table: &Table, rows: &str) -> String {
 fn lock_batch(table: &Table, keys: &[Fields]) -> Option<Query> {
     let lock = |rows: &str| format!("{} OFFSET {}", lock_in_order(table, rows), i32::MAX);
     (keys.len() > 1).then(|| for_keys(table, keys, lock))
-}
-
-fn same_key(table: &Table) -> String {
-    format!("({}) = ({})", key_of(table, "t"), key_of(table, "input"))
-}
-
-fn assignments(table: &Table, columns: &[&Column], source: &str) -> String {
-    let changed = columns.iter().filter(|column| !table.is_key(column));
-    join(changed, ", ", |column| format!("{0} = {source}.{0}", column.quoted()))
-}
-
-fn update_sql(table: &Table, columns: &[&Column], input: &str) -> String {
-    let changes = assignments(table, columns, "input");
-    format!("UPDATE {} t SET {changes} FROM {input} WHERE {} {}", table.quoted, same_key(table), returning(table))
 }
 
 impl Capture for Postgres {
@@ -165,19 +144,23 @@ impl Capture for Postgres {
 
     fn put(table: &Table, rows: &[Fields], how: Put) -> Vec<Query> {
         let (target, columns) = (&table.quoted, rows.first().map(|row| table.columns_of(row)).unwrap_or_default());
-        let returning = returning(table);
+        let returning = format!("RETURNING {}, 0", key_and_row(table));
         if columns.is_empty() {
             return vec![Query::new(format!("INSERT INTO {target} AS t DEFAULT VALUES {returning}"))];
         }
         let (input, json) = input(columns.iter().copied(), rows);
         let (names, key) = (join(&columns, ", ", |column| column.quoted()), join(&table.key, ", ", Column::quoted));
         let insert = format!("INSERT INTO {target} AS t ({names}) OVERRIDING SYSTEM VALUE SELECT * FROM {input}");
-        let same_key = same_key(table);
+        let changes = |source: &str| {
+            let changed = columns.iter().filter(|column| !table.is_key(column));
+            join(changed, ", ", |column| format!("{0} = {source}.{0}", column.quoted()))
+        };
+        let same_key = format!("({}) = ({})", key_of(table, "t"), key_of(table, "input"));
         let if_new = format!("WHERE NOT EXISTS (SELECT FROM {target} t WHERE {same_key}) ON CONFLICT ({key})");
         let queries = match how {
             Put::Insert => vec![format!("{insert} {returning}")],
             Put::IfAbsent => vec![format!("{insert} ON CONFLICT ({key}) DO NOTHING {returning}")],
-            Put::Upsert if columns.iter().all(|column| table.is_key(column)) => {
+            Put::Upsert if changes("input").is_empty() => {
                 vec![
                     format!("{insert} {if_new} DO NOTHING"),
                     select_from(table, &format!("{target} t, {input} WHERE {same_key}")),
@@ -187,26 +170,20 @@ impl Capture for Postgres {
                 let aliases = join(0..table.key.len(), ", ", |place| format!("k{place}"));
                 vec![format!(
                     "WITH updated (key, json, version, {aliases}) AS (
-                         {}, {}),
+                         UPDATE {target} t SET {} FROM {input} WHERE {same_key} {returning}, {}),
                      inserted AS (
                          {insert} WHERE NOT EXISTS (SELECT FROM updated WHERE ({}) = ({}))
                          ON CONFLICT ({key}) DO UPDATE SET {} {returning})
                      SELECT key, json, version FROM updated UNION ALL SELECT * FROM inserted",
-                    update_sql(table, &columns, &input),
+                    changes("input"),
                     key_of(table, "t"),
                     join(0..table.key.len(), ", ", |place| format!("updated.k{place}")),
                     key_of(table, "input"),
-                    assignments(table, &columns, "excluded"),
+                    changes("excluded"),
                 )]
             }
         };
         lock_batch(table, rows).into_iter().chain(queries.into_iter().map(|sql| Query::new(sql).bind(&*json))).collect()
-    }
-
-    fn update(table: &Table, row: &Fields) -> Option<Query> {
-        let columns = table.columns_of(row);
-        let (input, json) = input(columns.iter().copied(), std::slice::from_ref(row));
-        (columns.len() > table.key.len()).then(|| Query::new(update_sql(table, &columns, &input)).bind(json))
     }
 
     fn delete(table: &Table, keys: &[Fields]) -> Vec<Query> {
