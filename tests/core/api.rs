@@ -213,3 +213,41 @@ async fn databases<DB: sql::Dialect>(pool: sqlx::Pool<DB>, time: Duration, curso
     }
     Ok(())
 }
+
+/// Users may match these with no wildcard, so a new variant or field would break them. The listing that
+/// `scripts/check-api` compares cannot see that, nor a new required method: each trait that users may
+/// implement has a minimal implementation in this file.
+#[expect(dead_code, reason = "compiling is the check")]
+fn exhaustive_enums(event: VersionedMapEvent<u8, u8>, kind: ChangeKind, step: SavepointStep) {
+    let (VersionedMapEvent::Upsert { key: _, value: _, version: _ }
+    | VersionedMapEvent::Removed { key: _, version: _ }) = event;
+    let (ChangeKind::Created | ChangeKind::Updated | ChangeKind::Deleted) = kind;
+    let (SavepointStep::Create(_) | SavepointStep::Release(_) | SavepointStep::Rollback(_)) = step;
+}
+
+/// Users get these by blanket implementations, which must not come to ask for more.
+#[expect(dead_code, reason = "compiling is the check")]
+fn blanket_traits() -> (impl Key, impl CacheLoaderWriter<BareKey, BareValue>) {
+    (BareKey, Bare)
+}
+
+/// `Bare` overrides `open`; this leaves it out.
+#[expect(dead_code, reason = "compiling is the check")]
+fn minimal_codec() -> impl Codec<()> {
+    struct Minimal;
+
+    impl Codec<()> for Minimal {
+        fn name(&self) -> &str {
+            "minimal"
+        }
+
+        fn encode(&self, (): &()) -> Result<Vec<u8>> {
+            Ok(Vec::new())
+        }
+
+        async fn decode(&self, _: Stored<'_>) -> Result<()> {
+            Ok(())
+        }
+    }
+    Minimal
+}
