@@ -14,7 +14,7 @@ on_each_database!(
     the_printed_undo_can_be_run_by_hand
 );
 
-fn command(url: &str, arguments: &[&str]) -> Child {
+pub fn command(url: &str, arguments: &[&str]) -> Child {
     let mut command = Command::new(env!("CARGO_BIN_EXE_flowstore"));
     command
         .env("DATABASE_URL", url)
@@ -27,7 +27,7 @@ fn command(url: &str, arguments: &[&str]) -> Child {
 }
 
 /// The exit code, and everything printed.
-fn run_with(url: &str, arguments: &[&str], input: &[u8]) -> (i32, String) {
+pub fn run_with(url: &str, arguments: &[&str], input: &[u8]) -> (i32, String) {
     let mut child = command(url, arguments);
     child.stdin.take().unwrap().write_all(input).unwrap();
     let output = child.wait_with_output().unwrap();
@@ -37,13 +37,38 @@ fn run_with(url: &str, arguments: &[&str], input: &[u8]) -> (i32, String) {
     )
 }
 
-fn run(url: &str, arguments: &[&str]) -> (i32, String) {
+pub fn run(url: &str, arguments: &[&str]) -> (i32, String) {
     run_with(url, arguments, b"")
 }
 
 #[track_caller]
-fn assert_says((code, output): (i32, String), expected_code: i32, words: &str) {
+pub fn assert_says((code, output): (i32, String), expected_code: i32, words: &str) {
     assert!(code == expected_code && output.contains(words), "exit {code}: {output}");
+}
+
+/// Fields beyond the expected ones are allowed, since a release may add some.
+#[track_caller]
+pub fn assert_prints((code, output): (i32, String), expected: Value) {
+    let printed = serde_json::from_str(&output).is_ok_and(|actual| includes(&actual, &expected));
+    assert!(code == 0 && printed, "expected {expected}, got exit {code}: {output}");
+}
+
+fn includes(actual: &Value, expected: &Value) -> bool {
+    match (actual, expected) {
+        (Value::Object(actual), Value::Object(expected)) => {
+            expected.iter().all(|(name, expected)| actual.get(name).is_some_and(|actual| includes(actual, expected)))
+        }
+        (Value::Array(actual), Value::Array(expected)) => {
+            actual.len() == expected.len() && actual.iter().zip(expected).all(|(a, e)| includes(a, e))
+        }
+        _ => actual == expected,
+    }
+}
+
+/// Sends Ctrl-C, and gives the exit code.
+pub fn interrupt(child: &mut Child) -> Option<i32> {
+    crate::servers::run(Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]));
+    child.wait().unwrap().code()
 }
 
 struct Tail(Child, std::io::Lines<BufReader<std::process::ChildStdout>>);
@@ -86,7 +111,7 @@ async fn values_are_put_got_tailed_and_pruned<DB: Engine>(place: Place<DB>) {
         [json!({"type": "upsert", "key": "-1", "value": {"a": 1}}), json!({"type": "removed", "key": "k"})]
     );
     assert_eq!(run(url, &["get", "s", "k"]), (1, String::new()));
-    assert_says(run(url, &["status"]), 0, r#""stores":[{"name":"s","adopted":false}],"log_rows":3"#);
+    assert_prints(run(url, &["status"]), json!({"stores": [{"name": "s", "adopted": false}], "log_rows": 3}));
     assert_says(run(url, &["prune", "--older-than", "1h"]), 0, r#""log_rows":0"#);
     assert_says(run(url, &["prune", "--older-than", "1ms"]), 0, r#""log_rows":3"#);
 
@@ -216,7 +241,6 @@ async fn relay_publishes_to_nats() {
     let mut events = numbers.subscribe();
     run(&place.url, &["put", "numbers", "a", "1"]);
     assert_eq!(crate::streams::next_commit(&mut events).await, crate::place::one("a", 1));
-    crate::servers::run(Command::new("sh").args(["-c", &format!("kill -INT {}", relay.id())]));
-    assert!(relay.wait().unwrap().success());
+    assert_eq!(interrupt(&mut relay), Some(0));
     assert_eq!(place.shell("SELECT expires_at FROM flowstore_relays"), "0", "the lease must be handed over");
 }

@@ -23,6 +23,8 @@ macro_rules! on_each_database {
 mod adopted;
 #[cfg(feature = "cli")]
 mod cli;
+#[cfg(feature = "cli")]
+mod cli_contract;
 mod column_types;
 mod format1;
 mod log;
