@@ -37,6 +37,7 @@ mod postgres;
 #[cfg(feature = "postgres")]
 mod postgres_tables;
 #[cfg(feature = "postgres")]
+#[path = "../support/proxy.rs"]
 mod proxy;
 #[cfg(any(feature = "nats", feature = "kafka"))]
 mod relay;
