@@ -48,4 +48,6 @@ mod servers;
 mod sqlite;
 #[path = "../support/streams.rs"]
 mod streams;
+#[cfg(feature = "postgres")]
+mod test_support;
 mod transactions;

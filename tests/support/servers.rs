@@ -1,6 +1,7 @@
 //! Throwaway servers on loopback, for tests, benchmarks and the soak. A missing binary is a panic.
 #![allow(dead_code, reason = "each user needs some of it")]
 
+use std::io::Write;
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::{MetadataExt, chown};
 use std::os::unix::process::CommandExt;
@@ -85,8 +86,9 @@ impl Server {
     }
 
     pub fn start(&mut self) {
-        // The shell stops the server once its input closes.
-        let script = format!(r#""$@" >log 2>&1 & echo $! >pid; read -r _; kill -{} $!; wait"#, self.stop_signal);
+        // The shell stops the server once its input closes, or names another signal to send.
+        let usual = self.stop_signal;
+        let script = format!(r#""$@" >log 2>&1 & echo $! >pid; read -r signal; kill -${{signal:-{usual}}} $!; wait"#);
         let mut shell = self.command("sh");
         shell
             .args(["-c", &script, "sh"])
@@ -125,24 +127,50 @@ impl Server {
 
     /// With `durable`, commits wait for the disk as they do in production.
     pub fn postgres(durable: bool) -> Self {
+        Self::postgres_with(&[&format!("fsync={durable}")])
+    }
+
+    /// Takes settings such as `wal_writer_delay=10s`. `fsync` is off unless one of them says otherwise.
+    pub fn postgres_with(settings: &[&str]) -> Self {
         let server = Self::new("INT");
-        run(server.command(program("initdb")).args([
-            "-D",
-            "data",
-            "-U",
-            "postgres",
-            "-A",
-            "trust",
-            "-E",
-            "UTF8",
-            "--no-locale",
-            "--no-sync",
-        ]));
-        let (port, fsync) = (server.port.to_string(), format!("fsync={durable}"));
-        server.launch(
-            "postgres",
-            &["-D", "data", "-h", "127.0.0.1", "-p", &port, "-k", "", "-c", "max_connections=400", "-c", &fsync],
-        )
+        let options = ["-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"];
+        run(server.command(program("initdb")).args(["-D", "data"]).args(options));
+        server.launch_postgres(settings)
+    }
+
+    fn launch_postgres(self, settings: &[&str]) -> Self {
+        let port = self.port.to_string();
+        let mut arguments = vec!["-D", "data", "-h", "127.0.0.1", "-p", &port, "-k", ""];
+        let settings = ["max_connections=400", "fsync=off"].iter().chain(settings);
+        arguments.extend(settings.flat_map(|setting| ["-c", setting]));
+        self.launch("postgres", &arguments)
+    }
+
+    /// A hot standby that streams from `primary`, with the default settings.
+    pub fn standby_of(primary: &Self) -> Self {
+        let server = Self::new("INT");
+        let options = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync"];
+        let source = primary.postgres_url("postgres");
+        run(server.command(program("pg_basebackup")).args(["-D", "data", "-d", &source]).args(options));
+        server.launch_postgres(&[])
+    }
+
+    /// Makes a standby a primary, and returns once it takes writes.
+    pub fn promote(&self) {
+        run(self.command(program("pg_ctl")).args(["promote", "--wait", "-D", "data"]));
+    }
+
+    /// Stops PostgreSQL as `pg_ctl stop -m immediate` does, so that WAL that it has not written out is lost.
+    pub fn stop_immediately(&mut self) {
+        let shell = self.process.as_mut().expect("the server is not running");
+        shell.stdin.as_mut().unwrap().write_all(b"QUIT\n").unwrap();
+        self.stop();
+    }
+
+    /// Stops PostgreSQL immediately, and returns once it has recovered, on the same port.
+    pub fn crash(&mut self) {
+        self.stop_immediately();
+        self.start();
     }
 
     /// Copies a folder inside a stopped server's, as a file-level backup or restore does.
