@@ -43,7 +43,7 @@ pub(crate) struct Settings<K, V, C> {
     pub name: Arc<str>,
     bounds: Bounds<K, V>,
     buffer: Buffer,
-    load_timeout: Duration,
+    pub load_timeout: Duration,
     max_staleness: Option<Duration>,
     when_stale: WhenStale,
     pub feed: Option<Feed<K, V>>,
