@@ -166,7 +166,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static, S> StoreBuilder<K, V, 
     }
 
     /// Tells a listener of the writes that this process makes. Each write then costs a locking
-    /// read, for the old value.
+    /// read, for the old value. A consumer makes no writes, so its `build` refuses a listener.
     pub fn listen(mut self, listener: &Listener<C>) -> Self
     where
         K: Serialize,
@@ -187,8 +187,12 @@ impl<K: Key, V: Send + Sync + 'static, L: CacheLoader<K, V>> StoreBuilder<K, V, 
     /// Builds the consumer.
     ///
     /// # Errors
-    /// A setting is out of range, or there is a feed to follow and no tokio runtime.
+    /// A setting is out of range, there is a listener, or there is a feed to follow and no tokio runtime.
     pub fn build(self) -> Result<FlowStore<K, V>> {
+        if self.settings.audience.is_some() {
+            let why = "`listen` hears a store's own writes, and a consumer makes none: use `subscribe`";
+            return Err(Error::invalid(why).in_store(&self.settings.name));
+        }
         self.settings.into_consumer(Arc::new(self.source.0), None)
     }
 }

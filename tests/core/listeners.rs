@@ -223,3 +223,12 @@ async fn a_change_to_an_integer_past_64_bits_is_heard() {
     ];
     assert_eq!(heard.take(), changes);
 }
+
+#[test]
+fn a_consumer_refuses_a_listener_that_it_would_never_call() {
+    let builder = flowstore::FlowStore::builder(MemoryDatabase::new().table::<String, Value>()).name("people");
+    assert_mentions(
+        builder.listen(&Listener::operations(Heard::default())).build(),
+        &["people", "listen", "subscribe"],
+    );
+}
