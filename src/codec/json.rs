@@ -5,7 +5,11 @@ use super::{Codec, Stored, finite, row};
 use crate::error::Kind;
 use crate::{Error, Result};
 
-/// JSON through serde: the default codec. It refuses NaN and the infinities, which JSON lacks.
+/// The most arrays and objects that serde_json reads inside one another.
+const DEEPEST: usize = 127;
+
+/// JSON through serde: the default codec. It refuses NaN and the infinities, which JSON lacks, and
+/// nesting deeper than 127 levels.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Json;
 
@@ -17,7 +21,12 @@ impl Json {
         // serde_json writes such floats as null, and an `Option` would read that back as `None`.
         let text =
             text.and_then(|text| if text.contains("null") { finite::check(value).map(|()| text) } else { Ok(text) });
-        text.map_err(|error| Error::caused_by(Kind::Invalid, error).context("does not encode as JSON"))
+        let text = text.map_err(|error| Error::caused_by(Kind::Invalid, error).context("does not encode as JSON"))?;
+        // Reading the value back would not find this: a `RawValue` reads at any depth, and no other type does.
+        if is_too_deep(text.as_bytes()) {
+            return Err(Error::invalid(format!("the JSON is nested more than {DEEPEST} deep")));
+        }
+        Ok(text)
     }
 
     pub(crate) fn from_slice<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
@@ -29,6 +38,27 @@ impl Json {
             }
         })
     }
+}
+
+/// `json` is valid JSON.
+fn is_too_deep(json: &[u8]) -> bool {
+    // Counting is much faster than the scan below, and settles most values.
+    if json.iter().filter(|byte| matches!(byte, b'[' | b'{')).count() <= DEEPEST {
+        return false;
+    }
+    let (mut bytes, mut depth, mut in_string) = (json.iter(), 0, false);
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => in_string = !in_string,
+            _ if in_string => {}
+            b'[' | b'{' if depth == DEEPEST => return true,
+            b'[' | b'{' => depth += 1,
+            b']' | b'}' => depth -= 1,
+            _ => {}
+        }
+    }
+    false
 }
 
 impl<V: Serialize + DeserializeOwned> Codec<V> for Json {

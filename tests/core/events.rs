@@ -180,3 +180,17 @@ fn a_version_parses_from_its_text() {
 pub fn fixture(name: &str) -> Vec<u8> {
     std::fs::read(format!("{}/tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
+
+#[tokio::test]
+async fn raw_json_is_encoded_only_as_deep_as_it_can_be_read() {
+    let encode = |text: String| Json.encode(&serde_json::value::RawValue::from_string(text).unwrap());
+    for (open, close) in [("[", "]"), (r#"{"\\":"#, "}")] {
+        let nested = |depth: usize| format!("{}0{}", open.repeat(depth), close.repeat(depth));
+        let deepest = encode(nested(127)).unwrap();
+        Codec::<serde_json::Value>::decode(&Json, Stored::new("json", &deepest)).await.unwrap();
+        for depth in [128, 200] {
+            assert_mentions(encode(nested(depth)), &["nested", "127"]);
+        }
+    }
+    encode(format!(r#"["\"{}"{}]"#, "[".repeat(200), ",[]".repeat(200))).expect("neither text nor width is depth");
+}
