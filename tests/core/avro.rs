@@ -202,3 +202,19 @@ fn hostile_lengths_and_depths_are_refused() {
         assert!(schema.read::<Value>(&schema, &eight_gigabytes).unwrap_err().is_undecodable());
     }
 }
+
+#[cfg(feature = "confluent")]
+#[tokio::test(start_paused = true)]
+async fn a_registry_that_never_answers_is_an_outage() {
+    use std::time::Duration;
+
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut settings =
+        flowstore::codec::avro::SrSettings::new_builder(format!("http://{}", silent.local_addr().unwrap()));
+    // `SrSettings::new` has no timeout at all, but it would use the environment's proxy.
+    let settings = settings.no_proxy().set_timeout(Duration::from_secs(86_400)).build().unwrap();
+    let codec = Avro::new(AvroSchema::parse([r#""long""#]).unwrap()).confluent(settings, "numbers");
+    let decoding = Codec::<i64>::decode(&codec, Stored::new("avro", &[0, 0, 0, 0, 7, 2]));
+    let decoded = tokio::time::timeout(crate::streams::PATIENCE, decoding).await.expect("it waits without bound");
+    assert!(assert_mentions(decoded, &["registry", "no answer"]).is_retryable());
+}

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use parking_lot::RwLock;
 use schema_registry_converter::async_impl::schema_registry::{self as client, SrSettings};
@@ -9,7 +10,12 @@ use schema_registry_converter::error::SRCError;
 use schema_registry_converter::schema_registry_common::{RegisteredSchema, SchemaType, SuppliedSchema};
 
 use super::AvroSchema;
+use crate::error::Kind;
 use crate::{Error, Result};
+
+/// `SrSettings::new` sets no timeout. The builder's is 30 seconds, and then the client tries the next
+/// URL, so this leaves time for that.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(35);
 
 pub(super) struct Registry {
     settings: SrSettings,
@@ -31,6 +37,12 @@ fn outage(error: SRCError) -> Error {
     Error::retryable(error).context("the schema registry")
 }
 
+/// The registry's answer, which may be a refusal.
+async fn in_time<T>(request: impl Future<Output = Result<T, SRCError>>) -> Result<Result<T, SRCError>> {
+    let silent = |_| Error::new(Kind::Retryable, format!("the schema registry gave no answer in {REQUEST_TIMEOUT:?}"));
+    tokio::time::timeout(REQUEST_TIMEOUT, request).await.map_err(silent)
+}
+
 impl Registry {
     pub fn new(settings: SrSettings, subject: String) -> Self {
         Self { settings, subject, own_id: OnceLock::new(), by_id: RwLock::default() }
@@ -47,7 +59,7 @@ impl Registry {
         if let Some(known) = self.by_id.read().get(&id) {
             return Ok(known.clone());
         }
-        match client::get_schema_by_id(id, &self.settings).await {
+        match in_time(client::get_schema_by_id(id, &self.settings)).await? {
             Ok(registered) => self.learn(registered).await,
             Err(error) if has_status(&error, 404) => {
                 Err(Error::undecodable(format!("the registry has no schema with the id {id}")))
@@ -60,7 +72,8 @@ impl Registry {
         let (mut includes, mut wanted, mut seen) = (Vec::new(), registered.references, HashSet::new());
         while let Some(reference) = wanted.pop() {
             if seen.insert((reference.subject.clone(), reference.version)) {
-                let included = client::get_referenced_schema(&self.settings, &reference).await.map_err(outage)?;
+                let included =
+                    in_time(client::get_referenced_schema(&self.settings, &reference)).await?.map_err(outage)?;
                 wanted.extend(included.references);
                 includes.push(included.schema);
             }
@@ -80,7 +93,7 @@ impl Registry {
                 self.subject
             )));
         }
-        let mut numbers = match client::get_all_versions(&self.settings, self.subject.clone()).await {
+        let mut numbers = match in_time(client::get_all_versions(&self.settings, self.subject.clone())).await? {
             Err(error) if has_status(&error, 404) => Vec::new(),
             listed => listed.map_err(outage)?,
         };
@@ -88,7 +101,7 @@ impl Registry {
         let mut schemas = Vec::new();
         for number in numbers {
             let registered =
-                client::get_schema_by_subject_and_version(&self.settings, &self.subject, Some(number)).await;
+                in_time(client::get_schema_by_subject_and_version(&self.settings, &self.subject, Some(number))).await?;
             schemas.push(self.learn(registered.map_err(outage)?).await?);
         }
         Ok(schemas)
@@ -97,7 +110,7 @@ impl Registry {
     pub async fn register(&self, schema: &AvroSchema) -> Result<()> {
         let supplied = SuppliedSchema::new(None, SchemaType::Avro, schema.to_string());
         let registered =
-            client::post_schema(&self.settings, self.subject.clone(), supplied).await.map_err(|error| {
+            in_time(client::post_schema(&self.settings, self.subject.clone(), supplied)).await?.map_err(|error| {
                 let refused = [409, 422].into_iter().any(|status| has_status(&error, status));
                 if refused {
                     Error::other(error).context("the schema registry refused the schema")
