@@ -5,6 +5,7 @@ use foldhash::HashMap;
 use serde::Serialize;
 use serde_json::Value;
 
+use super::levels::Levels;
 use super::{ChangeFilter, PropertyChange};
 
 /// What happened to an entry.
@@ -28,6 +29,8 @@ pub struct Change {
     pub(super) old: Option<Value>,
     pub(super) new: Option<Value>,
     pub(super) properties: Vec<PropertyChange>,
+    #[serde(skip)]
+    pub(super) levels: Levels,
 }
 
 impl Change {
@@ -62,8 +65,18 @@ impl Change {
     }
 
     /// The change of the property with this path, such as `age` or `address.city`.
+    ///
+    /// The path may be at any level, though [`properties`](Self::properties) lists each difference once:
+    /// - A change of `address.city` is a change of `address`.
+    /// - Through an array, as in `cards.limit`, the values are arrays of each item's field.
+    /// - Inside a redacted field, the values are redacted.
     pub fn property(&self, path: &str) -> Option<&PropertyChange> {
-        self.properties.iter().find(|property| property.path() == path)
+        let listed = || self.properties.iter();
+        listed().find(|property| property.path() == path).or_else(|| {
+            // Spares the search for a property that has nothing to do with the change.
+            listed().find(|property| property.path().starts_with(path) || path.starts_with(property.path()))?;
+            self.levels.find(path, [&self.old, &self.new].map(|value| value.as_ref().unwrap_or(&Value::Null)))
+        })
     }
 }
 

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
+use super::levels::Levels;
 use super::{Change, ChangeKind, PropertyChange, PropertyType, RawChange};
 
-const REDACTED: &str = "[redacted]";
+pub(super) const REDACTED: &str = "[redacted]";
 
 type KeyTest = Arc<dyn Fn(&Value) -> bool + Send + Sync>;
 
@@ -72,10 +73,16 @@ impl ChangeFilter {
         }
         let mut properties = Vec::new();
         self.compare("", old.as_ref().unwrap_or(&Value::Null), new.as_ref().unwrap_or(&Value::Null), &mut properties);
+        let unredacted = (!self.redacted.is_empty()).then(|| {
+            let redacting = Self { redacted: self.redacted.clone(), ..Self::new() };
+            (redacting, [old.clone(), new.clone()].map(Option::unwrap_or_default))
+        });
+        let levels = Levels::new(unredacted);
         for value in old.iter_mut().chain(&mut new) {
             self.redact_at("", value);
         }
-        let change = Change { store: Arc::clone(&last.store), kind, key: last.key.clone(), old, new, properties };
+        let change =
+            Change { store: Arc::clone(&last.store), kind, key: last.key.clone(), old, new, properties, levels };
         (kind != ChangeKind::Updated || !change.properties.is_empty()).then_some(change)
     }
 
@@ -83,7 +90,7 @@ impl ChangeFilter {
         if old == new {
             return;
         }
-        if [old, new].iter().all(|side| side.is_object() || side.is_null()) && !matches(&self.redacted, path) {
+        if [old, new].iter().all(|side| side.is_object() || side.is_null()) && !self.redacts(path) {
             let fields = [old, new].into_iter().filter_map(Value::as_object).flat_map(|object| object.keys());
             let found_before = differences.len();
             for field in fields.collect::<BTreeSet<_>>() {
@@ -101,21 +108,25 @@ impl ChangeFilter {
         }
     }
 
-    fn redact_at(&self, path: &str, value: &mut Value) {
+    pub(super) fn redacts(&self, path: &str) -> bool {
+        matches(&self.redacted, path)
+    }
+
+    pub(super) fn redact_at(&self, path: &str, value: &mut Value) {
         let redact = |value: &mut Value| {
             if !value.is_null() {
                 *value = REDACTED.into();
             }
             true
         };
-        if matches(&self.redacted, path) {
+        if self.redacts(path) {
             redact(value);
         }
         edit_fields(value, path, &self.redacted, redact);
     }
 }
 
-fn join(path: &str, field: &str) -> String {
+pub(super) fn join(path: &str, field: &str) -> String {
     if path.is_empty() { field.to_owned() } else { format!("{path}.{field}") }
 }
 

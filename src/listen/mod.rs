@@ -6,6 +6,7 @@
 mod change;
 mod filter;
 mod journal;
+mod levels;
 mod listener;
 mod property;
 mod to_json;

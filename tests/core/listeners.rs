@@ -232,3 +232,34 @@ fn a_consumer_refuses_a_listener_that_it_would_never_call() {
         &["people", "listen", "subscribe"],
     );
 }
+
+#[tokio::test]
+async fn a_property_is_found_at_any_level_of_a_change() {
+    let (db, heard) = (MemoryDatabase::new(), Heard::default());
+    let people =
+        store(&db, "people", &[&Listener::change_sets(heard.clone()).filter(ChangeFilter::new().redact("login"))]);
+    let before = json!({
+        "roles": {"admin": false, "site": {"edit": false}}, "rolesx": 1, "same": {"a": 1},
+        "home": {"city": "Bern"}, "cards": [{"limit": 1, "name": "a"}], "login": {"secret field": "secret one", "hint": 1},
+    });
+    let after = json!({
+        "roles": {"admin": true, "site": {"edit": true}}, "rolesx": 1, "same": {"a": 1},
+        "home": "none", "cards": [{"limit": 9, "name": "a"}], "login": {"secret field": "secret two", "hint": 1},
+    });
+    for person in [&before, &after] {
+        db.auto_commit().put(&people, "a", person.clone()).await.unwrap();
+    }
+    let set = heard.sets.lock().pop().unwrap();
+    let change = &set.changes()[0];
+    let found = |path: &str| change.property(path).map(|found| [found.old_value().clone(), found.new_value().clone()]);
+    assert_eq!(found("roles"), Some([before["roles"].clone(), after["roles"].clone()]));
+    assert_eq!(found("roles.site"), Some([json!({"edit": false}), json!({"edit": true})]));
+    assert_eq!(found("home.city"), Some([json!("Bern"), Value::Null]));
+    assert_eq!(found("cards.limit"), Some([json!([1]), json!([9])]));
+    assert_eq!(found("login.secret field"), Some([json!("[redacted]"), json!("[redacted]")]));
+    assert_eq!(["role", "rolesx", "same", "same.a", "cards.name", "login.hint"].map(found), [const { None }; 6]);
+
+    let listed: Vec<&str> = change.properties().iter().map(|property| property.path()).collect();
+    assert_eq!(listed, ["cards", "home", "login", "roles.admin", "roles.site.edit"]);
+    assert!(!format!("{set:?} {}", json!(set)).contains("secret"));
+}
