@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::levels::Levels;
 use super::{ChangeFilter, PropertyChange};
+use crate::tx::ParticipantId;
 
 /// What happened to an entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -131,20 +132,33 @@ impl ChangeSet {
     }
 
     pub(crate) fn net(history: &[Recorded], filter: &ChangeFilter, metadata: &BTreeMap<String, String>) -> Self {
+        Self::net_of_tables(history.iter().map(|recorded| (None, recorded)), filter, metadata)
+    }
+
+    pub(super) fn net_of_tables<'a>(
+        history: impl Iterator<Item = (CustomTable, &'a Recorded)>,
+        filter: &ChangeFilter,
+        metadata: &BTreeMap<String, String>,
+    ) -> Self {
         let mut truncated: Vec<Arc<str>> = Vec::new();
         let mut spans: Vec<Option<(&RawChange, &RawChange)>> = Vec::new();
-        let mut by_store: HashMap<&str, HashMap<&Value, usize>> = HashMap::default();
-        for recorded in history.iter().filter(|recorded| filter.admits_store(recorded.store())) {
+        let mut by_store: HashMap<(CustomTable, &str), HashMap<&Value, usize>> = HashMap::default();
+        for (table, recorded) in history.filter(|(_, recorded)| filter.admits_store(recorded.store())) {
             match recorded {
                 Recorded::Change(change) => {
-                    let index = *by_store.entry(&change.store).or_default().entry(&change.key).or_insert(spans.len());
+                    let index =
+                        *by_store.entry((table, &change.store)).or_default().entry(&change.key).or_insert(spans.len());
                     match spans.get_mut(index) {
                         Some(Some((_, last))) => *last = change,
                         _ => spans.push(Some((change, change))),
                     }
                 }
                 Recorded::Truncation(store) => {
-                    by_store.remove(&**store).into_iter().flatten().for_each(|(_, index)| spans[index] = None);
+                    by_store
+                        .remove(&(table, &**store))
+                        .into_iter()
+                        .flatten()
+                        .for_each(|(_, index)| spans[index] = None);
                     if !truncated.contains(store) {
                         truncated.push(Arc::clone(store));
                     }
@@ -155,6 +169,10 @@ impl ChangeSet {
         Self { changes: changes.collect(), truncated, metadata: metadata.clone() }
     }
 }
+
+/// Tells apart stores over the user's own writers, whose names may be equal. Otherwise a create in
+/// one and a delete in another would net to nothing. `None` in a database, where the name is enough.
+pub(super) type CustomTable = Option<ParticipantId>;
 
 /// One write, before any filter.
 pub(crate) struct RawChange {

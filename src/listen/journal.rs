@@ -5,15 +5,17 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::change::CustomTable;
 use super::listener::{DynChangeSetListener, Ears, before};
 use super::{ChangeFilter, ChangeSet, Listener, RawChange, Recorded, ToJson};
-use crate::tx::{Ending, Participant, Stage, Step};
+use crate::tx::{Ending, Participant, ParticipantId, Stage, Step};
 use crate::{Result, TxContext};
 
 /// One store's listeners, and how to show them its keys and values.
 pub(crate) struct Audience<K, V, C> {
     listeners: Vec<Listener<C>>,
     pub to_json: ToJson<K, V>,
+    table: CustomTable,
 }
 
 impl<K, V, C: Send + 'static> Audience<K, V, C> {
@@ -22,7 +24,12 @@ impl<K, V, C: Send + 'static> Audience<K, V, C> {
         K: Serialize,
         V: Serialize,
     {
-        Self { listeners: Vec::new(), to_json: ToJson::new() }
+        Self { listeners: Vec::new(), to_json: ToJson::new(), table: None }
+    }
+
+    /// For a store whose name may be another store's too.
+    pub fn of_custom_table(self) -> Self {
+        Self { table: Some(ParticipantId::new()), ..self }
     }
 
     pub fn add(&mut self, listener: &Listener<C>) {
@@ -44,7 +51,7 @@ impl<K, V, C: Send + 'static> Audience<K, V, C> {
     }
 
     pub fn after_writes(&self, tx: &mut TxContext<'_, C>, writes: &[Recorded]) {
-        self.for_each_journal(tx, |journal| journal.history.extend_from_slice(writes));
+        self.for_each_journal(tx, |journal| journal.record(self.table, writes));
         for listener in self.listeners.iter().filter(|listener| matches!(listener.ears, Ears::Operations(_))) {
             listener.hear(&ChangeSet::net(writes, &listener.filter, tx.metadata()));
         }
@@ -54,8 +61,10 @@ impl<K, V, C: Send + 'static> Audience<K, V, C> {
     pub fn captured(&self, tx: &mut TxContext<'_, C>, store: &str, writes: &[Recorded]) {
         self.for_each_journal(tx, |journal| {
             let undelivered = journal.history.split_off(journal.delivered);
-            journal.history.extend(undelivered.into_iter().filter(|recorded| recorded.store() != store));
-            journal.history.extend_from_slice(writes);
+            journal.history.extend(
+                undelivered.into_iter().filter(|(table, recorded)| (*table, recorded.store()) != (self.table, store)),
+            );
+            journal.record(self.table, writes);
         });
     }
 
@@ -73,9 +82,19 @@ impl<K, V, C: Send + 'static> Audience<K, V, C> {
 struct Journal<C> {
     listener: Arc<dyn DynChangeSetListener<C>>,
     filter: Arc<ChangeFilter>,
-    history: Vec<Recorded>,
+    history: Vec<(CustomTable, Recorded)>,
     /// How much of the history `before_commit` has had.
     delivered: usize,
+}
+
+impl<C> Journal<C> {
+    fn record(&mut self, table: CustomTable, writes: &[Recorded]) {
+        self.history.extend(writes.iter().map(|write| (table, write.clone())));
+    }
+}
+
+fn net(history: &[(CustomTable, Recorded)], filter: &ChangeFilter, metadata: &BTreeMap<String, String>) -> ChangeSet {
+    ChangeSet::net_of_tables(history.iter().map(|(table, recorded)| (*table, recorded)), filter, metadata)
 }
 
 impl<C: Send + 'static> Participant<C> for Journal<C> {
@@ -96,14 +115,14 @@ impl<C: Send + 'static> Participant<C> for Journal<C> {
         let (listener, filter) = (Arc::clone(&self.listener), Arc::clone(&self.filter));
         Some(Box::new(move |tx| {
             Box::pin(async move {
-                let changes = ChangeSet::net(&news, &filter, tx.metadata());
+                let changes = net(&news, &filter, tx.metadata());
                 if changes.is_empty() { Ok(()) } else { listener.before_commit(tx, &changes).await }
             })
         }))
     }
 
     fn report(&mut self, ending: Ending, metadata: &BTreeMap<String, String>) {
-        let changes = ChangeSet::net(&self.history, &self.filter, metadata);
+        let changes = net(&self.history, &self.filter, metadata);
         match ending {
             _ if changes.is_empty() => {}
             Ending::Committed => self.listener.after_commit(&changes),

@@ -210,7 +210,8 @@ impl<K: Key, V: Send + Sync + 'static, W: CacheLoaderWriter<K, V>>
     ///
     /// # Errors
     /// A setting is out of range, or there is a feed to follow and no tokio runtime.
-    pub fn build(self) -> Result<MutableFlowStore<K, V, W::Connection>> {
+    pub fn build(mut self) -> Result<MutableFlowStore<K, V, W::Connection>> {
+        self.settings.audience = self.settings.audience.map(Audience::of_custom_table);
         let table = Arc::new(self.source.0);
         self.settings.into_owner(Arc::clone(&table) as _, Box::new(Custom(table)), None)
     }

@@ -263,3 +263,17 @@ async fn a_property_is_found_at_any_level_of_a_change() {
     assert_eq!(listed, ["cards", "home", "login", "roles.admin", "roles.site.edit"]);
     assert!(!format!("{set:?} {}", json!(set)).contains("secret"));
 }
+
+#[tokio::test]
+async fn changes_to_two_stores_of_one_name_do_not_cancel_out() {
+    let (db, heard) = (MemoryDatabase::new(), Heard::default());
+    let listener = Listener::change_sets(heard.clone());
+    let [inbox, archive] = [(); 2].map(|()| MutableFlowStore::builder(db.table()).listen(&listener).build().unwrap());
+    db.auto_commit().put(&inbox, "a", json!(1)).await.unwrap();
+    heard.take();
+    let mut tx = db.begin();
+    archive.put(&mut tx, "a", json!(1)).await.unwrap();
+    inbox.remove(&mut tx, "a").await.unwrap();
+    tx.commit().await.unwrap();
+    assert_eq!(heard.take(), ["Created unnamed/a null => 1", "Deleted unnamed/a 1 => null"]);
+}
