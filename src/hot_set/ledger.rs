@@ -1,18 +1,23 @@
 //! What is in flight for a stripe's keys, whether or not they are resident.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
+use tokio::time::Instant;
 
 use super::window::Recent;
-use super::{Epoch, Known, Miss};
+use super::{Epoch, Known, Miss, Trust};
 use crate::{Key, Result};
 
 /// One load, shared by the reads that wait for it.
 pub(crate) struct Flight<V> {
     pub(super) epoch: Epoch,
+    pub(super) began: Instant,
+    /// An earlier load has answered "no row" since this one began. Changes only under the stripe's lock.
+    pub(super) found_absent_meanwhile: AtomicBool,
     /// What a lagging replica may have lacked when the load began.
     pub(super) recent: Recent<V>,
     /// The newest change seen since the load began.
@@ -46,8 +51,14 @@ impl<K: Key, V> Ledger<K, V> {
         Self { flights: HashMap::default(), pins: HashMap::default(), doubts: HashMap::default() }
     }
 
-    pub fn board(&mut self, key: &K, new: impl FnOnce() -> Flight<V>) -> Miss<V> {
-        if let Some(flight) = self.flights.get(key) {
+    /// Joins the key's load, or else starts one. That cuts off a load that is too old to trust.
+    pub fn board(&mut self, key: &K, trust: Trust, new: impl FnOnce() -> Flight<V>) -> Miss<V> {
+        // With the feed down, a slow load would give a late reader the row as it was long ago.
+        let is_trusted = |flight: &&Arc<Flight<V>>| match trust {
+            Trust::All => true,
+            Trust::LoadsWithin(bound) => flight.began.elapsed() <= bound,
+        };
+        if let Some(flight) = self.flights.get(key).filter(is_trusted) {
             return Miss::Join(Arc::clone(flight));
         }
         let flight = Arc::new(new());
@@ -76,6 +87,16 @@ impl<K: Key, V> Ledger<K, V> {
         }
         if let Some(Pin { newest: Some(newest), .. }) = self.pins.get_mut(key) {
             newest.advance(change);
+        }
+    }
+
+    /// A load found no row. That has no version, so no value in flight can be ordered against it.
+    pub fn note_absent(&mut self, key: &K) {
+        if let Some(flight) = self.flights.get(key) {
+            flight.found_absent_meanwhile.store(true, Ordering::Relaxed);
+        }
+        if let Some(pin) = self.pins.get_mut(key) {
+            pin.newest = None;
         }
     }
 

@@ -71,6 +71,15 @@ pub(crate) struct HotSet<K, V> {
     epoch: AtomicU64,
 }
 
+/// What a read may take in place of a load of its own.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Trust {
+    /// Any entry and any load in flight, since the feed keeps both up to date.
+    All,
+    /// No entry, and only a load that began within this time.
+    LoadsWithin(Duration),
+}
+
 /// What a read that found no usable entry does next.
 pub(crate) enum Miss<V> {
     /// An entry arrived meanwhile.
@@ -145,12 +154,12 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
         stripe.hit(hash, key)
     }
 
-    pub fn miss(&self, key: &K, use_cache: bool) -> Miss<V> {
+    pub fn miss(&self, key: &K, trust: Trust) -> Miss<V> {
         // Moka admits by how often a key was asked for.
         self.residency.get(&self.hasher.hash_one(key));
-        self.update(key, |stripe, hash| match use_cache.then(|| stripe.peek(hash, key)).flatten() {
+        self.update(key, |stripe, hash| match (trust == Trust::All).then(|| stripe.peek(hash, key)).flatten() {
             Some(known) => Miss::Found(known),
-            None => stripe.board(key),
+            None => stripe.board(key, trust),
         })
     }
 

@@ -3,6 +3,7 @@
 use std::borrow::Borrow;
 use std::hash::BuildHasher;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use foldhash::fast::RandomState;
@@ -13,7 +14,7 @@ use tokio::time::Instant;
 
 use super::ledger::Ledger;
 use super::window::Window;
-use super::{Bounds, Clear, Epoch, Flight, Known, Miss};
+use super::{Bounds, Clear, Epoch, Flight, Known, Miss, Trust};
 use crate::{Key, Stats, Version};
 
 /// Hits that Moka has yet to hear of, by their keys' hashes.
@@ -131,44 +132,64 @@ impl<K: Key, V> Stripe<K, V> {
         (!is_expired(slot.stamp, self.expiry)).then(|| slot.known())
     }
 
-    pub fn board(&mut self, key: &K) -> Miss<V> {
+    pub fn board(&mut self, key: &K, trust: Trust) -> Miss<V> {
         let (window, epoch) = (&mut self.window, self.epoch);
-        self.ledger.board(key, || Flight {
+        self.ledger.board(key, trust, || Flight {
             epoch,
+            began: Instant::now(),
+            found_absent_meanwhile: AtomicBool::new(false),
             recent: window.recall(key),
             newest: Mutex::new(Known::ABSENT),
             result: SetOnce::new(),
         })
     }
 
+    /// Ends a load with the state to give its readers, or `None` if the key must be loaded again.
     pub fn settle(&mut self, hash: u64, key: &K, flight: &Arc<Flight<V>>, mut loaded: Known<V>) -> Option<Known<V>> {
+        // A load that was cut off has missed changes since. Its readers all came before that, so it
+        // may answer them, but it must not be cached.
         let tracked = self.ledger.land(key, flight);
         if flight.epoch != self.epoch {
+            // A clear came during the load, and versions may have gone back.
             return None;
         }
         let (meanwhile, recent) = (flight.newest.lock(), &flight.recent);
         if loaded.version.max(meanwhile.version).max(recent.newest.version) < recent.floor {
+            // The replica lacks a change that was announced without its value.
             return None;
         }
         if loaded.version.is_some() {
+            // A change that arrived during the load wins: the load's snapshot may predate it.
             loaded.advance(&meanwhile);
             loaded.advance(&recent.newest);
+            if loaded.value.is_some() && flight.found_absent_meanwhile.load(Ordering::Relaxed) {
+                // The earlier load may have read later, so this row may be one that was since deleted.
+                return None;
+            }
             self.window.note_read(key, &loaded);
             if !tracked {
+                // No later read may be older than this answer.
                 self.advance(hash, key, &loaded);
                 return Some(loaded);
             }
+            // A commit that is about to be published may be older than what the load saw.
             self.ledger.note(key, &loaded);
-        } else if !tracked || meanwhile.value.is_some() {
+        } else if meanwhile.value.is_some() {
             // That upsert either came after the load, or is a late copy of one since deleted.
             return None;
         } else if recent.newest.value.is_some() {
             // Most likely the replica lags, but it cannot be proved.
             return Some(recent.newest.clone());
         } else {
-            self.ledger.lose_track(key);
+            // A value that is on its way, or cached by a later load, may be one that was since deleted.
+            self.ledger.note_absent(key);
+            if !tracked {
+                self.remove(hash, key);
+                return Some(loaded);
+            }
         }
         if recent.in_doubt {
+            // The replica may lack a change that no delta will bring.
             self.remove(hash, key);
         } else {
             self.store(hash, key, &loaded);

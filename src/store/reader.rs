@@ -14,7 +14,7 @@ use tracing::Instrument;
 
 use crate::error::Kind;
 use crate::feed::{Gate, Progress};
-use crate::hot_set::{Flight, Known, Miss};
+use crate::hot_set::{Flight, Known, Miss, Trust};
 use crate::loader::DynLoader;
 use crate::stream::Read;
 use crate::{Error, Key, Loaded, Result, WhenStale, task};
@@ -88,7 +88,7 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
             let error = Error::new(Kind::Retryable, "the feed is down or behind, so the cache may be stale");
             return Err(error.in_store(&self.gate.name));
         }
-        Ok(self.gate.hot_set.miss(key, trusted))
+        Ok(self.gate.hot_set.miss(key, if trusted { Trust::All } else { Trust::LoadsWithin(self.max_staleness) }))
     }
 
     /// Boxed, so that the future of a `get` that hits stays small.

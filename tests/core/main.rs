@@ -12,6 +12,7 @@ mod listeners;
 mod model;
 mod replicas;
 mod rig;
+mod staleness;
 #[path = "../support/streams.rs"]
 mod streams;
 mod subscribers;

@@ -1,0 +1,55 @@
+//! `max_staleness` holds however a read gets its value.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use futures::poll;
+use tokio::time::advance;
+
+use crate::rig::{Rig, following, get};
+
+const BOUND: Duration = Duration::from_secs(1);
+
+#[tokio::test(start_paused = true)]
+async fn a_read_does_not_join_a_load_older_than_the_bound() {
+    for in_batch in [false, true] {
+        let rig = Rig::new();
+        let (store, _silent) = following(rig.builder(false).max_staleness(BOUND));
+        rig.put(1, 1).await;
+        let release = rig.hold_next_load();
+        let mut slow = pin!(get(&store, 1));
+        assert!(poll!(&mut slow).is_pending());
+        rig.put(1, 2).await;
+        advance(3 * BOUND).await;
+
+        let mut later = pin!(futures::future::maybe_done(async {
+            if in_batch { store.get_many(&[1]).await.remove(0) } else { store.get(&1).await }
+        }));
+        let _ = poll!(&mut later);
+        drop(release);
+        slow.await;
+        later.as_mut().await;
+        assert_eq!(later.take_output().unwrap().unwrap().as_deref(), Some(&2));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn loads_slower_than_the_bound_still_answer_and_never_revive_a_key() {
+    let rig = Rig::new();
+    let (store, _silent) = following(rig.builder(true).max_staleness(BOUND));
+    let release_first = rig.hold_next_load();
+    let mut first = pin!(get(&store, 1));
+    assert!(poll!(&mut first).is_pending());
+    advance(3 * BOUND).await;
+    rig.put(1, 1).await;
+    let release_second = rig.hold_next_load();
+    let mut second = pin!(get(&store, 1));
+    assert!(poll!(&mut second).is_pending());
+    assert_eq!(rig.load_count(), 2);
+
+    rig.remove(1).await;
+    drop(release_first);
+    assert_eq!(poll!(first), std::task::Poll::Ready(None), "the first load waited for the second");
+    drop(release_second);
+    assert_eq!(second.await, None, "the store cannot tell which of the two loads read last");
+}
