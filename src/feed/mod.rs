@@ -1,10 +1,12 @@
 //! Following a feed: the gate that every change passes, and how far the feed has got.
 
+mod freshness;
 mod gate;
 mod progress;
 mod source;
 mod status;
 
+pub(crate) use freshness::Freshness;
 pub(crate) use gate::Gate;
 pub(crate) use progress::Progress;
 #[cfg(any(feature = "nats", feature = "kafka"))]

@@ -88,6 +88,11 @@ impl<K: Key, V: Send + Sync + 'static> Feed<K, V> {
         Self { signals, has_checkpoints, awaits_checkpoint: has_checkpoints }
     }
 
+    /// Bare deltas have no way to say that one is missing.
+    pub(crate) fn can_show_gaps(&self) -> bool {
+        self.has_checkpoints
+    }
+
     /// Follows on a task. With `bounds_silence`, a feed without checkpoints is only as fresh as
     /// its last item.
     pub(crate) fn start(mut self, gate: Arc<Gate<K, V>>, bounds_silence: bool) -> Result<(Arc<Progress>, Task)> {

@@ -16,6 +16,8 @@ use crate::{Key, Result};
 pub(crate) struct Flight<V> {
     pub(super) epoch: Epoch,
     pub(super) began: Instant,
+    /// The store may go by the entry's age, so `began` is to be kept with it.
+    pub(super) dates_entry: bool,
     /// An earlier load has answered "no row" since this one began. Changes only under the stripe's lock.
     pub(super) found_absent_meanwhile: AtomicBool,
     /// What a lagging replica may have lacked when the load began.
@@ -56,7 +58,7 @@ impl<K: Key, V> Ledger<K, V> {
         // With the feed down, a slow load would give a late reader the row as it was long ago.
         let is_trusted = |flight: &&Arc<Flight<V>>| match trust {
             Trust::All => true,
-            Trust::LoadsWithin(bound) => flight.began.elapsed() <= bound,
+            Trust::LoadedWithin(bound) | Trust::LoadsWithin(bound) => flight.began.elapsed() <= bound,
         };
         if let Some(flight) = self.flights.get(key).filter(is_trusted) {
             return Miss::Join(Arc::clone(flight));

@@ -76,6 +76,8 @@ pub(crate) struct HotSet<K, V> {
 pub(crate) enum Trust {
     /// Any entry and any load in flight, since the feed keeps both up to date.
     All,
+    /// An entry or a load in flight, if the load began within this time.
+    LoadedWithin(Duration),
     /// No entry, and only a load that began within this time.
     LoadsWithin(Duration),
 }
@@ -154,12 +156,24 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
         stripe.hit(hash, key)
     }
 
+    /// Apart from [`get`](Self::get), so that a plain hit pays nothing for it.
+    #[inline(never)]
+    pub fn get_if_trusted<Q: Hash + Eq + ?Sized>(&self, key: &Q, trust: Trust) -> Option<Known<V>>
+    where
+        K: Borrow<Q>,
+    {
+        let (hash, mut stripe) = self.lock(key);
+        stripe.trusts_entry(key, trust).then(|| stripe.hit(hash, key))?
+    }
+
     pub fn miss(&self, key: &K, trust: Trust) -> Miss<V> {
         // Moka admits by how often a key was asked for.
         self.residency.get(&self.hasher.hash_one(key));
-        self.update(key, |stripe, hash| match (trust == Trust::All).then(|| stripe.peek(hash, key)).flatten() {
-            Some(known) => Miss::Found(known),
-            None => stripe.board(key, trust),
+        self.update(key, |stripe, hash| {
+            match stripe.trusts_entry(key, trust).then(|| stripe.peek(hash, key)).flatten() {
+                Some(known) => Miss::Found(known),
+                None => stripe.board(key, trust),
+            }
         })
     }
 

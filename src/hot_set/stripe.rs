@@ -1,11 +1,12 @@
 //! The rules of the version gate, for the keys under one lock.
 
 use std::borrow::Borrow;
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use parking_lot::Mutex;
@@ -73,6 +74,9 @@ pub(super) struct Stripe<K, V> {
     last_stamp: u64,
     evictions: u64,
     hasher: RandomState,
+    /// When each resident key's last load began. A delta does not count, since it may be a late one.
+    /// Apart from the slots, which stay small for the many stores that never fill this.
+    loaded_at: HashMap<K, Instant>,
     window: Window<K, V>,
     epoch: Epoch,
     pub ledger: Ledger<K, V>,
@@ -100,6 +104,7 @@ impl<K: Key, V> Stripe<K, V> {
             last_stamp: 0,
             evictions: 0,
             hasher,
+            loaded_at: HashMap::default(),
             window: Window::new(bounds.replica_lag),
             epoch: Epoch(0),
             ledger: Ledger::new(),
@@ -127,6 +132,17 @@ impl<K: Key, V> Stripe<K, V> {
         Some(slot.known())
     }
 
+    pub fn trusts_entry<Q: Hash + Eq + ?Sized>(&self, key: &Q, trust: Trust) -> bool
+    where
+        K: Borrow<Q>,
+    {
+        match trust {
+            Trust::All => true,
+            Trust::LoadedWithin(limit) => self.loaded_at.get(key).is_some_and(|began| began.elapsed() <= limit),
+            Trust::LoadsWithin(_) => false,
+        }
+    }
+
     pub fn peek(&self, hash: u64, key: &K) -> Option<Known<V>> {
         let slot = self.slots.find(hash, |slot| slot.key == *key)?;
         (!is_expired(slot.stamp, self.expiry)).then(|| slot.known())
@@ -137,6 +153,7 @@ impl<K: Key, V> Stripe<K, V> {
         self.ledger.board(key, trust, || Flight {
             epoch,
             began: Instant::now(),
+            dates_entry: trust != Trust::All,
             found_absent_meanwhile: AtomicBool::new(false),
             recent: window.recall(key),
             newest: Mutex::new(Known::ABSENT),
@@ -193,6 +210,9 @@ impl<K: Key, V> Stripe<K, V> {
             self.remove(hash, key);
         } else {
             self.store(hash, key, &loaded);
+            if flight.dates_entry && self.peek(hash, key).is_some() {
+                self.loaded_at.insert(key.clone(), flight.began);
+            }
         }
         Some(loaded)
     }
@@ -258,7 +278,7 @@ impl<K: Key, V> Stripe<K, V> {
             (slot.value, slot.version, slot.has_version) = (known.value.clone(), version, has_version);
             return;
         }
-        self.remove(hash, key);
+        self.remove_slot(hash, key);
         let now = self.expiry.map_or(0, |(_, origin)| nanos(origin.elapsed()));
         self.last_stamp = now.max(self.last_stamp + 1);
         self.admissions = self.admissions.wrapping_add(1);
@@ -276,6 +296,11 @@ impl<K: Key, V> Stripe<K, V> {
     }
 
     fn remove(&mut self, hash: u64, key: &K) {
+        self.loaded_at.remove(key);
+        self.remove_slot(hash, key);
+    }
+
+    fn remove_slot(&mut self, hash: u64, key: &K) {
         if let Ok(entry) = self.slots.find_entry(hash, |slot| slot.key == *key) {
             entry.remove();
         }
@@ -283,7 +308,10 @@ impl<K: Key, V> Stripe<K, V> {
 
     pub fn evict(&mut self, hash: u64, stamp: u64) {
         if let Ok(entry) = self.slots.find_entry(hash, |slot| slot.stamp == stamp) {
-            entry.remove();
+            let (slot, _) = entry.remove();
+            if !self.loaded_at.is_empty() {
+                self.loaded_at.remove(&slot.key);
+            }
             self.evictions += 1;
         }
     }
@@ -293,6 +321,7 @@ impl<K: Key, V> Stripe<K, V> {
         self.epoch = Epoch(self.epoch.0.max(epoch.0));
         self.ledger.lose_track_of_all();
         self.window.note_gap(why == Clear::Reset);
+        self.loaded_at = HashMap::default();
         std::mem::take(&mut self.slots)
     }
 

@@ -11,7 +11,7 @@ use super::owner::Owner;
 use super::reader::Reader;
 use super::sequencer::Sequencer;
 use super::verify::{self, Equality};
-use crate::feed::{Gate, Progress};
+use crate::feed::{Freshness, Gate, Progress};
 use crate::hot_set::Bounds;
 use crate::listen::{Audience, Listener};
 use crate::loader::DynLoader;
@@ -145,6 +145,9 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static, S> StoreBuilder<K, V, 
 
     /// How long the feed may be silent or broken before the store is [stale](crate::Health::Stale).
     /// The default is 5 seconds for a feed with checkpoints, and no bound for plain deltas.
+    ///
+    /// Plain deltas cannot show that one is missing. So on such a feed, an entry is also loaded again
+    /// once its last load began this long ago.
     pub fn max_staleness(mut self, bound: Duration) -> Self {
         self.settings.max_staleness = Some(bound);
         self
@@ -248,13 +251,14 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
         self.validate()?;
         let (capacity, replica_lag) = (self.bounds.capacity, self.bounds.replica_lag);
         let gate = Arc::new(Gate::new(self.name, self.bounds, self.buffer));
+        let limits_age = self.max_staleness.is_some() && self.feed.as_ref().is_some_and(|feed| !feed.can_show_gaps());
+        let max_staleness = self.max_staleness.unwrap_or(DEFAULT_MAX_STALENESS);
         let following = self.feed.map(|feed| feed.start(Arc::clone(&gate), self.max_staleness.is_some()));
         let (progress, follower) = following.transpose()?.unzip();
         let reader = Arc::new(Reader {
             gate,
             loader,
-            progress: progress.or(log),
-            max_staleness: self.max_staleness.unwrap_or(DEFAULT_MAX_STALENESS),
+            freshness: progress.or(log).map(|progress| Freshness::new(progress, max_staleness, limits_age)),
             when_stale: self.when_stale,
             load_timeout: self.load_timeout,
             replica_lag,
@@ -281,7 +285,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
         let audience = self.audience.take();
         let store = self.into_consumer(loader, log)?;
         let reader = &store.0.reader;
-        let sequencer = reader.progress.is_none().then(Sequencer::new);
+        let sequencer = reader.freshness.is_none().then(Sequencer::new);
         let owner = Owner { id: store.0.id, gate: Arc::clone(&reader.gate), backend, audience, sequencer };
         Ok(MutableFlowStore { store, owner: Arc::new(owner) })
     }

@@ -13,6 +13,7 @@ use super::owner::Versions;
 use super::reader::Reader;
 use super::verify::{self, Verification};
 use crate::error::Kind;
+use crate::feed::Freshness;
 use crate::hot_set::{Clear, Known};
 use crate::loader::DynLoader;
 use crate::stream::{view, watch};
@@ -130,7 +131,8 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// The store's commits from now on. Keep a handle: like every stream here, it ends with the store.
     pub fn subscribe(&self) -> Subscription<K, V> {
         let reader = &self.0.reader;
-        Subscription::new(&reader.gate.broadcast, reader.progress.as_ref().and_then(|progress| progress.checkpoints()))
+        let checkpoints = reader.freshness.as_ref().and_then(|feed| feed.progress.checkpoints());
+        Subscription::new(&reader.gate.broadcast, checkpoints)
     }
 
     /// A key's current value, then its latest whenever it changes; a slow watcher skips values.
@@ -214,11 +216,11 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// A retryable one on timeout. At once, if the receipt is not from this store's change log,
     /// or the store follows plain deltas or nothing.
     pub async fn wait_for(&self, receipt: &Receipt, timeout: Duration) -> Result<()> {
-        let result = match (&self.0.reader.progress, receipt.position) {
+        let result = match (&self.0.reader.freshness, receipt.position) {
             _ if receipt.versions_of(self.0.id).is_some() => Ok(()),
             (_, None) => Err(Error::invalid("the receipt has no place in a change log to wait for")),
             (None, _) => Err(Error::invalid("the store follows no feed, so it cannot wait for a receipt")),
-            (Some(progress), Some(commit)) => {
+            (Some(Freshness { progress, .. }), Some(commit)) => {
                 let late =
                     |_| Err(Error::new(Kind::Retryable, format!("the commit did not arrive within {timeout:?}")));
                 tokio::time::timeout(timeout, progress.wait_for(commit)).await.unwrap_or_else(late)
@@ -258,8 +260,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
 
     /// The health of the store's feed.
     pub fn status(&self) -> Status {
-        let reader = &self.0.reader;
-        reader.progress.as_ref().map_or(Status::WITHOUT_FEED, |progress| progress.status(reader.max_staleness))
+        self.0.reader.freshness.as_ref().map_or(Status::WITHOUT_FEED, Freshness::status)
     }
 
     /// This store's loader, without its cache, to build another store on.

@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 
 use crate::error::Kind;
-use crate::feed::{Gate, Progress};
+use crate::feed::{Freshness, Gate};
 use crate::hot_set::{Flight, Known, Miss, Trust};
 use crate::loader::DynLoader;
 use crate::stream::Read;
@@ -23,8 +23,7 @@ pub(super) struct Reader<K, V> {
     pub gate: Arc<Gate<K, V>>,
     pub loader: Arc<dyn DynLoader<K, V>>,
     /// `None` without a feed.
-    pub progress: Option<Arc<Progress>>,
-    pub max_staleness: Duration,
+    pub freshness: Option<Freshness>,
     pub when_stale: WhenStale,
     pub load_timeout: Duration,
     pub replica_lag: Duration,
@@ -64,9 +63,15 @@ impl<K: Key, V: Send + Sync + 'static> Drop for Lead<'_, K, V> {
 
 impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
     #[inline]
-    fn trusts_cache(&self) -> bool {
-        self.when_stale == WhenStale::Serve
-            || self.progress.as_ref().is_none_or(|progress| progress.is_within(self.max_staleness))
+    fn trust(&self) -> Trust {
+        let Some(freshness) = &self.freshness else { return Trust::All };
+        let serves_stale = self.when_stale == WhenStale::Serve;
+        match freshness.age_limit() {
+            None if serves_stale || freshness.is_fresh() => Trust::All,
+            Some(limit) if freshness.is_fresh() => Trust::LoadedWithin(limit),
+            Some(_) if serves_stale => Trust::All,
+            _ => Trust::LoadsWithin(freshness.max_staleness),
+        }
     }
 
     #[inline]
@@ -74,21 +79,21 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
     where
         K: Borrow<Q>,
     {
-        if !self.trusts_cache() {
-            return None;
-        }
-        let known = self.gate.hot_set.get(key)?;
+        let known = match self.trust() {
+            Trust::All => self.gate.hot_set.get(key),
+            trust => self.gate.hot_set.get_if_trusted(key, trust),
+        }?;
         self.gate.telemetry.hit();
         Some(known)
     }
 
     fn miss(&self, key: &K) -> Result<Miss<V>> {
-        let trusted = self.trusts_cache();
-        if !trusted && self.when_stale == WhenStale::Fail {
+        let trust = self.trust();
+        if matches!(trust, Trust::LoadsWithin(_)) && self.when_stale == WhenStale::Fail {
             let error = Error::new(Kind::Retryable, "the feed is down or behind, so the cache may be stale");
             return Err(error.in_store(&self.gate.name));
         }
-        Ok(self.gate.hot_set.miss(key, if trusted { Trust::All } else { Trust::LoadsWithin(self.max_staleness) }))
+        Ok(self.gate.hot_set.miss(key, trust))
     }
 
     /// Boxed, so that the future of a `get` that hits stays small.

@@ -7,6 +7,7 @@ use tokio::time::{Instant, MissedTickBehavior, timeout};
 
 use super::reader::Reader;
 use crate::error::Kind;
+use crate::feed::Freshness;
 use crate::hot_set::Known;
 use crate::{Error, Key, Result, StoreEvent};
 
@@ -90,14 +91,14 @@ fn is_same_entry<V>(before: &Known<V>, now: &Known<V>) -> bool {
 
 /// Returns once every commit made so far should have reached the hot set.
 async fn outlast_changes_in_flight<K, V>(reader: &Reader<K, V>) -> Result<()> {
-    let Some(progress) = &reader.progress else { return Ok(()) };
+    let Some(Freshness { progress, max_staleness, .. }) = &reader.freshness else { return Ok(()) };
     if progress.latest().is_none() {
-        tokio::time::sleep(reader.max_staleness).await;
+        tokio::time::sleep(*max_staleness).await;
         return Ok(());
     }
     let now = Instant::now();
     let behind = |_| Error::new(Kind::Retryable, "the feed is too far behind to verify the cache");
-    timeout(reader.max_staleness, progress.wait_until(|at| at.as_of > now)).await.map_err(behind)?.map(drop)
+    timeout(*max_staleness, progress.wait_until(|at| at.as_of > now)).await.map_err(behind)?.map(drop)
 }
 
 pub(super) async fn keep_verifying<K: Key, V: Send + Sync + 'static>(

@@ -3,10 +3,11 @@
 use std::pin::pin;
 use std::time::Duration;
 
+use flowstore::{Health, WhenStale};
 use futures::poll;
 use tokio::time::advance;
 
-use crate::rig::{Rig, following, get};
+use crate::rig::{Deltas, Rig, following, get};
 
 const BOUND: Duration = Duration::from_secs(1);
 
@@ -52,4 +53,44 @@ async fn loads_slower_than_the_bound_still_answer_and_never_revive_a_key() {
     assert_eq!(poll!(first), std::task::Poll::Ready(None), "the first load waited for the second");
     drop(release_second);
     assert_eq!(second.await, None, "the store cannot tell which of the two loads read last");
+}
+
+/// Lets one bound pass, with deltas of another key to keep the store live.
+async fn stay_busy(rig: &Rig, deltas: &Deltas) {
+    for _ in 0..4 {
+        advance(BOUND / 4 + Duration::from_millis(1)).await;
+        deltas.send(&rig.put(99, 0).await).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_delta_that_a_plain_stream_drops_is_made_good_within_the_bound() {
+    for policy in [WhenStale::ReadThrough, WhenStale::Fail, WhenStale::Serve] {
+        let rig = Rig::new();
+        let (store, deltas) = following(rig.builder(false).max_staleness(BOUND).when_stale(policy));
+        rig.put(1, 1).await;
+        assert_eq!((get(&store, 1).await, get(&store, 2).await), (Some(1), None));
+        let (late, _dropped) = (rig.put(1, 2).await, [rig.put(1, 3).await, rig.put(2, 3).await]);
+        assert_eq!((get(&store, 1).await, rig.load_count()), (Some(1), 2), "a young entry is a hit");
+        stay_busy(&rig, &deltas).await;
+        deltas.send(&late).await;
+        assert_eq!(store.status().health(), Health::Live);
+        for _ in 0..2 {
+            assert_eq!((get(&store, 1).await, get(&store, 2).await, rig.load_count()), (Some(3), Some(3), 4));
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_entry_is_as_old_as_the_start_of_its_load() {
+    let rig = Rig::new();
+    let (store, deltas) = following(rig.builder(false).max_staleness(BOUND));
+    rig.put(1, 1).await;
+    let release = rig.hold_next_load();
+    let mut slow = pin!(get(&store, 1));
+    assert!(poll!(&mut slow).is_pending());
+    let _dropped = rig.put(1, 2).await;
+    stay_busy(&rig, &deltas).await;
+    drop(release);
+    assert_eq!((slow.await, get(&store, 1).await), (Some(1), Some(2)));
 }
