@@ -147,7 +147,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static, S> StoreBuilder<K, V, 
     /// The default is 5 seconds for a feed with checkpoints, and no bound for plain deltas.
     ///
     /// Plain deltas cannot show that one is missing. So on such a feed, an entry is also loaded again
-    /// once its last load began this long ago.
+    /// once its last load began this long ago. Watches read again, and views scan again, as often.
     pub fn max_staleness(mut self, bound: Duration) -> Self {
         self.settings.max_staleness = Some(bound);
         self

@@ -225,4 +225,8 @@ impl<K: Key, V: Send + Sync + 'static> Read<K, V> for Reader<K, V> {
     fn replica_lag(&self) -> Duration {
         self.replica_lag
     }
+
+    fn age_limit(&self) -> Option<Duration> {
+        self.freshness.as_ref()?.age_limit()
+    }
 }

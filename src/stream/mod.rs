@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
+use tokio::time::Instant;
 
 pub(crate) use broadcast::Broadcast;
 pub use item::{Checkpoint, Commit, StoreEvent};
@@ -33,4 +34,16 @@ pub(crate) trait Read<K, V>: Send + Sync + 'static {
 
     /// How long it may take a change to reach the loader.
     fn replica_lag(&self) -> Duration;
+
+    /// How often to read again, if the feed may drop a delta unnoticed.
+    fn age_limit(&self) -> Option<Duration>;
+}
+
+/// Returns when what was read at `read_at` is due to be read again, which for most stores is never.
+async fn until_too_old<K: 'static, V: 'static>(store: &dyn Read<K, V>, read_at: Instant) {
+    match store.age_limit() {
+        // Past the limit, so that an entry loaded at `read_at` is no longer served.
+        Some(limit) => tokio::time::sleep_until(read_at + limit + Duration::from_millis(1)).await,
+        None => std::future::pending().await,
+    }
 }

@@ -9,7 +9,7 @@ use futures::{Stream, StreamExt};
 use tokio::time::Instant;
 
 use super::mailbox::Mailbox;
-use super::{Commit, Read, StoreEvent};
+use super::{Commit, Read, StoreEvent, until_too_old};
 use crate::hot_set::Known;
 use crate::task::Backoff;
 use crate::{Key, Result, Version, Versioned, VersionedMapEvent};
@@ -51,6 +51,31 @@ impl<K: Key, P> Members<K, P> {
             self.versions.remove(key)?;
         }
         Some(VersionedMapEvent::new(key.clone(), value, version))
+    }
+
+    /// The keys on which a new snapshot disagrees with the view, as a commit that names no values.
+    /// So `follow` reads them again, and a snapshot that is behind the feed does no harm.
+    async fn differences<V>(&mut self, mut entries: Snapshot<K, V>) -> Result<Commit<K, V>>
+    where
+        P: Fn(&K, &V) -> bool,
+    {
+        let (mut unseen, mut changed) = (self.versions.clone(), Vec::new());
+        while let Some(entry) = entries.next().await {
+            let (key, entry) = match entry {
+                Err(error) if error.is_undecodable() => continue,
+                entry => entry?,
+            };
+            let differs = match unseen.remove(&key) {
+                Some(known) => known < entry.version,
+                None => (self.predicate)(&key, &entry.value),
+            };
+            if differs {
+                changed.push((key, entry.version));
+            }
+        }
+        // A row that is gone may have left no version. It went after the one that the view has.
+        changed.extend(unseen.into_iter().map(|(key, known)| (key, Version::new(known.get().saturating_add(1)))));
+        Ok(Commit::with_unavailable(Vec::new(), changed))
     }
 
     async fn follow<V: Send + Sync + 'static>(
@@ -141,8 +166,28 @@ pub(crate) fn view<K: Key, V: Send + Sync + 'static>(
             backoff = Backoff::new();
             yield Ok(ViewEvent::Ready);
 
-            while let Some(StoreEvent::Commit(commit)) = mailbox.next().await {
-                match members.follow(&commit, &store).await {
+            let mut scanned_at = Instant::now();
+            loop {
+                let event = tokio::select! {
+                    // The timer comes first, or a busy feed would put off the scan for ever.
+                    biased;
+                    () = until_too_old(&*store, scanned_at), if !mailbox.is_closed() => None,
+                    event = mailbox.next() => Some(event),
+                };
+                let commit = match event {
+                    Some(Some(StoreEvent::Commit(commit))) => Ok(commit),
+                    Some(_) => continue 'restart,
+                    None => {
+                        let differences = members.differences(snapshot()).await;
+                        scanned_at = Instant::now();
+                        differences
+                    }
+                };
+                let changes = match commit {
+                    Ok(commit) => members.follow(&commit, &store).await,
+                    Err(error) => Err(error),
+                };
+                match changes {
                     Ok(changes) => {
                         for change in changes {
                             yield change.map(ViewEvent::Delta);

@@ -7,8 +7,9 @@ use foldhash::HashMap;
 use futures::Stream;
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio::time::Instant;
 
-use super::Read;
+use super::{Read, until_too_old};
 use crate::task::Backoff;
 use crate::{Key, Result, Versioned};
 
@@ -101,6 +102,7 @@ pub(crate) fn watch<K: Key, V: Send + Sync + 'static>(
                 None if confirming => Arc::clone(&store).afresh(vec![key.clone()]).await.and_then(|mut one| one.remove(0)),
                 None => Arc::clone(&store).read_through(key.clone()).await,
             };
+            let read_at = Instant::now();
             match read {
                 Ok(known) => {
                     backoff = Backoff::new();
@@ -130,6 +132,7 @@ pub(crate) fn watch<K: Key, V: Send + Sync + 'static>(
                     Err(_) => return,
                 },
                 () = async { tokio::time::sleep(store.replica_lag()).await }, if needs_confirming => confirming = true,
+                () = until_too_old(&*store, read_at) => confirming = false,
             }
         }
     }

@@ -4,10 +4,11 @@ use std::pin::pin;
 use std::time::Duration;
 
 use flowstore::{Health, WhenStale};
-use futures::poll;
+use futures::{StreamExt, poll};
 use tokio::time::advance;
 
 use crate::rig::{Deltas, Rig, following, get};
+use crate::streams::{Mirror, next};
 
 const BOUND: Duration = Duration::from_secs(1);
 
@@ -93,4 +94,25 @@ async fn an_entry_is_as_old_as_the_start_of_its_load() {
     stay_busy(&rig, &deltas).await;
     drop(release);
     assert_eq!((slow.await, get(&store, 1).await), (Some(1), Some(2)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn watches_and_views_find_what_a_plain_stream_dropped() {
+    for forgets in [false, true] {
+        let rig = Rig::new();
+        let (store, _lossy) = following(rig.builder(forgets).max_staleness(BOUND));
+        for key in 1..=3 {
+            rig.put(key, 1).await;
+        }
+        let mut watch = store.watch(&1).map(|entry| **entry.unwrap().unwrap().value());
+        let (mut view, mut mirror) = (store.view(|_, value| *value > 0), Mirror::new());
+        assert_eq!(next(&mut watch).await, 1);
+        mirror.until(&mut view, |_| true).await;
+
+        let _dropped = [rig.put(1, 2).await, rig.put(2, 0).await, rig.remove(3).await, rig.put(4, 4).await];
+        let started = tokio::time::Instant::now();
+        mirror.until(&mut view, |mirror| mirror.entries == [(1, 2), (4, 4)].into()).await;
+        assert_eq!((next(&mut watch).await, mirror.resets), (2, 1));
+        assert!(started.elapsed() <= 3 * BOUND);
+    }
 }
