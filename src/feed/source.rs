@@ -1,11 +1,13 @@
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
 use tokio::time::Instant;
 
-use super::{Gate, Progress};
+use super::freshness::Upstreams;
+use super::{Freshness, Gate, Progress};
 use crate::task::{self, Task};
 use crate::{Commit, Error, Key, Result, StoreEvent, VersionedMapEvent};
 
@@ -88,21 +90,23 @@ impl<K: Key, V: Send + Sync + 'static> Feed<K, V> {
         Self { signals, has_checkpoints, awaits_checkpoint: has_checkpoints }
     }
 
-    /// Bare deltas have no way to say that one is missing.
-    pub(crate) fn can_show_gaps(&self) -> bool {
-        self.has_checkpoints
-    }
-
     /// Follows on a task. With `bounds_silence`, a feed without checkpoints is only as fresh as
     /// its last item.
-    pub(crate) fn start(mut self, gate: Arc<Gate<K, V>>, bounds_silence: bool) -> Result<(Arc<Progress>, Task)> {
+    pub(crate) fn start(
+        mut self,
+        gate: Arc<Gate<K, V>>,
+        max_staleness: Duration,
+        bounds_silence: bool,
+    ) -> Result<(Freshness, Task)> {
+        // Bare deltas have no way to say that one is missing.
+        let limits_age = bounds_silence && !self.has_checkpoints;
         let progress = Arc::new(Progress::new(self.has_checkpoints));
         let mut timed_by_checkpoints = self.awaits_checkpoint;
         if !timed_by_checkpoints {
             progress.advance(bounds_silence.then(Instant::now));
         }
         let follower = Follower { gate, progress: Arc::clone(&progress) };
-        let task = task::spawn(async move {
+        let following = async move {
             let Follower { gate, progress } = &follower;
             let mut failed = false;
             while let Some(signal) = self.signals.next().await {
@@ -137,8 +141,10 @@ impl<K: Key, V: Send + Sync + 'static> Feed<K, V> {
                 }
                 tokio::task::consume_budget().await;
             }
-        })?;
-        Ok((progress, task))
+        };
+        let upstreams = Arc::new(Upstreams::default());
+        let task = task::spawn(upstreams.collect(following))?;
+        Ok((Freshness::of_feed(progress, max_staleness, limits_age, upstreams), task))
     }
 }
 

@@ -138,6 +138,9 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static, S> StoreBuilder<K, V, 
     ///
     /// It must carry every commit from before the store is built onwards. An owner's subscribers
     /// hear only the feed, so it must carry the owner's own commits too.
+    ///
+    /// A store that follows another's subscription is stale whenever that store is. This passes
+    /// through stream adapters, but not through a channel or another task.
     pub fn follow(mut self, feed: impl Into<Feed<K, V>>) -> Self {
         self.settings.feed = Some(feed.into());
         self
@@ -251,14 +254,14 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
         self.validate()?;
         let (capacity, replica_lag) = (self.bounds.capacity, self.bounds.replica_lag);
         let gate = Arc::new(Gate::new(self.name, self.bounds, self.buffer));
-        let limits_age = self.max_staleness.is_some() && self.feed.as_ref().is_some_and(|feed| !feed.can_show_gaps());
         let max_staleness = self.max_staleness.unwrap_or(DEFAULT_MAX_STALENESS);
-        let following = self.feed.map(|feed| feed.start(Arc::clone(&gate), self.max_staleness.is_some()));
-        let (progress, follower) = following.transpose()?.unzip();
+        let following =
+            self.feed.map(|feed| feed.start(Arc::clone(&gate), max_staleness, self.max_staleness.is_some()));
+        let (freshness, follower) = following.transpose()?.unzip();
         let reader = Arc::new(Reader {
             gate,
             loader,
-            freshness: progress.or(log).map(|progress| Freshness::new(progress, max_staleness, limits_age)),
+            freshness: freshness.or_else(|| log.map(|progress| Freshness::of_log(progress, max_staleness))),
             when_stale: self.when_stale,
             load_timeout: self.load_timeout,
             replica_lag,

@@ -131,8 +131,9 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// The store's commits from now on. Keep a handle: like every stream here, it ends with the store.
     pub fn subscribe(&self) -> Subscription<K, V> {
         let reader = &self.0.reader;
-        let checkpoints = reader.freshness.as_ref().and_then(|feed| feed.progress.checkpoints());
-        Subscription::new(&reader.gate.broadcast, checkpoints)
+        let Some(freshness) = &reader.freshness else { return Subscription::new(&reader.gate.broadcast, None) };
+        let events = Subscription::new(&reader.gate.broadcast, freshness.progress.checkpoints());
+        Subscription(freshness.pass_down(events).boxed())
     }
 
     /// A key's current value, then its latest whenever it changes; a slow watcher skips values.

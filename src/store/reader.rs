@@ -70,7 +70,7 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
             None if serves_stale || freshness.is_fresh() => Trust::All,
             Some(limit) if freshness.is_fresh() => Trust::LoadedWithin(limit),
             Some(_) if serves_stale => Trust::All,
-            _ => Trust::LoadsWithin(freshness.max_staleness),
+            _ => Trust::LoadsWithin(freshness.tightest_bound()),
         }
     }
 

@@ -17,7 +17,7 @@ use crate::{Error, Key, Result, VersionedMapEvent};
 /// [`StoreEvent::Lagged`] in their place. The stream ends when the store's feed does, or its last
 /// handle is dropped. `next` is cancel safe.
 #[must_use = "a stream does nothing unless polled"]
-pub struct Subscription<K, V>(BoxStream<'static, StoreEvent<K, V>>);
+pub struct Subscription<K, V>(pub(crate) BoxStream<'static, StoreEvent<K, V>>);
 
 impl<K: Key, V: Send + Sync + 'static> Subscription<K, V> {
     pub(crate) fn new(broadcast: &Broadcast<K, V>, checkpoints: Option<watch::Receiver<Option<Checkpoint>>>) -> Self {

@@ -3,11 +3,11 @@
 use std::pin::pin;
 use std::time::Duration;
 
-use flowstore::{Health, WhenStale};
+use flowstore::{Error, FlowStore, Health, WhenStale};
 use futures::{StreamExt, poll};
 use tokio::time::advance;
 
-use crate::rig::{Deltas, Rig, following, get};
+use crate::rig::{Deltas, Rig, following, get, run_tasks};
 use crate::streams::{Mirror, next};
 
 const BOUND: Duration = Duration::from_secs(1);
@@ -115,4 +115,72 @@ async fn watches_and_views_find_what_a_plain_stream_dropped() {
         assert_eq!((next(&mut watch).await, mirror.resets), (2, 1));
         assert!(started.elapsed() <= 3 * BOUND);
     }
+}
+
+/// Followers of `first`: by commits, by deltas, through an adapter, and at one remove. The last is that remove.
+fn chain_from(first: &FlowStore<u32, i64>) -> [FlowStore<u32, i64>; 5] {
+    let builder = || FlowStore::builder(first.loader());
+    let between = builder().follow(first.subscribe()).build().unwrap();
+    [
+        builder().follow(first.subscribe()).build().unwrap(),
+        builder().follow(first.subscribe().deltas()).build().unwrap(),
+        builder().follow(first.subscribe().map(Ok::<_, Error>).boxed()).build().unwrap(),
+        builder().follow(between.subscribe()).build().unwrap(),
+        between,
+    ]
+}
+
+async fn assert_all(stores: &[FlowStore<u32, i64>], health: Health, value: i64) {
+    run_tasks().await;
+    for (place, store) in stores.iter().enumerate() {
+        assert_eq!((store.status().health(), get(store, 1).await), (health, Some(value)), "store {place}");
+    }
+}
+
+#[tokio::test]
+async fn a_failed_feed_makes_every_store_down_the_chain_stale() {
+    let rig = Rig::new();
+    let (first, deltas) = rig.consumer();
+    let chain = chain_from(&first);
+    deltas.0.unbounded_send(Err(Error::other("broker down"))).unwrap();
+    for value in [1, 2] {
+        rig.put(1, value).await;
+        assert_all(&chain, Health::Stale, value).await;
+    }
+    assert!(chain[3].status().last_error().unwrap().to_string().contains("broker down"));
+
+    deltas.send(&rig.put(1, 3).await).await;
+    assert_all(&chain, Health::Live, 3).await;
+    let loads = rig.load_count();
+    assert_all(&chain, Health::Live, 3).await;
+    assert_eq!(rig.load_count(), loads, "the caches must serve again");
+}
+
+#[tokio::test(start_paused = true)]
+async fn silence_and_dropped_deltas_are_bounded_down_the_chain() {
+    let rig = Rig::new();
+    let (first, deltas) = following(rig.builder(false).max_staleness(BOUND));
+    let chain = chain_from(&first);
+    rig.put(1, 1).await;
+    assert_all(&chain, Health::Live, 1).await;
+    rig.put(1, 2).await;
+    stay_busy(&rig, &deltas).await;
+    assert_all(&chain, Health::Live, 2).await;
+    rig.put(1, 3).await;
+    advance(2 * BOUND).await;
+    assert_all(&chain, Health::Stale, 3).await;
+}
+
+#[tokio::test]
+async fn a_store_that_is_no_longer_followed_does_not_make_its_follower_stale() {
+    let rig = Rig::new();
+    let (first, deltas) = rig.consumer();
+    let feed = first.subscribe().chain(rig.owner.subscribe());
+    let second = rig.builder(false).follow(feed).build().unwrap();
+    deltas.0.unbounded_send(Err(Error::other("broker down"))).unwrap();
+    run_tasks().await;
+    assert_eq!(second.status().health(), Health::Stale);
+    drop(first);
+    run_tasks().await;
+    assert_eq!(second.status().health(), Health::Live);
 }
