@@ -6,18 +6,18 @@ use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_stream::stream;
 use futures::{Stream, StreamExt};
 
 use super::owner::Versions;
 use super::reader::Reader;
+use super::scan;
 use super::verify::{self, Verification};
 use crate::error::Kind;
 use crate::feed::Freshness;
-use crate::hot_set::{Clear, Known};
+use crate::hot_set::Clear;
 use crate::loader::DynLoader;
 use crate::stream::{view, watch};
-use crate::task::{self, Task};
+use crate::task::Task;
 use crate::tx::ParticipantId;
 use crate::{
     CacheLoader, Error, Key, Loaded, Receipt, Result, Stats, Status, Subscription, Version, Versioned, ViewEvent,
@@ -115,17 +115,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// # Errors
     /// The loader's. What was loaded stays cached.
     pub async fn warm(&self) -> Result<u64> {
-        let capacity = usize::try_from(self.0.capacity).unwrap_or(usize::MAX);
-        let mut batches = self.0.reader.loader.load_all_keys().take(capacity).chunks(BATCH);
-        let (mut warmed, evicted_before) = (0, self.stats().evictions);
-        while let Some(batch) = batches.next().await {
-            let keys = without_undecodable(batch).map_err(|error| error.in_store(self.name()))?;
-            warmed += without_undecodable(self.get_many::<K>(&keys).await)?.len() as u64;
-            if self.stats().evictions > evicted_before {
-                break;
-            }
-        }
-        Ok(warmed)
+        scan::warm(self).await
     }
 
     /// The store's commits from now on. Keep a handle: like every stream here, it ends with the store.
@@ -156,23 +146,14 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     where
         P: Fn(&K, &V) -> bool + Send + 'static,
     {
-        let loader = Arc::clone(&self.0.reader.loader);
-        let scan = move || {
-            let loader = Arc::clone(&loader);
-            stream! {
-                for await entry in loader.scan() {
-                    yield entry;
-                }
-            }
-        };
-        self.view_from(scan, predicate)
+        self.view_from(scan::of_loader(&self.0.reader), predicate)
     }
 
     /// Like [`view`](Self::view), with your own query for the snapshot in place of a full scan.
     /// It must give every entry that matches, and runs again on each restart.
     pub fn view_from<F, S, P>(
         &self,
-        mut query: F,
+        query: F,
         predicate: P,
     ) -> impl Stream<Item = Result<ViewEvent<K, V>>> + Send + Unpin + use<K, V, F, S, P>
     where
@@ -181,19 +162,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         P: Fn(&K, &V) -> bool + Send + 'static,
     {
         let reader = &self.0.reader;
-        let gate = Arc::clone(&reader.gate);
-        let snapshot = move || {
-            let (gate, epoch, entries) = (Arc::clone(&gate), gate.hot_set.epoch(), query());
-            let observed = stream! {
-                for await entry in entries {
-                    if let Ok((key, entry)) = &entry {
-                        gate.hot_set.observe(key, Known::of_entry(entry.clone()), epoch);
-                    }
-                    yield entry.map_err(|error| error.in_store(&gate.name));
-                }
-            };
-            task::drive(observed).boxed()
-        };
+        let snapshot = scan::snapshots(reader, query);
         Box::pin(view::view(reader.gate.broadcast.join(true), Arc::clone(reader) as _, snapshot, predicate))
     }
 
@@ -273,10 +242,6 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     pub(crate) fn attachment(&self) -> &std::sync::OnceLock<Box<dyn Any + Send + Sync>> {
         &self.0.attachment
     }
-}
-
-fn without_undecodable<T>(results: Vec<Result<T>>) -> Result<Vec<T>> {
-    results.into_iter().filter(|result| !result.as_ref().is_err_and(Error::is_undecodable)).collect()
 }
 
 struct SharedLoader<K, V>(Arc<dyn DynLoader<K, V>>);

@@ -7,6 +7,7 @@ mod consumer;
 mod mutable;
 mod owner;
 mod reader;
+mod scan;
 mod sequencer;
 mod verify;
 
