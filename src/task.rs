@@ -5,9 +5,12 @@ use std::time::Duration;
 
 use async_stream::stream;
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+use futures::future::BoxFuture;
+use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{Error, Result};
@@ -20,27 +23,58 @@ pub(crate) fn spawn<T: Send + 'static>(work: impl Future<Output = T> + Send + 's
     Ok(AbortOnDropHandle::new(runtime.spawn(work)))
 }
 
-/// Does work on a task, for a stream. A stream that its owner has stopped polling would otherwise
-/// hold on to a connection, or to a load that other reads wait for.
-pub(crate) async fn run<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
-    spawn(work)?.await.map_err(Error::other)?
-}
+/// Runs the reads of one store's streams on tasks, and stops them when the store is dropped.
+///
+/// A stream that its owner has stopped polling would otherwise hold on to a connection, or to a load
+/// that other reads wait for.
+#[derive(Clone, Default)]
+pub(crate) struct StreamTasks(CancellationToken);
 
-/// Like [`run`], for a stream of work. The task pauses only between items.
-pub(crate) fn drive<T: Send + 'static>(
-    items: impl Stream<Item = Result<T>> + Send + 'static,
-) -> impl Stream<Item = Result<T>> + Send {
-    stream! {
-        let (sender, mut receiver) = mpsc::channel(64);
-        let driver = spawn(async move {
-            let mut items = pin!(items);
-            while let Some(item) = items.next().await && sender.send(item).await.is_ok() {}
-        })?;
-        while let Some(item) = receiver.recv().await {
-            yield item;
-        }
-        // A panic must not pass for the end.
-        driver.await.map_err(Error::other)?;
+impl StreamTasks {
+    pub fn stop(&self) {
+        self.0.cancel();
+    }
+
+    pub fn are_stopped(&self) -> bool {
+        self.0.is_cancelled()
+    }
+
+    pub fn stopped_error() -> Error {
+        Error::invalid("the store was dropped before the read was complete")
+    }
+
+    fn spawn<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> Result<BoxFuture<'static, Result<T>>> {
+        let task = spawn(self.0.clone().run_until_cancelled_owned(work))?;
+        Ok(Box::pin(async { task.await.map_err(Error::other)?.ok_or_else(Self::stopped_error) }))
+    }
+
+    pub fn run<T: Send + 'static>(
+        self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> BoxFuture<'static, Result<T>> {
+        Box::pin(async move { self.spawn(work)?.await? })
+    }
+
+    /// Like [`run`](Self::run), for a stream of work. The task pauses only between items.
+    pub fn drive<T: Send + 'static>(
+        self,
+        items: impl Stream<Item = Result<T>> + Send + 'static,
+    ) -> BoxStream<'static, Result<T>> {
+        Box::pin(stream! {
+            let (sender, mut receiver) = mpsc::channel(64);
+            let driver = self.spawn(async move {
+                let mut items = pin!(items);
+                while let Some(item) = items.next().await && sender.send(item).await.is_ok() {}
+            })?;
+            while let Some(item) = receiver.recv().await {
+                yield item;
+            }
+            // A panic or a stop must not pass for the end.
+            driver.await?;
+        })
     }
 }
 

@@ -16,6 +16,7 @@ use crate::hot_set::Bounds;
 use crate::listen::{Audience, Listener};
 use crate::loader::DynLoader;
 use crate::stream::Buffer;
+use crate::task::StreamTasks;
 use crate::tx::ParticipantId;
 use crate::{CacheLoader, CacheLoaderWriter, Error, Feed, Key, MutableFlowStore, Result, WhenStale, task};
 
@@ -260,7 +261,8 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
         let (freshness, follower) = following.transpose()?.unzip();
         let reader = Arc::new(Reader {
             gate,
-            loader,
+            loader: Arc::downgrade(&loader),
+            stream_tasks: StreamTasks::default(),
             freshness: freshness.or_else(|| log.map(|progress| Freshness::of_log(progress, max_staleness))),
             when_stale: self.when_stale,
             load_timeout: self.load_timeout,
@@ -272,6 +274,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
         Ok(FlowStore(Arc::new(Handle {
             id: ParticipantId::new(),
             reader,
+            loader,
             capacity,
             attachment: OnceLock::new(),
             _tasks: follower.into_iter().chain(verifier.transpose()?).collect(),

@@ -35,6 +35,7 @@ pub struct FlowStore<K, V>(pub(super) Arc<Handle<K, V>>);
 pub(super) struct Handle<K, V> {
     pub id: ParticipantId,
     pub reader: Arc<Reader<K, V>>,
+    pub loader: Arc<dyn DynLoader<K, V>>,
     /// How many entries the hot set can hold at most.
     pub capacity: u64,
     /// What the store's database keeps with it.
@@ -45,6 +46,7 @@ pub(super) struct Handle<K, V> {
 
 impl<K, V> Drop for Handle<K, V> {
     fn drop(&mut self) {
+        self.reader.stream_tasks.stop();
         (self.close)(&self.reader);
     }
 }
@@ -141,7 +143,8 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// matching leaves as a removal.
     ///
     /// After a gap or a failed load the view starts over by itself with `Reset`. An entry that
-    /// does not decode is an error item, and is left out. The stream ends when the store is dropped.
+    /// does not decode is an error item, and is left out. The stream ends when the store is dropped,
+    /// with an error if that cuts a snapshot short.
     pub fn view<P>(&self, predicate: P) -> impl Stream<Item = Result<ViewEvent<K, V>>> + Send + Unpin + use<K, V, P>
     where
         P: Fn(&K, &V) -> bool + Send + 'static,
@@ -235,7 +238,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
 
     /// This store's loader, without its cache, to build another store on.
     pub fn loader(&self) -> impl CacheLoader<K, V> + use<K, V> {
-        SharedLoader(Arc::clone(&self.0.reader.loader))
+        SharedLoader(Arc::clone(&self.0.loader))
     }
 
     #[cfg(any(feature = "sqlite", feature = "postgres"))]

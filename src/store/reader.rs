@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -17,11 +17,14 @@ use crate::feed::{Freshness, Gate};
 use crate::hot_set::{Flight, Known, Miss, Trust};
 use crate::loader::DynLoader;
 use crate::stream::Read;
-use crate::{Error, Key, Loaded, Result, WhenStale, task};
+use crate::task::StreamTasks;
+use crate::{Error, Key, Loaded, Result, WhenStale};
 
 pub(super) struct Reader<K, V> {
     pub gate: Arc<Gate<K, V>>,
-    pub loader: Arc<dyn DynLoader<K, V>>,
+    /// The store's handles own it. Streams hold the reader, and must not keep a database running.
+    pub loader: Weak<dyn DynLoader<K, V>>,
+    pub stream_tasks: StreamTasks,
     /// `None` without a feed.
     pub freshness: Option<Freshness>,
     pub when_stale: WhenStale,
@@ -62,6 +65,10 @@ impl<K: Key, V: Send + Sync + 'static> Drop for Lead<'_, K, V> {
 }
 
 impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
+    pub fn loader(&self) -> Result<Arc<dyn DynLoader<K, V>>> {
+        self.loader.upgrade().ok_or_else(StreamTasks::stopped_error)
+    }
+
     #[inline]
     fn trust(&self) -> Trust {
         let Some(freshness) = &self.freshness else { return Trust::All };
@@ -109,7 +116,7 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
                 Miss::Join(flight) => flight.result.wait().await.clone(),
                 Miss::Lead(flight) => {
                     let lead = Lead { gate: &self.gate, key, flight };
-                    lead.finish(self.call(1, async { self.loader.load(key).await }).await)
+                    lead.finish(self.call(1, async { self.loader()?.load(key).await }).await)
                 }
             };
             match result {
@@ -161,7 +168,7 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
         if keys.is_empty() {
             return Ok(HashMap::new());
         }
-        self.call(keys.len(), async { self.loader.load_all(keys).await }).await
+        self.call(keys.len(), async { self.loader()?.load_all(keys).await }).await
     }
 
     /// Asks the loader, and leaves the hot set as it is.
@@ -205,11 +212,11 @@ impl<K: Key, V: Send + Sync + 'static> Read<K, V> for Reader<K, V> {
     }
 
     fn read_through(self: Arc<Self>, key: K) -> BoxFuture<'static, Result<Known<V>>> {
-        Box::pin(task::run(async move { self.load(key).await }))
+        self.stream_tasks.clone().run(async move { self.load(key).await })
     }
 
     fn afresh(self: Arc<Self>, keys: Vec<K>) -> BoxFuture<'static, Result<Vec<Result<Known<V>>>>> {
-        Box::pin(task::run(async move {
+        self.stream_tasks.clone().run(async move {
             let hot_set = &self.gate.hot_set;
             let epoch = hot_set.epoch();
             let loaded = self.load_past_cache(&keys).await?;
@@ -219,7 +226,11 @@ impl<K: Key, V: Send + Sync + 'static> Read<K, V> for Reader<K, V> {
                 Err(error) => Err(error),
             });
             observed.collect()
-        }))
+        })
+    }
+
+    fn is_dropped(&self) -> bool {
+        self.stream_tasks.are_stopped()
     }
 
     fn replica_lag(&self) -> Duration {

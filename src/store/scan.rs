@@ -9,11 +9,11 @@ use super::consumer::BATCH;
 use super::reader::Reader;
 use crate::hot_set::Known;
 use crate::stream::view::Snapshot;
-use crate::{Error, FlowStore, Key, Result, Versioned, task};
+use crate::{Error, FlowStore, Key, Result, Versioned};
 
 pub(super) async fn warm<K: Key, V: Send + Sync + 'static>(store: &FlowStore<K, V>) -> Result<u64> {
     let capacity = usize::try_from(store.0.capacity).unwrap_or(usize::MAX);
-    let mut batches = store.0.reader.loader.load_all_keys().take(capacity).chunks(BATCH);
+    let mut batches = store.0.loader.load_all_keys().take(capacity).chunks(BATCH);
     let (mut warmed, evicted_before) = (0, store.stats().evictions);
     while let Some(batch) = batches.next().await {
         let keys = without_undecodable(batch).map_err(|error| error.in_store(store.name()))?;
@@ -31,12 +31,13 @@ fn without_undecodable<T>(results: Vec<Result<T>>) -> Result<Vec<T>> {
 
 /// The query of a view that has none of its own.
 pub(super) fn of_loader<K: Key, V: Send + Sync + 'static>(
-    reader: &Reader<K, V>,
+    reader: &Arc<Reader<K, V>>,
 ) -> impl FnMut() -> Snapshot<K, V> + Send + use<K, V> {
-    let loader = Arc::clone(&reader.loader);
+    let reader = Arc::clone(reader);
     move || {
-        let loader = Arc::clone(&loader);
+        let reader = Arc::clone(&reader);
         Box::pin(stream! {
+            let loader = reader.loader()?;
             for await entry in loader.scan() {
                 yield entry;
             }
@@ -64,6 +65,6 @@ where
                 yield entry.map_err(|error| error.in_store(&gate.name));
             }
         };
-        task::drive(observed).boxed()
+        reader.stream_tasks.clone().drive(observed)
     }
 }

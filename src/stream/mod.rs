@@ -32,6 +32,9 @@ pub(crate) trait Read<K, V>: Send + Sync + 'static {
     /// By a load that starts now, answering in the keys' order.
     fn afresh(self: Arc<Self>, keys: Vec<K>) -> BoxFuture<'static, Result<Vec<Result<Known<V>>>>>;
 
+    /// Whether the store's last handle is gone, so that only `cached` still answers.
+    fn is_dropped(&self) -> bool;
+
     /// How long it may take a change to reach the loader.
     fn replica_lag(&self) -> Duration;
 

@@ -193,6 +193,7 @@ pub(crate) fn view<K: Key, V: Send + Sync + 'static>(
                             yield change.map(ViewEvent::Delta);
                         }
                     }
+                    Err(_) if store.is_dropped() => return,
                     Err(error) => {
                         yield Err(error);
                         backoff.wait().await;

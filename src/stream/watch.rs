@@ -113,6 +113,7 @@ pub(crate) fn watch<K: Key, V: Send + Sync + 'static>(
                         yield Ok(entry);
                     }
                 }
+                Err(_) if store.is_dropped() => return,
                 Err(error) => {
                     // An undecodable value stays so until it changes.
                     let retry = !error.is_undecodable() && registration.rereads.has_changed().is_ok();

@@ -105,3 +105,27 @@ async fn a_reset_stays_a_reset_through_plain_deltas() {
     feed.unbounded_send(StoreEvent::Reset).unwrap();
     assert!(matches!(next(&mut events).await, StoreEvent::Reset));
 }
+
+#[tokio::test]
+async fn streams_that_nobody_polls_keep_neither_the_loader_nor_a_task() {
+    let rig = Rig::new();
+    for key in 0..200 {
+        rig.put(key, 0).await;
+    }
+    let (store, _deltas) = rig.consumer();
+    let _never_polled = (store.watch(&1), store.view(|_, _| true));
+    let (mut loading, _held) = (store.watch(&1), rig.hold_next_load());
+    assert!(futures::poll!(loading.next()).is_pending());
+    run_tasks().await;
+    let mut scanning = store.view(|_, _| true);
+    for _ in 0..2 {
+        next(&mut scanning).await.unwrap();
+    }
+
+    drop(store);
+    run_tasks().await;
+    assert_eq!(std::sync::Arc::strong_count(&rig.loads), 1, "the loader lives on");
+    assert_eq!(tokio::runtime::Handle::current().metrics().num_alive_tasks(), 0);
+    assert_eq!(loading.count().await, 0);
+    assert_mentions(scanning.collect::<Vec<_>>().await.pop().unwrap(), &["dropped"]);
+}

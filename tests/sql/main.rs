@@ -27,6 +27,7 @@ mod cli;
 mod cli_contract;
 mod column_types;
 mod format1;
+mod lifetimes;
 mod log;
 mod managed;
 mod place;
