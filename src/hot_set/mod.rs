@@ -246,6 +246,11 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
         stripe.peek(hash, key).filter(|_| !stripe.ledger.is_pinned(key))
     }
 
+    /// False while a replica may lack a change to the key that no delta will bring.
+    pub fn would_cache_load(&self, key: &K) -> bool {
+        self.lock(key).1.would_cache_load(key)
+    }
+
     /// Up to `count` resident keys, from a random place.
     pub fn sample(&self, count: usize) -> Vec<K> {
         let first = fastrand::usize(..STRIPES);

@@ -148,6 +148,10 @@ impl<K: Key, V> Stripe<K, V> {
         (!is_expired(slot.stamp, self.expiry)).then(|| slot.known())
     }
 
+    pub fn would_cache_load(&mut self, key: &K) -> bool {
+        !self.window.recall(key).in_doubt
+    }
+
     pub fn board(&mut self, key: &K, trust: Trust) -> Miss<V> {
         let (window, epoch) = (&mut self.window, self.epoch);
         self.ledger.board(key, trust, || Flight {

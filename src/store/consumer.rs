@@ -114,8 +114,11 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// Loads the loader's keys until the hot set is full, and tells how many it read. Values that
     /// do not decode are skipped.
     ///
+    /// With [`replica_lag`](crate::StoreBuilder::replica_lag), it waits until loads can be cached:
+    /// one lag, after a start or a gap.
+    ///
     /// # Errors
-    /// The loader's. What was loaded stays cached.
+    /// The loader's, or a retryable one if gaps keep loads from being cached. What was loaded stays cached.
     pub async fn warm(&self) -> Result<u64> {
         scan::warm(self).await
     }

@@ -1,15 +1,20 @@
 //! Reading a whole store: `warm`, and the snapshots of views.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_stream::stream;
 use futures::{Stream, StreamExt};
 
 use super::consumer::BATCH;
 use super::reader::Reader;
+use crate::error::Kind;
 use crate::hot_set::Known;
 use crate::stream::view::Snapshot;
 use crate::{Error, FlowStore, Key, Result, Versioned};
+
+/// How many times `warm` waits one `replica_lag` for a batch.
+const LAGS_TO_WAIT: usize = 3;
 
 pub(super) async fn warm<K: Key, V: Send + Sync + 'static>(store: &FlowStore<K, V>) -> Result<u64> {
     let capacity = usize::try_from(store.0.capacity).unwrap_or(usize::MAX);
@@ -17,12 +22,34 @@ pub(super) async fn warm<K: Key, V: Send + Sync + 'static>(store: &FlowStore<K, 
     let (mut warmed, evicted_before) = (0, store.stats().evictions);
     while let Some(batch) = batches.next().await {
         let keys = without_undecodable(batch).map_err(|error| error.in_store(store.name()))?;
+        let keys = wait_until_cacheable(&store.0.reader, keys).await?;
         warmed += without_undecodable(store.get_many::<K>(&keys).await)?.len() as u64;
         if store.stats().evictions > evicted_before {
             break;
         }
     }
     Ok(warmed)
+}
+
+/// After a start, a gap or an invalidation, loads from a replica are not cached for one lag.
+/// Waits that out, and leaves out the keys for which it keeps happening.
+async fn wait_until_cacheable<K: Key, V: Send + Sync + 'static>(
+    reader: &Reader<K, V>,
+    mut keys: Vec<K>,
+) -> Result<Vec<K>> {
+    let is_cacheable = |key: &K| reader.gate.hot_set.would_cache_load(key);
+    for _ in 0..LAGS_TO_WAIT {
+        if reader.replica_lag.is_zero() || keys.iter().all(is_cacheable) {
+            return Ok(keys);
+        }
+        tokio::time::sleep(reader.replica_lag + Duration::from_millis(1)).await;
+    }
+    keys.retain(is_cacheable);
+    if keys.is_empty() {
+        let why = "no load can be cached: each `replica_lag` brings a gap, or more changes than can be remembered";
+        return Err(Error::new(Kind::Retryable, why).in_store(&reader.gate.name));
+    }
+    Ok(keys)
 }
 
 fn without_undecodable<T>(results: Vec<Result<T>>) -> Result<Vec<T>> {

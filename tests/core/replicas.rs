@@ -110,3 +110,25 @@ async fn a_watch_reads_again_once_the_replica_has_what_a_gap_hid() {
     lagging.replica.put(1, 2).await;
     assert_eq!(next(&mut watch).await, 2);
 }
+
+#[tokio::test(start_paused = true)]
+async fn warm_waits_until_loads_can_be_cached() {
+    let Lagging { store, feed: _feed, primary: _primary, .. } = Lagging::new().await;
+    assert_eq!((store.warm().await.unwrap(), store.stats().entries), (2, 2));
+    store.invalidate_all();
+    assert_eq!((store.warm().await.unwrap(), store.stats().entries), (2, 2));
+    store.invalidate(&1);
+    assert_eq!((store.warm().await.unwrap(), store.stats().entries), (2, 2));
+
+    let gaps_without_end = async {
+        loop {
+            store.invalidate_all();
+            tokio::time::sleep(LAG / 2).await;
+        }
+    };
+    tokio::select! {
+        biased;
+        () = gaps_without_end => {}
+        warmed = store.warm() => assert!(crate::streams::assert_mentions(warmed, &["replica_lag"]).is_retryable()),
+    }
+}
