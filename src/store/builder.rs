@@ -108,6 +108,9 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static, S> StoreBuilder<K, V, 
     }
 
     /// How long a read may wait for the loader. The default is 10 seconds.
+    ///
+    /// `warm` and views wait this long for each entry of a scan. A view whose scan timed out starts
+    /// over and waits twice as long, up to 32 times this.
     pub fn load_timeout(mut self, timeout: Duration) -> Self {
         self.settings.load_timeout = timeout;
         self

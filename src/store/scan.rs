@@ -1,6 +1,7 @@
 //! Reading a whole store: `warm`, and the snapshots of views.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use async_stream::stream;
@@ -15,14 +16,22 @@ use crate::{Error, FlowStore, Key, Result, Versioned};
 
 /// How many times `warm` waits one `replica_lag` for a batch.
 const LAGS_TO_WAIT: usize = 3;
+/// How many times a view doubles its wait for an entry, after scans that timed out.
+const MOST_DOUBLINGS: u32 = 5;
 
 pub(super) async fn warm<K: Key, V: Send + Sync + 'static>(store: &FlowStore<K, V>) -> Result<u64> {
     let capacity = usize::try_from(store.0.capacity).unwrap_or(usize::MAX);
-    let mut batches = store.0.loader.load_all_keys().take(capacity).chunks(BATCH);
+    let (reader, loader) = (&store.0.reader, Arc::clone(&store.0.loader));
+    let keys = stream! {
+        for await key in loader.load_all_keys().take(capacity) {
+            yield key;
+        }
+    };
+    let mut batches = reader.stream_tasks.clone().drive(each_within(reader.load_timeout, keys, || {})).chunks(BATCH);
     let (mut warmed, evicted_before) = (0, store.stats().evictions);
     while let Some(batch) = batches.next().await {
         let keys = without_undecodable(batch).map_err(|error| error.in_store(store.name()))?;
-        let keys = wait_until_cacheable(&store.0.reader, keys).await?;
+        let keys = wait_until_cacheable(reader, keys).await?;
         warmed += without_undecodable(store.get_many::<K>(&keys).await)?.len() as u64;
         if store.stats().evictions > evicted_before {
             break;
@@ -56,6 +65,24 @@ fn without_undecodable<T>(results: Vec<Result<T>>) -> Result<Vec<T>> {
     results.into_iter().filter(|result| !result.as_ref().is_err_and(Error::is_undecodable)).collect()
 }
 
+/// Ends a scan with an error once it has given no item for `limit`.
+fn each_within<T>(
+    limit: Duration,
+    items: impl Stream<Item = Result<T>>,
+    on_timeout: impl FnOnce(),
+) -> impl Stream<Item = Result<T>> {
+    stream! {
+        let mut items = Box::pin(items);
+        while let Ok(item) = tokio::time::timeout(limit, items.next()).await {
+            let Some(item) = item else { return };
+            yield item;
+        }
+        drop(items);
+        on_timeout();
+        yield Err(Error::new(Kind::Retryable, format!("the scan timed out after {limit:?} with no entry")));
+    }
+}
+
 /// The query of a view that has none of its own.
 pub(super) fn of_loader<K: Key, V: Send + Sync + 'static>(
     reader: &Arc<Reader<K, V>>,
@@ -82,8 +109,13 @@ where
     S: Stream<Item = Result<(K, Versioned<V>)>> + Send + 'static,
 {
     let reader = Arc::clone(reader);
+    let timeouts = Arc::new(AtomicU32::new(0));
     move || {
-        let (gate, epoch, entries) = (Arc::clone(&reader.gate), reader.gate.hot_set.epoch(), query());
+        // A query that is only slow to give its first row must not be cut off on every try.
+        let limit = reader.load_timeout * 2_u32.pow(timeouts.load(Ordering::Relaxed).min(MOST_DOUBLINGS));
+        let timeouts = Arc::clone(&timeouts);
+        let (gate, epoch) = (Arc::clone(&reader.gate), reader.gate.hot_set.epoch());
+        let entries = each_within(limit, query(), move || _ = timeouts.fetch_add(1, Ordering::Relaxed));
         let observed = stream! {
             for await entry in entries {
                 if let Ok((key, entry)) = &entry {

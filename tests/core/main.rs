@@ -9,6 +9,7 @@ mod feeds;
 #[cfg(feature = "fory")]
 mod fory;
 mod listeners;
+mod loaders;
 mod model;
 mod replicas;
 mod rig;

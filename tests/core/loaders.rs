@@ -1,0 +1,48 @@
+//! Loaders that hang or fail.
+
+use std::time::Duration;
+
+use flowstore::{CacheLoader, FlowStore, Loaded, Result, Version, Versioned, ViewEvent};
+use futures::{Stream, StreamExt, stream};
+
+use crate::rig::Rig;
+use crate::streams::{Mirror, PATIENCE, assert_mentions, next};
+
+/// Lists one key, and then hangs.
+struct Stalling;
+
+impl CacheLoader<u32, i64> for Stalling {
+    async fn load(&self, _: &u32) -> Result<Loaded<i64>> {
+        Ok(Loaded::Absent)
+    }
+
+    fn load_all_keys(&self) -> impl Stream<Item = Result<u32>> + Send {
+        stream::iter([Ok(1)]).chain(stream::pending())
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_scan_that_stalls_times_out() {
+    let store = FlowStore::builder(Stalling).name("slow").build().unwrap();
+    let warmed = tokio::time::timeout(PATIENCE, store.warm()).await.expect("it waits without bound");
+    assert!(assert_mentions(warmed, &["slow", "timed out", "10s"]).is_retryable());
+
+    let mut view = store.view(|_, _| true);
+    assert_eq!(next(&mut view).await.unwrap(), ViewEvent::Reset);
+    assert!(assert_mentions(next(&mut view).await, &["slow", "timed out"]).is_retryable());
+    assert_eq!(next(&mut view).await.unwrap(), ViewEvent::Reset);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_view_gets_ready_though_its_query_is_slower_than_the_load_timeout() {
+    let rig = Rig::new();
+    let slow = || {
+        stream::once(async {
+            tokio::time::sleep(Duration::from_secs(35)).await;
+            Ok((1, Versioned::new(7, Version::new(1))))
+        })
+    };
+    let (mut view, mut mirror) = (rig.owner.view_from(slow, |_, _| true), Mirror::new());
+    let ready = tokio::time::timeout(10 * PATIENCE, mirror.until(&mut view, |_| true)).await;
+    assert_eq!((ready, mirror.entries), (Ok(()), [(1, 7)].into()));
+}
