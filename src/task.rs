@@ -1,15 +1,18 @@
 //! Background work and its retries.
 
 use std::pin::pin;
+use std::sync::LazyLock;
 use std::time::Duration;
 
+use async_compat::Compat;
 use async_stream::stream;
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, Either};
 use futures::stream::BoxStream;
-use futures::{Stream, StreamExt};
+use futures::{FutureExt, Stream, StreamExt};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
+use tokio::time::error::Elapsed;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -21,6 +24,31 @@ pub(crate) type Task = AbortOnDropHandle<()>;
 pub(crate) fn spawn<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> Result<AbortOnDropHandle<T>> {
     let runtime = Handle::try_current().map_err(|_| Error::invalid("this must be called inside a tokio runtime"))?;
     Ok(AbortOnDropHandle::new(runtime.spawn(work)))
+}
+
+/// A runtime on a thread of its own, for callers that have none. It starts when first needed.
+///
+/// The runtime that a store was built on would not do: it may be blocked by that very caller, or gone.
+static FALLBACK: LazyLock<Handle> =
+    LazyLock::new(|| Compat::new(async { Handle::current() }).now_or_never().expect("the block awaits nothing"));
+
+/// Lets work use tokio's timers, tasks and sockets under any executor. Await it where it is made.
+pub(crate) fn in_runtime<F: Future>(work: F) -> Either<F, Compat<F>> {
+    if Handle::try_current().is_ok() { Either::Left(work) } else { Either::Right(Compat::new(work)) }
+}
+
+/// Like [`in_runtime`], for a stream.
+pub(crate) fn stream_in_runtime<S: Stream>(items: S) -> impl Stream<Item = S::Item> + Unpin {
+    let mut items = Box::pin(items);
+    futures::stream::poll_fn(move |cx| {
+        let _entered = Handle::try_current().is_err().then(|| FALLBACK.enter());
+        items.poll_next_unpin(cx)
+    })
+}
+
+/// `tokio::time::timeout`, under any executor.
+pub(crate) async fn timeout<F: Future>(limit: Duration, work: F) -> Result<F::Output, Elapsed> {
+    in_runtime(async { tokio::time::timeout(limit, work).await }).await
 }
 
 /// Runs the reads of one store's streams on tasks, and stops them when the store is dropped.
@@ -87,11 +115,9 @@ impl Runtime {
         Self(Handle::try_current().ok())
     }
 
-    /// Lets work outlive its caller. With no runtime left, the work is dropped.
+    /// Lets work outlive its caller. If its runtime has shut down, the work is dropped.
     pub fn detach(&self, work: impl Future<Output = ()> + Send + 'static) {
-        if let Some(runtime) = Handle::try_current().ok().as_ref().or(self.0.as_ref()) {
-            runtime.spawn(work);
-        }
+        Handle::try_current().ok().or_else(|| self.0.clone()).unwrap_or_else(|| FALLBACK.clone()).spawn(work);
     }
 }
 

@@ -64,7 +64,7 @@ impl MemoryConnection {
         }
         let lock = match self.lock.take() {
             Some(lock) => lock,
-            None => tokio::time::timeout(LOCK_TIMEOUT, Arc::clone(&database.writer).lock_owned())
+            None => crate::task::timeout(LOCK_TIMEOUT, Arc::clone(&database.writer).lock_owned())
                 .await
                 .map_err(|_| Error::new(Kind::Retryable, "another transaction is still writing to the database"))?,
         };

@@ -17,7 +17,7 @@ use crate::feed::Freshness;
 use crate::hot_set::Clear;
 use crate::loader::DynLoader;
 use crate::stream::{view, watch};
-use crate::task::Task;
+use crate::task::{self, Task};
 use crate::tx::ParticipantId;
 use crate::{
     CacheLoader, Error, Key, Loaded, Receipt, Result, Stats, Status, Subscription, Version, Versioned, ViewEvent,
@@ -30,6 +30,9 @@ pub(super) const BATCH: usize = 1000;
 ///
 /// Clones share everything. Dropping the last one stops the store's tasks and ends its streams.
 /// Every method is cancel safe.
+///
+/// Reads work under any executor. On a thread with no tokio runtime, their timers and connections
+/// use one that runs on a background thread.
 pub struct FlowStore<K, V>(pub(super) Arc<Handle<K, V>>);
 
 pub(super) struct Handle<K, V> {
@@ -120,7 +123,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// # Errors
     /// The loader's, or a retryable one if gaps keep loads from being cached. What was loaded stays cached.
     pub async fn warm(&self) -> Result<u64> {
-        scan::warm(self).await
+        task::in_runtime(scan::warm(self)).await
     }
 
     /// The store's commits from now on. Keep a handle: like every stream here, it ends with the store.
@@ -139,7 +142,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         Q: ToOwned<Owned = K> + ?Sized,
     {
         let reader = Arc::clone(&self.0.reader);
-        Box::pin(watch::watch(Arc::clone(&reader.gate.watchers), reader, key.to_owned()))
+        task::stream_in_runtime(watch::watch(Arc::clone(&reader.gate.watchers), reader, key.to_owned()))
     }
 
     /// The entries that match: `Reset`, a snapshot, `Ready`, then live changes. An entry that stops
@@ -169,7 +172,12 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     {
         let reader = &self.0.reader;
         let snapshot = scan::snapshots(reader, query);
-        Box::pin(view::view(reader.gate.broadcast.join(true), Arc::clone(reader) as _, snapshot, predicate))
+        task::stream_in_runtime(view::view(
+            reader.gate.broadcast.join(true),
+            Arc::clone(reader) as _,
+            snapshot,
+            predicate,
+        ))
     }
 
     /// Drops a key from the hot set, and has its watchers read it again.
@@ -199,7 +207,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
             (Some(Freshness { progress, .. }), Some(commit)) => {
                 let late =
                     |_| Err(Error::new(Kind::Retryable, format!("the commit did not arrive within {timeout:?}")));
-                tokio::time::timeout(timeout, progress.wait_for(commit)).await.unwrap_or_else(late)
+                task::timeout(timeout, progress.wait_for(commit)).await.unwrap_or_else(late)
             }
         };
         result.map_err(|error| error.in_store(self.name()))
@@ -223,7 +231,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     where
         V: PartialEq,
     {
-        verify::verify(&self.0.reader, sample, V::eq).await
+        task::in_runtime(verify::verify(&self.0.reader, sample, V::eq)).await
     }
 
     /// The store's counts so far.

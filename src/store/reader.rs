@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 use tracing::Instrument;
 
 use crate::error::Kind;
@@ -17,7 +17,7 @@ use crate::feed::{Freshness, Gate};
 use crate::hot_set::{Flight, Known, Miss, Trust};
 use crate::loader::DynLoader;
 use crate::stream::Read;
-use crate::task::StreamTasks;
+use crate::task::{StreamTasks, timeout};
 use crate::{Error, Key, Loaded, Result, WhenStale};
 
 pub(super) struct Reader<K, V> {

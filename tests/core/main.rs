@@ -5,6 +5,7 @@ mod api;
 mod avro;
 mod cache;
 mod events;
+mod executors;
 mod feeds;
 #[cfg(feature = "fory")]
 mod fory;
