@@ -27,6 +27,10 @@ pub enum Loaded<V> {
 }
 
 impl<V> Loaded<V> {
+    pub(crate) fn failure(&self) -> Option<&Error> {
+        if let Self::Failed(error) = self { Some(error) } else { None }
+    }
+
     pub(crate) fn into_entry(self) -> Result<Option<Versioned<V>>> {
         match self {
             Self::Present(entry) => Ok(Some(entry)),

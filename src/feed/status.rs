@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use crate::{Cursor, Error};
 
-/// The state of a store's feed.
+/// The state of a store's feed and loader.
 #[derive(Clone, Debug)]
 pub struct Status {
     pub(crate) health: Health,
@@ -11,11 +11,11 @@ pub struct Status {
     pub(crate) cursor: Option<Cursor>,
 }
 
-/// Whether a store hears of changes.
+/// Whether a store hears of changes, and can load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Health {
-    /// The feed is up to date, or the store needs none.
+    /// The feed is up to date, or the store needs none, and loads work.
     Live,
     /// The feed is broken and retrying. The cache is still within its staleness bound.
     Interrupted,
@@ -24,6 +24,11 @@ pub enum Health {
     Stale,
     /// The feed has ended for good. Reads do as [`WhenStale`] says.
     Ended,
+    /// The feed is up to date, but the latest load failed or timed out. Hits are right; misses may fail.
+    ///
+    /// This ends when a load succeeds, or when none has failed for the
+    /// [`load_timeout`](crate::StoreBuilder::load_timeout) and 5 seconds more.
+    LoadsFailing,
 }
 
 /// What reads do while a store is [stale](Health::Stale) or its feed has [ended](Health::Ended).
@@ -42,7 +47,7 @@ pub enum WhenStale {
 impl Status {
     pub(crate) const WITHOUT_FEED: Self = Self { health: Health::Live, lag: None, last_error: None, cursor: None };
 
-    /// Whether the store hears of changes.
+    /// Whether the store hears of changes, and can load.
     pub fn health(&self) -> Health {
         self.health
     }
@@ -53,6 +58,7 @@ impl Status {
     }
 
     /// The feed's latest failure or undecodable delta. It stays after recovery.
+    /// While [loads are failing](Health::LoadsFailing), it is the latest load's error.
     pub fn last_error(&self) -> Option<&Error> {
         self.last_error.as_ref()
     }

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::backend::{Backend, Custom};
 use super::consumer::{FlowStore, Handle};
+use super::load_health::LoadHealth;
 use super::owner::Owner;
 use super::reader::Reader;
 use super::sequencer::Sequencer;
@@ -266,6 +267,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
             gate,
             loader: Arc::downgrade(&loader),
             stream_tasks: StreamTasks::default(),
+            load_health: LoadHealth::default(),
             freshness: freshness.or_else(|| log.map(|progress| Freshness::of_log(progress, max_staleness))),
             when_stale: self.when_stale,
             load_timeout: self.load_timeout,

@@ -242,9 +242,11 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         stats
     }
 
-    /// The health of the store's feed.
+    /// The health of the store's feed and loader.
     pub fn status(&self) -> Status {
-        self.0.reader.freshness.as_ref().map_or(Status::WITHOUT_FEED, Freshness::status)
+        let reader = &self.0.reader;
+        let feed = reader.freshness.as_ref().map_or(Status::WITHOUT_FEED, Freshness::status);
+        reader.load_health.add_to(feed, reader.load_timeout)
     }
 
     /// This store's loader, without its cache, to build another store on.

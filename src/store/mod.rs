@@ -4,6 +4,7 @@ mod auto_commit;
 mod backend;
 mod builder;
 mod consumer;
+mod load_health;
 mod mutable;
 mod owner;
 mod reader;

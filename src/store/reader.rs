@@ -12,6 +12,7 @@ use futures::future::BoxFuture;
 use tokio::time::Instant;
 use tracing::Instrument;
 
+use super::load_health::LoadHealth;
 use crate::error::Kind;
 use crate::feed::{Freshness, Gate};
 use crate::hot_set::{Flight, Known, Miss, Trust};
@@ -25,6 +26,7 @@ pub(super) struct Reader<K, V> {
     /// The store's handles own it. Streams hold the reader, and must not keep a database running.
     pub loader: Weak<dyn DynLoader<K, V>>,
     pub stream_tasks: StreamTasks,
+    pub load_health: LoadHealth,
     /// `None` without a feed.
     pub freshness: Option<Freshness>,
     pub when_stale: WhenStale,
@@ -116,7 +118,9 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
                 Miss::Join(flight) => flight.result.wait().await.clone(),
                 Miss::Lead(flight) => {
                     let lead = Lead { gate: &self.gate, key, flight };
-                    lead.finish(self.call(1, async { self.loader()?.load(key).await }).await)
+                    let loaded = self.call(1, async { self.loader()?.load(key).await }).await;
+                    self.load_health.record(loaded.as_ref().map_or_else(Some, Loaded::failure));
+                    lead.finish(loaded)
                 }
             };
             match result {
@@ -168,7 +172,12 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
         if keys.is_empty() {
             return Ok(HashMap::new());
         }
-        self.call(keys.len(), async { self.loader()?.load_all(keys).await }).await
+        let loaded = self.call(keys.len(), async { self.loader()?.load_all(keys).await }).await;
+        self.load_health.record(match &loaded {
+            Ok(found) => found.values().filter_map(Loaded::failure).find(|error| !error.is_undecodable()),
+            Err(error) => Some(error),
+        });
+        loaded
     }
 
     /// Asks the loader, and leaves the hot set as it is.
@@ -201,7 +210,9 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
             self.gate.telemetry.load_errors.add(1);
             let advice = "is the pool exhausted? Inside a transaction, read with `get_for_update`";
             let message = format!("the load timed out after {:?}; {advice}", self.load_timeout);
-            Err(Error::new(Kind::Retryable, message).in_store(&self.gate.name))
+            let error = Error::new(Kind::Retryable, message).in_store(&self.gate.name);
+            self.load_health.record(Some(&error));
+            Err(error)
         })
     }
 }

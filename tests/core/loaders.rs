@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use flowstore::{CacheLoader, FlowStore, Loaded, Result, Version, Versioned, ViewEvent};
+use flowstore::{CacheLoader, Error, FlowStore, Health, Loaded, Result, Version, Versioned, ViewEvent};
 use futures::{Stream, StreamExt, stream};
 
-use crate::rig::Rig;
+use crate::rig::{Rig, Then, get};
 use crate::streams::{Mirror, PATIENCE, assert_mentions, next};
 
 /// Lists one key, and then hangs.
@@ -45,4 +45,42 @@ async fn a_view_gets_ready_though_its_query_is_slower_than_the_load_timeout() {
     let (mut view, mut mirror) = (rig.owner.view_from(slow, |_, _| true), Mirror::new());
     let ready = tokio::time::timeout(10 * PATIENCE, mirror.until(&mut view, |_| true)).await;
     assert_eq!((ready, mirror.entries), (Ok(()), [(1, 7)].into()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn health_is_not_live_while_loads_fail_and_recovers_by_itself() {
+    for (fault, cause) in [(Some(Then::Fail), "away"), (Some(Then::Panic), "panicked"), (None, "timed out")] {
+        let rig = Rig::new();
+        let (store, _deltas) = rig.consumer();
+        let release = rig.hold_next_load();
+        if let Some(fault) = fault {
+            assert!(release.send(fault).is_ok());
+        }
+        assert!(store.get(&1).await.is_err());
+        assert_eq!(store.status().health(), Health::LoadsFailing);
+        assert!(store.status().last_error().unwrap().to_string().contains(cause));
+        get(&store, 2).await;
+        assert_eq!(store.status().health(), Health::Live);
+
+        // A load balancer may now send no more reads.
+        assert!(rig.hold_next_load().send(Then::Fail).is_ok());
+        assert!(store.get(&1).await.is_err());
+        tokio::time::advance(Duration::from_secs(11)).await;
+        assert_eq!(store.status().health(), Health::LoadsFailing, "the next load may be timing out");
+        tokio::time::advance(Duration::from_secs(5)).await;
+        assert_eq!(store.status().health(), Health::Live);
+    }
+}
+
+#[tokio::test]
+async fn one_value_that_does_not_decode_leaves_the_store_live() {
+    struct BadRow;
+    impl CacheLoader<u32, i64> for BadRow {
+        async fn load(&self, _: &u32) -> Result<Loaded<i64>> {
+            Ok(Loaded::Failed(Error::undecodable("not a number")))
+        }
+    }
+    let store = FlowStore::builder(BadRow).build().unwrap();
+    assert_mentions(store.get(&1).await, &["not a number"]);
+    assert_eq!(store.status().health(), Health::Live);
 }
