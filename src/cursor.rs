@@ -1,3 +1,8 @@
+//! Places in a change log.
+//!
+//! Only `sql/` looks inside a cursor or a receipt's position. Everything else compares them through
+//! the methods here, so that a log of another shape changes nothing above it.
+
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -9,10 +14,39 @@ use crate::Error;
 /// A place in a change log. Store it as text (`to_string`, `parse`) or through serde.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct Cursor(pub(crate) Arc<Place>);
+pub struct Cursor(Arc<Position>);
+
+/// Where one commit lies in a change log.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LogPosition {
+    pub database: u64,
+    /// 0 if the transaction logged nothing.
+    pub transaction: u64,
+}
+
+impl Cursor {
+    pub(crate) fn is_in_log_of(&self, commit: LogPosition) -> bool {
+        self.0.database == commit.database
+    }
+
+    pub(crate) fn has_passed(&self, commit: LogPosition) -> bool {
+        self.0.read.contains(commit.transaction)
+    }
+
+    #[cfg(any(feature = "sqlite", feature = "postgres"))]
+    pub(crate) fn position(&self) -> &Position {
+        &self.0
+    }
+}
+
+impl From<Position> for Cursor {
+    fn from(position: Position) -> Self {
+        Self(Arc::new(position))
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Place {
+pub(crate) struct Position {
     /// Names the database for life.
     pub database: u64,
     /// Changes when the database is found restored or promoted.
@@ -60,7 +94,7 @@ impl fmt::Display for Snapshot {
 
 impl fmt::Display for Cursor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Place { database, era, read, witness, partway } = &*self.0;
+        let Position { database, era, read, witness, partway } = &*self.0;
         let Witness { transaction, version, token } = witness;
         write!(f, "{FORMAT}.{database}.{era}.{read}.{transaction}.{version}.{token}")?;
         partway.iter().try_for_each(|(target, version)| write!(f, ".{target}.{version}"))
@@ -79,12 +113,12 @@ fn parse_snapshot(text: &str) -> Option<Snapshot> {
     (snapshot.next > 0 && in_order).then_some(snapshot)
 }
 
-fn parse_place(text: &str) -> Option<Place> {
+fn parse_position(text: &str) -> Option<Position> {
     let parts: Vec<&str> = text.trim().split('.').collect();
     let [FORMAT, database, era, read, transaction, version, token, rest @ ..] = parts.as_slice() else {
         return None;
     };
-    Some(Place {
+    Some(Position {
         database: parse_number(database)?,
         era: parse_number(era)?,
         read: parse_snapshot(read)?,
@@ -105,8 +139,7 @@ impl FromStr for Cursor {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let place = parse_place(text).ok_or_else(|| Error::invalid(format!("\"{text:.80}\" is not a cursor")))?;
-        Ok(Self(Arc::new(place)))
+        parse_position(text).map(Self::from).ok_or_else(|| Error::invalid(format!("\"{text:.80}\" is not a cursor")))
     }
 }
 

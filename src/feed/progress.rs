@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{Health, Status};
-use crate::tx::LogPosition;
+use crate::cursor::LogPosition;
 use crate::{Checkpoint, Error, Result};
 
 /// The feed has not started, has failed or has ended.
@@ -182,8 +182,8 @@ impl Progress {
     }
 
     pub async fn wait_for(&self, commit: LogPosition) -> Result<()> {
-        let is_foreign = |checkpoint: &Checkpoint| checkpoint.cursor.0.database != commit.database;
-        let checkpoint = self.wait_until(|at| is_foreign(at) || at.cursor.0.read.contains(commit.transaction)).await?;
+        let is_foreign = |checkpoint: &Checkpoint| !checkpoint.cursor.is_in_log_of(commit);
+        let checkpoint = self.wait_until(|at| is_foreign(at) || at.cursor.has_passed(commit)).await?;
         if is_foreign(&checkpoint) { Err(Error::invalid("the receipt is from another database")) } else { Ok(()) }
     }
 }

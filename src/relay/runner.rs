@@ -180,8 +180,7 @@ impl<DB: Dialect> Session<'_, DB> {
     async fn open(&mut self, store: &str) -> Result<()> {
         if !self.publisher.is_open(store)
             && let Some(told) = self.publisher.open(store).await?
-            && !(told.0.read.includes(&self.start.0.read)
-                && Tail::continues(self.relay.database.shared(), &told).await?)
+            && !Tail::leads_to(self.relay.database.shared(), &self.start, &told).await?
         {
             self.publisher.reset(Some(store));
         }

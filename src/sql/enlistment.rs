@@ -11,8 +11,9 @@ use super::log::{Entry, by_store};
 use super::query::Query;
 use super::shared::Shared;
 use super::{Dialect, SqlTx, setup};
+use crate::cursor::LogPosition;
 use crate::tx::observers::Observer;
-use crate::tx::{Ending, LogPosition, Participant, Stage, Step};
+use crate::tx::{Ending, Participant, Stage, Step};
 use crate::{Receipt, Result};
 
 pub(super) struct Enlistment<DB: Dialect> {

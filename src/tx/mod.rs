@@ -11,5 +11,4 @@ pub use commit::PendingCommit;
 pub use context::TxContext;
 pub use driver::{Outcome, SavepointStep, Transaction};
 pub(crate) use participant::{Ending, Participant, ParticipantId, Stage, Step};
-pub(crate) use receipt::LogPosition;
 pub use receipt::Receipt;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ParticipantId;
 use crate::Error;
-use crate::cursor::parse_number;
+use crate::cursor::{LogPosition, parse_number};
 
 /// Proof of a commit.
 ///
@@ -20,13 +20,6 @@ pub struct Receipt {
     pub(crate) position: Option<LogPosition>,
     /// Each store's versions by key.
     pub(crate) versions: Vec<(ParticipantId, Arc<dyn Any + Send + Sync>)>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct LogPosition {
-    pub database: u64,
-    /// 0 if the transaction logged nothing.
-    pub transaction: u64,
 }
 
 impl Receipt {

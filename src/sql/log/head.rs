@@ -1,10 +1,8 @@
 //! The log's state as of one read, and whether a cursor can go on from there.
 
-use std::sync::Arc;
-
 use serde::Deserialize;
 
-use crate::cursor::{Place, Snapshot, Witness};
+use crate::cursor::{Position, Snapshot, Witness};
 use crate::sql::Dialect;
 use crate::sql::dialect::LogRead;
 use crate::sql::query::{Query, Row};
@@ -27,7 +25,7 @@ struct Reported {
 
 pub(super) struct Head {
     /// Where a reader stands once it has read everything.
-    pub end: Place,
+    pub end: Position,
     /// What has been pruned, or may be at any moment.
     horizon: Option<Cursor>,
     witnessed: bool,
@@ -43,9 +41,10 @@ impl Head {
         let read =
             parse_snapshot(&reported.snapshot).ok_or_else(|| Error::invalid("the database gave a bad snapshot"))?;
         // The highest row outlives its pruning as the horizon's witness.
-        let witness = reported.top.max(reported.horizon.as_ref().map(|horizon| horizon.0.witness)).unwrap_or_default();
+        let witness =
+            reported.top.max(reported.horizon.as_ref().map(|horizon| horizon.position().witness)).unwrap_or_default();
         Ok(Self {
-            end: Place { database: reported.database, era: reported.era, read, witness, partway: None },
+            end: Position { database: reported.database, era: reported.era, read, witness, partway: None },
             horizon: reported.horizon,
             witnessed: reported.witnessed != 0,
             at_origin: reported.at_origin != 0,
@@ -54,13 +53,13 @@ impl Head {
     }
 
     /// False if the log was pruned past the place, or is not the log that it was read from.
-    pub fn continues(&self, place: &Place) -> bool {
-        let horizon = self.horizon.as_ref().map(|horizon| &*horizon.0);
-        let furthest = place.partway.as_ref().map_or(&place.read, |(target, _)| target);
-        (place.database, place.era) == (self.end.database, self.end.era)
+    pub fn continues(&self, position: &Position) -> bool {
+        let horizon = self.horizon.as_ref().map(Cursor::position);
+        let furthest = position.partway.as_ref().map_or(&position.read, |(target, _)| target);
+        (position.database, position.era) == (self.end.database, self.end.era)
             && self.end.read.includes(furthest)
-            && horizon.is_none_or(|horizon| place.read.includes(&horizon.read))
-            && (self.witnessed || place.witness == horizon.map_or(Witness::default(), |horizon| horizon.witness))
+            && horizon.is_none_or(|horizon| position.read.includes(&horizon.read))
+            && (self.witnessed || position.witness == horizon.map_or(Witness::default(), |horizon| horizon.witness))
     }
 
     /// The end, cut down to the transactions that logged something: a reader that has missed none
@@ -68,7 +67,7 @@ impl Head {
     pub fn as_horizon(&self) -> Cursor {
         let next = self.end.witness.transaction + 1;
         let pending = self.end.read.pending.iter().copied().filter(|&pending| pending < next).collect();
-        Cursor(Arc::new(Place { read: Snapshot { next, pending }, ..self.end.clone() }))
+        Position { read: Snapshot { next, pending }, ..self.end.clone() }.into()
     }
 }
 
@@ -84,11 +83,11 @@ fn snapshot_text(snapshot: &Snapshot) -> String {
 }
 
 /// Reads the head, and with `stores` (empty for all) their entries after `from`.
-pub(super) fn query<DB: Dialect>(from: Option<&Place>, stores: Option<Vec<String>>) -> Query {
-    let partway = from.and_then(|place| place.partway.as_ref());
-    let Witness { transaction, version, token } = from.map(|place| place.witness).unwrap_or_default();
+pub(super) fn query<DB: Dialect>(from: Option<&Position>, stores: Option<Vec<String>>) -> Query {
+    let partway = from.and_then(|position| position.partway.as_ref());
+    let Witness { transaction, version, token } = from.map(|position| position.witness).unwrap_or_default();
     DB::read_log(LogRead {
-        since: from.filter(|_| stores.is_some()).map(|place| snapshot_text(&place.read)).unwrap_or_default(),
+        since: from.filter(|_| stores.is_some()).map(|position| snapshot_text(&position.read)).unwrap_or_default(),
         until: partway.map(|(target, _)| snapshot_text(target)).unwrap_or_default(),
         after: partway.map_or(0, |(_, version)| *version),
         stores: stores.unwrap_or_default(),

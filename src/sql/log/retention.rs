@@ -66,7 +66,7 @@ pub(crate) async fn prune<DB: Dialect>(shared: &Shared<DB>, older_than: Duration
     Query::new("DELETE FROM flowstore_marks WHERE id < $1").bind(id).all::<DB>(&mut tx).await?;
     tx.commit().await?;
 
-    let read = horizon.parse::<Cursor>()?.0.read.clone();
+    let read = horizon.parse::<Cursor>()?.position().read.clone();
     let pending: Vec<String> = read.pending.iter().map(u64::to_string).collect();
     let log_rows =
         drain(shared, || Query::new(DB::PRUNE_LOG).bind(read.next).bind(pending.clone()).bind(&*horizon)).await?;

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use super::head::{self, Head};
 use super::{Doorbell, Entry};
-use crate::cursor::Place;
+use crate::cursor::Position;
 use crate::error::Kind;
 use crate::feed::LARGEST_FOLLOWED_COMMIT;
 use crate::sql::Dialect;
@@ -51,10 +51,6 @@ async fn answer<T>(question: impl Future<Output = Result<T>>, patience: &mut Dur
     })
 }
 
-fn cursor(place: Place) -> Cursor {
-    Cursor(Arc::new(place))
-}
-
 impl<DB: Dialect> Tail<DB> {
     const PATIENCE: Duration = Duration::from_secs(15);
 
@@ -84,11 +80,12 @@ impl<DB: Dialect> Tail<DB> {
         }
     }
 
-    /// Whether the log could be read on from this cursor.
+    /// Whether reading from `start` skips nothing that comes after `later`, in the log as it is now.
     #[cfg(any(feature = "nats", feature = "kafka"))]
-    pub async fn continues(shared: &Shared<DB>, cursor: &Cursor) -> Result<bool> {
-        let head = Head::read(shared.run(head::query::<DB>(Some(&cursor.0), None)).await?.pop())?;
-        Ok(head.at_origin && head.continues(&cursor.0))
+    pub async fn leads_to(shared: &Shared<DB>, start: &Cursor, later: &Cursor) -> Result<bool> {
+        let (start, later) = (start.position(), later.position());
+        let head = Head::read(shared.run(head::query::<DB>(Some(later), None)).await?.pop())?;
+        Ok(later.read.includes(&start.read) && head.at_origin && head.continues(later))
     }
 
     /// Waits until there may be more to read. Cancel safe.
@@ -118,21 +115,21 @@ impl<DB: Dialect> Tail<DB> {
                 self.doorbell.mark_unchanged();
                 let as_of = Instant::now();
                 let from = self.cursor.clone();
-                let mut rows = DB::rows(&mut connection, head::query::<DB>(from.as_ref().map(|at| &*at.0), Some(stores.clone())));
+                let mut rows = DB::rows(&mut connection, head::query::<DB>(from.as_ref().map(Cursor::position), Some(stores.clone())));
                 let head = Head::read(answer(rows.try_next(), &mut self.patience).await?)?;
                 self.shared.database_id.store(head.end.database, Ordering::Relaxed);
 
                 let mut end = None;
                 if !head.at_origin {
                     head::begin_new_era(&self.shared).await?;
-                } else if let Some(from) = from.as_ref().filter(|from| head.continues(&from.0)) {
+                } else if let Some(from) = from.as_ref().filter(|from| head.continues(from.position())) {
                     if self.server_start.as_ref().is_some_and(|before| *before != head.server_start) {
                         yield TailStep::Restarted;
                     }
                     self.server_start = Some(head.server_start.clone());
-                    at_end = from.0.partway.is_none();
-                    let target = match &from.0.partway {
-                        Some((read, _)) => Place { read: read.clone(), partway: None, ..Place::clone(&from.0) },
+                    at_end = from.position().partway.is_none();
+                    let target = match &from.position().partway {
+                        Some((read, _)) => Position { read: read.clone(), partway: None, ..Position::clone(from.position()) },
                         None => head.end,
                     };
                     let (mut entries, mut part, mut behind) = (Vec::new(), 0, from.clone());
@@ -145,8 +142,8 @@ impl<DB: Dialect> Tail<DB> {
                         if is_last_part {
                             self.commits_last_round += 1;
                             let partway = next.is_some().then(|| (target.read.clone(), commit));
-                            let read = if partway.is_some() { &from.0.read } else { &target.read };
-                            behind = cursor(Place { read: read.clone(), partway, ..target.clone() });
+                            let read = if partway.is_some() { &from.position().read } else { &target.read };
+                            behind = Cursor::from(Position { read: read.clone(), partway, ..target.clone() });
                         }
                         if is_last_part || entries.len() == LARGEST_FOLLOWED_COMMIT {
                             yield TailStep::Commit { entries: std::mem::take(&mut entries), part, is_last_part, cursor: behind.clone() };
@@ -154,9 +151,9 @@ impl<DB: Dialect> Tail<DB> {
                             self.cursor = Some(behind.clone());
                         }
                     }
-                    end = Some(cursor(target));
+                    end = Some(Cursor::from(target));
                 } else {
-                    let fresh = cursor(head.end);
+                    let fresh = Cursor::from(head.end);
                     if from.is_some() {
                         yield TailStep::Reset(fresh.clone());
                     }
