@@ -42,6 +42,7 @@ mod loader;
 pub mod memory;
 #[cfg(any(feature = "nats", feature = "kafka"))]
 pub mod relay;
+mod route;
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 pub mod sql;
 mod store;

@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
 use crate::hot_set::{Bounds, Clear, HotSet, Known};
+use crate::route::{self, Delivery};
 use crate::stream::watch::Watchers;
 use crate::stream::{Broadcast, Buffer};
 use crate::telemetry::Telemetry;
@@ -26,8 +27,17 @@ impl<K: Key, V: Send + Sync + 'static> Gate<K, V> {
         }
     }
 
-    /// Takes an item of the store's feed.
-    pub fn follow(&self, event: &StoreEvent<K, V>) {
+    /// Takes an item of a feed that serves this store alone.
+    pub fn follow(self: &Arc<Self>, event: &StoreEvent<K, V>) {
+        route::deliver(&mut [self.followed(vec![event.clone()])]);
+    }
+
+    /// This store's share of a followed commit.
+    pub fn followed(self: &Arc<Self>, events: Vec<StoreEvent<K, V>>) -> impl Delivery + use<K, V> {
+        Followed { gate: Arc::clone(self), events }
+    }
+
+    fn apply(&self, event: &StoreEvent<K, V>) {
         match event {
             StoreEvent::Commit(commit) => {
                 let deltas = commit.deltas().iter();
@@ -36,27 +46,33 @@ impl<K: Key, V: Send + Sync + 'static> Gate<K, V> {
                     self.telemetry.rejected_deltas.add(rejected as u64);
                 }
                 self.invalidate_unavailable(commit);
-                self.watchers.wake(commit.keys());
             }
             StoreEvent::Lagged | StoreEvent::Reset => {
                 let lagged = matches!(event, StoreEvent::Lagged);
                 tracing::warn!(store = &*self.name, lagged, "reset");
                 self.telemetry.resets.add(1);
-                self.invalidate_all(if lagged { Clear::Gap } else { Clear::Reset });
+                self.hot_set.clear(if lagged { Clear::Gap } else { Clear::Reset });
             }
+            StoreEvent::Checkpoint(_) => {}
+        }
+    }
+
+    fn announce(&self, event: &StoreEvent<K, V>) {
+        match event {
+            StoreEvent::Commit(commit) => self.watchers.wake(commit.keys()),
+            StoreEvent::Lagged | StoreEvent::Reset => self.watchers.reread(None),
             // Subscribers take checkpoints from the feed's progress.
             StoreEvent::Checkpoint(_) => return,
         }
         self.publish(event);
     }
 
-    /// Takes the store's own commit, whose deltas' keys are pinned.
+    /// Applies the store's own commit, whose deltas' keys are pinned.
     pub fn admit(&self, commit: &Commit<K, V>) {
         for delta in commit.deltas() {
             self.hot_set.unpin(delta.key(), Some(&Known::of_delta(delta)));
         }
         self.invalidate_unavailable(commit);
-        self.watchers.wake(commit.keys());
     }
 
     fn invalidate_unavailable(&self, commit: &Commit<K, V>) {
@@ -77,14 +93,10 @@ impl<K: Key, V: Send + Sync + 'static> Gate<K, V> {
         self.watchers.reread(Some(key));
     }
 
-    pub fn invalidate_all(&self, why: Clear) {
-        self.hot_set.clear(why);
-        self.watchers.reread(None);
-    }
-
     /// Has everything that was read from the database read again. Subscribers missed nothing.
     pub fn reread_all(&self, why: Clear) {
-        self.invalidate_all(why);
+        self.hot_set.clear(why);
+        self.watchers.reread(None);
         self.broadcast.restart_views();
     }
 
@@ -92,5 +104,20 @@ impl<K: Key, V: Send + Sync + 'static> Gate<K, V> {
     pub fn close(&self) {
         self.watchers.close();
         self.broadcast.close();
+    }
+}
+
+struct Followed<K, V> {
+    gate: Arc<Gate<K, V>>,
+    events: Vec<StoreEvent<K, V>>,
+}
+
+impl<K: Key, V: Send + Sync + 'static> Delivery for Followed<K, V> {
+    fn apply(&mut self) {
+        self.events.iter().for_each(|event| self.gate.apply(event));
+    }
+
+    fn announce(&mut self) {
+        self.events.iter().for_each(|event| self.gate.announce(event));
     }
 }

@@ -12,6 +12,7 @@ use super::query::Query;
 use super::shared::Shared;
 use super::{Dialect, SqlTx, setup};
 use crate::cursor::LogPosition;
+use crate::route::Delivery;
 use crate::tx::observers::Observer;
 use crate::tx::{Ending, Participant, Stage, Step};
 use crate::{Receipt, Result};
@@ -152,18 +153,14 @@ impl<DB: Dialect> Participant<DB::Connection> for Enlistment<DB> {
         }))
     }
 
-    fn finish(&mut self, _: Ending, receipt: &mut Receipt) {
+    fn finish(&mut self, ending: Ending, receipt: &mut Receipt) -> Option<Box<dyn Delivery>> {
         self.turn = None;
         if self.shared.options.change_log {
             let database = self.shared.database_id.load(Ordering::Relaxed);
             receipt.position = Some(LogPosition { database, transaction: self.transaction });
         }
-    }
-
-    fn publish(&mut self, ending: Ending) {
-        if ending != Ending::RolledBack && self.transaction != 0 {
-            self.shared.doorbell.ring();
-        }
+        let may_have_logged = ending != Ending::RolledBack && self.transaction != 0;
+        may_have_logged.then(|| Box::new(Arc::clone(&self.shared.doorbell)) as _)
     }
 }
 

@@ -17,19 +17,19 @@ use crate::error::Kind;
 use crate::hot_set::Clear;
 use crate::listen::{RawChange, Recorded, ToJson};
 use crate::loader::DynLoader;
+use crate::route::Delivery;
 use crate::store::{Backend, Owner, Settings};
 use crate::{Error, FlowStore, Key, Result, StoreEvent, TxContext};
 
 pub(super) trait OpenStore<C>: Any + Send + Sync {
     fn name(&self) -> &str;
 
-    /// Takes its entries of one followed commit, and tells of any that did not decode. After an
-    /// error nothing was delivered.
-    fn deliver<'a>(
+    /// Decodes its entries of one followed commit, and tells of any that did not decode.
+    fn decode_followed<'a>(
         &'a self,
         entries: &'a [&Entry],
         not_before: Option<Instant>,
-    ) -> BoxFuture<'a, Result<Option<Error>>>;
+    ) -> BoxFuture<'a, Result<(Box<dyn Delivery>, Option<Error>)>>;
 
     /// Takes what its triggers logged in a transaction that is about to commit.
     fn capture<'a>(&'a self, tx: &'a mut TxContext<'_, C>, entries: &'a [&Entry]) -> BoxFuture<'a, Result<()>>;
@@ -211,15 +211,14 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> OpenStore<C> for Typed
         &self.format.store
     }
 
-    fn deliver<'a>(
+    fn decode_followed<'a>(
         &'a self,
         entries: &'a [&Entry],
         not_before: Option<Instant>,
-    ) -> BoxFuture<'a, Result<Option<Error>>> {
+    ) -> BoxFuture<'a, Result<(Box<dyn Delivery>, Option<Error>)>> {
         Box::pin(async move {
             let (events, undecodable) = self.decode(entries, not_before).await?;
-            events.iter().for_each(|event| self.owner.gate.follow(event));
-            Ok(undecodable)
+            Ok((Box::new(self.owner.gate.followed(events)) as _, undecodable))
         })
     }
 

@@ -11,6 +11,7 @@ use super::sequencer::Sequencer;
 use crate::feed::Gate;
 use crate::hot_set::Clear;
 use crate::listen::{Audience, RawChange, Recorded};
+use crate::route::Delivery;
 use crate::task::{Backoff, Runtime};
 use crate::tx::{Ending, Participant, ParticipantId, Stage, Step};
 use crate::{Commit, Key, Receipt, Result, StoreEvent, TxContext, Version, VersionedMapEvent};
@@ -83,22 +84,19 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Owner<K, V, C> {
         })
     }
 
-    /// With no feed to bring the commit if it lands, its keys stay uncached until that is settled.
-    fn doubt(self: &Arc<Self>, commit: &Commit<K, V>, runtime: &Runtime) {
-        let (owner, keys) = (Arc::clone(self), commit.keys().cloned().collect::<Vec<K>>());
-        owner.set_in_doubt(&keys, true);
-        runtime.detach(async move {
-            let mut backoff = Backoff::new();
-            while owner.backend.wait_until_settled(&keys).await.is_err() && !owner.gate.broadcast.is_closed() {
-                backoff.wait().await;
-            }
-            owner.set_in_doubt(&keys, false);
-        });
+    /// With no feed to bring a commit of unknown outcome, its keys stay uncached until the
+    /// database has settled it.
+    async fn settle(self: Arc<Self>, keys: Vec<K>) {
+        let mut backoff = Backoff::new();
+        while self.backend.wait_until_settled(&keys).await.is_err() && !self.gate.broadcast.is_closed() {
+            backoff.wait().await;
+        }
+        keys.iter().for_each(|key| self.gate.hot_set.set_in_doubt(key, false));
+        self.announce_gap(keys.iter());
     }
 
-    fn set_in_doubt(&self, keys: &[K], in_doubt: bool) {
-        keys.iter().for_each(|key| self.gate.hot_set.set_in_doubt(key, in_doubt));
-        self.gate.watchers.wake(keys.iter());
+    fn announce_gap<'k>(&self, keys: impl Iterator<Item = &'k K>) {
+        self.gate.watchers.wake(keys);
         self.gate.publish(&StoreEvent::Lagged);
     }
 }
@@ -165,29 +163,63 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Participant<C> for Enl
         self.prepared = Some(Prepared { commit, versions: Arc::new(versions), turn });
     }
 
-    fn finish(&mut self, ending: Ending, receipt: &mut Receipt) {
-        let Some(Prepared { commit, versions, turn }) = &self.prepared else { return };
-        let gate = &self.owner.gate;
-        if self.truncated && ending != Ending::RolledBack {
-            gate.invalidate_all(Clear::Gap);
-        }
+    fn finish(&mut self, ending: Ending, receipt: &mut Receipt) -> Option<Box<dyn Delivery>> {
+        let Prepared { commit, versions, turn } = self.prepared.take()?;
         if ending == Ending::Committed {
-            gate.admit(commit);
-            return receipt.versions.push((self.owner.id, Arc::clone(versions) as _));
+            receipt.versions.push((self.owner.id, versions));
+        }
+        let (owner, runtime) = (Arc::clone(&self.owner), self.runtime.clone());
+        let truncated = self.truncated && ending != Ending::RolledBack;
+        Some(Box::new(OwnCommit { owner, commit, turn, truncated, ending, runtime }))
+    }
+}
+
+/// One store's share of a transaction that this process ended. Its deltas' keys are pinned.
+struct OwnCommit<K, V, C> {
+    owner: Arc<Owner<K, V, C>>,
+    commit: Commit<K, V>,
+    /// Set when there is no feed.
+    turn: Option<u64>,
+    truncated: bool,
+    ending: Ending,
+    runtime: Runtime,
+}
+
+impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Delivery for OwnCommit<K, V, C> {
+    fn apply(&mut self) {
+        let (gate, commit) = (&self.owner.gate, &self.commit);
+        if self.truncated {
+            gate.hot_set.clear(Clear::Gap);
+        }
+        if self.ending == Ending::Committed {
+            return gate.admit(commit);
         }
         commit.deltas().iter().for_each(|delta| gate.hot_set.unpin(delta.key(), None));
-        match ending {
-            Ending::Unknown if turn.is_some() => self.owner.doubt(commit, &self.runtime),
-            Ending::Unknown => commit.keys().for_each(|key| gate.invalidate(key)),
+        match self.ending {
+            Ending::Unknown if self.turn.is_some() => {
+                commit.keys().for_each(|key| gate.hot_set.set_in_doubt(key, true))
+            }
+            Ending::Unknown => commit.keys().for_each(|key| gate.hot_set.invalidate(key, None)),
             Ending::Committed | Ending::RolledBack => {}
         }
     }
 
-    fn publish(&mut self, ending: Ending) {
-        if let (Some(sequencer), Some(Prepared { commit, turn: Some(turn), .. })) =
-            (&self.owner.sequencer, self.prepared.take())
-        {
-            sequencer.end_turn(turn, commit, ending == Ending::Committed, &self.owner.gate);
+    fn announce(&mut self) {
+        let (owner, commit) = (&self.owner, &self.commit);
+        if self.truncated {
+            owner.gate.watchers.reread(None);
+        }
+        match self.ending {
+            Ending::Committed => owner.gate.watchers.wake(commit.keys()),
+            Ending::Unknown if self.turn.is_some() => {
+                owner.announce_gap(commit.keys());
+                self.runtime.detach(Arc::clone(owner).settle(commit.keys().cloned().collect()));
+            }
+            Ending::Unknown => commit.keys().for_each(|key| owner.gate.watchers.reread(Some(key))),
+            Ending::RolledBack => {}
+        }
+        if let (Some(sequencer), Some(turn)) = (&owner.sequencer, self.turn) {
+            sequencer.end_turn(turn, commit.clone(), self.ending == Ending::Committed, &owner.gate);
         }
     }
 }

@@ -7,6 +7,7 @@ use futures::future::BoxFuture;
 
 use super::{Receipt, TxContext};
 use crate::Result;
+use crate::route::{self, Delivery};
 
 /// Names a store, listener or database within the process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -56,11 +57,10 @@ pub(crate) trait Participant<C>: Any + Send {
     /// COMMIT comes next.
     fn prepared(&mut self) {}
 
-    /// Brings caches up to date.
-    fn finish(&mut self, _ending: Ending, _receipt: &mut Receipt) {}
-
-    /// Tells streams, once every cache is up to date.
-    fn publish(&mut self, _ending: Ending) {}
+    /// Its share of the commit, or of the rollback, for the route.
+    fn finish(&mut self, _ending: Ending, _receipt: &mut Receipt) -> Option<Box<dyn Delivery>> {
+        None
+    }
 
     /// Runs the caller's code, last of all.
     fn report(&mut self, _ending: Ending, _metadata: &BTreeMap<String, String>) {}
@@ -116,12 +116,9 @@ impl<C> Roster<C> {
         }
         let mut members = std::mem::take(&mut self.members);
         let mut receipt = Receipt::empty();
-        for (_, member) in &mut members {
-            member.finish(self.ending, &mut receipt);
-        }
-        for (_, member) in &mut members {
-            member.publish(self.ending);
-        }
+        let mut commit: Vec<_> =
+            members.iter_mut().filter_map(|(_, member)| member.finish(self.ending, &mut receipt)).collect();
+        route::deliver(&mut commit);
         for (_, member) in &mut members {
             if catch_unwind(AssertUnwindSafe(|| member.report(self.ending, &self.metadata))).is_err() {
                 tracing::error!(ending = ?self.ending, "a hook or listener panicked after the transaction ended");

@@ -3,7 +3,7 @@ use std::time::Duration;
 use flowstore::listen::ChangeFilter;
 use flowstore::sql::{ChangeStream, DatabaseOptions, LogEvent, LoggedCommit};
 use flowstore::{Cursor, FlowStore, Health, StoreEvent};
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 
 use crate::place::{Engine, Place, get, one, put, sql, with_numbers};
 use crate::streams::{Mirror, PATIENCE, assert_mentions, eventually, next, next_commit, next_event};
@@ -19,6 +19,7 @@ on_each_database!(
     logged_old_values_give_change_sets,
     shutdown_ends_streams_and_dropping_stops_tasks,
     two_processes_increment_one_key,
+    whoever_hears_of_a_commit_finds_it_in_every_store,
 );
 
 pub async fn next_logged<DB: Engine>(changes: &mut ChangeStream<DB>) -> LoggedCommit<DB> {
@@ -218,6 +219,40 @@ async fn shutdown_ends_streams_and_dropping_stops_tasks<DB: Engine>(place: Place
     assert_eq!(get(&numbers, "a").await, Some(2));
     drop((db, numbers, other, others));
     eventually(async || tokio::runtime::Handle::current().metrics().num_alive_tasks() == 0).await;
+}
+
+/// Notes what two stores have cached at the moment when it is woken.
+struct Peeker {
+    stores: [FlowStore<String, i64>; 2],
+    seen: std::sync::OnceLock<[Option<i64>; 2]>,
+}
+
+impl std::task::Wake for Peeker {
+    fn wake(self: std::sync::Arc<Self>) {
+        self.seen.get_or_init(|| self.stores.each_ref().map(|store| get(store, "a").now_or_never().flatten()));
+    }
+}
+
+async fn whoever_hears_of_a_commit_finds_it_in_every_store<DB: Engine>(place: Place<DB>) {
+    let (db, numbers) = place.numbers().await;
+    let others = db.store("others").open().await.unwrap();
+    let (replica, followed) = with_numbers(place.connect_with(stopped()).await).await;
+    let stores = [followed.read_only(), replica.store("others").open().await.unwrap().read_only()];
+    let mut watches = Vec::new();
+    for store in &stores {
+        let peeker = std::sync::Arc::new(Peeker { stores: stores.clone(), seen: std::sync::OnceLock::new() });
+        let (mut watch, waker) = (store.watch("a"), peeker.clone().into());
+        assert!(next(&mut watch).await.unwrap().is_none());
+        assert!(watch.poll_next_unpin(&mut std::task::Context::from_waker(&waker)).is_pending());
+        watches.push((watch, peeker));
+    }
+    let mut tx = db.begin().await.unwrap();
+    numbers.put(&mut tx, "a", 1).await.unwrap();
+    others.put(&mut tx, "a", 2).await.unwrap();
+    followed.wait_for(&tx.commit().await.unwrap(), PATIENCE).await.unwrap();
+    for (_, peeker) in &watches {
+        assert_eq!(peeker.seen.get(), Some(&[Some(1), Some(2)]));
+    }
 }
 
 const PEER: &str = "FLOWSTORE_TEST_PEER";

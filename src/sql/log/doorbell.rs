@@ -1,7 +1,10 @@
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use tokio::sync::{Notify, watch};
+
+use crate::route::Delivery;
 
 /// Wakes readers of the log after a commit. Only a hint: polling is what guarantees delivery.
 pub struct Doorbell {
@@ -40,5 +43,12 @@ impl Doorbell {
     pub(super) fn listen(&self) {
         self.listening.store(true, Ordering::Relaxed);
         self.changed.notify_one();
+    }
+}
+
+/// An own commit is announced to the log's readers too.
+impl Delivery for Arc<Doorbell> {
+    fn announce(&mut self) {
+        self.ring();
     }
 }

@@ -8,10 +8,10 @@ use futures::StreamExt;
 use tokio::time::Instant;
 
 use super::{Entry, Tail, TailStep, by_store};
-use crate::Result;
 use crate::sql::Dialect;
 use crate::sql::shared::Shared;
 use crate::task::Backoff;
+use crate::{Result, route};
 
 pub(crate) async fn follow<DB: Dialect>(shared: Arc<Shared<DB>>) {
     let _ending = Ending(&shared);
@@ -72,19 +72,22 @@ async fn follow_round<DB: Dialect>(shared: &Shared<DB>, tail: &mut Tail<DB>) -> 
 }
 
 async fn deliver<DB: Dialect>(shared: &Shared<DB>, entries: &[Entry], not_before: Option<Instant>, read_at: Instant) {
+    let mut commit = Vec::new();
     for (name, entries) in by_store(entries) {
         for store in shared.stores.named(name, true) {
             let mut backoff = None;
             // Retried here, since reading the commit again would repeat it for the other stores.
-            let undecodable = loop {
-                match store.deliver(&entries, not_before).await {
-                    Ok(undecodable) => break undecodable,
+            let (delivery, undecodable) = loop {
+                match store.decode_followed(&entries, not_before).await {
+                    Ok(decoded) => break decoded,
                     Err(error) => shared.progress.interrupt(error),
                 }
                 backoff.get_or_insert_with(Backoff::new).wait().await;
             };
             undecodable.into_iter().for_each(|error| shared.progress.report(error));
             store.record_delay(not_before.unwrap_or(read_at));
+            commit.push(delivery);
         }
     }
+    route::deliver(&mut commit);
 }
