@@ -82,6 +82,10 @@ impl CacheWriter<u32, i64> for GatedLoader {
     async fn delete(&self, connection: &mut MemoryConnection, key: &u32) -> Result<Option<Version>> {
         self.table.delete(connection, key).await
     }
+
+    async fn wait_until_settled(&self, keys: &[u32]) -> Result<()> {
+        self.table.wait_until_settled(keys).await
+    }
 }
 
 pub struct Deltas(pub mpsc::UnboundedSender<Result<Delta>>);
