@@ -47,7 +47,7 @@ struct Ticket {
 }
 
 /// Counts clears. What was read before one must not be cached after it.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Epoch(u64);
 
 /// Why the hot set is emptied.

@@ -79,6 +79,8 @@ pub(super) struct Stripe<K, V> {
     loaded_at: HashMap<K, Instant>,
     window: Window<K, V>,
     epoch: Epoch,
+    /// The epoch that the last reset began. Versions from before it cannot be compared with today's.
+    last_reset: Epoch,
     pub ledger: Ledger<K, V>,
     pub admission: Option<Admission<V>>,
 }
@@ -107,6 +109,7 @@ impl<K: Key, V> Stripe<K, V> {
             loaded_at: HashMap::default(),
             window: Window::new(bounds.replica_lag),
             epoch: Epoch(0),
+            last_reset: Epoch(0),
             ledger: Ledger::new(),
             admission: None,
         }
@@ -239,7 +242,8 @@ impl<K: Key, V> Stripe<K, V> {
     }
 
     pub fn observe(&mut self, hash: u64, key: &K, mut found: Known<V>, since: Epoch) -> Known<V> {
-        if since == self.epoch {
+        // A scan that outlasts a mere gap still counts: it may have read later than a load since.
+        if since >= self.last_reset {
             found.advance(&self.window.recall(key).newest);
             if found.version.is_some() {
                 self.window.note_read(key, &found);
@@ -322,7 +326,10 @@ impl<K: Key, V> Stripe<K, V> {
 
     /// Gives the entries back, to be dropped outside the lock.
     pub fn clear(&mut self, epoch: Epoch, why: Clear) -> HashTable<Slot<K, V>> {
-        self.epoch = Epoch(self.epoch.0.max(epoch.0));
+        self.epoch = self.epoch.max(epoch);
+        if why == Clear::Reset {
+            self.last_reset = self.last_reset.max(epoch);
+        }
         self.ledger.lose_track_of_all();
         self.window.note_gap(why == Clear::Reset);
         self.loaded_at = HashMap::default();

@@ -132,3 +132,22 @@ async fn a_snapshot_that_panics_is_an_error_and_never_ready() {
     assert!(next(&mut view).await.is_err());
     assert_eq!(next(&mut view).await.unwrap(), ViewEvent::Reset);
 }
+
+#[tokio::test]
+async fn a_read_is_no_older_than_a_snapshot_that_began_before_a_gap() {
+    let rig = Rig::new();
+    let (store, _deltas) = rig.consumer();
+    rig.put(1, 1).await;
+    let (rows, query) = futures::channel::mpsc::unbounded();
+    let mut query = Some(query);
+    let mut view = store.view_from(move || futures::stream::iter(query.take()).flatten(), |_, _| true);
+    assert_eq!(next(&mut view).await.unwrap(), ViewEvent::Reset);
+    assert!(poll!(view.next()).is_pending());
+
+    store.invalidate_all();
+    assert_eq!(get(&store, 1).await, Some(1));
+    let newer = rig.put(1, 2).await;
+    rows.unbounded_send(Ok((1, Versioned::new(2, newer.version())))).unwrap();
+    assert_eq!(next(&mut view).await.unwrap(), ViewEvent::Delta(newer));
+    assert_eq!(get(&store, 1).await, Some(2));
+}
