@@ -56,9 +56,9 @@ pub(crate) async fn timeout<F: Future>(limit: Duration, work: F) -> Result<F::Ou
 /// A stream that its owner has stopped polling would otherwise hold on to a connection, or to a load
 /// that other reads wait for.
 #[derive(Clone, Default)]
-pub(crate) struct StreamTasks(CancellationToken);
+pub(crate) struct StoreTasks(CancellationToken);
 
-impl StreamTasks {
+impl StoreTasks {
     pub fn stop(&self) {
         self.0.cancel();
     }

@@ -17,7 +17,7 @@ use crate::hot_set::Bounds;
 use crate::listen::{Audience, Listener};
 use crate::loader::DynLoader;
 use crate::stream::Buffer;
-use crate::task::StreamTasks;
+use crate::task::StoreTasks;
 use crate::tx::ParticipantId;
 use crate::{CacheLoader, CacheLoaderWriter, Error, Feed, Key, MutableFlowStore, Result, WhenStale, task};
 
@@ -266,7 +266,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
         let reader = Arc::new(Reader {
             gate,
             loader: Arc::downgrade(&loader),
-            stream_tasks: StreamTasks::default(),
+            tasks: StoreTasks::default(),
             load_health: LoadHealth::default(),
             freshness: freshness.or_else(|| log.map(|progress| Freshness::of_log(progress, max_staleness))),
             when_stale: self.when_stale,

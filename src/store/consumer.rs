@@ -49,7 +49,7 @@ pub(super) struct Handle<K, V> {
 
 impl<K, V> Drop for Handle<K, V> {
     fn drop(&mut self) {
-        self.reader.stream_tasks.stop();
+        self.reader.tasks.stop();
         (self.close)(&self.reader);
     }
 }

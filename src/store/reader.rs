@@ -18,14 +18,14 @@ use crate::feed::{Freshness, Gate};
 use crate::hot_set::{Flight, Known, Miss, Trust};
 use crate::loader::DynLoader;
 use crate::stream::Read;
-use crate::task::{StreamTasks, timeout};
+use crate::task::{StoreTasks, timeout};
 use crate::{Error, Key, Loaded, Result, WhenStale};
 
 pub(super) struct Reader<K, V> {
     pub gate: Arc<Gate<K, V>>,
     /// The store's handles own it. Streams hold the reader, and must not keep a database running.
     pub loader: Weak<dyn DynLoader<K, V>>,
-    pub stream_tasks: StreamTasks,
+    pub tasks: StoreTasks,
     pub load_health: LoadHealth,
     /// `None` without a feed.
     pub freshness: Option<Freshness>,
@@ -68,7 +68,7 @@ impl<K: Key, V: Send + Sync + 'static> Drop for Lead<'_, K, V> {
 
 impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
     pub fn loader(&self) -> Result<Arc<dyn DynLoader<K, V>>> {
-        self.loader.upgrade().ok_or_else(StreamTasks::stopped_error)
+        self.loader.upgrade().ok_or_else(StoreTasks::stopped_error)
     }
 
     #[inline]
@@ -223,11 +223,11 @@ impl<K: Key, V: Send + Sync + 'static> Read<K, V> for Reader<K, V> {
     }
 
     fn read_through(self: Arc<Self>, key: K) -> BoxFuture<'static, Result<Known<V>>> {
-        self.stream_tasks.clone().run(async move { self.load(key).await })
+        self.tasks.clone().run(async move { self.load(key).await })
     }
 
     fn afresh(self: Arc<Self>, keys: Vec<K>) -> BoxFuture<'static, Result<Vec<Result<Known<V>>>>> {
-        self.stream_tasks.clone().run(async move {
+        self.tasks.clone().run(async move {
             let hot_set = &self.gate.hot_set;
             let epoch = hot_set.epoch();
             let loaded = self.load_past_cache(&keys).await?;
@@ -241,7 +241,7 @@ impl<K: Key, V: Send + Sync + 'static> Read<K, V> for Reader<K, V> {
     }
 
     fn is_dropped(&self) -> bool {
-        self.stream_tasks.are_stopped()
+        self.tasks.are_stopped()
     }
 
     fn replica_lag(&self) -> Duration {

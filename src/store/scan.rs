@@ -27,7 +27,7 @@ pub(super) async fn warm<K: Key, V: Send + Sync + 'static>(store: &FlowStore<K, 
             yield key;
         }
     };
-    let mut batches = reader.stream_tasks.clone().drive(each_within(reader.load_timeout, keys, || {})).chunks(BATCH);
+    let mut batches = reader.tasks.clone().drive(each_within(reader.load_timeout, keys, || {})).chunks(BATCH);
     let (mut warmed, evicted_before) = (0, store.stats().evictions);
     while let Some(batch) = batches.next().await {
         let keys = without_undecodable(batch).map_err(|error| error.in_store(store.name()))?;
@@ -124,6 +124,6 @@ where
                 yield entry.map_err(|error| error.in_store(&gate.name));
             }
         };
-        reader.stream_tasks.clone().drive(observed)
+        reader.tasks.clone().drive(observed)
     }
 }
