@@ -51,10 +51,10 @@ pub(crate) async fn timeout<F: Future>(limit: Duration, work: F) -> Result<F::Ou
     in_runtime(async { tokio::time::timeout(limit, work).await }).await
 }
 
-/// Runs the reads of one store's streams on tasks, and stops them when the store is dropped.
+/// Runs work for one store, and stops it when the store is dropped.
 ///
-/// A stream that its owner has stopped polling would otherwise hold on to a connection, or to a load
-/// that other reads wait for.
+/// Streams read on such tasks. One that its owner has stopped polling would otherwise hold on to a
+/// connection, or to a load that other reads wait for.
 #[derive(Clone, Default)]
 pub(crate) struct StoreTasks(CancellationToken);
 
@@ -71,11 +71,16 @@ impl StoreTasks {
         Error::invalid("the store was dropped before the read was complete")
     }
 
+    /// `None` if the store was dropped first.
+    pub fn until_stopped<F: Future>(&self, work: F) -> impl Future<Output = Option<F::Output>> + use<F> {
+        self.0.clone().run_until_cancelled_owned(work)
+    }
+
     fn spawn<T: Send + 'static>(
         &self,
         work: impl Future<Output = T> + Send + 'static,
     ) -> Result<BoxFuture<'static, Result<T>>> {
-        let task = spawn(self.0.clone().run_until_cancelled_owned(work))?;
+        let task = spawn(self.until_stopped(work))?;
         Ok(Box::pin(async { task.await.map_err(Error::other)?.ok_or_else(Self::stopped_error) }))
     }
 

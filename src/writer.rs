@@ -98,6 +98,8 @@ pub trait CacheWriter<K: Key, V: Send + Sync + 'static>: Send + Sync + 'static {
     /// Called after a commit of unknown outcome. Returns once the database has either committed
     /// or rolled back the writes to these keys; until then they are not cached. Locking them on a
     /// new connection does that. By default, waits one minute.
+    ///
+    /// A call that takes over 90 seconds is cancelled and made again, with twice as long each time.
     fn wait_until_settled(&self, _keys: &[K]) -> impl Future<Output = Result<()>> + Send {
         async {
             tokio::time::sleep(Duration::from_secs(60)).await;

@@ -297,7 +297,8 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
         let store = self.into_consumer(loader, log)?;
         let reader = &store.0.reader;
         let sequencer = reader.freshness.is_none().then(Sequencer::new);
-        let owner = Owner { id: store.0.id, gate: Arc::clone(&reader.gate), backend, audience, sequencer };
+        let (gate, tasks) = (Arc::clone(&reader.gate), reader.tasks.clone());
+        let owner = Owner { id: store.0.id, gate, backend, audience, sequencer, tasks };
         Ok(MutableFlowStore { store, owner: Arc::new(owner) })
     }
 }

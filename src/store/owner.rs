@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde_json::Value;
 use tokio::time::Instant;
@@ -12,9 +13,12 @@ use crate::feed::Gate;
 use crate::hot_set::Clear;
 use crate::listen::{Audience, RawChange, Recorded};
 use crate::route::Delivery;
-use crate::task::{Backoff, Runtime};
+use crate::task::{Backoff, Runtime, StoreTasks};
 use crate::tx::{Ending, Participant, ParticipantId, Stage, Step};
 use crate::{Commit, Key, Receipt, Result, StoreEvent, TxContext, Version, VersionedMapEvent};
+
+/// Longer than the default `wait_until_settled` takes.
+const FIRST_WAIT_FOR_OUTCOME: Duration = Duration::from_secs(90);
 
 pub(crate) struct Owner<K, V, C> {
     pub(super) id: ParticipantId,
@@ -23,6 +27,7 @@ pub(crate) struct Owner<K, V, C> {
     pub audience: Option<Audience<K, V, C>>,
     /// Set when there is no feed, so that own commits are the broadcast's source.
     pub(super) sequencer: Option<Sequencer<K, V>>,
+    pub(super) tasks: StoreTasks,
 }
 
 /// The versions that a receipt holds for one store.
@@ -87,10 +92,18 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Owner<K, V, C> {
     /// With no feed to bring a commit of unknown outcome, its keys stay uncached until the
     /// database has settled it.
     async fn settle(self: Arc<Self>, keys: Vec<K>) {
-        let mut backoff = Backoff::new();
-        while self.backend.wait_until_settled(&keys).await.is_err() && !self.gate.broadcast.is_closed() {
-            backoff.wait().await;
-        }
+        let settled = async {
+            let (mut backoff, mut limit) = (Backoff::new(), FIRST_WAIT_FOR_OUTCOME);
+            loop {
+                match tokio::time::timeout(limit, self.backend.wait_until_settled(&keys)).await {
+                    Ok(Ok(())) => return,
+                    Ok(Err(_)) => backoff.wait().await,
+                    // The connection may be silent, or the writer may wait longer on purpose.
+                    Err(_) => limit = limit.saturating_mul(2),
+                }
+            }
+        };
+        self.tasks.until_stopped(settled).await;
         keys.iter().for_each(|key| self.gate.hot_set.set_in_doubt(key, false));
         self.announce_gap(keys.iter());
     }

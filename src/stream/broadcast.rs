@@ -51,10 +51,6 @@ impl<K: Key, V> Broadcast<K, V> {
         });
     }
 
-    pub fn is_closed(&self) -> bool {
-        self.mailboxes.lock().is_none()
-    }
-
     pub fn close(&self) {
         let mailboxes = self.mailboxes.lock().take();
         mailboxes.iter().flatten().filter_map(Weak::upgrade).for_each(|mailbox| mailbox.close());

@@ -1,7 +1,12 @@
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use flowstore::memory::MemoryConnection;
-use flowstore::{Error, MutableFlowStore, Outcome, StoreEvent, Transaction, TxContext, testkit};
+use flowstore::memory::{MemoryConnection, MemoryTable};
+use flowstore::{
+    CacheLoader, CacheWriter, Error, Loaded, MutableFlowStore, Outcome, Result, StoreEvent, Transaction, TxContext,
+    Version, Written, testkit,
+};
 use futures::{FutureExt, StreamExt, poll};
 use parking_lot::Mutex;
 
@@ -19,7 +24,6 @@ async fn the_memory_back_end_conforms() {
 #[tokio::test]
 #[should_panic(expected = "versions must rise")]
 async fn the_conformance_suite_catches_versions_that_restart() {
-    use flowstore::{CacheLoader, CacheWriter, Loaded, Result, Version, Written};
     type Table = flowstore::memory::MemoryTable<String, testkit::Record>;
     struct Restarting(Table);
     impl CacheLoader<String, testkit::Record> for Restarting {
@@ -183,4 +187,49 @@ async fn a_commit_too_many_to_hold_back_is_a_gap_after_the_one_that_it_overtook(
     unreported.pop().unwrap().committed();
     assert_eq!(next_commit(&mut events).await, [(1, Some(0))]);
     assert!(matches!(next(&mut events).await, StoreEvent::Lagged));
+}
+
+/// A writer whose first wait for a commit's outcome never ends, as on a silent connection.
+struct SilentOnce(MemoryTable<u32, i64>, Arc<AtomicBool>);
+
+impl CacheLoader<u32, i64> for SilentOnce {
+    async fn load(&self, key: &u32) -> Result<Loaded<i64>> {
+        self.0.load(key).await
+    }
+}
+
+impl CacheWriter<u32, i64> for SilentOnce {
+    type Connection = MemoryConnection;
+
+    async fn write(&self, connection: &mut MemoryConnection, key: &u32, value: &i64) -> Result<Written<i64>> {
+        self.0.write(connection, key, value).await
+    }
+
+    async fn delete(&self, connection: &mut MemoryConnection, key: &u32) -> Result<Option<Version>> {
+        self.0.delete(connection, key).await
+    }
+
+    async fn wait_until_settled(&self, _: &[u32]) -> Result<()> {
+        if self.1.swap(true, Ordering::SeqCst) { Ok(()) } else { std::future::pending().await }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_for_an_outcome_that_hangs_is_tried_again_and_stops_with_the_store() {
+    for drops_store in [true, false] {
+        let (mut rig, has_waited) = (Rig::new(), Arc::new(AtomicBool::new(false)));
+        rig.owner = MutableFlowStore::builder(SilentOnce(rig.table.clone(), Arc::clone(&has_waited))).build().unwrap();
+        let events = rig.owner.subscribe();
+        drop(prepare(&rig, 1, 1).await);
+        run_tasks().await;
+        assert!(has_waited.load(Ordering::SeqCst));
+        if drops_store {
+            drop(rig);
+            run_tasks().await;
+            assert_eq!(Arc::strong_count(&has_waited), 1, "the writer lives on");
+        } else {
+            let gaps = tokio::time::timeout(Duration::from_secs(300), events.take(2).count()).await;
+            assert_eq!((gaps, get(&rig.owner, 1).await, rig.owner.stats().entries), (Ok(2), None, 1));
+        }
+    }
 }
