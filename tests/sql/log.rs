@@ -236,13 +236,15 @@ impl std::task::Wake for Peeker {
 async fn whoever_hears_of_a_commit_finds_it_in_every_store<DB: Engine>(place: Place<DB>) {
     let (db, numbers) = place.numbers().await;
     let others = db.store("others").open().await.unwrap();
+    put(&db, &numbers, "a", 0).await;
+    put(&db, &others, "a", 0).await;
     let (replica, followed) = with_numbers(place.connect_with(stopped()).await).await;
     let stores = [followed.read_only(), replica.store("others").open().await.unwrap().read_only()];
     let mut watches = Vec::new();
     for store in &stores {
         let peeker = std::sync::Arc::new(Peeker { stores: stores.clone(), seen: std::sync::OnceLock::new() });
         let (mut watch, waker) = (store.watch("a"), peeker.clone().into());
-        assert!(next(&mut watch).await.unwrap().is_none());
+        assert!(next(&mut watch).await.unwrap().is_some());
         assert!(watch.poll_next_unpin(&mut std::task::Context::from_waker(&waker)).is_pending());
         watches.push((watch, peeker));
     }
