@@ -47,6 +47,7 @@ mod route;
 pub mod sql;
 mod store;
 mod stream;
+mod sync;
 mod task;
 mod telemetry;
 #[cfg(feature = "testkit")]

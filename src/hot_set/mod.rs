@@ -17,17 +17,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use foldhash::fast::RandomState;
 use moka::notification::RemovalCause;
-use parking_lot::{Mutex, MutexGuard};
 
 pub(crate) use known::Known;
 pub(crate) use ledger::Flight;
 use stripe::{Admission, Stripe};
 
+use crate::sync::{Hasher, Mutex, MutexGuard, lock_in_callback};
 use crate::{Key, Stats, Version};
 
-const STRIPES: usize = 64;
+/// Unit tests explore interleavings, and each stripe adds steps to a clear.
+const STRIPES: usize = if cfg!(test) { 2 } else { 64 };
 
 pub(crate) type Weigher<K, V> = Box<dyn Fn(&K, Option<&V>) -> u32 + Send + Sync>;
 
@@ -64,8 +64,8 @@ struct Padded<T>(Mutex<T>);
 
 pub(crate) struct HotSet<K, V> {
     stripes: Arc<[Padded<Stripe<K, V>>]>,
-    residency: moka::sync::Cache<u64, Ticket, RandomState>,
-    hasher: RandomState,
+    residency: moka::sync::Cache<u64, Ticket, Hasher>,
+    hasher: Hasher,
     weigher: Option<Weigher<K, V>>,
     /// Rises before a clear begins; each stripe takes it on as it is cleared.
     epoch: AtomicU64,
@@ -99,7 +99,7 @@ fn stripe_index(hash: u64) -> usize {
 
 impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
     pub fn new(bounds: Bounds<K, V>) -> Self {
-        let hasher = RandomState::default();
+        let hasher = Hasher::default();
         let stripes: Arc<[_]> =
             (0..STRIPES).map(|_| Padded(Mutex::new(Stripe::new(&bounds, hasher.clone())))).collect();
         let evict_from = Arc::downgrade(&stripes);
@@ -108,13 +108,13 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
             .weigher(|_, ticket: &Ticket| ticket.weight)
             .eviction_listener(move |hash: Arc<u64>, ticket: Ticket, _: RemovalCause| {
                 if let Some(stripes) = evict_from.upgrade() {
-                    stripes[stripe_index(*hash)].0.lock().evict(*hash, ticket.stamp);
+                    lock_in_callback(&stripes[stripe_index(*hash)].0).evict(*hash, ticket.stamp);
                 }
             });
         if let Some(max_age) = bounds.max_age {
             residency = residency.time_to_live(max_age);
         }
-        let residency = residency.build_with_hasher(RandomState::default());
+        let residency = residency.build_with_hasher(Hasher::default());
         Self { stripes, residency, hasher, weigher: bounds.weigher, epoch: AtomicU64::new(0) }
     }
 

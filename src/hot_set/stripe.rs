@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use foldhash::HashMap;
-use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
@@ -16,6 +15,7 @@ use tokio::time::Instant;
 use super::ledger::Ledger;
 use super::window::Window;
 use super::{Bounds, Clear, Epoch, Flight, Known, Miss, Trust};
+use crate::sync::Hasher;
 use crate::{Key, Stats, Version};
 
 /// Hits that Moka has yet to hear of, by their keys' hashes.
@@ -73,7 +73,7 @@ pub(super) struct Stripe<K, V> {
     readmit_on_change: bool,
     last_stamp: u64,
     evictions: u64,
-    hasher: RandomState,
+    hasher: Hasher,
     /// When each resident key's last load began. A delta does not count, since it may be a late one.
     /// Apart from the slots, which stay small for the many stores that never fill this.
     loaded_at: HashMap<K, Instant>,
@@ -95,7 +95,7 @@ fn is_expired(stamp: u64, expiry: Option<(Duration, Instant)>) -> bool {
 }
 
 impl<K: Key, V> Stripe<K, V> {
-    pub fn new(bounds: &Bounds<K, V>, hasher: RandomState) -> Self {
+    pub fn new(bounds: &Bounds<K, V>, hasher: Hasher) -> Self {
         Self {
             slots: HashTable::new(),
             admissions: 0,

@@ -7,6 +7,8 @@ mod consumer;
 mod load_health;
 mod mutable;
 mod owner;
+#[cfg(test)]
+mod races;
 mod reader;
 mod scan;
 mod sequencer;

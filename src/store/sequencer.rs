@@ -6,9 +6,9 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use foldhash::HashMap;
-use parking_lot::Mutex;
 
 use crate::feed::Gate;
+use crate::sync::Mutex;
 use crate::{Commit, Key, StoreEvent};
 
 pub(super) struct Sequencer<K, V>(Mutex<Turns<K, V>>);

@@ -1,10 +1,9 @@
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
-
 use super::StoreEvent;
 use super::mailbox::{Buffer, Mailbox};
 use crate::Key;
+use crate::sync::Mutex;
 
 type Mailboxes<K, V> = Vec<Weak<Mailbox<K, V>>>;
 

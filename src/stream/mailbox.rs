@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 
 use foldhash::HashMap;
-use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::{Commit, StoreEvent};
+use crate::sync::Mutex;
 use crate::{Key, Version, VersionedMapEvent};
 
 #[derive(Clone, Copy)]

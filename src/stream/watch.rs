@@ -5,11 +5,11 @@ use std::sync::Arc;
 use async_stream::stream;
 use foldhash::HashMap;
 use futures::Stream;
-use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::{Read, until_too_old};
+use crate::sync::Mutex;
 use crate::task::Backoff;
 use crate::{Key, Result, Versioned};
 
