@@ -22,6 +22,20 @@ pub(crate) struct LogPosition {
     pub database: u64,
     /// 0 if the transaction logged nothing.
     pub transaction: u64,
+    /// The database's clock during the transaction, in milliseconds since 1970, or 0 if not known.
+    ///
+    /// A crash or a restore has transaction numbers handed out again. The time tells this commit
+    /// from an earlier one with its number.
+    pub time: u64,
+}
+
+/// What a database said of itself in one read of its log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct ServerClock {
+    /// Milliseconds since 1970, taken after the read's snapshot.
+    pub time: u64,
+    /// Changes when the server starts or recovers from a crash.
+    pub started: u64,
 }
 
 impl Cursor {
@@ -70,6 +84,24 @@ pub(crate) struct Witness {
     pub transaction: u64,
     pub version: u64,
     pub token: u64,
+}
+
+#[cfg(any(feature = "sqlite", feature = "postgres"))]
+impl Position {
+    /// The part of a snapshot that may be relied on later: up to the witness's transaction.
+    ///
+    /// A transaction that wrote nothing durable leaves no trace, so after a crash its number is
+    /// handed out again. Numbers up to the witness's are not, as long as the witness is in the log.
+    /// Nothing is read twice for this: no transaction that was cut off had logged a row.
+    pub fn durable(&self, snapshot: &Snapshot) -> Snapshot {
+        let next = snapshot.next.min(self.witness.transaction.saturating_add(1));
+        Snapshot { next, pending: snapshot.pending.iter().copied().filter(|&pending| pending < next).collect() }
+    }
+
+    /// The transactions that have been read whole.
+    pub fn since(&self) -> Snapshot {
+        self.durable(&self.read)
+    }
 }
 
 impl Snapshot {

@@ -183,7 +183,7 @@ impl Progress {
 
     pub async fn wait_for(&self, commit: LogPosition) -> Result<()> {
         let is_foreign = |checkpoint: &Checkpoint| !checkpoint.cursor.is_in_log_of(commit);
-        let checkpoint = self.wait_until(|at| is_foreign(at) || at.cursor.has_passed(commit)).await?;
+        let checkpoint = self.wait_until(|at| is_foreign(at) || at.covers(commit)).await?;
         if is_foreign(&checkpoint) { Err(Error::invalid("the receipt is from another database")) } else { Ok(()) }
     }
 }

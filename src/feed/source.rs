@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use super::freshness::Upstreams;
 use super::{Freshness, Gate, Progress};
+use crate::hot_set::Clear;
 use crate::task::{self, Task};
 use crate::{Commit, Error, Key, Result, StoreEvent, VersionedMapEvent};
 
@@ -118,6 +119,9 @@ impl<K: Key, V: Send + Sync + 'static> Feed<K, V> {
                         gate.follow(&event);
                         if let StoreEvent::Checkpoint(checkpoint) = event {
                             timed_by_checkpoints = true;
+                            if progress.latest().is_some_and(|last| checkpoint.follows_restart(&last)) {
+                                gate.reread_all(Clear::Reset);
+                            }
                             gate.telemetry.feed_delayed_by(checkpoint.as_of.elapsed());
                             progress.reach(checkpoint);
                         } else if !timed_by_checkpoints {

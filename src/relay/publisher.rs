@@ -2,15 +2,18 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use futures::future::{MaybeDone, maybe_done};
+use tokio::time::Instant;
 
 use super::Broker;
 use super::adapter::{Acknowledgement, Channel, Extent, Message, Offsets};
 use super::wire::{self, Control, ControlKind, Place};
 use crate::codec::format::{RawDelta, RawValue, last_of_each_key};
+use crate::cursor::ServerClock;
 use crate::error::Kind;
-use crate::{Cursor, Error, Result};
+use crate::{Checkpoint, Cursor, Error, Result};
 
 const MOST_IN_FLIGHT: usize = 1000;
 
@@ -40,7 +43,9 @@ pub(super) struct Publisher<'a> {
     epoch: u64,
     /// Everything up to here has been acknowledged.
     cursor: Cursor,
+    /// When the log was last read to its end: by this process's clock, and by the database's.
     as_of: Option<u64>,
+    server: Option<ServerClock>,
     outlets: BTreeMap<Arc<str>, Outlet>,
     in_flight: VecDeque<InFlight>,
 }
@@ -49,13 +54,18 @@ fn has_shrunk(extent: &Extent, offsets: &Offsets) -> bool {
     offsets.iter().any(|(lane, offset)| extent.ends.get(lane) < Some(offset))
 }
 
+fn milliseconds_since_1970(instant: Instant) -> u64 {
+    let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(instant.elapsed());
+    u64::try_from(since.as_millis()).unwrap_or(u64::MAX)
+}
+
 fn replaced() -> Error {
     Error::new(Kind::Retryable, "the stream or topic was re-created or has lost messages")
 }
 
 impl<'a> Publisher<'a> {
     pub fn new(broker: &'a Broker, epoch: u64, cursor: Cursor) -> Self {
-        Self { broker, epoch, cursor, as_of: None, outlets: BTreeMap::new(), in_flight: VecDeque::new() }
+        Self { broker, epoch, cursor, as_of: None, server: None, outlets: BTreeMap::new(), in_flight: VecDeque::new() }
     }
 
     pub fn is_open(&self, store: &str) -> bool {
@@ -163,7 +173,8 @@ impl<'a> Publisher<'a> {
     fn control(&self, store: &str, kind: ControlKind) -> Message {
         let outlet = &self.outlets[store];
         let (generation, offsets) = (outlet.generation, outlet.announced.clone());
-        Control { kind, generation, cursor: self.cursor.clone(), offsets, as_of: self.as_of }.message(self.epoch)
+        Control { kind, generation, cursor: self.cursor.clone(), offsets, as_of: self.as_of, server: self.server }
+            .message(self.epoch)
     }
 
     async fn await_oldest(&mut self) -> Result<()> {
@@ -192,9 +203,11 @@ impl<'a> Publisher<'a> {
     }
 
     /// Waits for every acknowledgement, then announces the cursor: to all stores, or those with news.
-    pub async fn checkpoint(&mut self, cursor: &Cursor, as_of: Option<u64>, to_all: bool) -> Result<()> {
+    pub async fn checkpoint(&mut self, cursor: &Cursor, end: Option<&Checkpoint>, to_all: bool) -> Result<()> {
         self.flush().await?;
-        (self.cursor, self.as_of) = (cursor.clone(), as_of);
+        self.cursor = cursor.clone();
+        self.as_of = end.map(|end| milliseconds_since_1970(end.as_of));
+        self.server = end.and_then(|end| end.server);
         let mut due = Vec::new();
         for (store, outlet) in
             self.outlets.iter_mut().filter(|(_, outlet)| to_all || outlet.has_news || outlet.needs_reset)

@@ -2,7 +2,7 @@ use std::convert::Infallible;
 use std::fmt;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use futures::StreamExt;
 use tokio::time::Instant;
@@ -113,7 +113,7 @@ impl<DB: Dialect> Relay<DB> {
         let start = tail.place().await?;
         let mut session =
             Session { relay: self, publisher: Publisher::new(&self.broker, lease.epoch, start.clone()), start };
-        let (mut as_of, mut saved) = (None, None);
+        let (mut last_end, mut saved) = (None, None);
         let (mut next_heartbeat, mut next_check) = (Instant::now(), Instant::now() + CHANNEL_CHECK);
         session.open_all().await?;
         loop {
@@ -129,21 +129,18 @@ impl<DB: Dialect> Relay<DB> {
                         TailStep::Commit { entries, part, is_last_part, cursor } => {
                             (cursor, session.send(&entries, part == 0 && is_last_part).await? && is_last_part)
                         }
-                        TailStep::End(end) => {
-                            as_of = Some(milliseconds_since_1970(end.as_of));
-                            (end.cursor, true)
-                        }
+                        TailStep::End(end) => (last_end.insert(end).cursor.clone(), true),
                     };
                     if Instant::now() >= next_heartbeat {
                         session.open_all().await?;
-                        session.publisher.checkpoint(&cursor, as_of, true).await?;
+                        session.publisher.checkpoint(&cursor, last_end.as_ref(), true).await?;
                         if saved.as_ref() != Some(&cursor) {
                             lease.save(&cursor).await?;
                             saved = Some(cursor.clone());
                         }
                         next_heartbeat = Instant::now() + HEARTBEAT;
                     } else if announce {
-                        session.publisher.checkpoint(&cursor, as_of, false).await?;
+                        session.publisher.checkpoint(&cursor, last_end.as_ref(), false).await?;
                     }
                 }
             }
@@ -201,11 +198,6 @@ impl<DB: Dialect> Session<'_, DB> {
         }
         Ok(any_reset)
     }
-}
-
-fn milliseconds_since_1970(instant: Instant) -> u64 {
-    let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(instant.elapsed());
-    u64::try_from(since.as_millis()).unwrap_or(u64::MAX)
 }
 
 impl<DB: Dialect> fmt::Debug for Relay<DB> {

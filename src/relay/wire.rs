@@ -8,6 +8,7 @@ use serde_json::value::RawValue as RawJson;
 use super::adapter::{Message, Offsets};
 use crate::codec::format::{RawDelta, RawValue};
 use crate::codec::{Json, row};
+use crate::cursor::ServerClock;
 use crate::{Cursor, Error, Result, Version, VersionedMapEvent};
 
 const TYPE: &str = "flowstore-type";
@@ -40,6 +41,9 @@ pub(super) struct Control {
     pub offsets: Offsets,
     /// Milliseconds since 1970 at which the cursor was the log's end, if it has been.
     pub as_of: Option<u64>,
+    /// The database's own clock at that time.
+    #[serde(default)]
+    pub server: Option<ServerClock>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

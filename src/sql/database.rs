@@ -33,8 +33,8 @@ struct Tasks {
 }
 
 impl<DB: Dialect> Database<DB> {
-    /// Uses your pool, and creates flowstore's tables if they are missing. A SQLite file is
-    /// switched to WAL.
+    /// Uses your pool, and creates flowstore's tables if they are missing, or upgrades them. A SQLite
+    /// file is switched to WAL.
     ///
     /// # Errors
     /// The database's; a format newer than this build's; a SQLite pool that is not on a file.
@@ -74,8 +74,8 @@ impl<DB: Dialect> Database<DB> {
         Ok(Self(Arc::new(Handle { shared, tasks: Mutex::new(Some(tasks)) })))
     }
 
-    /// The SQL that creates flowstore's tables, for teams that run their own migrations. Running
-    /// it twice is harmless.
+    /// The SQL that creates flowstore's tables or upgrades older ones, for teams that run their own
+    /// migrations. Run it in one transaction. Running it twice is harmless.
     pub fn setup_sql() -> &'static str {
         DB::SETUP
     }

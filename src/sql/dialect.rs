@@ -49,7 +49,7 @@ pub const ENTRY_COLUMNS: &str = "version, store, key, codec, value, old_codec, o
 
 /// What differs between databases. Every statement gives `bigint`, text or bytes.
 pub trait Sql: sqlx::Database {
-    /// Creates flowstore's tables, unless they exist.
+    /// Creates flowstore's tables, or upgrades those of an older format.
     const SETUP: &str;
     /// Gives a row if `flowstore_meta` exists and may be read.
     const HAS_META: &str;
@@ -78,8 +78,8 @@ pub trait Sql: sqlx::Database {
     /// Deletes up to 1,000 log rows of transactions below `$1` and not in the list `$2`, if the
     /// horizon is still `$3`. Gives a row for each.
     const PRUNE_LOG: &str;
-    /// Marks where this transaction's log rows end, and with `$1` where they begin. Gives its
-    /// number. Not needed where log rows know their transaction.
+    /// Marks where this transaction's log rows end, and with `$1` where they begin. Not needed
+    /// where log rows know their transaction.
     const SEAL: Option<&str>;
 
     fn connect_options(url: &str, through_pooler: bool) -> Result<(ConnectOptions<Self>, Keepsake)>;
@@ -101,7 +101,7 @@ pub trait Sql: sqlx::Database {
     /// Whether this error from COMMIT proves that nothing was committed.
     fn proves_rollback(code: &str) -> bool;
 
-    /// Gives each key, its version, and the transaction's number if known.
+    /// Gives each key, its version, the transaction's number if known, and the time.
     fn write(batch: Batch<'_>) -> Query;
 
     /// Locks the keys, absent ones too, and gives key, version, codec and value of those with a row.
@@ -111,7 +111,7 @@ pub trait Sql: sqlx::Database {
     /// its commit and `ENTRY_COLUMNS`, by commit and version. All from one snapshot.
     fn read_log(read: LogRead) -> Query;
 
-    /// Gives this transaction's number and `ENTRY_COLUMNS` for its log rows above a version, in order.
+    /// Gives this transaction's number, the time and `ENTRY_COLUMNS` for its log rows above a version, in order.
     fn own_entries(above: i64, stores: Vec<String>) -> Query;
 
     /// Carries the doorbell to and from other processes, where the database can.

@@ -8,7 +8,7 @@ use sqlx::Connection;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::log::{Entry, by_store};
-use super::query::Query;
+use super::query::{Query, Row};
 use super::shared::Shared;
 use super::{Dialect, SqlTx, setup};
 use crate::cursor::LogPosition;
@@ -17,14 +17,30 @@ use crate::tx::observers::Observer;
 use crate::tx::{Ending, Participant, Stage, Step};
 use crate::{Receipt, Result};
 
+/// A transaction's number in the log, or 0, and the database's clock when that was learned.
+#[derive(Clone, Copy, Default)]
+pub(super) struct LoggedAs {
+    transaction: u64,
+    time: u64,
+}
+
+impl LoggedAs {
+    pub fn read(row: &mut Row) -> Result<Self> {
+        Ok(Self { transaction: row.unsigned()?, time: row.unsigned()? })
+    }
+
+    async fn ask<DB: Dialect>(connection: &mut DB::Connection) -> Result<Self> {
+        Self::read(&mut Query::new(format!("SELECT {}, {}", DB::TRANSACTION, DB::NOW)).one::<DB>(connection).await?)
+    }
+}
+
 pub(super) struct Enlistment<DB: Dialect> {
     shared: Arc<Shared<DB>>,
     /// This process's turn to write, on a database with a single writer.
     pub turn: Option<OwnedSemaphorePermit>,
     /// It is known to have written log rows.
     pub wrote: bool,
-    /// Its number in the log, or 0.
-    pub transaction: u64,
+    pub logged_as: LoggedAs,
     /// The last version that other transactions logged, if a single writer has had to find out.
     began_after: i64,
     /// The last version, and the count of the connection's uses, at the last collection.
@@ -38,7 +54,7 @@ impl<DB: Dialect> Enlistment<DB> {
             shared: Arc::clone(shared),
             turn: None,
             wrote: false,
-            transaction: 0,
+            logged_as: LoggedAs::default(),
             began_after: 0,
             collected: (0, 0),
         })
@@ -64,22 +80,22 @@ impl<DB: Dialect> Enlistment<DB> {
         if DB::SINGLE_WRITER {
             // Log rows do not name their transaction. Ours are those that nobody else can see yet.
             // Our own read comes first, so that it cannot take in a later commit.
-            transaction_number::<DB>(connection).await?;
+            LoggedAs::ask::<DB>(connection).await?;
             let committed = shared.committed_version().await?;
             above = above.max(committed);
             Self::of(shared, tx).began_after = committed;
         }
         let names = stores.iter().map(|store| store.name().to_owned()).collect();
-        let (mut entries, mut transaction) = (Vec::new(), None);
+        let (mut entries, mut logged_as) = (Vec::new(), None);
         for mut row in DB::own_entries(above, names).all::<DB>(tx.statement()).await? {
-            transaction = Some(row.unsigned()?);
+            logged_as = Some(LoggedAs::read(&mut row)?);
             entries.push(Entry::read(&mut row)?);
         }
         let uses = tx.uses();
         let enlistment = Self::of(shared, tx);
         enlistment.collected = (entries.last().map_or(above, |entry| entry.version().get()), uses);
-        if let Some(transaction) = transaction {
-            (enlistment.wrote, enlistment.transaction) = (true, transaction);
+        if let Some(logged_as) = logged_as {
+            (enlistment.wrote, enlistment.logged_as) = (true, logged_as);
         }
         let entries = by_store(&entries);
         for store in stores {
@@ -92,21 +108,20 @@ impl<DB: Dialect> Enlistment<DB> {
 
     async fn seal(shared: &Arc<Shared<DB>>, tx: &mut SqlTx<'_, DB>) -> Result<()> {
         let lent = tx.was_lent();
-        let Self { wrote, transaction, began_after, .. } = *Self::of(shared, tx);
+        let Self { wrote, logged_as, began_after, .. } = *Self::of(shared, tx);
         let connection = Self::statement(shared, tx).await?;
-        let transaction = match DB::SEAL {
-            _ if !shared.options.change_log => 0,
-            Some(seal) if wrote => Query::new(seal).bind(began_after).one::<DB>(connection).await?.unsigned()?,
-            _ if lent && transaction == 0 => transaction_number::<DB>(connection).await?,
-            _ => transaction,
+        let logged_as = match DB::SEAL {
+            _ if !shared.options.change_log => LoggedAs::default(),
+            Some(seal) if wrote => {
+                let seal = Query::new(format!("{seal}; SELECT {}, {}", DB::TRANSACTION, DB::NOW));
+                LoggedAs::read(&mut seal.bind(began_after).one::<DB>(connection).await?)?
+            }
+            _ if lent && logged_as.transaction == 0 => LoggedAs::ask::<DB>(connection).await?,
+            _ => logged_as,
         };
-        Self::of(shared, tx).transaction = transaction;
+        Self::of(shared, tx).logged_as = logged_as;
         Ok(())
     }
-}
-
-async fn transaction_number<DB: Dialect>(connection: &mut DB::Connection) -> Result<u64> {
-    Query::new(format!("SELECT {}", DB::TRANSACTION)).one::<DB>(connection).await?.unsigned()
 }
 
 impl<DB: Dialect> Shared<DB> {
@@ -116,7 +131,7 @@ impl<DB: Dialect> Shared<DB> {
             Some(connection) => connection,
             None => self.dedicated_connection().await?,
         };
-        let version = transaction_number::<DB>(&mut connection).await?;
+        let version = LoggedAs::ask::<DB>(&mut connection).await?.transaction;
         *onlooker = Some(connection);
         Ok(version.cast_signed())
     }
@@ -155,11 +170,14 @@ impl<DB: Dialect> Participant<DB::Connection> for Enlistment<DB> {
 
     fn finish(&mut self, ending: Ending, receipt: &mut Receipt) -> Option<Box<dyn Delivery>> {
         self.turn = None;
-        if self.shared.options.change_log {
+        let LoggedAs { transaction, time } = self.logged_as;
+        // Of two handles on one database, only one may have learned the number.
+        if self.shared.options.change_log && receipt.position.is_none_or(|known| known.transaction <= transaction) {
+            let time = if transaction == 0 { 0 } else { time };
             let database = self.shared.database_id.load(Ordering::Relaxed);
-            receipt.position = Some(LogPosition { database, transaction: self.transaction });
+            receipt.position = Some(LogPosition { database, transaction, time });
         }
-        let may_have_logged = ending != Ending::RolledBack && self.transaction != 0;
+        let may_have_logged = ending != Ending::RolledBack && transaction != 0;
         may_have_logged.then(|| Box::new(Arc::clone(&self.shared.doorbell)) as _)
     }
 }

@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::dialect::Batch;
-use super::enlistment::Enlistment;
+use super::enlistment::{Enlistment, LoggedAs};
 use super::open_store::{self, Parts};
 use super::query::{Query, Row};
 use super::schemas::SchemaTable;
@@ -194,7 +194,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Tab
         enlistment.wrote = true;
         for mut row in rows {
             let (key, version) = (row.text()?, Version::new(row.int()?));
-            enlistment.transaction = row.unsigned()?;
+            enlistment.logged_as = LoggedAs::read(&mut row)?;
             if let Ok(place) = piece.binary_search_by(|write| write.text.cmp(&key)) {
                 piece[place].staged.version = Some(version);
             }

@@ -12,10 +12,10 @@ use crate::task::Backoff;
 use crate::{Error, Result};
 
 /// The format that this build reads and writes.
-pub(super) const FORMAT: i64 = 1;
+pub(super) const FORMAT: i64 = 2;
 const LONGEST_NAME: usize = 255;
 
-/// The database's identity, if flowstore's tables are there.
+/// The database's identity, if flowstore's tables are there and of this build's format.
 pub(super) async fn identify<DB: Dialect>(connection: &mut DB::Connection) -> Result<Option<u64>> {
     if Query::new(DB::HAS_META).optional::<DB>(connection).await?.is_none() {
         return Ok(None);
@@ -28,6 +28,8 @@ pub(super) async fn identify<DB: Dialect>(connection: &mut DB::Connection) -> Re
         FORMAT => {
             Query::new("SELECT database_id FROM flowstore_meta").one::<DB>(connection).await?.unsigned().map(Some)
         }
+        // `Sql::SETUP` upgrades it.
+        1 => Ok(None),
         other => Err(Error::invalid(format!(
             "the database has flowstore format {other}, and this build reads format {FORMAT}: use a newer flowstore"
         ))),
@@ -52,7 +54,8 @@ pub(super) async fn set_up<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
     if id.is_none() {
         let mut tx = shared.begin_upkeep().await?;
         if identify::<DB>(&mut tx).await?.is_none() {
-            let advice = "cannot create flowstore's tables (a role with more rights can run `flowstore sql`)";
+            let advice =
+                "cannot create or upgrade flowstore's tables (a role with more rights can run `flowstore sql`)";
             DB::script(&mut tx, DB::SETUP.into()).await.map_err(|error| error.context(advice))?;
         }
         id = identify::<DB>(&mut tx).await?;

@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
+use crate::cursor::{LogPosition, ServerClock};
 use crate::{Cursor, Version, VersionedMapEvent};
 
 /// An item of a [`Subscription`](crate::Subscription) or of a feed.
@@ -77,12 +78,23 @@ pub struct Checkpoint {
     pub(crate) cursor: Cursor,
     /// Everything committed before this instant is behind the cursor.
     pub(crate) as_of: Instant,
+    /// `None` from a relay that does not tell.
+    pub(crate) server: Option<ServerClock>,
 }
 
 impl Checkpoint {
     /// The place in the change log.
     pub fn cursor(&self) -> &Cursor {
         &self.cursor
+    }
+
+    pub(crate) fn covers(&self, commit: LogPosition) -> bool {
+        self.cursor.has_passed(commit) && self.server.is_none_or(|server| server.time >= commit.time)
+    }
+
+    /// Whether the server restarted in between. It may then have lost commits that loads had read.
+    pub(crate) fn follows_restart(&self, earlier: &Self) -> bool {
+        self.server.zip(earlier.server).is_some_and(|(now, before)| now.started != before.started)
     }
 }
 

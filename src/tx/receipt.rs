@@ -33,11 +33,18 @@ impl Receipt {
 }
 
 const FORMAT: &str = "r1";
+/// The same, with the transaction's time.
+const TIMED_FORMAT: &str = "r2";
 
 impl fmt::Display for Receipt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(FORMAT)?;
-        self.position.iter().try_for_each(|at| write!(f, ".{}.{}", at.database, at.transaction))
+        match self.position {
+            None => f.write_str(FORMAT),
+            Some(LogPosition { database, transaction, time: 0 }) => write!(f, "{FORMAT}.{database}.{transaction}"),
+            Some(LogPosition { database, transaction, time }) => {
+                write!(f, "{TIMED_FORMAT}.{database}.{transaction}.{time}")
+            }
+        }
     }
 }
 
@@ -52,14 +59,15 @@ impl FromStr for Receipt {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let malformed = || Error::invalid(format!("\"{text:.80}\" is not a receipt"));
-        let position = match text.trim().split('.').collect::<Vec<_>>()[..] {
-            [FORMAT] => None,
-            [FORMAT, database, transaction] => Some(LogPosition {
-                database: parse_number(database).ok_or_else(malformed)?,
-                transaction: parse_number(transaction).ok_or_else(malformed)?,
-            }),
+        let number = |text| parse_number(text).ok_or_else(malformed);
+        let (database, transaction, time) = match text.trim().split('.').collect::<Vec<_>>()[..] {
+            [FORMAT] => return Ok(Self::empty()),
+            [FORMAT, database, transaction] => (database, transaction, "0"),
+            [TIMED_FORMAT, database, transaction, time] => (database, transaction, time),
             _ => return Err(malformed()),
         };
+        let position =
+            Some(LogPosition { database: number(database)?, transaction: number(transaction)?, time: number(time)? });
         Ok(Self { position, versions: Vec::new() })
     }
 }

@@ -20,6 +20,7 @@ on_each_database!(
     shutdown_ends_streams_and_dropping_stops_tasks,
     two_processes_increment_one_key,
     whoever_hears_of_a_commit_finds_it_in_every_store,
+    a_receipt_from_after_a_restore_waits_for_its_commit,
 );
 
 pub async fn next_logged<DB: Engine>(changes: &mut ChangeStream<DB>) -> LoggedCommit<DB> {
@@ -165,6 +166,14 @@ async fn a_restore_resets_a_follower_that_was_away_while_writes_overtook_it<DB: 
         [get(&follower, "a").await, get(&follower, "b").await, get(&follower, "only before").await],
         [Some(10), Some(25), None]
     );
+}
+
+async fn a_receipt_from_after_a_restore_waits_for_its_commit<DB: Engine>(place: Place<DB>) {
+    let follower = at_twenty(&place, stopped()).await;
+    DB::restore(&place);
+    let (db, numbers) = place.numbers().await;
+    follower.wait_for(&put(&db, &numbers, "a", 11).await.to_string().parse().unwrap(), PATIENCE).await.unwrap();
+    assert_eq!(get(&follower, "a").await, Some(11));
 }
 
 async fn a_huge_commit_is_a_reset_or_comes_in_parts<DB: Engine>(place: Place<DB>) {

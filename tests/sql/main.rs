@@ -26,6 +26,8 @@ mod cli;
 #[cfg(feature = "cli")]
 mod cli_contract;
 mod column_types;
+#[cfg(feature = "postgres")]
+mod crashes;
 mod format1;
 mod lifetimes;
 mod log;

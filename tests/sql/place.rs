@@ -29,6 +29,17 @@ pub trait Engine: PlainSql {
     fn back_up(place: &Place<Self>);
     fn restore(place: &Place<Self>);
 
+    /// SQL that logs this value for the keys "1" to "COUNT", far faster than a store would.
+    fn log_sql(store: &str, count: u32, value: &str) -> String {
+        let keys = format!("WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {count})");
+        let version = Self::pick("(SELECT version FROM flowstore_meta) + i", "nextval('flowstore_version')");
+        let then = Self::pick(format!("; UPDATE flowstore_meta SET version = version + {count}"), String::new());
+        format!(
+            "{keys} INSERT INTO flowstore_log (version, store, key, codec, value)
+             SELECT {version}, '{store}', '\"' || i || '\"', 'json', {value} FROM n{then}"
+        )
+    }
+
     /// The first on SQLite, the second on PostgreSQL.
     fn pick<T>(sqlite: T, postgres: T) -> T {
         if Self::NAME == "SQLite" { sqlite } else { postgres }

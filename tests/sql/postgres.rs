@@ -12,14 +12,14 @@ use crate::proxy;
 use crate::servers::Server;
 use crate::streams::{PATIENCE, assert_mentions, eventually, next, next_commit, next_event};
 
-fn through(place: &Place<Postgres>, port: u16) -> Place<Postgres> {
+pub fn through(place: &Place<Postgres>, port: u16) -> Place<Postgres> {
     Place::at(
         place.url.replace(&format!(":{}/", shared_postgres().port), &format!(":{port}/")),
         tempfile::tempdir().unwrap(),
     )
 }
 
-fn on(server: &Server) -> Place<Postgres> {
+pub fn on(server: &Server) -> Place<Postgres> {
     Place::at(server.postgres_url("postgres"), tempfile::tempdir().unwrap())
 }
 

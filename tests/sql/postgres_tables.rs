@@ -10,7 +10,7 @@ use crate::place::{Engine, sql};
 use crate::plain_sql::PlainSql;
 use crate::streams::{assert_mentions, eventually, next_commit, next_event};
 
-async fn until_waiting(db: &Database<Postgres>, sessions: i64) {
+pub async fn until_waiting(db: &Database<Postgres>, sessions: i64) {
     let waiting =
         "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
     eventually(async || sql(db, waiting).await == [[sessions]]).await;

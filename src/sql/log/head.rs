@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::cursor::{Position, Snapshot, Witness};
+use crate::cursor::{Position, ServerClock, Snapshot, Witness};
 use crate::sql::Dialect;
 use crate::sql::dialect::LogRead;
 use crate::sql::query::{Query, Row};
@@ -20,7 +20,7 @@ struct Reported {
     top: Option<Witness>,
     /// 1 if the reader's witness is in the log.
     witnessed: u8,
-    server_start: String,
+    server: ServerClock,
 }
 
 pub(super) struct Head {
@@ -30,7 +30,7 @@ pub(super) struct Head {
     horizon: Option<Cursor>,
     witnessed: bool,
     pub at_origin: bool,
-    pub server_start: String,
+    pub server: ServerClock,
 }
 
 impl Head {
@@ -48,7 +48,7 @@ impl Head {
             horizon: reported.horizon,
             witnessed: reported.witnessed != 0,
             at_origin: reported.at_origin != 0,
-            server_start: reported.server_start,
+            server: reported.server,
         })
     }
 
@@ -57,17 +57,15 @@ impl Head {
         let horizon = self.horizon.as_ref().map(Cursor::position);
         let furthest = position.partway.as_ref().map_or(&position.read, |(target, _)| target);
         (position.database, position.era) == (self.end.database, self.end.era)
-            && self.end.read.includes(furthest)
-            && horizon.is_none_or(|horizon| position.read.includes(&horizon.read))
+            && self.end.read.includes(&position.durable(furthest))
+            && horizon.is_none_or(|horizon| position.since().includes(&horizon.read))
             && (self.witnessed || position.witness == horizon.map_or(Witness::default(), |horizon| horizon.witness))
     }
 
     /// The end, cut down to the transactions that logged something: a reader that has missed none
     /// of those is not behind it.
     pub fn as_horizon(&self) -> Cursor {
-        let next = self.end.witness.transaction + 1;
-        let pending = self.end.read.pending.iter().copied().filter(|&pending| pending < next).collect();
-        Position { read: Snapshot { next, pending }, ..self.end.clone() }.into()
+        Position { read: self.end.since(), ..self.end.clone() }.into()
     }
 }
 
@@ -87,8 +85,8 @@ pub(super) fn query<DB: Dialect>(from: Option<&Position>, stores: Option<Vec<Str
     let partway = from.and_then(|position| position.partway.as_ref());
     let Witness { transaction, version, token } = from.map(|position| position.witness).unwrap_or_default();
     DB::read_log(LogRead {
-        since: from.filter(|_| stores.is_some()).map(|position| snapshot_text(&position.read)).unwrap_or_default(),
-        until: partway.map(|(target, _)| snapshot_text(target)).unwrap_or_default(),
+        since: from.filter(|_| stores.is_some()).map(|position| snapshot_text(&position.since())).unwrap_or_default(),
+        until: from.zip(partway).map(|(from, (target, _))| snapshot_text(&from.durable(target))).unwrap_or_default(),
         after: partway.map_or(0, |(_, version)| *version),
         stores: stores.unwrap_or_default(),
         witness: [transaction, version, token],

@@ -37,7 +37,7 @@ pub(crate) struct Tail<DB: Dialect> {
     connection: Option<DB::Connection>,
     /// `None` starts at the end.
     cursor: Option<Cursor>,
-    server_start: Option<String>,
+    server_start: Option<u64>,
     doorbell: watch::Receiver<()>,
     commits_last_round: usize,
     /// How long the server may be silent. It doubles on expiry, for a backlog that is slow to sort.
@@ -85,7 +85,7 @@ impl<DB: Dialect> Tail<DB> {
     pub async fn leads_to(shared: &Shared<DB>, start: &Cursor, later: &Cursor) -> Result<bool> {
         let (start, later) = (start.position(), later.position());
         let head = Head::read(shared.run(head::query::<DB>(Some(later), None)).await?.pop())?;
-        Ok(later.read.includes(&start.read) && head.at_origin && head.continues(later))
+        Ok(later.since().includes(&start.since()) && head.at_origin && head.continues(later))
     }
 
     /// Waits until there may be more to read. Cancel safe.
@@ -123,10 +123,10 @@ impl<DB: Dialect> Tail<DB> {
                 if !head.at_origin {
                     head::begin_new_era(&self.shared).await?;
                 } else if let Some(from) = from.as_ref().filter(|from| head.continues(from.position())) {
-                    if self.server_start.as_ref().is_some_and(|before| *before != head.server_start) {
+                    if self.server_start.is_some_and(|before| before != head.server.started) {
                         yield TailStep::Restarted;
                     }
-                    self.server_start = Some(head.server_start.clone());
+                    self.server_start = Some(head.server.started);
                     at_end = from.position().partway.is_none();
                     let target = match &from.position().partway {
                         Some((read, _)) => Position { read: read.clone(), partway: None, ..Position::clone(from.position()) },
@@ -142,8 +142,8 @@ impl<DB: Dialect> Tail<DB> {
                         if is_last_part {
                             self.commits_last_round += 1;
                             let partway = next.is_some().then(|| (target.read.clone(), commit));
-                            let read = if partway.is_some() { &from.position().read } else { &target.read };
-                            behind = Cursor::from(Position { read: read.clone(), partway, ..target.clone() });
+                            let read = if partway.is_some() { from.position().since() } else { target.read.clone() };
+                            behind = Cursor::from(Position { read, partway, ..target.clone() });
                         }
                         if is_last_part || entries.len() == LARGEST_FOLLOWED_COMMIT {
                             yield TailStep::Commit { entries: std::mem::take(&mut entries), part, is_last_part, cursor: behind.clone() };
@@ -157,7 +157,7 @@ impl<DB: Dialect> Tail<DB> {
                     if from.is_some() {
                         yield TailStep::Reset(fresh.clone());
                     }
-                    (self.server_start, end, at_end) = (Some(head.server_start), Some(fresh), true);
+                    (self.server_start, end, at_end) = (Some(head.server.started), Some(fresh), true);
                 }
                 self.cursor = end.or(from);
                 // Rows that do not continue the cursor are of no use, but the connection is.
@@ -168,7 +168,7 @@ impl<DB: Dialect> Tail<DB> {
                 }
                 if let Some(cursor) = self.cursor.clone().filter(|_| at_end) {
                     (self.connection, self.patience) = (Some(connection), Self::PATIENCE);
-                    yield TailStep::End(Checkpoint { cursor, as_of });
+                    yield TailStep::End(Checkpoint { cursor, as_of, server: Some(head.server) });
                     return;
                 }
             }

@@ -57,7 +57,7 @@ impl Sql for Postgres {
     // The number is "flowstor" in ASCII. Taking it does not refresh the session's cached look-ups
     // of missing tables, but opening any table does.
     const LOCK_UPKEEP: &str = "SELECT pg_advisory_xact_lock(7380396448181088114); SELECT FROM pg_catalog.pg_am";
-    const NOW: &str = "floor(extract(epoch FROM clock_timestamp()) * 1000)::bigint";
+    const NOW: &str = "floor(date_part('epoch', clock_timestamp()) * 1000)::bigint";
     const TRANSACTION: &str = "coalesce(pg_current_xact_id_if_assigned()::text::bigint, 0)";
     const BARRIER: &str = THIS_TRANSACTION;
     const OLDEST_RUNNING: &str = "pg_snapshot_xmin(pg_current_snapshot())::text::bigint";
@@ -141,11 +141,12 @@ impl Sql for Postgres {
             ),
         };
         let sql = match batch.logged {
-            false => format!("{upsert}, 0"),
+            false => format!("{upsert}, 0, 0"),
             true => format!(
                 "WITH written AS ({upsert}, value) INSERT INTO flowstore_log ({ENTRY_COLUMNS})
                  SELECT written.version, $1, written.key, $2, written.value, {old} FROM written {from_old}
-                 RETURNING key, version, xid::text::bigint"
+                 RETURNING key, version, xid::text::bigint, (SELECT {})",
+                Self::NOW
             ),
         };
         Query::new(sql).bind(batch.store).bind(batch.codec).bind(keys).bind(values)
@@ -176,8 +177,9 @@ impl Sql for Postgres {
 
     fn own_entries(above: i64, stores: Vec<String>) -> Query {
         let sql = format!(
-            "SELECT xid::text::bigint, {ENTRY_COLUMNS} FROM flowstore_log \
-             WHERE xid = pg_current_xact_id_if_assigned() AND version > (SELECT $1) AND store = ANY ((SELECT $2)::text[]) ORDER BY version"
+            "SELECT xid::text::bigint, (SELECT {}), {ENTRY_COLUMNS} FROM flowstore_log \
+             WHERE xid = pg_current_xact_id_if_assigned() AND version > (SELECT $1) AND store = ANY ((SELECT $2)::text[]) ORDER BY version",
+            Self::NOW
         );
         Query::new(sql).bind(above).bind(stores)
     }

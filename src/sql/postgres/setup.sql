@@ -1,4 +1,5 @@
--- flowstore's tables for PostgreSQL 13 and later, format 1. They go in the current schema.
+-- flowstore's tables for PostgreSQL 13 and later, format 2. They go in the current schema.
+-- This also upgrades format 1. Run it in one transaction.
 
 -- With a larger cache, sessions would draw versions out of order.
 CREATE SEQUENCE IF NOT EXISTS flowstore_version CACHE 1;
@@ -78,8 +79,8 @@ END
 $$;
 
 INSERT INTO flowstore_meta
-VALUES (true, 1, ('x' || right(gen_random_uuid()::text, 12))::bit(48)::bigint, 0, flowstore_origin(), NULL)
-ON CONFLICT DO NOTHING;
+VALUES (true, 2, ('x' || right(gen_random_uuid()::text, 12))::bit(48)::bigint, 0, flowstore_origin(), NULL)
+ON CONFLICT (only_row) DO UPDATE SET format = greatest(flowstore_meta.format, 2);
 
 -- The log's head (as JSON in `store`), then the rows that one snapshot sees and an earlier one does not, by commit.
 -- Versions are drawn before commit, so "those above the last one read" would lose rows. Two scans
@@ -94,7 +95,9 @@ LANGUAGE plpgsql STABLE SET enable_seqscan = off SET jit = off SET plan_cache_mo
 BEGIN
     SELECT json_build_object(
         'database', database_id, 'era', era, 'at_origin', (origin = flowstore_origin())::int, 'horizon', horizon,
-        'server_start', extract(epoch FROM pg_postmaster_start_time())::text, 'snapshot', pg_current_snapshot(),
+        'server', json_build_object('time', floor(date_part('epoch', clock_timestamp()) * 1000)::bigint,
+                                    'started', (date_part('epoch', pg_postmaster_start_time()) * 1000)::bigint),
+        'snapshot', pg_current_snapshot(),
         'top', (SELECT json_build_object('transaction', l.xid::text::bigint, 'version', l.version, 'token', l.token)
                 FROM flowstore_log l ORDER BY l.xid DESC, l.version DESC LIMIT 1),
         'witnessed', EXISTS (SELECT FROM flowstore_log l

@@ -70,8 +70,7 @@ impl Sql for Sqlite {
             WHERE version < $1 AND (SELECT horizon FROM flowstore_meta) = $3 ORDER BY version LIMIT 1000)
         RETURNING version";
     const SEAL: Option<&str> = Some(
-        "INSERT OR IGNORE INTO flowstore_commits SELECT version FROM flowstore_meta UNION ALL SELECT $1 WHERE $1 > 0;
-         SELECT version FROM flowstore_meta",
+        "INSERT OR IGNORE INTO flowstore_commits SELECT version FROM flowstore_meta UNION ALL SELECT $1 WHERE $1 > 0",
     );
 
     fn connect_options(url: &str, _: bool) -> Result<(SqliteConnectOptions, Keepsake)> {
@@ -161,7 +160,7 @@ impl Sql for Sqlite {
              SELECT $1, key, version, $2, iif(length IS NULL, version, NULL), {value} FROM {input} WHERE true
              ON CONFLICT (store, key) DO UPDATE
              SET version = excluded.version, codec = excluded.codec, removed_in = excluded.removed_in, value = excluded.value
-             RETURNING key, version, 0"
+             RETURNING key, version, 0, 0"
         );
         let query = Query::new(sql).bind(batch.store).bind(batch.codec).bind(serde_json::json!(parts).to_string());
         query.bind(Param::Bytes(Some(blob))).bind(parts.len() as u64)
@@ -175,7 +174,8 @@ impl Sql for Sqlite {
         let next = |snapshot: &str| snapshot.split(':').nth(1).and_then(|next| next.parse().ok()).unwrap_or(i64::MAX);
         let query = Query::new(
             "SELECT NULL, NULL, json_object(
-                    'database', database_id, 'era', era, 'at_origin', 1, 'horizon', horizon, 'server_start', '',
+                    'database', database_id, 'era', era, 'at_origin', 1, 'horizon', horizon,
+                    'server', json_object('time', CAST(unixepoch('subsec') * 1000 AS INTEGER), 'started', 0),
                     'snapshot', printf('%d:%d:', version + 1, version + 1),
                     'top', json((SELECT json_object('transaction', version, 'version', version, 'token', token)
                                  FROM flowstore_log ORDER BY version DESC LIMIT 1)),
@@ -196,7 +196,7 @@ impl Sql for Sqlite {
 
     fn own_entries(above: i64, stores: Vec<String>) -> Query {
         let sql = format!(
-            "SELECT version, {ENTRY_COLUMNS} FROM flowstore_log \
+            "SELECT version, 0, {ENTRY_COLUMNS} FROM flowstore_log \
              WHERE version > $1 AND store IN (SELECT value FROM json_each($2)) ORDER BY version"
         );
         Query::new(sql).bind(above).bind(stores)

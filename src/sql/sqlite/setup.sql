@@ -1,4 +1,4 @@
-/* flowstore's tables for SQLite, format 1. */
+/* flowstore's tables for SQLite, format 2. This also upgrades format 1. Run it in one transaction. */
 
 CREATE TABLE IF NOT EXISTS flowstore_meta (
     only_row    INTEGER PRIMARY KEY CHECK (only_row = 1),
@@ -9,7 +9,8 @@ CREATE TABLE IF NOT EXISTS flowstore_meta (
     horizon     TEXT,             -- a cursor: log rows behind it may be gone
     version     INTEGER NOT NULL  -- the last one drawn
 );
-INSERT INTO flowstore_meta VALUES (1, 1, random() & 0xffffffffffff, 0, '', NULL, 0) ON CONFLICT DO NOTHING;
+INSERT INTO flowstore_meta VALUES (1, 2, random() & 0xffffffffffff, 0, '', NULL, 0)
+ON CONFLICT (only_row) DO UPDATE SET format = max(format, 2);
 
 CREATE TABLE IF NOT EXISTS flowstore_stores (
     name       TEXT NOT NULL PRIMARY KEY,
