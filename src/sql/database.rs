@@ -3,17 +3,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use sqlx::Pool;
 use sqlx::pool::PoolOptions;
+use sqlx::{Connection, Pool};
 
 use super::dialect::Keepsake;
 use super::enlistment::Enlistment;
 use super::log::{self, Changes, Pruned};
+use super::pool::{self, SILENCE, side_pool, within};
 use super::query::Query;
-use super::shared::{Shared, side_pool};
+use super::shared::Shared;
 use super::{Adopted, DatabaseOptions, Dialect, Managed, SqlTx, adopted, setup};
 use crate::task::{self, Task};
-use crate::{AutoCommitTxContext, Error, Key, Result, StoreBuilder, TxContext};
+use crate::{AutoCommitTxContext, Error, Key, Result, StoreBuilder};
 
 /// A SQLite or PostgreSQL database that holds stores: `Database<Sqlite>` or `Database<Postgres>`.
 ///
@@ -57,10 +58,10 @@ impl<DB: Dialect> Database<DB> {
     pub async fn connect_with(url: &str, options: DatabaseOptions) -> Result<Self> {
         let (connect_options, keepsake) = DB::connect_options(url, options.transaction_pooler)?;
         // A pool would retry for 30 seconds and then report only its timeout.
-        let first = <DB::Connection as sqlx::Connection>::connect_with(&connect_options).await;
-        sqlx::Connection::close(first.map_err(|error| Error::from(error).context("cannot connect"))?).await?;
+        let first = async { Ok(DB::Connection::connect_with(&connect_options).await?.close().await?) };
+        within(3 * SILENCE, first).await.map_err(|error| error.context("cannot connect"))?;
         // A ping finds a dropped server connection; a file cannot drop one.
-        let pool = PoolOptions::new().test_before_acquire(!DB::SINGLE_WRITER).connect_lazy_with(connect_options);
+        let pool = PoolOptions::new().test_before_acquire(DB::IS_REMOTE).connect_lazy_with(connect_options);
         Self::start(pool, options, keepsake).await
     }
 
@@ -128,7 +129,7 @@ impl<DB: Dialect> Database<DB> {
     pub async fn begin(&self) -> Result<SqlTx<'static, DB>> {
         let shared = self.shared();
         let turn = shared.turn_to_write().await?;
-        let mut tx = TxContext::new(shared.pool.begin_with(DB::BEGIN).await?);
+        let mut tx = pool::begin(shared).await?;
         Enlistment::of(shared, &mut tx).turn = turn;
         Ok(tx)
     }

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
@@ -57,10 +58,10 @@ pub trait Sql: sqlx::Database {
     const SINGLE_WRITER: bool;
     /// Begins a user's transaction.
     const BEGIN: &str;
-    /// Begins a transaction in which each statement sees what has committed by then.
-    const BEGIN_FRESH: &str;
-    /// Keeps other set-up and upkeep out until the transaction ends.
-    const LOCK_UPKEEP: &str;
+    /// Connections cross a network, so they can go silent.
+    const IS_REMOTE: bool;
+    /// Cancels the statements that start with `$1` and have run for `$2` milliseconds.
+    const CANCEL: &str;
     /// An expression: milliseconds since 1970.
     const NOW: &str;
     /// An expression: the number that a receipt for this transaction waits for, or 0.
@@ -83,6 +84,10 @@ pub trait Sql: sqlx::Database {
     const SEAL: Option<&str>;
 
     fn connect_options(url: &str, through_pooler: bool) -> Result<(ConnectOptions<Self>, Keepsake)>;
+
+    /// Begins a transaction of ours, in which each statement sees what has committed by then and may
+    /// take as long as `limit`. An `exclusive` one keeps other set-up and upkeep out.
+    fn begin_own(exclusive: bool, limit: Duration) -> String;
 
     /// Makes a database fit for flowstore, or refuses it.
     fn prepare(connection: &mut Self::Connection) -> BoxFuture<'_, Result<()>>;

@@ -12,13 +12,7 @@ impl<DB: Dialect> Transaction for sqlx::Transaction<'static, DB> {
     }
 
     async fn commit(self) -> Outcome {
-        let Err(error) = sqlx::Transaction::commit(self).await else { return Outcome::Committed };
-        let code = error.as_database_error().and_then(|refusal| refusal.code());
-        if code.is_some_and(|code| DB::proves_rollback(&code)) {
-            Outcome::RolledBack(error.into())
-        } else {
-            Outcome::Unknown(error.into())
-        }
+        outcome_of::<DB>(sqlx::Transaction::commit(self).await)
     }
 
     async fn rollback(self) -> Result<()> {
@@ -32,6 +26,16 @@ impl<DB: Dialect> Transaction for sqlx::Transaction<'static, DB> {
     async fn savepoint(&mut self, step: SavepointStep) -> Result<()> {
         // Not sqlx's nested `begin`: cancelling that rolls back the outer transaction.
         DB::script(self, step.sql()).await
+    }
+}
+
+pub(super) fn outcome_of<DB: Dialect>(commit: sqlx::Result<()>) -> Outcome {
+    let Err(error) = commit else { return Outcome::Committed };
+    let code = error.as_database_error().and_then(|refusal| refusal.code());
+    if code.is_some_and(|code| DB::proves_rollback(&code)) {
+        Outcome::RolledBack(error.into())
+    } else {
+        Outcome::Unknown(error.into())
     }
 }
 
@@ -52,8 +56,9 @@ impl From<sqlx::Error> for Error {
 
 fn code_may_pass(code: &str) -> bool {
     if code.len() == 5 {
-        // SQLSTATE: lost connection, serialization or deadlock, shutdown, no free slot, lock timeout.
-        ["08", "40", "57P", "53300", "55P03"].iter().any(|class| code.starts_with(class))
+        // SQLSTATE: lost connection, serialization or deadlock, shutdown, no free slot, and the
+        // timeouts of a lock, a statement, an idle transaction and a whole one.
+        ["08", "40", "57P", "53300", "55P03", "57014", "25P03", "25P04"].iter().any(|class| code.starts_with(class))
     } else {
         // SQLite: BUSY or LOCKED, with any extension.
         code.parse::<u32>().is_ok_and(|code| matches!(code & 0xff, 5 | 6))

@@ -8,6 +8,7 @@ use sqlx::Connection;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::log::{Entry, by_store};
+use super::pool::{SILENCE, dedicated_connection, within};
 use super::query::{Query, Row};
 use super::shared::Shared;
 use super::{Dialect, SqlTx, setup};
@@ -129,7 +130,7 @@ impl<DB: Dialect> Shared<DB> {
         let mut onlooker = self.onlooker.lock().await;
         let mut connection = match onlooker.take() {
             Some(connection) => connection,
-            None => self.dedicated_connection().await?,
+            None => dedicated_connection(&self.pool).await?,
         };
         let version = LoggedAs::ask::<DB>(&mut connection).await?.transaction;
         *onlooker = Some(connection);
@@ -148,10 +149,14 @@ impl<DB: Dialect> Shared<DB> {
             return Ok(is_ours);
         }
         // Not on the pool, whose last connection the caller may hold.
-        let mut own = self.dedicated_connection().await?;
-        let mut look = own.begin().await?;
-        let is_ours = Query::new(DB::PLACE).one::<DB>(&mut look).await?.text()? == theirs;
-        look.rollback().await?;
+        let mut own = dedicated_connection(&self.pool).await?;
+        let ours = within(SILENCE, async {
+            let mut look = own.begin().await?;
+            let ours = Query::new(DB::PLACE).one::<DB>(&mut look).await?.text()?;
+            look.rollback().await?;
+            Ok(ours)
+        });
+        let is_ours = ours.await? == theirs;
         Ok(*known.entry(theirs).or_insert(is_ours))
     }
 }

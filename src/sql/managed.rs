@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 use super::dialect::Batch;
 use super::enlistment::{Enlistment, LoggedAs};
 use super::open_store::{self, Parts};
+use super::pool::Loads;
 use super::query::{Query, Row};
 use super::schemas::SchemaTable;
 use super::setup::{Registration, validate_name};
@@ -87,7 +88,8 @@ impl<K: Key, V: Send + Sync + 'static, DB: Dialect, D> StoreBuilder<K, V, DB::Co
 
             let codec = Arc::new(codec);
             let format = Arc::new(Format::new(Arc::clone(&name), Arc::clone(&codec)));
-            let table = Table { database: database.clone(), format: Arc::clone(&format), codec, with_old };
+            let loads = Loads::new(&database, settings.load_timeout);
+            let table = Table { database: database.clone(), loads, format: Arc::clone(&format), codec, with_old };
             let parts = Parts { loader: Arc::new(table.clone()), backend: Box::new(table), format, adopted: false };
             open_store::open(&database, settings, parts).await
         };
@@ -114,6 +116,7 @@ async fn register<DB: Dialect>(database: &Database<DB>, name: &str, old_values: 
 
 struct Table<K, V, DB: Dialect, D> {
     database: Database<DB>,
+    loads: Arc<Loads<DB>>,
     format: Arc<Format<K, V>>,
     codec: Arc<D>,
     with_old: bool,
@@ -242,7 +245,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Tab
         try_stream! {
             let mut after = Some(String::new());
             while let Some(key) = after.take() {
-                let rows = self.database.shared().run(Query::new(sql.clone()).bind(&*self.format.store).bind(key)).await?;
+                let rows = self.loads.all(Query::new(sql.clone()).bind(&*self.format.store).bind(key)).await?;
                 after = rows.get(PAGE - 1).map(|last| last.clone().text()).transpose()?;
                 for row in rows {
                     yield row;
@@ -256,7 +259,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Cac
     async fn load(&self, key: &K) -> Result<Loaded<V>> {
         let key = Json::to_text(key)?;
         let query = Query::new("SELECT version, codec, value FROM flowstore_entries WHERE store = $1 AND key = $2");
-        match self.database.shared().look_up(query.bind(&*self.format.store).bind(&*key)).await? {
+        match self.loads.one(query.bind(&*self.format.store).bind(&*key)).await? {
             Some(row) => self.read_value(&key, row).await,
             None => Ok(Loaded::Absent),
         }
@@ -264,8 +267,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Cac
 
     async fn load_all(&self, keys: &[K]) -> Result<HashMap<K, Loaded<V>>> {
         let texts = keys.iter().map(Json::to_text).collect::<Result<Vec<_>>>()?;
-        let rows =
-            self.database.shared().run(Query::new(DB::LOAD_ALL).bind(&*self.format.store).bind(texts.clone())).await?;
+        let rows = self.loads.all(Query::new(DB::LOAD_ALL).bind(&*self.format.store).bind(texts.clone())).await?;
         Ok(keys.iter().cloned().zip(self.read_rows(rows, &texts).await?).collect())
     }
 
@@ -323,7 +325,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Bac
 impl<K, V, DB: Dialect, D> Clone for Table<K, V, DB, D> {
     fn clone(&self) -> Self {
         let (format, codec) = (Arc::clone(&self.format), Arc::clone(&self.codec));
-        Self { database: self.database.clone(), format, codec, with_old: self.with_old }
+        Self { database: self.database.clone(), loads: Arc::clone(&self.loads), format, codec, with_old: self.with_old }
     }
 }
 

@@ -9,6 +9,7 @@ mod log;
 mod managed;
 mod open_store;
 mod options;
+mod pool;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod query;
@@ -19,6 +20,7 @@ mod setup;
 mod shared;
 #[cfg(feature = "sqlite")]
 mod sqlite;
+mod upkeep;
 
 pub use adopted::{Adopted, AdoptedStore};
 pub use database::{Database, Overview, StoreInfo};

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
+use sqlx::Connection;
 
 use super::Dialect;
+use super::pool::{SILENCE, dedicated_connection, within};
 use super::query::Query;
 use super::shared::Shared;
 use crate::Result;
@@ -21,11 +23,15 @@ impl<DB: Dialect> SchemaStore for SchemaTable<DB> {
             let query = Query::new("SELECT id, definition FROM flowstore_schemas WHERE store = $1 ORDER BY position");
             let query = query.bind(&*self.store);
             // A decode may hold the pool's last connection, inside a transaction.
-            let mut connection = self.shared.dedicated_connection().await?;
-            let mut look = sqlx::Connection::begin(&mut connection).await?;
-            let rows = query.all::<DB>(&mut look).await?;
-            look.rollback().await?;
-            let _ = sqlx::Connection::close(connection).await;
+            let mut connection = dedicated_connection(&self.shared.pool).await?;
+            let rows = within(SILENCE, async {
+                let mut look = connection.begin().await?;
+                let rows = query.all::<DB>(&mut look).await?;
+                look.rollback().await?;
+                let _ = connection.close().await;
+                Ok(rows)
+            });
+            let rows = rows.await?;
             rows.into_iter().map(|mut row| Ok(StoredSchema { id: row.text()?, definition: row.text()? })).collect()
         })
     }

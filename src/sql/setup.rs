@@ -6,8 +6,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Dialect;
+use super::pool::{Pooled, SILENCE, within};
 use super::query::Query;
 use super::shared::Shared;
+use super::upkeep::Work;
 use crate::task::Backoff;
 use crate::{Error, Result};
 
@@ -39,8 +41,8 @@ pub(super) async fn identify<DB: Dialect>(connection: &mut DB::Connection) -> Re
 pub(super) async fn set_up<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
     // SQLite refuses at once, rather than wait, when several processes switch it to WAL together.
     let (started, mut backoff) = (Instant::now(), Backoff::new());
-    let mut connection = shared.pool.acquire().await?;
-    while let Err(error) = DB::prepare(&mut connection).await {
+    let mut connection = Pooled::acquire(&shared.pool).await?;
+    while let Err(error) = within(4 * SILENCE, DB::prepare(&mut connection)).await {
         if !error.is_retryable() || started.elapsed() > Duration::from_secs(10) {
             return Err(error);
         }
@@ -48,21 +50,21 @@ pub(super) async fn set_up<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
     }
     drop(connection);
 
-    let mut look = shared.pool.begin().await?;
-    let mut id = identify::<DB>(&mut look).await?;
-    look.rollback().await?;
+    let mut id = shared.transaction(Work::Quick, async |look| identify::<DB>(look).await).await?;
     if id.is_none() {
-        let mut tx = shared.begin_upkeep().await?;
-        if identify::<DB>(&mut tx).await?.is_none() {
-            let advice =
-                "cannot create or upgrade flowstore's tables (a role with more rights can run `flowstore sql`)";
-            DB::script(&mut tx, DB::SETUP.into()).await.map_err(|error| error.context(advice))?;
-        }
-        id = identify::<DB>(&mut tx).await?;
-        tx.commit().await?;
+        id = shared.transaction(Work::Migration, async |tx| create_or_upgrade::<DB>(tx).await).await?;
     }
     shared.database_id.store(id.ok_or_else(|| Error::invalid("cannot read flowstore_meta"))?, Ordering::Relaxed);
     Ok(())
+}
+
+async fn create_or_upgrade<DB: Dialect>(tx: &mut DB::Connection) -> Result<Option<u64>> {
+    // Another process may have done it while this one waited for the lock.
+    if identify::<DB>(tx).await?.is_none() {
+        let advice = "cannot create or upgrade flowstore's tables (a role with more rights can run `flowstore sql`)";
+        DB::script(tx, DB::SETUP.into()).await.map_err(|error| error.context(advice))?;
+    }
+    identify::<DB>(tx).await
 }
 
 pub(crate) fn validate_name(name: &str) -> Result<()> {

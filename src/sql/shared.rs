@@ -10,7 +10,6 @@ use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 use super::dialect::Keepsake;
 use super::log::Doorbell;
 use super::open_store::OpenStores;
-use super::query::{Query, Row};
 use super::{DatabaseOptions, Dialect};
 use crate::error::Kind;
 use crate::feed::Progress;
@@ -35,12 +34,6 @@ pub(crate) struct Shared<DB: Dialect> {
     _keepsake: Keepsake,
 }
 
-/// A pool like the user's, hooks and current credentials included, that theirs cannot exhaust.
-pub(super) fn side_pool<DB: Dialect>(pool: &Pool<DB>) -> Pool<DB> {
-    let options = pool.options().clone().min_connections(0).max_connections(1);
-    options.max_lifetime(None).idle_timeout(None).connect_lazy_with((*pool.connect_options()).clone())
-}
-
 impl<DB: Dialect> Shared<DB> {
     pub(super) fn new(pool: Pool<DB>, options: DatabaseOptions, keepsake: Keepsake) -> Self {
         Self {
@@ -58,32 +51,6 @@ impl<DB: Dialect> Shared<DB> {
         }
     }
 
-    /// Runs one statement on the pool.
-    pub(super) async fn run(&self, query: Query) -> Result<Vec<Row>> {
-        if !self.options.transaction_pooler {
-            return query.all::<DB>(&mut *self.pool.acquire().await?).await;
-        }
-        // sqlx prepares and executes in two exchanges, which only a transaction keeps on one server.
-        let mut tx = self.pool.begin().await?;
-        let rows = query.all::<DB>(&mut tx).await?;
-        tx.commit().await?;
-        Ok(rows)
-    }
-
-    /// Like `run`, for a read of one row at most.
-    pub(super) async fn look_up(&self, query: Query) -> Result<Option<Row>> {
-        if self.options.transaction_pooler {
-            return Ok(self.run(query).await?.pop());
-        }
-        DB::first_row(&mut *self.pool.acquire().await?, query).await
-    }
-
-    /// Runs one writing statement, in turn with this process's transactions.
-    pub(super) async fn run_write(&self, query: Query) -> Result<Vec<Row>> {
-        let _turn = self.turn_to_write().await?;
-        self.run(query).await
-    }
-
     pub(super) async fn turn_to_write(&self) -> Result<Option<OwnedSemaphorePermit>> {
         if !DB::SINGLE_WRITER {
             return Ok(None);
@@ -91,20 +58,6 @@ impl<DB: Dialect> Shared<DB> {
         let waited =
             tokio::time::timeout(self.pool.options().get_acquire_timeout(), Arc::clone(&self.writers).acquire_owned());
         Ok(waited.await.map_err(|_| Error::new(Kind::Retryable, "another transaction is still writing"))?.ok())
-    }
-
-    /// Begins a transaction that excludes other set-up and upkeep.
-    pub(super) async fn begin_upkeep(&self) -> Result<sqlx::Transaction<'static, DB>> {
-        let mut tx = self.pool.begin_with(DB::BEGIN_FRESH).await?;
-        DB::script(&mut tx, DB::LOCK_UPKEEP.into()).await?;
-        Ok(tx)
-    }
-
-    pub(super) async fn dedicated_connection(&self) -> Result<DB::Connection> {
-        if self.pool.is_closed() {
-            return Err(sqlx::Error::PoolClosed.into());
-        }
-        Ok(side_pool(&self.pool).acquire().await?.detach())
     }
 
     pub(crate) fn ensure_change_log(&self) -> Result<()> {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -17,6 +18,8 @@ use crate::{Error, Result};
 
 /// How often before-commit listeners may be called for each other's writes.
 const LISTENER_ROUNDS: usize = 8;
+/// How long a commit that nobody waits for may keep its connection.
+const ABANDONED_COMMIT: Duration = Duration::from_secs(25);
 
 impl<C: Send + 'static> TxContext<'static, C> {
     /// Runs before-commit listeners, commits, updates caches, and then publishes.
@@ -27,7 +30,8 @@ impl<C: Send + 'static> TxContext<'static, C> {
     /// aborted it. PostgreSQL does that when any statement fails; SQLite mostly goes on.
     ///
     /// # Cancel safety
-    /// Once polled, the commit runs to its end: on a task, if this future is dropped.
+    /// Once polled, the commit runs to its end: on a task, if this future is dropped. That task
+    /// gives up after 25 seconds, as on a silent connection, and caches then find out the outcome.
     pub async fn commit(self) -> Result<Receipt> {
         let commit = self.commit_inline().instrument(tracing::debug_span!("commit")).boxed();
         FinishOnDrop(Some(commit), Runtime::current()).await
@@ -171,7 +175,7 @@ impl Future for FinishOnDrop {
 impl Drop for FinishOnDrop {
     fn drop(&mut self) {
         if let Some(commit) = self.0.take() {
-            self.1.detach(commit.map(drop));
+            self.1.detach(async { drop(tokio::time::timeout(ABANDONED_COMMIT, commit).await) });
         }
     }
 }

@@ -28,6 +28,8 @@ mod cli_contract;
 mod column_types;
 #[cfg(feature = "postgres")]
 mod crashes;
+#[cfg(feature = "postgres")]
+mod deadlines;
 mod format1;
 mod lifetimes;
 mod log;

@@ -4,13 +4,13 @@ use super::TableInfo;
 use crate::sql::Dialect;
 use crate::sql::setup::{Registration, validate_name};
 use crate::sql::shared::Shared;
+use crate::sql::upkeep::Work;
 use crate::{Error, Result};
 
 pub(super) async fn describe<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<TableInfo<DB::Extra>> {
     validate_name(name)?;
-    let mut look = shared.pool.begin().await?;
-    let table = DB::describe(&mut look, name).await?.ok_or_else(|| Error::invalid("there is no such table"))?;
-    look.rollback().await?;
+    let table = shared.transaction(Work::Quick, async |look| DB::describe(look, name).await).await?;
+    let table = table.ok_or_else(|| Error::invalid("there is no such table"))?;
     validate_name(&table.store)?;
     Ok(table)
 }
@@ -54,19 +54,17 @@ pub(super) async fn install<DB: Dialect>(
     table: &TableInfo<DB::Extra>,
     old_values: bool,
 ) -> Result<()> {
-    let mut look = shared.pool.begin().await?;
-    let needed = still_needed::<DB>(&mut look, table, old_values).await?.is_some();
-    look.rollback().await?;
-    if needed {
-        let mut tx = shared.begin_upkeep().await?;
-        // Described again, so as not to undo what a later migration has just installed.
-        let table =
-            DB::describe(&mut tx, &table.quoted).await?.ok_or_else(|| Error::invalid("there is no such table"))?;
-        if let Some(sql) = still_needed::<DB>(&mut tx, &table, old_values).await? {
+    if shared.transaction(Work::Quick, async |look| still_needed::<DB>(look, table, old_values).await).await?.is_some()
+    {
+        let install = async |tx: &mut DB::Connection| {
+            // Described again, so as not to undo what a later migration has just installed.
+            let table =
+                DB::describe(tx, &table.quoted).await?.ok_or_else(|| Error::invalid("there is no such table"))?;
+            let Some(sql) = still_needed::<DB>(tx, &table, old_values).await? else { return Ok(()) };
             let advice = "cannot create the triggers (the table's owner can run `flowstore adopt`)";
-            DB::script(&mut tx, sql).await.map_err(|error| error.context(advice))?;
-        }
-        tx.commit().await?;
+            DB::script(tx, sql).await.map_err(|error| error.context(advice))
+        };
+        shared.transaction(Work::Exclusive, install).await?;
         shared.doorbell.ring();
     }
     Ok(())
@@ -88,9 +86,8 @@ pub(crate) async fn undo_sql<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Re
 
 pub(crate) async fn undo<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<()> {
     let sql = undo_sql(shared, name).await?;
-    let mut tx = shared.begin_upkeep().await?;
-    DB::script(&mut tx, sql).await.map_err(|error| error.in_store(name))?;
-    tx.commit().await?;
+    let undone = shared.transaction(Work::Migration, async |tx| DB::script(tx, sql).await).await;
+    undone.map_err(|error| error.in_store(name))?;
     shared.doorbell.ring();
     Ok(())
 }

@@ -12,6 +12,7 @@ use crate::codec::Json;
 use crate::codec::format::Format;
 use crate::listen::{RawChange, ToJson};
 use crate::sql::open_store::{self, Parts};
+use crate::sql::pool::Loads;
 use crate::sql::{Database, Dialect, SqlStore, SqlTx};
 use crate::tx::observers;
 use crate::{Key, Result, Staged, StoreBuilder};
@@ -86,7 +87,8 @@ where
 
             settings.name = info.store.as_str().into();
             let format = Arc::new(Format::new(Arc::clone(&settings.name), Arc::new(Json)));
-            let table = Table { database: database.clone(), info: Arc::new(info), format: Arc::clone(&format) };
+            let loads = Loads::new(&database, settings.load_timeout);
+            let table = Table { database: database.clone(), loads, info: Arc::new(info), format: Arc::clone(&format) };
             let parts =
                 Parts { loader: Arc::new(table.clone()), backend: Box::new(table.clone()), format, adopted: true };
             Ok(AdoptedStore { store: open_store::open(&database, settings, parts).await?, table })

@@ -14,6 +14,7 @@ use crate::codec::{Json, Stored, row};
 use crate::error::Kind;
 use crate::sql::enlistment::Enlistment;
 use crate::sql::managed::PAGE;
+use crate::sql::pool::Loads;
 use crate::sql::query::{Query, Row};
 use crate::sql::{Database, Dialect, SqlTx};
 use crate::store::{Backend, Expect};
@@ -21,6 +22,7 @@ use crate::{CacheLoader, Error, Key, Loaded, Result, Staged, Version, Versioned}
 
 pub(super) struct Table<K, V, DB: Dialect> {
     pub database: Database<DB>,
+    pub loads: Arc<Loads<DB>>,
     pub info: Arc<TableInfo<DB::Extra>>,
     pub format: Arc<Format<K, V>>,
 }
@@ -90,7 +92,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> CacheLoader<K, V
     async fn load_all(&self, keys: &[K]) -> Result<HashMap<K, Loaded<V>>> {
         let mut rows = Vec::new();
         for query in DB::select(&self.info, &self.keys_fields(keys)?) {
-            rows.extend(self.database.shared().run(query).await?);
+            rows.extend(self.loads.all(query).await?);
         }
         self.read_rows(rows).await
     }
@@ -104,7 +106,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> CacheLoader<K, V
             let mut after: Option<String> = None;
             loop {
                 let bound = after.as_ref().map(|key| self.info.key_fields(key)).transpose()?;
-                let rows = self.database.shared().run(DB::page(&self.info, bound.as_ref())).await?;
+                let rows = self.loads.all(DB::page(&self.info, bound.as_ref())).await?;
                 let last = rows.get(PAGE - 1).map(|last| last.clone().text()).transpose()?;
                 if last.is_some() && last == after {
                     Err(Error::invalid("a key column holds blobs, and is not declared BLOB"))?;
@@ -192,6 +194,11 @@ impl<K: Key + Serialize, V: Serialize + Send + Sync + 'static, DB: Dialect> Back
 
 impl<K, V, DB: Dialect> Clone for Table<K, V, DB> {
     fn clone(&self) -> Self {
-        Self { database: self.database.clone(), info: Arc::clone(&self.info), format: Arc::clone(&self.format) }
+        Self {
+            database: self.database.clone(),
+            loads: Arc::clone(&self.loads),
+            info: Arc::clone(&self.info),
+            format: Arc::clone(&self.format),
+        }
     }
 }

@@ -7,6 +7,7 @@ use crate::sql::Dialect;
 use crate::sql::dialect::LogRead;
 use crate::sql::query::{Query, Row};
 use crate::sql::shared::Shared;
+use crate::sql::upkeep::Work;
 use crate::{Cursor, Error, Result};
 
 #[derive(Deserialize)]
@@ -96,16 +97,17 @@ pub(super) fn query<DB: Dialect>(from: Option<&Position>, stores: Option<Vec<Str
 /// Starts the log afresh in a database that was restored or promoted, since transaction numbers
 /// from before mean nothing there. The new era resets every reader.
 pub(super) async fn begin_new_era<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
-    let mut tx = shared.begin_upkeep().await?;
+    shared.transaction(Work::Migration, async |tx| {
     let origin = DB::ORIGIN;
     let renew = format!(
         "UPDATE flowstore_meta SET era = $1, origin = {origin}, horizon = NULL WHERE origin <> {origin} RETURNING era"
     );
-    if Query::new(renew).bind(fastrand::i64(1..1 << 48)).optional::<DB>(&mut tx).await?.is_some() {
+    if Query::new(renew).bind(fastrand::i64(1..1 << 48)).optional::<DB>(tx).await?.is_some() {
         tracing::warn!("the database was restored or promoted, so its change log starts afresh");
         let forget = "DELETE FROM flowstore_log; DELETE FROM flowstore_marks; \
                       UPDATE flowstore_entries SET removed_in = 0 WHERE removed_in IS NOT NULL";
-        DB::script(&mut tx, forget.into()).await?;
+        DB::script(tx, forget.into()).await?;
     }
-    Ok(tx.commit().await?)
+    Ok(())
+    }).await
 }

@@ -9,6 +9,7 @@ use super::head::{self, Head};
 use crate::sql::Dialect;
 use crate::sql::query::Query;
 use crate::sql::shared::Shared;
+use crate::sql::upkeep::Work;
 use crate::{Cursor, Result};
 
 /// What [`prune`](crate::Database::prune) deleted.
@@ -36,35 +37,51 @@ pub(crate) async fn keep_pruning<DB: Dialect>(shared: Arc<Shared<DB>>, retention
 /// Notes what has committed by now.
 pub(crate) async fn mark<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
     // The lock keeps the marks in the order of their snapshots.
-    let mut tx = shared.begin_upkeep().await?;
-    let head = Head::read(head::query::<DB>(None, None).optional::<DB>(&mut tx).await?)?;
+    let marked = shared.transaction(Work::Exclusive, async |tx| add_mark::<DB>(tx).await).await?;
+    if marked { Ok(()) } else { head::begin_new_era(shared).await }
+}
+
+/// False if the log must start afresh first.
+async fn add_mark<DB: Dialect>(tx: &mut DB::Connection) -> Result<bool> {
+    let head = Head::read(head::query::<DB>(None, None).optional::<DB>(tx).await?)?;
     if !head.at_origin {
-        tx.rollback().await?;
-        return head::begin_new_era(shared).await;
+        return Ok(false);
     }
     let (now, barrier) = (DB::NOW, DB::BARRIER);
     let insert =
         format!("INSERT INTO flowstore_marks (taken_at, horizon, floor, barrier) VALUES ({now}, $1, $2, {barrier})");
     let floor = *head.end.read.pending.first().unwrap_or(&head.end.read.next);
-    Query::new(insert).bind(head.as_horizon().to_string()).bind(floor).all::<DB>(&mut tx).await?;
-    Ok(tx.commit().await?)
+    Query::new(insert).bind(head.as_horizon().to_string()).bind(floor).all::<DB>(tx).await?;
+    Ok(true)
 }
 
-pub(crate) async fn prune<DB: Dialect>(shared: &Shared<DB>, older_than: Duration) -> Result<Pruned> {
-    mark(shared).await?;
-    let mut tx = shared.begin_upkeep().await?;
+/// A row of `flowstore_marks`.
+struct Mark {
+    horizon: String,
+    /// Transactions below this had ended.
+    floor: u64,
+    /// Transactions from this one on had not begun.
+    barrier: u64,
+}
+
+/// Makes the newest mark that is old enough the horizon.
+async fn move_horizon<DB: Dialect>(tx: &mut DB::Connection, older_than: Duration) -> Result<Option<Mark>> {
     let newest = format!(
         "SELECT id, horizon, floor, barrier FROM flowstore_marks WHERE taken_at <= {} - $1 ORDER BY id DESC LIMIT 1",
         DB::NOW
     );
     let age = u64::try_from(older_than.as_millis()).unwrap_or(u64::MAX);
-    let Some(mut mark) = Query::new(newest).bind(age).optional::<DB>(&mut tx).await? else {
-        return Ok(Pruned::default());
-    };
-    let (id, horizon, floor, barrier) = (mark.int()?, mark.text()?, mark.int()?, mark.int()?);
-    Query::new("UPDATE flowstore_meta SET horizon = $1").bind(&*horizon).all::<DB>(&mut tx).await?;
-    Query::new("DELETE FROM flowstore_marks WHERE id < $1").bind(id).all::<DB>(&mut tx).await?;
-    tx.commit().await?;
+    let Some(mut row) = Query::new(newest).bind(age).optional::<DB>(tx).await? else { return Ok(None) };
+    let (id, mark) = (row.int()?, Mark { horizon: row.text()?, floor: row.unsigned()?, barrier: row.unsigned()? });
+    Query::new("UPDATE flowstore_meta SET horizon = $1").bind(&*mark.horizon).all::<DB>(tx).await?;
+    Query::new("DELETE FROM flowstore_marks WHERE id < $1").bind(id).all::<DB>(tx).await?;
+    Ok(Some(mark))
+}
+
+pub(crate) async fn prune<DB: Dialect>(shared: &Shared<DB>, older_than: Duration) -> Result<Pruned> {
+    mark(shared).await?;
+    let moved = shared.transaction(Work::Exclusive, async |tx| move_horizon::<DB>(tx, older_than).await).await?;
+    let Some(Mark { horizon, floor, barrier }) = moved else { return Ok(Pruned::default()) };
 
     let read = horizon.parse::<Cursor>()?.position().read.clone();
     let pending: Vec<String> = read.pending.iter().map(u64::to_string).collect();

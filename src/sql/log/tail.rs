@@ -104,7 +104,7 @@ impl<DB: Dialect> Tail<DB> {
             // It is put back only after a clean end, so any other closes it.
             let mut connection = match self.connection.take() {
                 Some(connection) => connection,
-                None => self.shared.dedicated_connection().await?,
+                None => crate::sql::pool::dedicated_connection(&self.shared.pool).await?,
             };
             let pooled = self.shared.options.transaction_pooler;
             let mut at_end = false;

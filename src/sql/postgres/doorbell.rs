@@ -1,13 +1,15 @@
 //! Carries the doorbell by NOTIFY. That is sent after commits and for many at once: inside a
 //! writing transaction it would make all writers commit one by one.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use sqlx::postgres::PgListener;
-use sqlx::{AssertSqlSafe, Executor, PgPool};
+use sqlx::{Acquire, AssertSqlSafe, Executor, PgPool};
 
 use crate::sql::log::Doorbell;
+use crate::sql::pool::{SILENCE, dedicated_connection};
 use crate::task::Backoff;
 
 const CHANNEL: &str = "flowstore";
@@ -16,28 +18,53 @@ pub(super) async fn carry(pool: impl Fn() -> PgPool, doorbell: Arc<Doorbell>) {
     // A process that neither writes nor follows needs no connection.
     doorbell.changed.notified().await;
     let mut backoff = Backoff::new();
-    while carry_until_lost(pool(), &doorbell, &mut backoff).await.is_err() {
+    loop {
+        if let Ok(mut connection) = PgListener::connect_with(&pool()).await {
+            connection.eager_reconnect(false);
+            if let Err(Lost::Silent) = carry_until_lost(&mut connection, &doorbell, &mut backoff).await {
+                close(connection, &pool()).await;
+            }
+        }
         tracing::debug!("reconnecting to LISTEN");
         backoff.wait().await;
     }
 }
 
-async fn carry_until_lost(pool: PgPool, doorbell: &Doorbell, backoff: &mut Backoff) -> Result<(), sqlx::Error> {
-    let mut connection = PgListener::connect_with(&pool).await?;
-    connection.eager_reconnect(false);
+/// How a connection ended.
+enum Lost {
+    Broken,
+    Silent,
+}
+
+async fn answered<T>(question: impl Future<Output = sqlx::Result<T>>) -> Result<T, Lost> {
+    tokio::time::timeout(SILENCE, question).await.map_err(|_| Lost::Silent)?.map_err(|_| Lost::Broken)
+}
+
+/// A listener that is dropped waits for the answer to UNLISTEN, so it is given a connection that answers.
+async fn close(mut listener: PgListener, pool: &PgPool) {
+    if let (Ok(silent), Ok(fresh)) = (listener.acquire().await, dedicated_connection(pool).await) {
+        *silent = fresh;
+    }
+}
+
+async fn carry_until_lost(
+    connection: &mut PgListener,
+    doorbell: &Doorbell,
+    backoff: &mut Backoff,
+) -> Result<Infallible, Lost> {
     let caller = fastrand::u64(..).to_string();
     let notify = format!("NOTIFY {CHANNEL}, '{caller}'");
     let (mut announced, mut listening) = (0, false);
     loop {
         if !listening && doorbell.listening.load(Ordering::Relaxed) {
-            connection.listen(CHANNEL).await?;
+            answered(connection.listen(CHANNEL)).await?;
             listening = true;
             // For what was announced while nobody listened.
             doorbell.readers.send_replace(());
         }
         let rings = doorbell.rings.load(Ordering::Relaxed);
         if rings > announced {
-            connection.execute(sqlx::raw_sql(AssertSqlSafe(notify.as_str()))).await?;
+            answered(connection.execute(sqlx::raw_sql(AssertSqlSafe(notify.as_str())))).await?;
             if rings - std::mem::replace(&mut announced, rings) > 1 {
                 tokio::time::sleep(Doorbell::PAUSE_WHEN_BUSY).await;
             }
@@ -46,10 +73,14 @@ async fn carry_until_lost(pool: PgPool, doorbell: &Doorbell, backoff: &mut Backo
         loop {
             tokio::select! {
                 // Unlike `recv`, this tells of a lost connection.
-                heard = connection.try_recv() => if heard?.ok_or(sqlx::Error::WorkerCrashed)?.payload() != caller {
+                heard = connection.try_recv() => if heard.ok().flatten().ok_or(Lost::Broken)?.payload() != caller {
                     doorbell.readers.send_replace(());
                 },
                 () = doorbell.changed.notified() => break,
+                // Only an answer tells a quiet channel from a silent connection.
+                () = tokio::time::sleep(SILENCE / 2) => {
+                    answered(connection.execute("")).await?;
+                }
             }
         }
     }

@@ -6,6 +6,7 @@ mod doorbell;
 mod triggers;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
@@ -17,6 +18,7 @@ use super::Dialect;
 use super::dialect::{Batch, ENTRY_COLUMNS, Keepsake, LogRead, Sql};
 use super::driver::transaction_ended;
 use super::log::Doorbell;
+use super::pool::SILENCE;
 use super::query::{Cell, Param, Query, Row};
 use crate::{Error, Result};
 
@@ -53,10 +55,9 @@ impl Sql for Postgres {
     const HAS_META: &str = "SELECT 1 WHERE has_table_privilege(to_regclass('flowstore_meta'), 'SELECT')";
     const SINGLE_WRITER: bool = false;
     const BEGIN: &str = "BEGIN";
-    const BEGIN_FRESH: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
-    // The number is "flowstor" in ASCII. Taking it does not refresh the session's cached look-ups
-    // of missing tables, but opening any table does.
-    const LOCK_UPKEEP: &str = "SELECT pg_advisory_xact_lock(7380396448181088114); SELECT FROM pg_catalog.pg_am";
+    const IS_REMOTE: bool = true;
+    const CANCEL: &str = "SELECT pg_cancel_backend(pid)::int FROM pg_stat_activity WHERE state = 'active' \
+                          AND starts_with(query, $1) AND query_start < clock_timestamp() - $2 * interval '1 ms'";
     const NOW: &str = "floor(date_part('epoch', clock_timestamp()) * 1000)::bigint";
     const TRANSACTION: &str = "coalesce(pg_current_xact_id_if_assigned()::text::bigint, 0)";
     const BARRIER: &str = THIS_TRANSACTION;
@@ -80,6 +81,21 @@ impl Sql for Postgres {
         }
         let options: PgConnectOptions = url.parse()?;
         Ok((if through_pooler { options.statement_cache_capacity(0).extra_float_digits(None) } else { options }, None))
+    }
+
+    fn begin_own(exclusive: bool, limit: Duration) -> String {
+        // The number is "flowstor" in ASCII. Taking it does not refresh the session's cached look-ups
+        // of missing tables, but opening any table does.
+        let lock = "SELECT pg_advisory_xact_lock(7380396448181088114); SELECT FROM pg_catalog.pg_am";
+        // The server ends the session of a process that goes silent, which frees its locks.
+        format!(
+            "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = {}; \
+             SET LOCAL lock_timeout = {}; SET LOCAL statement_timeout = {}; {}",
+            SILENCE.as_millis(),
+            2 * SILENCE.as_millis(),
+            limit.as_millis(),
+            if exclusive { lock } else { "" },
+        )
     }
 
     fn prepare(connection: &mut PgConnection) -> BoxFuture<'_, Result<()>> {

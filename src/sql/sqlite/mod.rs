@@ -53,8 +53,8 @@ impl Sql for Sqlite {
     const SINGLE_WRITER: bool = true;
     // With a plain BEGIN, a transaction that reads and then writes fails at once if another is writing.
     const BEGIN: &str = "BEGIN IMMEDIATE";
-    const BEGIN_FRESH: &str = Self::BEGIN;
-    const LOCK_UPKEEP: &str = "";
+    const IS_REMOTE: bool = false;
+    const CANCEL: &str = "";
     const NOW: &str = "CAST(unixepoch('subsec') * 1000 AS INTEGER)";
     const TRANSACTION: &str = "(SELECT version FROM flowstore_meta)";
     const BARRIER: &str = "0";
@@ -86,6 +86,10 @@ impl Sql for Sqlite {
         let folder = tempfile::tempdir().map_err(Error::other)?;
         let options = options.in_memory(false).shared_cache(false).filename(folder.path().join("flowstore.db"));
         Ok((options.pragma("synchronous", "OFF"), Some(Box::new(folder))))
+    }
+
+    fn begin_own(exclusive: bool, _: Duration) -> String {
+        if exclusive { Self::BEGIN } else { "BEGIN" }.into()
     }
 
     fn prepare(connection: &mut SqliteConnection) -> BoxFuture<'_, Result<()>> {
