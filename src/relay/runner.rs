@@ -1,16 +1,14 @@
 use std::convert::Infallible;
 use std::fmt;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
 use tokio::time::Instant;
 
 use super::Broker;
 use super::publisher::Publisher;
 use crate::sql::relay_lease::Lease;
-use crate::sql::{Dialect, Entry, Tail, TailStep, by_store, split_at_reset};
+use crate::sql::{Dialect, Entry, Tail, TailCommit, TailStep, Wanted, by_store, split_at_reset};
 use crate::task::Backoff;
 use crate::{Cursor, Database, Error, Result};
 
@@ -109,7 +107,7 @@ impl<DB: Dialect> Relay<DB> {
     }
 
     async fn publish(&self, lease: &Lease<'_, DB>, saved: Option<Cursor>) -> Result<Infallible> {
-        let mut tail = Tail::new(Arc::clone(self.database.shared()), saved);
+        let mut tail = Tail::new(Arc::clone(self.database.shared()), Wanted::Named(self.stores.clone()), saved);
         let start = tail.place().await?;
         let mut session =
             Session { relay: self, publisher: Publisher::new(&self.broker, lease.epoch, start.clone()), start };
@@ -117,38 +115,37 @@ impl<DB: Dialect> Relay<DB> {
         let (mut next_heartbeat, mut next_check) = (Instant::now(), Instant::now() + CHANNEL_CHECK);
         session.open_all().await?;
         loop {
-            {
-                let mut steps = pin!(tail.round(self.stores.clone()));
-                while let Some(step) = steps.next().await {
-                    let (cursor, announce) = match step? {
-                        TailStep::Restarted => continue,
-                        TailStep::Reset(fresh) => {
-                            session.publisher.reset(None);
-                            (fresh, true)
-                        }
-                        TailStep::Commit { entries, part, is_last_part, cursor } => {
-                            (cursor, session.send(&entries, part == 0 && is_last_part).await? && is_last_part)
-                        }
-                        TailStep::End(end) => (last_end.insert(end).cursor.clone(), true),
-                    };
-                    if Instant::now() >= next_heartbeat {
-                        session.open_all().await?;
-                        session.publisher.checkpoint(&cursor, last_end.as_ref(), true).await?;
-                        if saved.as_ref() != Some(&cursor) {
-                            lease.save(&cursor).await?;
-                            saved = Some(cursor.clone());
-                        }
-                        next_heartbeat = Instant::now() + HEARTBEAT;
-                    } else if announce {
-                        session.publisher.checkpoint(&cursor, last_end.as_ref(), false).await?;
-                    }
+            let step = tail.next().await?;
+            let is_end = matches!(step, TailStep::End(_));
+            let (cursor, announce) = match step {
+                TailStep::Restarted => continue,
+                TailStep::Reset(fresh) => {
+                    session.publisher.reset(None);
+                    (fresh, true)
                 }
+                TailStep::Commit(TailCommit { entries, part, is_last_part, cursor }) => {
+                    (cursor, session.send(&entries, part == 0 && is_last_part).await? && is_last_part)
+                }
+                TailStep::End(end) => (last_end.insert(end).cursor.clone(), true),
+            };
+            if Instant::now() >= next_heartbeat {
+                session.open_all().await?;
+                session.publisher.checkpoint(&cursor, last_end.as_ref(), true).await?;
+                if saved.as_ref() != Some(&cursor) {
+                    lease.save(&cursor).await?;
+                    saved = Some(cursor.clone());
+                }
+                next_heartbeat = Instant::now() + HEARTBEAT;
+            } else if announce {
+                session.publisher.checkpoint(&cursor, last_end.as_ref(), false).await?;
             }
-            if Instant::now() >= next_check {
-                session.publisher.check_channels().await?;
-                next_check = Instant::now() + CHANNEL_CHECK;
+            if is_end {
+                if Instant::now() >= next_check {
+                    session.publisher.check_channels().await?;
+                    next_check = Instant::now() + CHANNEL_CHECK;
+                }
+                let _ = tokio::time::timeout_at(next_heartbeat, tail.rest()).await;
             }
-            let _ = tokio::time::timeout_at(next_heartbeat, tail.rest()).await;
         }
     }
 }

@@ -32,9 +32,9 @@ pub struct Batch<'a> {
     pub with_old: bool,
 }
 
-/// A read of the change log. Snapshots are written `xmin:xmax:pending,…`.
-pub struct LogRead {
-    /// Empty to read the head alone.
+/// The commits that one snapshot sees and an earlier one does not. Snapshots are written `xmin:xmax:pending,…`.
+#[derive(Default)]
+pub struct LogRange {
     pub since: String,
     /// Empty for now.
     pub until: String,
@@ -42,7 +42,23 @@ pub struct LogRead {
     pub after: i64,
     /// Empty for all.
     pub stores: Vec<String>,
-    pub witness: [u64; 3],
+}
+
+/// Some versions that one transaction logged.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub transaction: i64,
+    pub first: i64,
+    pub last: i64,
+}
+
+/// Log rows to read in one statement.
+pub struct LogPage {
+    pub spans: Vec<Span>,
+    /// Empty for all.
+    pub stores: Vec<String>,
+    /// How many, at most.
+    pub rows: usize,
 }
 
 /// The columns of a log entry, as `Entry::read` takes them.
@@ -68,10 +84,14 @@ pub trait Sql: sqlx::Database {
     const TRANSACTION: &str;
     /// An expression: a number above that of every transaction that is running.
     const BARRIER: &str;
-    /// An expression: the number of the oldest transaction that is running.
-    const OLDEST_RUNNING: &str;
+    /// Gives the low 32 bits of each running transaction's number that belongs to another database.
+    const RUNNING_ELSEWHERE: &str;
     /// An expression that changes when the database is restored elsewhere or promoted.
     const ORIGIN: &str;
+    /// Gives a row unless a restore is still filling flowstore's tables.
+    const IS_RESTORED: &str;
+    /// Each rids up to 10,000 rows of another server's transaction numbers, and gives a row for each.
+    const FORGET: &[&str];
     /// Gives text that tells this database from its copies, for as long as its server runs.
     const PLACE: &str;
     /// Gives key, version, codec and value of store `$1`'s rows whose keys are in the list `$2`.
@@ -88,6 +108,9 @@ pub trait Sql: sqlx::Database {
     /// Begins a transaction of ours, in which each statement sees what has committed by then and may
     /// take as long as `limit`. An `exclusive` one keeps other set-up and upkeep out.
     fn begin_own(exclusive: bool, limit: Duration) -> String;
+
+    /// Sets a connection of our own to let each statement take as long as `limit`.
+    fn set_timeouts(limit: Duration) -> String;
 
     /// Makes a database fit for flowstore, or refuses it.
     fn prepare(connection: &mut Self::Connection) -> BoxFuture<'_, Result<()>>;
@@ -112,9 +135,17 @@ pub trait Sql: sqlx::Database {
     /// Locks the keys, absent ones too, and gives key, version, codec and value of those with a row.
     fn lock(store: &str, sorted_keys: Vec<String>) -> Query;
 
-    /// Gives the head, as JSON in the third column, then for each entry the last version of
-    /// its commit and `ENTRY_COLUMNS`, by commit and version. All from one snapshot.
-    fn read_log(read: LogRead) -> Query;
+    /// Gives the head, as JSON in the third column. Unless that says `backlog`, then gives for each
+    /// entry in the range the last version of its commit and `ENTRY_COLUMNS`, by commit and version.
+    /// All from one snapshot. A backlog is more than 2,000 rows or 4 MiB.
+    fn poll_log(witness: [u64; 3], range: Option<LogRange>) -> Query;
+
+    /// Gives for each store of each commit, in order: the commit's last version, the store, its
+    /// `Span`, and its rows and bytes.
+    fn list_log(range: LogRange, limit: u64) -> Query;
+
+    /// Gives `ENTRY_COLUMNS`, by span and version.
+    fn read_page(page: LogPage) -> Query;
 
     /// Gives this transaction's number, the time and `ENTRY_COLUMNS` for its log rows above a version, in order.
     fn own_entries(above: i64, stores: Vec<String>) -> Query;

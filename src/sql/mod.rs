@@ -27,7 +27,7 @@ pub use database::{Database, Overview, StoreInfo};
 pub use dialect::Dialect;
 pub use log::{ChangeStream, Changes, LogEvent, LoggedCommit, Pruned};
 #[cfg(any(feature = "nats", feature = "kafka"))]
-pub(crate) use log::{Entry, Tail, TailStep, by_store, split_at_reset};
+pub(crate) use log::{Entry, Tail, TailCommit, TailStep, Wanted, by_store, split_at_reset};
 pub use managed::Managed;
 pub use options::DatabaseOptions;
 #[cfg(any(feature = "nats", feature = "kafka"))]

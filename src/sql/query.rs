@@ -92,10 +92,6 @@ pub enum Cell {
 pub struct Row(pub std::vec::IntoIter<Cell>);
 
 impl Row {
-    pub fn starts_with(&self, number: i64) -> bool {
-        matches!(self.0.as_slice().first(), Some(Cell::Int(first)) if *first == number)
-    }
-
     pub fn optional_int(&mut self) -> Result<Option<i64>> {
         match self.0.next() {
             Some(Cell::Int(number)) => Ok(Some(number)),

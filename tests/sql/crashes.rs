@@ -66,3 +66,92 @@ async fn a_saved_cursor_skips_nothing_after_a_crash() {
         assert_eq!(**commit.deltas()[0].value().unwrap(), value);
     }
 }
+
+#[tokio::test]
+async fn a_standby_is_refused_at_open_and_when_a_server_becomes_one() {
+    let mut server = Server::postgres(false);
+    let place = on(&server);
+    let (_db, numbers) = place.numbers().await;
+    let standby = Server::standby_of(&server);
+    assert_mentions(Database::<Postgres>::connect(&on(&standby).url).await, &["standby", "primary"]);
+
+    server.stop();
+    std::fs::write(server.path("data/standby.signal"), "").unwrap();
+    server.start();
+    eventually(async || numbers.status().last_error().is_some_and(|error| error.to_string().contains("standby"))).await;
+    assert_ne!(numbers.status().health(), Health::Live);
+    server.promote();
+    eventually(async || numbers.status().health() == Health::Live).await;
+}
+
+#[tokio::test]
+async fn data_copied_from_a_server_with_higher_ids_is_one_reset() {
+    let (source, target) = (Server::postgres(false), Server::postgres(false));
+    let (source, place) = (on(&source), on(&target));
+    use_up_ids(&source, 5000);
+    let (old, numbers) = source.numbers().await;
+    put(&old, &numbers, "a", 1).await;
+    old.prune(Duration::from_secs(3600)).await.unwrap();
+    let dump =
+        ["--data-only", "-T", "flowstore_meta", "-T", "flowstore_stores", "-f", &place.file("dump"), &source.url];
+    run(Command::new(program("pg_dump")).args(dump));
+
+    let (db, numbers) = place.numbers().await;
+    let mut events = numbers.subscribe();
+    assert_eq!(get(&numbers, "a").await, None);
+    run(Command::new(program("psql")).args(["-Xq1", "-f", &place.file("dump"), &place.url]));
+    assert!(matches!(next_event(&mut events).await, StoreEvent::Reset));
+    assert_eq!(get(&numbers, "a").await, Some(1));
+    for value in 2..5 {
+        db.prune(Duration::ZERO).await.unwrap();
+        put(&db, &numbers, "a", value).await;
+        assert_eq!(next_commit(&mut events).await, one("a", value));
+    }
+}
+
+#[tokio::test]
+async fn a_mark_from_another_database_does_not_become_the_horizon() {
+    let place = Postgres::place();
+    let (db, numbers) = place.numbers().await;
+    let mut changes = db.changes().open().await.unwrap();
+    place.shell("INSERT INTO flowstore_marks VALUES (DEFAULT, 0, 'c1.1.0.99999999.99999998.1.1', 99999999, 99999999)");
+    db.prune(Duration::from_secs(3600)).await.unwrap();
+    while !matches!(next(&mut changes).await.unwrap(), LogEvent::Reset(_)) {}
+    put(&db, &numbers, "a", 1).await;
+    assert!(next_logged(&mut changes).await.stores().eq(["numbers"]));
+}
+
+#[tokio::test]
+async fn a_transaction_in_another_database_holds_no_tombstone_back() {
+    let server = Server::postgres(false);
+    let place = on(&server);
+    place.shell("CREATE DATABASE other");
+    let other = flowstore::sqlx::PgPool::connect(&server.postgres_url("other")).await.unwrap();
+    let mut open = other.begin().await.unwrap();
+    flowstore::sqlx::query("SELECT pg_current_xact_id()::text").execute(&mut *open).await.unwrap();
+
+    let (db, numbers) = place.numbers().await;
+    db.auto_commit().remove(&numbers, "a").await.unwrap();
+    assert_eq!(db.prune(Duration::ZERO).await.unwrap().tombstones, 1);
+}
+
+/// Aurora refuses these functions, and a role without the right to run them stands in for it.
+#[tokio::test]
+async fn a_server_that_hides_its_wal_can_be_used() {
+    let place = Postgres::place();
+    let role = format!("app_{}", fastrand::u32(..));
+    place.shell(&format!(
+        "CREATE ROLE {role} LOGIN; GRANT CREATE ON SCHEMA public TO {role};
+         REVOKE ALL ON FUNCTION pg_current_wal_lsn, pg_walfile_name, pg_control_checkpoint FROM PUBLIC"
+    ));
+    let url = place.url.replace("postgres@", &format!("{role}@"));
+    let (db, numbers) =
+        with_numbers(Database::<Postgres>::connect_with(&url, DatabaseOptions::new()).await.unwrap()).await;
+    let mut events = numbers.subscribe();
+    put(&db, &numbers, "a", 1).await;
+    assert_eq!(next_commit(&mut events).await, one("a", 1));
+    assert_eq!(
+        (db.prune(Duration::ZERO).await.unwrap().log_rows, sql(&db, "SELECT era FROM flowstore_meta").await),
+        (1, vec![vec![0]])
+    );
+}

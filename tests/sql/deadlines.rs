@@ -124,6 +124,30 @@ async fn loads_of_a_locked_table_free_their_connections_and_starve_no_other_stor
 }
 
 #[tokio::test]
+async fn a_roles_statement_timeout_stops_neither_a_backlog_nor_the_clean_up_after_a_restore() {
+    let place = Postgres::place();
+    let (db, numbers) = with_numbers(place.connect_with(stopped()).await).await;
+    let start = numbers.status().cursor().cloned();
+    drop((db, numbers));
+    place.shell(
+        "INSERT INTO flowstore_log (version, store, key, codec, value)
+         SELECT nextval('flowstore_version'), 'numbers', to_json(n::text), 'json', '1' FROM generate_series(1, 200000) n",
+    );
+    let hasty = Place::<Postgres>::at(
+        format!("{}&options=-c%20statement_timeout=100", place.url),
+        tempfile::tempdir().unwrap(),
+    );
+    let db = hasty.connect_with(DatabaseOptions::new().retention(None)).await;
+    let mut changes = db.changes().after(start).open().await.unwrap();
+    assert!(!next_logged(&mut changes).await.is_last_part());
+    assert!(next_logged(&mut changes).await.is_last_part());
+
+    place.shell("UPDATE flowstore_meta SET origin = 'elsewhere'");
+    while !matches!(next(&mut changes).await.unwrap(), flowstore::sql::LogEvent::Reset(_)) {}
+    assert_eq!(place.shell("SELECT count(*) FROM flowstore_log"), "0");
+}
+
+#[tokio::test]
 async fn a_statement_timeout_is_retryable() {
     let (db, numbers) = Postgres::place().numbers().await;
     let mut events = numbers.subscribe();

@@ -21,6 +21,8 @@ on_each_database!(
     two_processes_increment_one_key,
     whoever_hears_of_a_commit_finds_it_in_every_store,
     a_receipt_from_after_a_restore_waits_for_its_commit,
+    a_change_stream_holds_no_read_open_while_it_is_not_polled,
+    a_backlog_comes_whole_and_in_order_and_resumes_anywhere,
 );
 
 pub async fn next_logged<DB: Engine>(changes: &mut ChangeStream<DB>) -> LoggedCommit<DB> {
@@ -174,6 +176,52 @@ async fn a_receipt_from_after_a_restore_waits_for_its_commit<DB: Engine>(place: 
     let (db, numbers) = place.numbers().await;
     follower.wait_for(&put(&db, &numbers, "a", 11).await.to_string().parse().unwrap(), PATIENCE).await.unwrap();
     assert_eq!(get(&follower, "a").await, Some(11));
+}
+
+/// Logs `count` commits of 100 changes each.
+async fn log_commits<DB: Engine>(db: &flowstore::Database<DB>, count: u32) {
+    let end = DB::pick("INSERT INTO flowstore_commits SELECT version FROM flowstore_meta;", "");
+    sql(db, &format!("BEGIN; {}; {end} COMMIT;", DB::log_sql("numbers", 100, "'1'")).repeat(count as usize)).await;
+}
+
+async fn a_change_stream_holds_no_read_open_while_it_is_not_polled<DB: Engine>(place: Place<DB>) {
+    let db = place.connect().await;
+    let mut changes = db.changes().open().await.unwrap();
+    log_commits(&db, 3).await;
+    place.shell(&DB::log_sql("numbers", 30, DB::pick("zeroblob(1000000)", "repeat('x', 1000000)::bytea")));
+    next_logged(&mut changes).await;
+    let is_reading = || {
+        match DB::pick("sqlite", "postgres") {
+        "sqlite" => place.shell("PRAGMA busy_timeout = 0; PRAGMA wal_checkpoint(TRUNCATE)") != "0\n0|0|0",
+        _ => place.shell("SELECT count(*) FROM pg_locks WHERE relation = 'flowstore_log'::regclass AND database = (SELECT oid FROM pg_database WHERE datname = current_database())") != "0",
+    }
+    };
+    eventually(async || !is_reading()).await;
+    // Nor once the caller has given up in the middle of a read.
+    while changes.next().now_or_never().is_some() {}
+    eventually(async || !is_reading()).await;
+}
+
+async fn a_backlog_comes_whole_and_in_order_and_resumes_anywhere<DB: Engine>(place: Place<DB>) {
+    let db = place.connect_with(stopped()).await;
+    let mut cursor = next(&mut db.changes().open().await.unwrap()).await.unwrap().cursor().clone();
+    log_commits(&db, 250).await;
+    let (_, numbers) = with_numbers(db.clone()).await;
+    let mut versions = Vec::new();
+    for commits in [1, 120, 128, 1] {
+        let mut changes = db.changes().after(cursor.clone()).open().await.unwrap();
+        for _ in 0..commits {
+            let commit = next_logged(&mut changes).await;
+            let deltas = commit.deltas(&numbers).await.unwrap();
+            assert_eq!(deltas.deltas().len(), 100);
+            versions.extend(deltas.deltas().iter().map(|delta| delta.version().get()));
+            cursor = commit.cursor().clone();
+        }
+    }
+    assert!(versions.into_iter().eq(1..=25_000));
+    put(&db, &numbers, "last", 1).await;
+    let commit = next_logged(&mut db.changes().after(cursor).open().await.unwrap()).await;
+    assert_eq!(commit.deltas(&numbers).await.unwrap().deltas()[0].key(), "last");
 }
 
 async fn a_huge_commit_is_a_reset_or_comes_in_parts<DB: Engine>(place: Place<DB>) {

@@ -2,21 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use async_stream::stream;
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
 
-use super::{Entry, Tail, TailStep, split_at_reset};
+use super::{Entry, Tail, TailCommit, TailStep, Wanted, split_at_reset};
 use crate::listen::{ChangeFilter, ChangeSet, Listener};
 use crate::sql::open_store::format_of;
 use crate::sql::setup::validate_name;
 use crate::sql::shared::Shared;
 use crate::sql::{Database, Dialect};
-use crate::task::Backoff;
+use crate::task::{self, Backoff};
 use crate::{Commit, Cursor, Error, FlowStore, Key, Result};
 
 /// The settings of a [`ChangeStream`], from [`Database::changes`].
@@ -30,8 +29,8 @@ pub struct Changes<DB: Dialect> {
 
 /// Whole commits, in order, at least once. Store each item's cursor once you have handled it.
 ///
-/// It reads only as fast as it is polled, on a connection of its own, and holds a read transaction
-/// while it is partway through a backlog. After an error it retries by itself and loses nothing. It
+/// It reads only as fast as it is polled, on a connection of its own, and keeps no read open while
+/// it waits for you. After an error it retries by itself and loses nothing. It
 /// ends when the database is shut down. `next` is cancel safe.
 #[must_use = "a stream does nothing unless polled"]
 pub struct ChangeStream<DB: Dialect>(BoxStream<'static, Result<LogEvent<DB>>>);
@@ -81,43 +80,70 @@ impl<DB: Dialect> Changes<DB> {
         let Self { database, stores, after } = self;
         database.shared().ensure_change_log()?;
         stores.iter().try_for_each(|name| validate_name(name))?;
-        let mut tail = Tail::new(Arc::clone(database.shared()), after.clone());
+        let mut tail = Tail::new(Arc::clone(database.shared()), Wanted::Named(stores), after.clone());
         tail.place().await?;
         let ended = database.shared().progress.ended.clone();
-        let events = stream! {
-            let (mut announced, mut backoff) = (after, Backoff::new());
-            while !database.pool().is_closed() {
-                let mut failed = false;
-                {
-                    let mut steps = pin!(tail.round(stores.clone()));
-                    while let Some(step) = steps.next().await {
-                        let event = match step {
-                            Ok(TailStep::Commit { entries, part, is_last_part, cursor }) => {
-                                let shared = Arc::clone(database.shared());
-                                LogEvent::Commit(LoggedCommit { shared, entries, part, is_last_part, cursor })
-                            }
-                            Ok(TailStep::Reset(cursor)) => LogEvent::Reset(cursor),
-                            Ok(TailStep::End(end)) if announced.as_ref() != Some(&end.cursor) => LogEvent::Checkpoint(end.cursor),
-                            Ok(TailStep::End(_) | TailStep::Restarted) => continue,
-                            Err(error) => {
-                                failed = true;
-                                yield Err(error);
-                                break;
-                            }
-                        };
-                        announced = Some(event.cursor().clone());
-                        yield Ok(event);
-                    }
-                }
-                if failed {
-                    backoff.wait().await;
-                } else {
-                    backoff = Backoff::new();
-                    tail.rest().await;
-                }
+        let reader = Reader { database, tail, announced: after, pause: Pause::None, backoff: Backoff::new() };
+        Ok(ChangeStream(futures::stream::unfold(reader, Reader::next).take_until(ended.cancelled_owned()).boxed()))
+    }
+}
+
+/// What a stream waits for before it reads on.
+enum Pause {
+    None,
+    UntilCommit,
+    AfterError,
+}
+
+struct Reader<DB: Dialect> {
+    database: Database<DB>,
+    tail: Tail<DB>,
+    /// The cursor of the last event given.
+    announced: Option<Cursor>,
+    pause: Pause,
+    backoff: Backoff,
+}
+
+impl<DB: Dialect> Reader<DB> {
+    async fn next(mut self) -> Option<(Result<LogEvent<DB>>, Self)> {
+        loop {
+            match std::mem::replace(&mut self.pause, Pause::None) {
+                Pause::None => {}
+                Pause::UntilCommit => self.tail.rest().await,
+                Pause::AfterError => self.backoff.wait().await,
             }
-        };
-        Ok(ChangeStream(events.take_until(ended.cancelled_owned()).boxed()))
+            let step;
+            (step, self.tail) = match self.tail.next_ready() {
+                Some(step) => (Ok(step), self.tail),
+                None if self.database.pool().is_closed() => return None,
+                // On a task, so that a read ends even if the caller stops polling in the middle of it.
+                None => {
+                    let mut tail = self.tail;
+                    task::spawn(async move { (tail.next().await, tail) }).ok()?.await.ok()?
+                }
+            };
+            let event = match step {
+                Ok(TailStep::Restarted) => continue,
+                Ok(TailStep::Reset(cursor)) => LogEvent::Reset(cursor),
+                Ok(TailStep::Commit(TailCommit { entries, part, is_last_part, cursor })) => {
+                    let shared = Arc::clone(self.database.shared());
+                    LogEvent::Commit(LoggedCommit { shared, entries, part, is_last_part, cursor })
+                }
+                Ok(TailStep::End(end)) => {
+                    (self.pause, self.backoff) = (Pause::UntilCommit, Backoff::new());
+                    if self.announced.as_ref() == Some(&end.cursor) {
+                        continue;
+                    }
+                    LogEvent::Checkpoint(end.cursor)
+                }
+                Err(error) => {
+                    self.pause = Pause::AfterError;
+                    return Some((Err(error), self));
+                }
+            };
+            self.announced = Some(event.cursor().clone());
+            return Some((Ok(event), self));
+        }
     }
 }
 

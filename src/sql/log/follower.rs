@@ -1,13 +1,10 @@
 //! The one reader that feeds all of a process's stores.
 
-use std::collections::HashSet;
-use std::pin::pin;
 use std::sync::Arc;
 
-use futures::StreamExt;
 use tokio::time::Instant;
 
-use super::{Entry, Tail, TailStep, by_store};
+use super::{Entry, Tail, TailStep, Wanted, by_store};
 use crate::sql::Dialect;
 use crate::sql::shared::Shared;
 use crate::task::Backoff;
@@ -15,7 +12,7 @@ use crate::{Result, route};
 
 pub(crate) async fn follow<DB: Dialect>(shared: Arc<Shared<DB>>) {
     let _ending = Ending(&shared);
-    let mut tail = Tail::new(Arc::clone(&shared), None);
+    let mut tail = Tail::new(Arc::clone(&shared), Wanted::Open, None);
     let mut backoff = Backoff::new();
     while !shared.pool.is_closed() {
         match follow_round(&shared, &mut tail).await {
@@ -46,29 +43,22 @@ impl<DB: Dialect> Drop for Ending<'_, DB> {
 
 async fn follow_round<DB: Dialect>(shared: &Shared<DB>, tail: &mut Tail<DB>) -> Result<()> {
     let not_before = shared.progress.latest().map(|checkpoint| checkpoint.as_of);
-    // Taken before the names, so that a checkpoint later than a store's opening includes it.
-    let as_of = Instant::now();
-    let mut steps = pin!(tail.round(shared.stores.filter()));
-    let mut too_large = HashSet::new();
-    while let Some(step) = steps.next().await {
-        match step? {
+    let began = Instant::now();
+    loop {
+        match tail.next().await? {
             TailStep::Restarted => shared.stores.following().iter().for_each(|store| store.reread()),
             TailStep::Reset(_) => shared.stores.following().iter().for_each(|store| store.reset()),
-            TailStep::Commit { entries, part: 0, is_last_part: true, .. } => {
-                deliver(shared, &entries, not_before, as_of).await;
+            TailStep::Commit(commit) => {
+                deliver(shared, &commit.entries, not_before, began).await;
                 // Lets subscribers keep up with a backlog.
                 tokio::task::consume_budget().await;
             }
-            TailStep::Commit { entries, is_last_part, .. } => {
-                too_large.extend(by_store(&entries).into_keys().map(str::to_owned));
-                if is_last_part {
-                    too_large.drain().flat_map(|name| shared.stores.named(&name, true)).for_each(|store| store.reset());
-                }
+            TailStep::End(checkpoint) => {
+                shared.progress.reach(checkpoint);
+                return Ok(());
             }
-            TailStep::End(checkpoint) => shared.progress.reach(crate::Checkpoint { as_of, ..checkpoint }),
         }
     }
-    Ok(())
 }
 
 async fn deliver<DB: Dialect>(shared: &Shared<DB>, entries: &[Entry], not_before: Option<Instant>, read_at: Instant) {

@@ -4,24 +4,31 @@ use serde::Deserialize;
 
 use crate::cursor::{Position, ServerClock, Snapshot, Witness};
 use crate::sql::Dialect;
-use crate::sql::dialect::LogRead;
+use crate::sql::dialect::LogRange;
 use crate::sql::query::{Query, Row};
-use crate::sql::shared::Shared;
-use crate::sql::upkeep::Work;
 use crate::{Cursor, Error, Result};
 
 #[derive(Deserialize)]
 struct Reported {
     database: u64,
     era: u64,
-    /// 0 if the tables were made in another cluster, or before a promotion.
-    at_origin: u8,
+    /// Where the log's transaction numbers were drawn, and where they are drawn now.
+    origin: String,
+    here: String,
     horizon: Option<Cursor>,
     snapshot: String,
     top: Option<Witness>,
+    server: ServerClock,
     /// 1 if the reader's witness is in the log.
     witnessed: u8,
-    server: ServerClock,
+    /// 1 if a log row has a transaction number that this server has yet to hand out.
+    #[serde(default)]
+    future_rows: u8,
+    #[serde(default)]
+    standby: u8,
+    /// 1 if the entries that were asked for are too many to come with the head.
+    #[serde(default)]
+    backlog: u8,
 }
 
 pub(super) struct Head {
@@ -30,25 +37,43 @@ pub(super) struct Head {
     /// What has been pruned, or may be at any moment.
     horizon: Option<Cursor>,
     witnessed: bool,
-    pub at_origin: bool,
+    /// The log holds transaction numbers of another server, which mean nothing here.
+    pub is_foreign: bool,
+    pub has_backlog: bool,
     pub server: ServerClock,
 }
 
 impl Head {
+    /// Reads the head alone, as a reader at this place sees it.
+    pub async fn fetch<DB: Dialect>(connection: &mut DB::Connection, at: Option<&Position>) -> Result<Self> {
+        Self::read(Self::query::<DB>(at).optional::<DB>(connection).await?)
+    }
+
+    pub fn query<DB: Dialect>(at: Option<&Position>) -> Query {
+        DB::poll_log(at.map(witness_of).unwrap_or_default(), None)
+    }
+
     pub fn read(row: Option<Row>) -> Result<Self> {
         let mut row = row.ok_or_else(|| Error::invalid("flowstore_meta is empty"))?;
         row.0.nth(1);
         let reported: Reported = serde_json::from_str(&row.text()?).map_err(Error::other)?;
+        if reported.standby != 0 {
+            return Err(standby_refused());
+        }
         let read =
             parse_snapshot(&reported.snapshot).ok_or_else(|| Error::invalid("the database gave a bad snapshot"))?;
+        let horizon = reported.horizon.as_ref().map(Cursor::position);
+        let horizon_is_foreign = horizon.is_some_and(|horizon| {
+            (horizon.database, horizon.era) != (reported.database, reported.era) || horizon.read.next > read.next
+        });
         // The highest row outlives its pruning as the horizon's witness.
-        let witness =
-            reported.top.max(reported.horizon.as_ref().map(|horizon| horizon.position().witness)).unwrap_or_default();
+        let witness = reported.top.max(horizon.map(|horizon| horizon.witness)).unwrap_or_default();
         Ok(Self {
             end: Position { database: reported.database, era: reported.era, read, witness, partway: None },
-            horizon: reported.horizon,
             witnessed: reported.witnessed != 0,
-            at_origin: reported.at_origin != 0,
+            is_foreign: horizon_is_foreign || reported.future_rows != 0 || !is_same(&reported.origin, &reported.here),
+            horizon: reported.horizon,
+            has_backlog: reported.backlog != 0,
             server: reported.server,
         })
     }
@@ -57,7 +82,8 @@ impl Head {
     pub fn continues(&self, position: &Position) -> bool {
         let horizon = self.horizon.as_ref().map(Cursor::position);
         let furthest = position.partway.as_ref().map_or(&position.read, |(target, _)| target);
-        (position.database, position.era) == (self.end.database, self.end.era)
+        !self.is_foreign
+            && (position.database, position.era) == (self.end.database, self.end.era)
             && self.end.read.includes(&position.durable(furthest))
             && horizon.is_none_or(|horizon| position.since().includes(&horizon.read))
             && (self.witnessed || position.witness == horizon.map_or(Witness::default(), |horizon| horizon.witness))
@@ -68,6 +94,18 @@ impl Head {
     pub fn as_horizon(&self) -> Cursor {
         Position { read: self.end.since(), ..self.end.clone() }.into()
     }
+}
+
+/// A standby's snapshots do not list the running transactions, so readers would skip their commits.
+pub(in crate::sql) fn standby_refused() -> Error {
+    Error::retryable("the server is a standby, which cannot tell what has committed: connect to the primary")
+}
+
+/// Compares origins part by part. A part is empty where a server does not let this role see it.
+fn is_same(origin: &str, here: &str) -> bool {
+    let [origin, here] = [origin, here].map(|text| text.split('/').collect::<Vec<_>>());
+    let agree = |(a, b): (&&str, &&str)| a == b || (origin.len() > 1 && (a.is_empty() || b.is_empty()));
+    origin.len() == here.len() && origin.iter().zip(&here).all(agree)
 }
 
 fn parse_snapshot(text: &str) -> Option<Snapshot> {
@@ -81,33 +119,17 @@ fn snapshot_text(snapshot: &Snapshot) -> String {
     format!("{}:{}:{}", snapshot.pending.first().unwrap_or(&snapshot.next), snapshot.next, pending.join(","))
 }
 
-/// Reads the head, and with `stores` (empty for all) their entries after `from`.
-pub(super) fn query<DB: Dialect>(from: Option<&Position>, stores: Option<Vec<String>>) -> Query {
-    let partway = from.and_then(|position| position.partway.as_ref());
-    let Witness { transaction, version, token } = from.map(|position| position.witness).unwrap_or_default();
-    DB::read_log(LogRead {
-        since: from.filter(|_| stores.is_some()).map(|position| snapshot_text(&position.since())).unwrap_or_default(),
-        until: from.zip(partway).map(|(from, (target, _))| snapshot_text(&from.durable(target))).unwrap_or_default(),
-        after: partway.map_or(0, |(_, version)| *version),
-        stores: stores.unwrap_or_default(),
-        witness: [transaction, version, token],
-    })
+pub(super) fn witness_of(position: &Position) -> [u64; 3] {
+    let Witness { transaction, version, token } = position.witness;
+    [transaction, version, token]
 }
 
-/// Starts the log afresh in a database that was restored or promoted, since transaction numbers
-/// from before mean nothing there. The new era resets every reader.
-pub(super) async fn begin_new_era<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
-    shared.transaction(Work::Migration, async |tx| {
-    let origin = DB::ORIGIN;
-    let renew = format!(
-        "UPDATE flowstore_meta SET era = $1, origin = {origin}, horizon = NULL WHERE origin <> {origin} RETURNING era"
-    );
-    if Query::new(renew).bind(fastrand::i64(1..1 << 48)).optional::<DB>(tx).await?.is_some() {
-        tracing::warn!("the database was restored or promoted, so its change log starts afresh");
-        let forget = "DELETE FROM flowstore_log; DELETE FROM flowstore_marks; \
-                      UPDATE flowstore_entries SET removed_in = 0 WHERE removed_in IS NOT NULL";
-        DB::script(tx, forget.into()).await?;
+/// What a reader at this place has yet to read of these stores.
+pub(super) fn unread(from: &Position, stores: Vec<String>) -> LogRange {
+    LogRange {
+        since: snapshot_text(&from.since()),
+        until: from.partway.as_ref().map(|(target, _)| snapshot_text(&from.durable(target))).unwrap_or_default(),
+        after: from.partway.as_ref().map_or(0, |(_, version)| *version),
+        stores,
     }
-    Ok(())
-    }).await
 }

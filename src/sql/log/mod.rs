@@ -1,8 +1,11 @@
 //! The change log: reading it, following it, and pruning it.
 
+mod backlog;
 mod changes;
+mod connection;
 mod doorbell;
 mod entry;
+mod era;
 mod follower;
 mod head;
 mod retention;
@@ -13,6 +16,8 @@ pub use doorbell::Doorbell;
 pub(crate) use entry::Entry;
 pub(crate) use entry::{by_store, split_at_reset};
 pub(super) use follower::follow;
+#[cfg(feature = "postgres")]
+pub(super) use head::standby_refused;
 pub use retention::Pruned;
 pub(super) use retention::{keep_pruning, mark, prune};
-pub(crate) use tail::{Tail, TailStep};
+pub(crate) use tail::{Tail, TailCommit, TailStep, Wanted};

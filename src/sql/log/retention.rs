@@ -2,10 +2,12 @@
 //! them. Snapshots are noted as marks. One that is old enough becomes the horizon, and only then is
 //! what it could see deleted.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::head::{self, Head};
+use super::era;
+use super::head::Head;
 use crate::sql::Dialect;
 use crate::sql::query::Query;
 use crate::sql::shared::Shared;
@@ -38,21 +40,31 @@ pub(crate) async fn keep_pruning<DB: Dialect>(shared: Arc<Shared<DB>>, retention
 pub(crate) async fn mark<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
     // The lock keeps the marks in the order of their snapshots.
     let marked = shared.transaction(Work::Exclusive, async |tx| add_mark::<DB>(tx).await).await?;
-    if marked { Ok(()) } else { head::begin_new_era(shared).await }
+    if marked { Ok(()) } else { era::begin_new_era(shared).await }
 }
 
 /// False if the log must start afresh first.
 async fn add_mark<DB: Dialect>(tx: &mut DB::Connection) -> Result<bool> {
-    let head = Head::read(head::query::<DB>(None, None).optional::<DB>(tx).await?)?;
-    if !head.at_origin {
+    let head = Head::fetch::<DB>(tx, None).await?;
+    if head.is_foreign {
         return Ok(false);
     }
     let (now, barrier) = (DB::NOW, DB::BARRIER);
     let insert =
         format!("INSERT INTO flowstore_marks (taken_at, horizon, floor, barrier) VALUES ({now}, $1, $2, {barrier})");
-    let floor = *head.end.read.pending.first().unwrap_or(&head.end.read.next);
+    let floor = oldest_running::<DB>(tx, &head).await?;
     Query::new(insert).bind(head.as_horizon().to_string()).bind(floor).all::<DB>(tx).await?;
     Ok(true)
+}
+
+/// The number of this database's oldest transaction that was running at the head.
+///
+/// Numbers are shared by all of a server's databases, but the others cannot write our rows.
+async fn oldest_running<DB: Dialect>(tx: &mut DB::Connection, head: &Head) -> Result<u64> {
+    let elsewhere = Query::new(DB::RUNNING_ELSEWHERE).all::<DB>(tx).await?;
+    let elsewhere = elsewhere.into_iter().map(|mut row| row.unsigned()).collect::<Result<HashSet<_>>>()?;
+    let mut running = head.end.read.pending.iter().copied();
+    Ok(running.find(|number| !elsewhere.contains(&(number & 0xffff_ffff))).unwrap_or(head.end.read.next))
 }
 
 /// A row of `flowstore_marks`.
@@ -89,13 +101,19 @@ pub(crate) async fn prune<DB: Dialect>(shared: &Shared<DB>, older_than: Duration
         drain(shared, || Query::new(DB::PRUNE_LOG).bind(read.next).bind(pending.clone()).bind(&*horizon)).await?;
     // A transaction from before a removal may hold a lower version for the key. While it runs,
     // the tombstone makes it draw again.
+    let oldest = shared.transaction(Work::Quick, async |look| {
+        let head = Head::fetch::<DB>(look, None).await?;
+        oldest_running::<DB>(look, &head).await
+    });
+    if oldest.await? < barrier {
+        return Ok(Pruned { log_rows, tombstones: 0 });
+    }
     let purge = format!(
-        "DELETE FROM flowstore_entries WHERE removed_in < $1 AND {} >= $2 AND (store, key) IN \
+        "DELETE FROM flowstore_entries WHERE removed_in < $1 AND (store, key) IN \
          (SELECT store, key FROM flowstore_entries WHERE removed_in < $1 LIMIT 1000{}) RETURNING version",
-        DB::OLDEST_RUNNING,
         if DB::SINGLE_WRITER { "" } else { " FOR UPDATE SKIP LOCKED" },
     );
-    let tombstones = drain(shared, || Query::new(purge.clone()).bind(floor).bind(barrier)).await?;
+    let tombstones = drain(shared, || Query::new(purge.clone()).bind(floor)).await?;
     Ok(Pruned { log_rows, tombstones })
 }
 

@@ -1,25 +1,34 @@
-//! Reads the log in rounds, on a connection of its own.
+//! Reads the log in rounds.
 //!
-//! A round is one statement, so it has one snapshot. Its rows are streamed, so memory follows the
-//! largest commit and not the backlog.
+//! A round takes the reader from its cursor to one snapshot of the log, its target. It gives the
+//! commits that the target sees and the cursor does not, in the order of their last versions.
+//!
+//! | State | Its step | Next |
+//! |---|---|---|
+//! | `Idle` | One statement reads the head, and the round's rows if they are few. | `Idle`, or `Listing` |
+//! | `Listing` | Lists the round's commits. | `Reading` |
+//! | `Reading` | Reads a page of them. | `Reading`, or `Idle` |
+//!
+//! The invariant: every commit behind `cursor` has been given, or a reset has. A statement's rows
+//! count only if a head that is no older continues the cursor. Otherwise they may have been pruned
+//! or restored. After any error the reader is `Idle`, and starts again from the cursor.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
 
-use async_stream::try_stream;
-use futures::{Stream, TryStreamExt};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::backlog::{Backlog, LONGEST_LIST, Piece};
+use super::connection::LogConnection;
 use super::head::{self, Head};
-use super::{Doorbell, Entry};
+use super::{Doorbell, Entry, era};
 use crate::cursor::Position;
-use crate::error::Kind;
-use crate::feed::LARGEST_FOLLOWED_COMMIT;
 use crate::sql::Dialect;
+use crate::sql::query::Row;
 use crate::sql::shared::Shared;
-use crate::{Checkpoint, Cursor, Error, Result};
+use crate::{Checkpoint, Cursor, Result};
 
 pub(crate) enum TailStep {
     /// The server restarted, and may have lost commits that were read from its tables.
@@ -27,56 +36,81 @@ pub(crate) enum TailStep {
     /// The log does not continue from the cursor. Reading goes on from this one.
     Reset(Cursor),
     /// A commit, or a part of a large one. Until its last part, the cursor stays before it.
-    Commit { entries: Vec<Entry>, part: u32, is_last_part: bool, cursor: Cursor },
+    Commit(TailCommit),
     /// Everything has been read.
     End(Checkpoint),
 }
 
+pub(crate) struct TailCommit {
+    pub entries: Vec<Entry>,
+    pub part: u32,
+    pub is_last_part: bool,
+    pub cursor: Cursor,
+}
+
+/// Whose commits to read.
+pub(crate) enum Wanted {
+    /// Every change of these stores, or with no names, of all.
+    Named(Vec<String>),
+    /// The stores that are open. Their changes too large to deliver come as resets.
+    Open,
+}
+
+enum State {
+    Idle,
+    Listing(Round),
+    Reading(Round, Backlog),
+}
+
+struct Round {
+    /// Where the round stands. Its `partway` has the target, and the last commit that was read.
+    at: Position,
+    /// Where the reader stands once the round is over.
+    end: Cursor,
+    stores: Vec<String>,
+    /// Set if the target is the log's present end, and not that of an earlier, unfinished round.
+    checkpoint: Option<Checkpoint>,
+}
+
 pub(crate) struct Tail<DB: Dialect> {
     shared: Arc<Shared<DB>>,
-    connection: Option<DB::Connection>,
-    /// `None` starts at the end.
+    wanted: Wanted,
+    connection: LogConnection<DB>,
+    state: State,
+    /// Read, and not given yet.
+    ready: VecDeque<TailStep>,
+    /// The place after all of `ready`. `None` starts at the end.
     cursor: Option<Cursor>,
     server_start: Option<u64>,
     doorbell: watch::Receiver<()>,
     commits_last_round: usize,
-    /// How long the server may be silent. It doubles on expiry, for a backlog that is slow to sort.
-    patience: Duration,
-}
-
-async fn answer<T>(question: impl Future<Output = Result<T>>, patience: &mut Duration) -> Result<T> {
-    tokio::time::timeout(*patience, question).await.unwrap_or_else(|_| {
-        *patience = patience.saturating_mul(2);
-        Err(Error::new(Kind::Retryable, "the database did not answer a read of the change log"))
-    })
 }
 
 impl<DB: Dialect> Tail<DB> {
-    const PATIENCE: Duration = Duration::from_secs(15);
-
-    pub fn new(shared: Arc<Shared<DB>>, cursor: Option<Cursor>) -> Self {
+    pub fn new(shared: Arc<Shared<DB>>, wanted: Wanted, cursor: Option<Cursor>) -> Self {
         if !shared.options.transaction_pooler {
             shared.doorbell.listen();
         }
-        let doorbell = shared.doorbell.readers.subscribe();
         Self {
-            shared,
-            connection: None,
+            wanted,
+            connection: LogConnection::new(shared.pool.clone(), shared.options.transaction_pooler),
+            state: State::Idle,
+            ready: VecDeque::new(),
             cursor,
             server_start: None,
-            doorbell,
+            doorbell: shared.doorbell.readers.subscribe(),
             commits_last_round: 0,
-            patience: Self::PATIENCE,
+            shared,
         }
     }
 
-    /// Where the next round starts. With no cursor yet, takes the log's end.
+    /// Where reading starts. With no cursor yet, takes the log's end.
     pub async fn place(&mut self) -> Result<Cursor> {
         loop {
             if let Some(cursor) = &self.cursor {
                 return Ok(cursor.clone());
             }
-            self.round(Vec::new()).try_for_each(|_| async { Ok(()) }).await?;
+            self.next().await?;
         }
     }
 
@@ -84,11 +118,11 @@ impl<DB: Dialect> Tail<DB> {
     #[cfg(any(feature = "nats", feature = "kafka"))]
     pub async fn leads_to(shared: &Shared<DB>, start: &Cursor, later: &Cursor) -> Result<bool> {
         let (start, later) = (start.position(), later.position());
-        let head = Head::read(shared.run(head::query::<DB>(Some(later), None)).await?.pop())?;
-        Ok(later.since().includes(&start.since()) && head.at_origin && head.continues(later))
+        let head = Head::read(shared.run(Head::query::<DB>(Some(later))).await?.pop())?;
+        Ok(later.since().includes(&start.since()) && head.continues(later))
     }
 
-    /// Waits until there may be more to read. Cancel safe.
+    /// Waits, after an `End`, until there may be more to read. Cancel safe.
     pub async fn rest(&mut self) {
         if self.commits_last_round > 1 {
             tokio::time::sleep(Doorbell::PAUSE_WHEN_BUSY).await;
@@ -96,82 +130,135 @@ impl<DB: Dialect> Tail<DB> {
         let _ = tokio::time::timeout(self.shared.options.poll_interval, self.doorbell.changed()).await;
     }
 
-    /// Reads these stores' commits, or with no names all, up to the log's present end. After an
-    /// error or a drop, the next round starts after the last step that was fully handled.
-    pub fn round(&mut self, stores: Vec<String>) -> impl Stream<Item = Result<TailStep>> + Send + '_ {
-        try_stream! {
-            self.commits_last_round = 0;
-            // It is put back only after a clean end, so any other closes it.
-            let mut connection = match self.connection.take() {
-                Some(connection) => connection,
-                None => crate::sql::pool::dedicated_connection(&self.shared.pool).await?,
-            };
-            let pooled = self.shared.options.transaction_pooler;
-            let mut at_end = false;
-            while !at_end {
-                if pooled {
-                    answer(DB::script(&mut connection, "BEGIN".into()), &mut self.patience).await?;
-                }
-                self.doorbell.mark_unchanged();
-                let as_of = Instant::now();
-                let from = self.cursor.clone();
-                let mut rows = DB::rows(&mut connection, head::query::<DB>(from.as_ref().map(Cursor::position), Some(stores.clone())));
-                let head = Head::read(answer(rows.try_next(), &mut self.patience).await?)?;
-                self.shared.database_id.store(head.end.database, Ordering::Relaxed);
+    /// The next step, if it needs no statement.
+    pub fn next_ready(&mut self) -> Option<TailStep> {
+        self.ready.pop_front()
+    }
 
-                let mut end = None;
-                if !head.at_origin {
-                    head::begin_new_era(&self.shared).await?;
-                } else if let Some(from) = from.as_ref().filter(|from| head.continues(from.position())) {
-                    if self.server_start.is_some_and(|before| before != head.server.started) {
-                        yield TailStep::Restarted;
-                    }
-                    self.server_start = Some(head.server.started);
-                    at_end = from.position().partway.is_none();
-                    let target = match &from.position().partway {
-                        Some((read, _)) => Position { read: read.clone(), partway: None, ..Position::clone(from.position()) },
-                        None => head.end,
-                    };
-                    let (mut entries, mut part, mut behind) = (Vec::new(), 0, from.clone());
-                    let mut next = answer(rows.try_next(), &mut self.patience).await?;
-                    while let Some(mut row) = next {
-                        let commit = row.int()?;
-                        entries.push(Entry::read(&mut row)?);
-                        next = answer(rows.try_next(), &mut self.patience).await?;
-                        let is_last_part = next.as_ref().is_none_or(|next| !next.starts_with(commit));
-                        if is_last_part {
-                            self.commits_last_round += 1;
-                            let partway = next.is_some().then(|| (target.read.clone(), commit));
-                            let read = if partway.is_some() { from.position().since() } else { target.read.clone() };
-                            behind = Cursor::from(Position { read, partway, ..target.clone() });
-                        }
-                        if is_last_part || entries.len() == LARGEST_FOLLOWED_COMMIT {
-                            yield TailStep::Commit { entries: std::mem::take(&mut entries), part, is_last_part, cursor: behind.clone() };
-                            part = if is_last_part { 0 } else { part + 1 };
-                            self.cursor = Some(behind.clone());
-                        }
-                    }
-                    end = Some(Cursor::from(target));
-                } else {
-                    let fresh = Cursor::from(head.end);
-                    if from.is_some() {
-                        yield TailStep::Reset(fresh.clone());
-                    }
-                    (self.server_start, end, at_end) = (Some(head.server.started), Some(fresh), true);
-                }
-                self.cursor = end.or(from);
-                // Rows that do not continue the cursor are of no use, but the connection is.
-                while answer(rows.try_next(), &mut self.patience).await?.is_some() {}
-                drop(rows);
-                if pooled {
-                    answer(DB::script(&mut connection, "COMMIT".into()), &mut self.patience).await?;
-                }
-                if let Some(cursor) = self.cursor.clone().filter(|_| at_end) {
-                    (self.connection, self.patience) = (Some(connection), Self::PATIENCE);
-                    yield TailStep::End(Checkpoint { cursor, as_of, server: Some(head.server) });
-                    return;
-                }
+    pub async fn next(&mut self) -> Result<TailStep> {
+        loop {
+            if let Some(step) = self.next_ready() {
+                return Ok(step);
             }
+            self.state = match std::mem::replace(&mut self.state, State::Idle) {
+                State::Idle => self.poll().await?,
+                State::Listing(round) => self.list(round).await?,
+                State::Reading(round, backlog) => self.read_page(round, backlog).await?,
+            };
         }
     }
+
+    async fn poll(&mut self) -> Result<State> {
+        self.doorbell.mark_unchanged();
+        self.commits_last_round = 0;
+        // Taken before the names, so that a checkpoint later than a store's opening includes it.
+        let as_of = Instant::now();
+        let stores = match &self.wanted {
+            Wanted::Named(stores) => stores.clone(),
+            Wanted::Open => self.shared.stores.filter(),
+        };
+        let from = self.cursor.clone();
+        let from = from.as_ref().map(Cursor::position);
+        let (witness, range) = from.map(|from| (head::witness_of(from), head::unread(from, stores.clone()))).unzip();
+        let mut rows = self.connection.rows(DB::poll_log(witness.unwrap_or_default(), range)).await?.into_iter();
+        let head = Head::read(rows.next())?;
+        self.shared.database_id.store(head.end.database, Ordering::Relaxed);
+        if head.is_foreign {
+            era::begin_new_era(&self.shared).await?;
+            return Ok(State::Idle);
+        }
+
+        let checkpoint = Checkpoint { cursor: head.end.clone().into(), as_of, server: Some(head.server) };
+        let restarted = self.server_start.replace(head.server.started).is_some_and(|then| then != head.server.started);
+        let Some(from) = from.filter(|from| head.continues(from)) else {
+            self.ready.extend(from.map(|_| TailStep::Reset(checkpoint.cursor.clone())));
+            return Ok(self.finish(checkpoint.cursor.clone(), Some(checkpoint)));
+        };
+        self.ready.extend(restarted.then_some(TailStep::Restarted));
+        let mut round = Round::new(from, checkpoint, stores);
+        if head.has_backlog {
+            return Ok(State::Listing(round));
+        }
+        let (pieces, entries) = divide(rows)?;
+        self.give(&mut round, pieces, entries, true);
+        Ok(self.finish(round.end, round.checkpoint))
+    }
+
+    async fn list(&mut self, round: Round) -> Result<State> {
+        let list = DB::list_log(head::unread(&round.at, round.stores.clone()), LONGEST_LIST as u64);
+        let backlog = Backlog::read(self.connection.rows(list).await?, matches!(self.wanted, Wanted::Open))?;
+        Ok(State::Reading(round, backlog))
+    }
+
+    async fn read_page(&mut self, mut round: Round, mut backlog: Backlog) -> Result<State> {
+        let (page, pieces) = backlog.next_page(&round.stores);
+        let listed_rows = page.rows;
+        let rows = if listed_rows == 0 { Vec::new() } else { self.connection.rows(DB::read_page(page)).await? };
+        let head = Head::read(self.connection.rows(Head::query::<DB>(Some(&round.at))).await?.pop())?;
+        if !head.continues(&round.at) || rows.len() != listed_rows {
+            // The next poll finds out whether that takes a reset.
+            return Ok(State::Idle);
+        }
+        let entries = rows.into_iter().map(|mut row| Entry::read(&mut row)).collect::<Result<Vec<_>>>()?;
+        if let Some(last) = entries.last().filter(|_| pieces.iter().any(|piece| !piece.is_last_part)) {
+            backlog.part_ended_at(last.version().get());
+        }
+        self.give(&mut round, pieces, entries, backlog.is_empty() && backlog.is_complete);
+        Ok(match (backlog.is_empty(), backlog.is_complete) {
+            (false, _) => State::Reading(round, backlog),
+            (true, false) => State::Listing(round),
+            (true, true) => self.finish(round.end, round.checkpoint),
+        })
+    }
+
+    /// Queues commits, and moves the cursor past them.
+    fn give(&mut self, round: &mut Round, pieces: Vec<Piece>, entries: Vec<Entry>, ends_round: bool) {
+        let (mut entries, count) = (entries.into_iter(), pieces.len());
+        for (index, Piece { commit, rows, part, is_last_part, skipped }) in pieces.into_iter().enumerate() {
+            if is_last_part {
+                self.commits_last_round += 1;
+                round.at.partway.iter_mut().for_each(|(_, read_up_to)| *read_up_to = commit);
+                let is_last = ends_round && index + 1 == count;
+                self.cursor = Some(if is_last { round.end.clone() } else { round.at.clone().into() });
+            }
+            let resets = skipped.into_iter().map(|store| Entry::Reset { store, version: crate::Version::new(commit) });
+            let entries = entries.by_ref().take(rows).chain(resets).collect();
+            let cursor = self.cursor.clone().unwrap_or_else(|| round.at.clone().into());
+            self.ready.push_back(TailStep::Commit(TailCommit { entries, part, is_last_part, cursor }));
+        }
+    }
+
+    fn finish(&mut self, end: Cursor, checkpoint: Option<Checkpoint>) -> State {
+        self.cursor = Some(end);
+        self.connection.caught_up();
+        self.ready.extend(checkpoint.map(TailStep::End));
+        State::Idle
+    }
+}
+
+impl Round {
+    /// Goes on with the round that `from` is in, or else begins one that ends at the checkpoint.
+    fn new(from: &Position, checkpoint: Checkpoint, stores: Vec<String>) -> Self {
+        if let Some((target, _)) = &from.partway {
+            let end = Position { read: target.clone(), partway: None, ..from.clone() };
+            return Self { at: from.clone(), end: end.into(), stores, checkpoint: None };
+        }
+        let target = checkpoint.cursor.position();
+        let at = Position { read: from.since(), partway: Some((target.read.clone(), 0)), ..target.clone() };
+        Self { at, end: checkpoint.cursor.clone(), stores, checkpoint: Some(checkpoint) }
+    }
+}
+
+/// Divides the rows that came with the head, each of which starts with its commit's last version.
+fn divide(rows: impl Iterator<Item = Row>) -> Result<(Vec<Piece>, Vec<Entry>)> {
+    let (mut pieces, mut entries) = (Vec::<Piece>::new(), Vec::new());
+    for mut row in rows {
+        let commit = row.int()?;
+        entries.push(Entry::read(&mut row)?);
+        match pieces.last_mut().filter(|piece| piece.commit == commit) {
+            Some(piece) => piece.rows += 1,
+            None => pieces.push(Piece { commit, rows: 1, part: 0, is_last_part: true, skipped: Vec::new() }),
+        }
+    }
+    Ok((pieces, entries))
 }

@@ -15,11 +15,12 @@ use sqlx::postgres::{PgArguments, PgConnectOptions, PgRow};
 use sqlx::{AssertSqlSafe, Executor, PgConnection, PgPool, Postgres, Row as _, TypeInfo, ValueRef};
 
 use super::Dialect;
-use super::dialect::{Batch, ENTRY_COLUMNS, Keepsake, LogRead, Sql};
+use super::dialect::{Batch, ENTRY_COLUMNS, Keepsake, LogPage, LogRange, Span, Sql};
 use super::driver::transaction_ended;
-use super::log::Doorbell;
+use super::log::{Doorbell, standby_refused};
 use super::pool::SILENCE;
 use super::query::{Cell, Param, Query, Row};
+use crate::error::Kind;
 use crate::{Error, Result};
 
 impl Dialect for Postgres {}
@@ -51,7 +52,7 @@ fn cells(row: &PgRow) -> Result<Row> {
 const THIS_TRANSACTION: &str = "pg_current_xact_id()::text::bigint";
 
 impl Sql for Postgres {
-    const SETUP: &str = include_str!("setup.sql");
+    const SETUP: &str = concat!(include_str!("setup.sql"), "\n", include_str!("reading.sql"));
     const HAS_META: &str = "SELECT 1 WHERE has_table_privilege(to_regclass('flowstore_meta'), 'SELECT')";
     const SINGLE_WRITER: bool = false;
     const BEGIN: &str = "BEGIN";
@@ -61,8 +62,18 @@ impl Sql for Postgres {
     const NOW: &str = "floor(date_part('epoch', clock_timestamp()) * 1000)::bigint";
     const TRANSACTION: &str = "coalesce(pg_current_xact_id_if_assigned()::text::bigint, 0)";
     const BARRIER: &str = THIS_TRANSACTION;
-    const OLDEST_RUNNING: &str = "pg_snapshot_xmin(pg_current_snapshot())::text::bigint";
+    const RUNNING_ELSEWHERE: &str = "
+        SELECT backend_xid::text::bigint FROM pg_stat_activity WHERE backend_xid IS NOT NULL AND datname <> current_database()
+        UNION ALL SELECT transaction::text::bigint FROM pg_prepared_xacts WHERE database <> current_database()";
     const ORIGIN: &str = "flowstore_origin()";
+    // pg_restore adds the keys once it has copied the rows.
+    const IS_RESTORED: &str = "SELECT 1 FROM pg_index WHERE indisprimary \
+                               AND indrelid IN ('flowstore_log'::regclass, 'flowstore_entries'::regclass) HAVING count(*) = 2";
+    const FORGET: &[&str] = &[
+        "DELETE FROM flowstore_log WHERE ctid = ANY (ARRAY(SELECT ctid FROM flowstore_log LIMIT 10000)) RETURNING 0",
+        "UPDATE flowstore_entries SET removed_in = 0 WHERE ctid = ANY (ARRAY(SELECT ctid FROM flowstore_entries
+             WHERE removed_in > pg_current_xact_id()::text::bigint LIMIT 10000 FOR UPDATE SKIP LOCKED)) RETURNING 0",
+    ];
     const PLACE: &str = "SELECT concat_ws('/', extract(epoch FROM pg_postmaster_start_time()), \
                          to_regclass('flowstore_meta')::oid, current_database())";
     // Written as a look-up for each key, which stale statistics cannot turn into a scan of the store.
@@ -98,11 +109,21 @@ impl Sql for Postgres {
         )
     }
 
+    fn set_timeouts(limit: Duration) -> String {
+        format!("SET statement_timeout = {0}; SET lock_timeout = {0}", limit.as_millis())
+    }
+
     fn prepare(connection: &mut PgConnection) -> BoxFuture<'_, Result<()>> {
-        let too_old = connection.server_version_num().is_some_and(|version| version < 13_00_00);
-        Box::pin(
-            async move { if too_old { Err(Error::invalid("flowstore needs PostgreSQL 13 or later")) } else { Ok(()) } },
-        )
+        Box::pin(async move {
+            if connection.server_version_num().is_some_and(|version| version < 13_00_00) {
+                return Err(Error::invalid("flowstore needs PostgreSQL 13 or later"));
+            }
+            // Sent as text, which needs no transaction behind a pooler.
+            match connection.fetch_optional("SELECT WHERE pg_is_in_recovery()").await? {
+                Some(_) => Err(standby_refused().with_kind(Kind::Invalid)),
+                None => Ok(()),
+            }
+        })
     }
 
     fn rows(connection: &mut PgConnection, query: Query) -> BoxStream<'_, Result<Row>> {
@@ -182,13 +203,26 @@ impl Sql for Postgres {
         Query::new(sql).bind(store).bind(keys)
     }
 
-    fn read_log(read: LogRead) -> Query {
+    fn poll_log(witness: [u64; 3], range: Option<LogRange>) -> Query {
+        let LogRange { since, until, after, stores } = range.unwrap_or_default();
         let query = Query::new(
-            "SELECT * FROM flowstore_read(
+            "SELECT * FROM flowstore_poll(
                  nullif($1, '')::pg_snapshot, nullif($2, '')::pg_snapshot, $3, $4, $5::text::xid8, $6, $7)",
         );
-        let query = query.bind(read.since).bind(read.until).bind(read.after).bind(read.stores);
-        read.witness.into_iter().fold(query, Query::bind)
+        witness.into_iter().fold(query.bind(since).bind(until).bind(after).bind(stores), Query::bind)
+    }
+
+    fn list_log(range: LogRange, limit: u64) -> Query {
+        let query = Query::new("SELECT * FROM flowstore_list($1::pg_snapshot, $2::pg_snapshot, $3, $4, $5)");
+        query.bind(range.since).bind(range.until).bind(range.after).bind(range.stores).bind(limit)
+    }
+
+    fn read_page(page: LogPage) -> Query {
+        let column =
+            |number: fn(&Span) -> i64| page.spans.iter().map(|span| number(span).to_string()).collect::<Vec<_>>();
+        let query = Query::new("SELECT * FROM flowstore_page($1::xid8[], $2::bigint[], $3::bigint[], $4, $5)");
+        let query = query.bind(column(|span| span.transaction)).bind(column(|span| span.first));
+        query.bind(column(|span| span.last)).bind(page.stores).bind(page.rows as u64)
     }
 
     fn own_entries(above: i64, stores: Vec<String>) -> Query {

@@ -68,57 +68,23 @@ CREATE TABLE IF NOT EXISTS flowstore_relays (
     cursor     text
 );
 
--- After a promotion, the last checkpoint stays on the old timeline for minutes.
+-- The cluster, its timeline and the log table. A part is left empty where a managed service refuses to tell it.
 CREATE OR REPLACE FUNCTION flowstore_origin() RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    cluster text := '';
+    timeline text := '';
 BEGIN
-    RETURN (pg_control_system()).system_identifier || '/'
-        || CASE WHEN pg_is_in_recovery() THEN (pg_control_checkpoint()).timeline_id
-                ELSE ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int END
-        || '/' || to_regclass('flowstore_log')::oid;
+    BEGIN
+        cluster := (pg_control_system()).system_identifier;
+        -- Not the last checkpoint's, which stays on the old timeline for minutes after a promotion.
+        timeline := ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int;
+    EXCEPTION WHEN insufficient_privilege OR feature_not_supported OR object_not_in_prerequisite_state OR internal_error THEN
+        NULL;
+    END;
+    RETURN cluster || '/' || timeline || '/' || to_regclass('flowstore_log')::oid;
 END
 $$;
 
 INSERT INTO flowstore_meta
 VALUES (true, 2, ('x' || right(gen_random_uuid()::text, 12))::bit(48)::bigint, 0, flowstore_origin(), NULL)
 ON CONFLICT (only_row) DO UPDATE SET format = greatest(flowstore_meta.format, 2);
-
--- The log's head (as JSON in `store`), then the rows that one snapshot sees and an earlier one does not, by commit.
--- Versions are drawn before commit, so "those above the last one read" would lose rows. Two scans
--- are far quicker than one with OR, and the settings hold the planner to them after a bulk load.
-CREATE OR REPLACE FUNCTION flowstore_read(
-    since pg_snapshot, until pg_snapshot, after bigint, stores text[],
-    witness_xid xid8, witness_version bigint, witness_token bigint
-) RETURNS TABLE (
-    last_version bigint, version bigint, store text, key text, codec text, value bytea, old_codec text, old_value bytea
-)
-LANGUAGE plpgsql STABLE SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
-BEGIN
-    SELECT json_build_object(
-        'database', database_id, 'era', era, 'at_origin', (origin = flowstore_origin())::int, 'horizon', horizon,
-        'server', json_build_object('time', floor(date_part('epoch', clock_timestamp()) * 1000)::bigint,
-                                    'started', (date_part('epoch', pg_postmaster_start_time()) * 1000)::bigint),
-        'snapshot', pg_current_snapshot(),
-        'top', (SELECT json_build_object('transaction', l.xid::text::bigint, 'version', l.version, 'token', l.token)
-                FROM flowstore_log l ORDER BY l.xid DESC, l.version DESC LIMIT 1),
-        'witnessed', EXISTS (SELECT FROM flowstore_log l
-                             WHERE l.xid = witness_xid AND l.version = witness_version AND l.token = witness_token)::int)
-    INTO STRICT store FROM flowstore_meta WHERE only_row;
-    RETURN NEXT;
-
-    until := coalesce(until, pg_current_snapshot());
-    RETURN QUERY
-    SELECT r.last, r.version, r.store, r.key, r.codec, r.value, r.old_codec, r.old_value
-    FROM (
-        SELECT l.*, max(l.version) OVER (PARTITION BY l.xid) AS last
-        FROM (
-            SELECT * FROM flowstore_log
-            WHERE xid >= pg_snapshot_xmax(since) AND xid < pg_snapshot_xmax(until) AND pg_visible_in_snapshot(xid, until)
-            UNION ALL
-            SELECT * FROM flowstore_log
-            WHERE xid = ANY (ARRAY(SELECT x FROM pg_snapshot_xip(since) x WHERE pg_visible_in_snapshot(x, until)))
-        ) l
-    ) r
-    WHERE r.last > after AND (stores = '{}' OR r.store = ANY (stores))
-    ORDER BY r.last, r.version;
-END
-$$;

@@ -13,7 +13,7 @@ use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions, SqliteRow};
 use sqlx::{AssertSqlSafe, Executor, Row as _, Sqlite, SqliteConnection, TypeInfo, ValueRef};
 
 use super::Dialect;
-use super::dialect::{Batch, ENTRY_COLUMNS, Keepsake, LogRead, Sql};
+use super::dialect::{Batch, ENTRY_COLUMNS, Keepsake, LogPage, LogRange, Sql};
 use super::driver::transaction_ended;
 use super::query::{Cell, Param, Query, Row};
 use crate::{Error, Result};
@@ -21,7 +21,23 @@ use crate::{Error, Result};
 /// Takes the write lock, for a transaction that began with a plain BEGIN.
 const TAKE_LOCK: &str = "UPDATE flowstore_meta SET version = version WHERE 0";
 
+/// The size of a log row's values.
+const BYTES: &str = "coalesce(octet_length(value), 0) + coalesce(octet_length(old_value), 0)";
+/// Whether a log row is of one of the stores `$3`.
+const IS_WANTED: &str = "($3 = '[]' OR store IN (SELECT value FROM json_each($3)))";
+/// The last version of the commit that `log` is in. Commits that marked no end count as one.
+const LAST_OF_COMMIT: &str =
+    "coalesce((SELECT min(last_version) FROM flowstore_commits WHERE last_version >= log.version),
+                              (SELECT version FROM flowstore_meta))";
+
 impl Dialect for Sqlite {}
+
+/// Binds the first version in a range, the first one past it, and its stores.
+fn in_range(sql: String, range: LogRange) -> Query {
+    let next = |snapshot: &str| snapshot.split(':').nth(1).and_then(|next| next.parse().ok()).unwrap_or(i64::MAX);
+    let first = next(&range.since).max(range.after.saturating_add(1));
+    Query::new(sql).bind(first).bind(next(&range.until)).bind(range.stores)
+}
 
 fn bound(query: Query) -> sqlx::query::Query<'static, Sqlite, SqliteArguments> {
     query.params.into_iter().fold(sqlx::query(AssertSqlSafe(query.sql)), |query, param| match param {
@@ -58,8 +74,10 @@ impl Sql for Sqlite {
     const NOW: &str = "CAST(unixepoch('subsec') * 1000 AS INTEGER)";
     const TRANSACTION: &str = "(SELECT version FROM flowstore_meta)";
     const BARRIER: &str = "0";
-    const OLDEST_RUNNING: &str = "0";
+    const RUNNING_ELSEWHERE: &str = "SELECT 0 WHERE false";
     const ORIGIN: &str = "''";
+    const IS_RESTORED: &str = "SELECT 1";
+    const FORGET: &[&str] = &[];
     const PLACE: &str = "SELECT file FROM pragma_database_list WHERE name = 'main'";
     const LOAD_ALL: &str = "SELECT e.key, e.version, e.codec, e.value FROM json_each($2) AS wanted \
                             CROSS JOIN flowstore_entries AS e ON e.store = $1 AND e.key = wanted.value";
@@ -90,6 +108,10 @@ impl Sql for Sqlite {
 
     fn begin_own(exclusive: bool, _: Duration) -> String {
         if exclusive { Self::BEGIN } else { "BEGIN" }.into()
+    }
+
+    fn set_timeouts(_: Duration) -> String {
+        String::new()
     }
 
     fn prepare(connection: &mut SqliteConnection) -> BoxFuture<'_, Result<()>> {
@@ -174,28 +196,46 @@ impl Sql for Sqlite {
         Query::new(format!("{TAKE_LOCK}; {}", Self::LOAD_ALL)).bind(store).bind(sorted_keys)
     }
 
-    fn read_log(read: LogRead) -> Query {
-        let next = |snapshot: &str| snapshot.split(':').nth(1).and_then(|next| next.parse().ok()).unwrap_or(i64::MAX);
-        let query = Query::new(
-            "SELECT NULL, NULL, json_object(
-                    'database', database_id, 'era', era, 'at_origin', 1, 'horizon', horizon,
+    fn poll_log(witness: [u64; 3], range: Option<LogRange>) -> Query {
+        let sql = format!(
+            "WITH size AS MATERIALIZED (SELECT count(*) > 2000 OR total(bytes) > 4194304 AS backlog
+                 FROM (SELECT {BYTES} AS bytes FROM flowstore_log WHERE version >= $1 AND version < $2 LIMIT 2001))
+             SELECT NULL, NULL, json_object(
+                    'database', database_id, 'era', era, 'origin', origin, 'here', '', 'horizon', horizon,
                     'server', json_object('time', CAST(unixepoch('subsec') * 1000 AS INTEGER), 'started', 0),
-                    'snapshot', printf('%d:%d:', version + 1, version + 1),
+                    'snapshot', printf('%d:%d:', version + 1, version + 1), 'backlog', (SELECT backlog FROM size),
                     'top', json((SELECT json_object('transaction', version, 'version', version, 'token', token)
                                  FROM flowstore_log ORDER BY version DESC LIMIT 1)),
                     'witnessed', EXISTS (SELECT 1 FROM flowstore_log WHERE version = $4 AND token = $5)),
                 NULL, NULL, NULL, NULL, NULL, 0 AS place
              FROM flowstore_meta
              UNION ALL
-             SELECT coalesce((SELECT min(last_version) FROM flowstore_commits WHERE last_version >= log.version),
-                             (SELECT version FROM flowstore_meta)),
-                version, store, key, codec, value, old_codec, old_value, version
-             FROM flowstore_log AS log
-             WHERE version >= $1 AND version < $2 AND ($3 = '[]' OR store IN (SELECT value FROM json_each($3)))
-             ORDER BY place",
+             SELECT {LAST_OF_COMMIT}, {ENTRY_COLUMNS}, version FROM flowstore_log AS log
+             WHERE version >= $1 AND version < iif((SELECT backlog FROM size), 0, $2) AND {IS_WANTED}
+             ORDER BY place"
         );
-        let query = query.bind(next(&read.since).max(read.after.saturating_add(1))).bind(next(&read.until));
-        query.bind(read.stores).bind(read.witness[1]).bind(read.witness[2])
+        in_range(sql, range.unwrap_or_default()).bind(witness[1]).bind(witness[2])
+    }
+
+    fn list_log(range: LogRange, limit: u64) -> Query {
+        let sql = format!(
+            "WITH ends (last) AS (SELECT last_version FROM flowstore_commits WHERE last_version >= $1 AND last_version < $2 - 1
+                                  UNION ALL SELECT $2 - 1),
+                  spans AS MATERIALIZED (SELECT lag(last, 1, $1 - 1) OVER (ORDER BY last) AS previous, last FROM ends)
+             SELECT last, store, 0, min(version), max(version), count(*), sum({BYTES})
+             FROM spans CROSS JOIN flowstore_log ON version > previous AND version <= last
+             WHERE {IS_WANTED} GROUP BY last, store ORDER BY last LIMIT $4"
+        );
+        in_range(sql, range).bind(limit)
+    }
+
+    fn read_page(page: LogPage) -> Query {
+        // Commits do not overlap, so the spans are one range.
+        let [first, last] = [page.spans.first().map(|span| span.first), page.spans.last().map(|span| span.last)];
+        let sql = format!(
+            "SELECT {ENTRY_COLUMNS} FROM flowstore_log WHERE version BETWEEN $1 AND $2 AND {IS_WANTED} ORDER BY version LIMIT $4"
+        );
+        Query::new(sql).bind(first.unwrap_or(0)).bind(last.unwrap_or(0)).bind(page.stores).bind(page.rows as u64)
     }
 
     fn own_entries(above: i64, stores: Vec<String>) -> Query {

@@ -1,0 +1,63 @@
+//! The connection on which one reader reads the log.
+
+use std::time::Duration;
+
+use sqlx::Pool;
+
+use crate::sql::Dialect;
+use crate::sql::pool::{SILENCE, close_silent, dedicated_connection, no_answer};
+use crate::sql::query::{Query, Row};
+use crate::{Result, task};
+
+/// Reads every statement to its end, so that none stays open between calls.
+pub(super) struct LogConnection<DB: Dialect> {
+    pool: Pool<DB>,
+    through_pooler: bool,
+    /// Put back only after an answer, so any other ending closes it.
+    idle: Option<DB::Connection>,
+    /// How long a statement may take. It doubles on expiry, for a backlog that is slow to list.
+    patience: Duration,
+}
+
+impl<DB: Dialect> LogConnection<DB> {
+    const MOST_PATIENCE: Duration = Duration::from_secs(3600);
+
+    pub fn new(pool: Pool<DB>, through_pooler: bool) -> Self {
+        Self { pool, through_pooler, idle: None, patience: SILENCE }
+    }
+
+    pub async fn rows(&mut self, query: Query) -> Result<Vec<Row>> {
+        let (limit, through_pooler) = (self.patience, self.through_pooler);
+        let (mut connection, is_new) = match self.idle.take() {
+            Some(connection) => (connection, false),
+            None => (dedicated_connection(&self.pool).await?, true),
+        };
+        // This replaces the role's timeout. It ends a statement whose connection was closed here.
+        let server_limit = limit + Duration::from_secs(1);
+        let answer = task::timeout(limit, async {
+            if through_pooler {
+                DB::script(&mut connection, DB::begin_own(false, server_limit)).await?;
+            } else if is_new {
+                DB::script(&mut connection, DB::set_timeouts(server_limit)).await?;
+            }
+            let rows = query.all::<DB>(&mut connection).await?;
+            if through_pooler {
+                DB::script(&mut connection, "COMMIT".into()).await?;
+            }
+            Result::<_>::Ok(rows)
+        });
+        let Ok(rows) = answer.await else {
+            self.patience = (limit * 2).min(Self::MOST_PATIENCE);
+            close_silent(&self.pool);
+            return Err(no_answer(limit).context("cannot read the change log"));
+        };
+        let rows = rows?;
+        self.idle = Some(connection);
+        Ok(rows)
+    }
+
+    /// The reader has caught up, so statements are quick again.
+    pub fn caught_up(&mut self) {
+        self.patience = SILENCE;
+    }
+}

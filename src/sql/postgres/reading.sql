@@ -1,0 +1,107 @@
+-- Reading the log. The functions' settings hold the planner to the log's index after a bulk load.
+
+-- Format 1's reader, which can skip commits after a crash. A process that still calls it gets an error.
+DROP FUNCTION IF EXISTS flowstore_read(pg_snapshot, pg_snapshot, bigint, text[], xid8, bigint, bigint);
+
+-- The rows that one snapshot sees and an earlier one does not. Versions are drawn before commit, so
+-- "those above the last one read" would lose rows. The ranges go around the transactions that are
+-- still running, any of which may have logged millions of rows.
+CREATE OR REPLACE FUNCTION flowstore_between(since pg_snapshot, until pg_snapshot)
+RETURNS TABLE (
+    xid xid8, version bigint, store text, key text, codec text, value bytea, old_codec text, old_value bytea, bytes int
+)
+LANGUAGE sql STABLE AS $$
+    SELECT l.*
+    FROM (
+        SELECT x, (x::text::bigint + 1)::text::xid8 FROM pg_snapshot_xip(since) x WHERE pg_visible_in_snapshot(x, until)
+        UNION ALL
+        SELECT coalesce(((lag(x) OVER (ORDER BY x))::text::bigint + 1)::text::xid8, pg_snapshot_xmax(since)), x
+        FROM (SELECT x FROM pg_snapshot_xip(until) x WHERE x >= pg_snapshot_xmax(since)
+              UNION ALL SELECT pg_snapshot_xmax(until)) ends (x)
+    ) ranges (low, high),
+    LATERAL (SELECT xid, version, store, key, codec, value, old_codec, old_value,
+                 coalesce(octet_length(value), 0) + coalesce(octet_length(old_value), 0)
+             FROM flowstore_log WHERE xid >= low AND xid < high OFFSET 0) l
+$$;
+
+-- The log's head (as JSON in `store`), then the rows between two snapshots, by commit, if they are few.
+CREATE OR REPLACE FUNCTION flowstore_poll(
+    since pg_snapshot, until pg_snapshot, after bigint, stores text[],
+    witness_xid xid8, witness_version bigint, witness_token bigint
+) RETURNS TABLE (
+    last_version bigint, version bigint, store text, key text, codec text, value bytea, old_codec text, old_value bytea
+)
+LANGUAGE plpgsql STABLE
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    present pg_snapshot := pg_current_snapshot();
+    high xid8 := pg_snapshot_xmax(present);
+    low xid8;
+    -- The next number to be handed out.
+    unused xid8 := (high::text::bigint + greatest(age(high::xid), 0) + 1)::text;
+    top record;
+    started timestamptz := pg_postmaster_start_time();
+    unread bigint := 0;
+    backlog boolean := false;
+BEGIN
+    FOR low IN SELECT x FROM pg_snapshot_xip(present) x UNION ALL SELECT '0' ORDER BY 1 DESC LOOP
+        SELECT l.xid::text::bigint AS transaction, l.version, l.token INTO top
+        FROM flowstore_log l WHERE l.xid > low AND l.xid < high ORDER BY l.xid DESC, l.version DESC LIMIT 1;
+        EXIT WHEN FOUND;
+        high := low;
+    END LOOP;
+    -- When one server process crashes, the postmaster goes on, but the statistics start again.
+    IF current_setting('server_version_num')::int >= 150000 THEN
+        started := greatest(started, pg_stat_get_bgwriter_stat_reset_time());
+    END IF;
+    until := coalesce(until, present);
+    IF pg_snapshot_xmin(since)::text::bigint <= top.transaction THEN
+        SELECT count(*), count(*) > 2000 OR coalesce(sum(l.bytes), 0) > 4194304 INTO unread, backlog
+        FROM (SELECT b.bytes FROM flowstore_between(since, until) b LIMIT 2001) l;
+    END IF;
+
+    SELECT json_build_object(
+        'database', database_id, 'era', era, 'origin', origin, 'here', flowstore_origin(), 'horizon', horizon,
+        'server', json_build_object('time', floor(date_part('epoch', clock_timestamp()) * 1000)::bigint,
+                                    'started', (date_part('epoch', started) * 1000)::bigint),
+        'snapshot', present, 'standby', pg_is_in_recovery()::int, 'backlog', backlog::int,
+        'top', CASE WHEN top.version IS NOT NULL THEN to_json(top) END,
+        'future_rows', EXISTS (SELECT FROM flowstore_log l WHERE l.xid >= unused)::int,
+        'witnessed', EXISTS (SELECT FROM flowstore_log l
+                             WHERE l.xid = witness_xid AND l.version = witness_version AND l.token = witness_token)::int)
+    INTO STRICT store FROM flowstore_meta WHERE only_row;
+    RETURN NEXT;
+
+    IF unread > 0 AND NOT backlog THEN
+        RETURN QUERY
+        SELECT r.last, r.version, r.store, r.key, r.codec, r.value, r.old_codec, r.old_value
+        FROM (SELECT b.*, max(b.version) OVER (PARTITION BY b.xid) AS last FROM flowstore_between(since, until) b) r
+        WHERE r.last > after AND (stores = '{}' OR r.store = ANY (stores))
+        ORDER BY r.last, r.version;
+    END IF;
+END
+$$;
+
+-- For a backlog: each store's share of each commit between two snapshots.
+CREATE OR REPLACE FUNCTION flowstore_list(since pg_snapshot, until pg_snapshot, after bigint, stores text[], most bigint)
+RETURNS TABLE (last_version bigint, store text, xid bigint, first bigint, last bigint, row_count bigint, bytes bigint)
+LANGUAGE sql STABLE SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+    SELECT * FROM (
+        SELECT max(max(b.version)) OVER (PARTITION BY b.xid) AS last_version, b.store, b.xid::text::bigint,
+            min(b.version), max(b.version), count(*), sum(b.bytes)
+        FROM flowstore_between(since, until) b GROUP BY b.xid, b.store
+    ) shares
+    WHERE shares.last_version > after AND (stores = '{}' OR shares.store = ANY (stores))
+    ORDER BY shares.last_version LIMIT most
+$$;
+
+-- For a backlog: the rows of some of those commits.
+CREATE OR REPLACE FUNCTION flowstore_page(xids xid8[], firsts bigint[], lasts bigint[], stores text[], most bigint)
+RETURNS TABLE (version bigint, store text, key text, codec text, value bytea, old_codec text, old_value bytea)
+LANGUAGE sql STABLE SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+    SELECT l.* FROM unnest(xids, firsts, lasts) WITH ORDINALITY AS span (xid, first, last, place),
+    LATERAL (SELECT version, store, key, codec, value, old_codec, old_value FROM flowstore_log
+             WHERE xid = span.xid AND version BETWEEN span.first AND span.last AND (stores = '{}' OR store = ANY (stores))
+             ORDER BY version LIMIT most) l
+    ORDER BY span.place, l.version
+$$;
