@@ -1,14 +1,33 @@
 //! Between a store's typed keys and values, and the text and bytes that logs and brokers carry.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
+use futures::FutureExt;
 use futures::future::BoxFuture;
 use serde::de::DeserializeOwned;
 
 use super::{Codec, Json, Stored, row};
 use crate::error::Kind;
 use crate::{Commit, Error, Key, Result, StoreEvent, Version, VersionedMapEvent};
+
+/// How long a commit is decoded before other work gets a turn.
+const LONGEST_RUN: Duration = Duration::from_millis(50);
+/// How long one call to a codec may take.
+const CODEC_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Gives up on a call to a codec that hangs, say on a registry.
+pub(crate) async fn in_time<T>(call: impl Future<Output = T>) -> Result<T> {
+    let mut call = std::pin::pin!(call);
+    // Most calls never wait, and need no timer.
+    if let Some(answer) = (&mut call).now_or_never() {
+        return Ok(answer);
+    }
+    let late = |_| Error::new(Kind::Retryable, format!("the codec did not answer within {CODEC_TIMEOUT:?}"));
+    crate::task::timeout(CODEC_TIMEOUT, call).await.map_err(late)
+}
 
 /// One key's change, undecoded.
 #[derive(Clone, Debug)]
@@ -90,8 +109,9 @@ impl<K: Key, V: Send + Sync + 'static> Format<K, V> {
     }
 
     pub async fn value(&self, key: &str, stored: Stored<'_>) -> Result<V> {
-        let decoded = futures::FutureExt::catch_unwind(std::panic::AssertUnwindSafe(self.codec.decode(stored))).await;
-        let decoded = decoded.unwrap_or_else(|_| Err(Error::new(Kind::Undecodable, "the codec panicked")));
+        let decoded = in_time(AssertUnwindSafe(self.codec.decode(stored)).catch_unwind()).await;
+        let panicked = |_| Err(Error::new(Kind::Undecodable, "the codec panicked"));
+        let decoded = decoded.and_then(|decoded| decoded.unwrap_or_else(panicked));
         decoded.map_err(|error| error.in_store(&self.store).at_key(key))
     }
 
@@ -100,7 +120,13 @@ impl<K: Key, V: Send + Sync + 'static> Format<K, V> {
         let latest = last_of_each_key(deltas);
         let (mut deltas, mut unavailable) = (Vec::with_capacity(latest.len()), Vec::new());
         let (mut error, mut incomplete) = (None, false);
+        let mut running_since = Instant::now();
         for raw in latest {
+            // A codec that computes for long never waits, and would keep the log's reader from other stores.
+            if running_since.elapsed() > LONGEST_RUN {
+                tokio::task::yield_now().await;
+                running_since = Instant::now();
+            }
             let key = match self.key(&raw.key, &raw.codec) {
                 Ok(key) => key,
                 Err(bad_key) => {

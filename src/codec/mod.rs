@@ -32,7 +32,7 @@ pub trait Codec<V>: Send + Sync + 'static {
     fn encode(&self, value: &V) -> Result<Vec<u8>>;
 
     /// Decodes a value. Answer bad bytes with [`Error::undecodable`], which fails that key alone.
-    /// After any other error, followers wait and try again.
+    /// After any other error, or 30 seconds with no answer, this store's follower waits and tries again.
     fn decode(&self, stored: Stored<'_>) -> impl Future<Output = Result<V>> + Send;
 
     /// Runs as a store opens, and can refuse it. A codec that wraps another passes this on.

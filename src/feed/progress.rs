@@ -22,7 +22,7 @@ const COARSE_ERROR_MILLIS: i64 = 50;
 /// How often subscribers are woken for a checkpoint that has not moved.
 const IDLE_CHECKPOINTS: Duration = Duration::from_millis(500);
 
-/// How far one feed has got. All stores on a database's log share one.
+/// How far one feed has got.
 pub(crate) struct Progress {
     origin: Instant,
     /// Nanoseconds from `origin` to the instant that the feed is complete up to.
@@ -37,7 +37,9 @@ pub(crate) struct Progress {
     has_checkpoints: bool,
     pub ended: CancellationToken,
     /// Asks a feed that polls to do so now.
-    pub wanted: Notify,
+    pub wanted: Arc<Notify>,
+    /// The reader that this feed is one store's share of.
+    parent: Option<Arc<Self>>,
 }
 
 struct Faults {
@@ -69,8 +71,22 @@ impl Progress {
             waiters: Arc::new(()),
             has_checkpoints,
             ended: CancellationToken::new(),
-            wanted: Notify::new(),
+            wanted: Arc::default(),
+            parent: None,
         }
+    }
+
+    /// One store's share of this feed. It moves by itself, and has this feed's faults as well as its own.
+    pub fn child(self: &Arc<Self>) -> Self {
+        let (ended, wanted) = (self.ended.child_token(), Arc::clone(&self.wanted));
+        Self { ended, wanted, parent: Some(Arc::clone(self)), ..Self::new(true) }
+    }
+
+    /// Whether the feed is broken now, and its latest error. A present cause goes before a past one.
+    fn trouble(&self) -> (bool, Option<Error>) {
+        let (parent_broken, parents) = self.parent.as_ref().map_or((false, None), |parent| parent.trouble());
+        let Faults { broken, last_error, .. } = &*self.faults.lock();
+        if parent_broken { (true, parents) } else { (*broken, last_error.clone().or(parents)) }
     }
 
     /// Reads the clock rather than trust a timer, which a paused process would run too late.
@@ -154,18 +170,18 @@ impl Progress {
 
     pub fn status(&self, bound: Duration) -> Status {
         let cursor = self.latest().map(|checkpoint| checkpoint.cursor);
-        let faults = self.faults.lock();
+        let (broken, last_error) = self.trouble();
         let health = match () {
             () if self.ended.is_cancelled() => Health::Ended,
             () if !self.is_within(bound) => Health::Stale,
-            () if faults.broken => Health::Interrupted,
+            () if broken => Health::Interrupted,
             () => Health::Live,
         };
         let lag = match self.as_of.load(Ordering::Acquire) {
             NEVER | ALWAYS => None,
             as_of => Some(Duration::from_nanos((nanos(self.origin.elapsed()) - as_of).max(0).unsigned_abs())),
         };
-        Status { health, lag, last_error: faults.last_error.clone(), cursor }
+        Status { health, lag, last_error, cursor }
     }
 
     /// Waits for a checkpoint that passes `test`.

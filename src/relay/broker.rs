@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 
 use super::adapter::{Adapter, Channel};
-use crate::codec::format::Format;
+use crate::codec::format::{Format, in_time};
 use crate::codec::{Codec, Json, Opening};
 use crate::{Error, Feed, Key, Result};
 
@@ -78,7 +78,8 @@ impl Broker {
         K: Key + DeserializeOwned,
         V: Send + Sync + 'static,
     {
-        codec.open(&mut Opening { store: store.into(), schemas: None, writes: false, migrated: Vec::new() }).await?;
+        let mut opening = Opening { store: store.into(), schemas: None, writes: false, migrated: Vec::new() };
+        in_time(codec.open(&mut opening)).await??;
         let format = Format::new(store.into(), Arc::new(codec));
         let opened = super::feed::open(Arc::clone(&self.adapter), Channel::Relayed(self.topic(store)), format);
         opened.await.map_err(|error| error.in_store(store))

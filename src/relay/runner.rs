@@ -124,7 +124,7 @@ impl<DB: Dialect> Relay<DB> {
                     (fresh, true)
                 }
                 TailStep::Commit(TailCommit { entries, part, is_last_part, cursor }) => {
-                    (cursor, session.send(&entries, part == 0 && is_last_part).await? && is_last_part)
+                    (cursor, session.send(entries, part == 0 && is_last_part).await? && is_last_part)
                 }
                 TailStep::End(end) => (last_end.insert(end).cursor.clone(), true),
             };
@@ -182,9 +182,10 @@ impl<DB: Dialect> Session<'_, DB> {
     }
 
     /// Whether a reset is now due.
-    async fn send(&mut self, entries: &[Entry], whole: bool) -> Result<bool> {
+    async fn send(&mut self, entries: Vec<Entry>, whole: bool) -> Result<bool> {
         let mut any_reset = false;
-        for (store, entries) in by_store(entries) {
+        for entries in by_store(entries) {
+            let store = entries[0].store();
             self.open(store).await?;
             let (reset, deltas) = split_at_reset(&entries);
             self.publisher.send_commit(store, deltas, whole).await?;

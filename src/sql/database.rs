@@ -179,11 +179,10 @@ impl<DB: Dialect> Database<DB> {
     /// they have what was committed. Their reads then bypass the cache. The pool stays open.
     pub async fn shutdown(&self) {
         let shared = self.shared();
-        let following = self.0.tasks.lock().as_ref().is_some_and(|tasks| tasks.follower.is_some());
         let now = tokio::time::Instant::now();
         let last_work = async {
-            if following {
-                let _ = shared.progress.wait_until(|at| at.as_of >= now).await;
+            for store in shared.stores.following() {
+                let _ = store.progress().wait_until(|at| at.as_of >= now).await;
             }
             if shared.doorbell.has_rung() {
                 let _ = log::mark(shared).await;

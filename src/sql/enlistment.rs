@@ -98,10 +98,9 @@ impl<DB: Dialect> Enlistment<DB> {
         if let Some(logged_as) = logged_as {
             (enlistment.wrote, enlistment.logged_as) = (true, logged_as);
         }
-        let entries = by_store(&entries);
-        for store in stores {
-            if let Some(entries) = entries.get(store.name()) {
-                store.capture(tx, entries).await?;
+        for entries in by_store(entries) {
+            for store in stores.iter().filter(|store| store.name() == entries[0].store()) {
+                store.capture(tx, &entries).await?;
             }
         }
         Ok(())

@@ -18,7 +18,7 @@ use super::query::{Query, Row};
 use super::schemas::SchemaTable;
 use super::setup::{Registration, validate_name};
 use super::{Database, Dialect, SqlStore, SqlTx};
-use crate::codec::format::Format;
+use crate::codec::format::{Format, in_time};
 use crate::codec::{Codec, Json, Opening, Stored};
 use crate::error::Kind;
 use crate::listen::ToJson;
@@ -84,7 +84,8 @@ impl<K: Key, V: Send + Sync + 'static, DB: Dialect, D> StoreBuilder<K, V, DB::Co
             let with_old = register(&database, &name, settings.old_values.is_some()).await?;
             let schemas = SchemaTable { shared: Arc::clone(shared), store: Arc::clone(&name) };
             let schemas = Some(Arc::new(schemas) as _);
-            codec.open(&mut Opening { store: Arc::clone(&name), schemas, writes: true, migrated: Vec::new() }).await?;
+            let mut opening = Opening { store: Arc::clone(&name), schemas, writes: true, migrated: Vec::new() };
+            in_time(codec.open(&mut opening)).await??;
 
             let codec = Arc::new(codec);
             let format = Arc::new(Format::new(Arc::clone(&name), Arc::clone(&codec)));

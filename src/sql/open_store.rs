@@ -9,7 +9,7 @@ use parking_lot::RwLock;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::log::{Entry, split_at_reset};
+use super::log::{Entry, Follows, Inbox, split_at_reset};
 use super::{Database, Dialect, SqlStore};
 use crate::codec::Stored;
 use crate::codec::format::{Format, RawValue};
@@ -17,35 +17,27 @@ use crate::error::Kind;
 use crate::hot_set::Clear;
 use crate::listen::{RawChange, Recorded, ToJson};
 use crate::loader::DynLoader;
-use crate::route::Delivery;
 use crate::store::{Backend, Owner, Settings};
-use crate::{Error, FlowStore, Key, Result, StoreEvent, TxContext};
+use crate::{Error, FlowStore, Key, Result, TxContext};
 
 pub(super) trait OpenStore<C>: Any + Send + Sync {
     fn name(&self) -> &str;
 
-    /// Decodes its entries of one followed commit, and tells of any that did not decode.
-    fn decode_followed<'a>(
-        &'a self,
-        entries: &'a [&Entry],
-        not_before: Option<Instant>,
-    ) -> BoxFuture<'a, Result<(Box<dyn Delivery>, Option<Error>)>>;
+    /// `None` if it does not follow the log.
+    fn inbox(&self) -> Option<Arc<dyn Follows>>;
 
     /// Takes what its triggers logged in a transaction that is about to commit.
-    fn capture<'a>(&'a self, tx: &'a mut TxContext<'_, C>, entries: &'a [&Entry]) -> BoxFuture<'a, Result<()>>;
+    fn capture<'a>(&'a self, tx: &'a mut TxContext<'_, C>, entries: &'a [Entry]) -> BoxFuture<'a, Result<()>>;
 
     /// An entry as listeners see it, or `None` if this handle did not ask for old values.
     fn describe<'a>(&'a self, entry: &'a Entry) -> BoxFuture<'a, Result<Option<Recorded>>>;
 
-    fn reset(&self);
+    /// Has everything that was read from the database read again.
     fn reread(&self);
-    fn close(&self);
-    fn record_delay(&self, since: Instant);
 }
 
 struct Registered<C> {
     store: Weak<dyn OpenStore<C>>,
-    follows_log: bool,
     adopted: bool,
 }
 
@@ -93,20 +85,20 @@ impl<C: 'static> OpenStores<C> {
         }
     }
 
-    pub fn named(&self, name: &str, only_following: bool) -> Vec<Arc<dyn OpenStore<C>>> {
-        let by_name = self.by_name.read();
-        let handles = by_name.get(name).into_iter().flatten().filter(|handle| handle.follows_log || !only_following);
-        handles.filter_map(|handle| handle.store.upgrade()).collect()
+    pub fn named(&self, name: &str) -> Vec<Arc<dyn OpenStore<C>>> {
+        self.by_name.read().get(name).into_iter().flatten().filter_map(|handle| handle.store.upgrade()).collect()
     }
 
-    pub fn following(&self) -> Vec<Arc<dyn OpenStore<C>>> {
-        let by_name = self.by_name.read();
-        by_name
-            .values()
-            .flatten()
-            .filter(|handle| handle.follows_log)
-            .filter_map(|handle| handle.store.upgrade())
-            .collect()
+    pub fn all(&self) -> Vec<Arc<dyn OpenStore<C>>> {
+        self.by_name.read().values().flatten().filter_map(|handle| handle.store.upgrade()).collect()
+    }
+
+    pub fn following(&self) -> Vec<Arc<dyn Follows>> {
+        self.all().iter().filter_map(|store| store.inbox()).collect()
+    }
+
+    pub fn following_named(&self, name: &str) -> Vec<Arc<dyn Follows>> {
+        self.named(name).iter().filter_map(|store| store.inbox()).collect()
     }
 
     pub fn adopted(&self) -> Vec<Arc<dyn OpenStore<C>>> {
@@ -118,6 +110,7 @@ struct Typed<K, V, C> {
     owner: Arc<Owner<K, V, C>>,
     format: Arc<Format<K, V>>,
     to_json: Option<ToJson<K, V>>,
+    inbox: Option<Arc<Inbox<K, V>>>,
 }
 
 /// Lives as long as the store's handles do.
@@ -149,17 +142,19 @@ pub(super) async fn open<K: Key, V: Send + Sync + 'static, DB: Dialect>(
     let shared = database.shared();
     let Parts { loader, backend, format, adopted } = parts;
     let to_json = settings.old_values.take();
-    let follows_log = shared.options.change_log && settings.feed.is_none();
-    let store = settings.into_owner(loader, backend, follows_log.then(|| Arc::clone(&shared.progress)))?;
-    let typed = Arc::new(Typed { owner: Arc::clone(&store.owner), format: Arc::clone(&format), to_json });
-    let registered = Registered { store: Arc::downgrade(&typed) as _, follows_log, adopted };
+    let progress = (shared.options.change_log && settings.feed.is_none()).then(|| Arc::new(shared.progress.child()));
+    let store = settings.into_owner(loader, backend, progress.clone())?;
+    let inbox = |progress| Arc::new(Inbox::new(Arc::clone(&store.owner.gate), Arc::clone(&format), progress));
+    let inbox = progress.clone().map(inbox);
+    let typed = Arc::new(Typed { owner: Arc::clone(&store.owner), format: Arc::clone(&format), to_json, inbox });
+    let registered = Registered { store: Arc::downgrade(&typed) as _, adopted };
     shared.stores.add(Arc::clone(&format.store), registered, !shared.options.change_log)?;
     let _ = store.attachment().set(Box::new(Attachment { format, _registered: typed }));
-    if follows_log {
+    if let Some(progress) = progress {
         database.start_following()?;
         // A read of the log that began before now may leave this store out.
         let now = Instant::now();
-        let caught_up = shared.progress.wait_until(|at| at.as_of > now);
+        let caught_up = progress.wait_until(|at| at.as_of > now);
         let late = |_| {
             let cause = store.status().last_error().cloned();
             cause.unwrap_or_else(|| Error::new(Kind::Retryable, "timed out")).context("cannot follow the change log")
@@ -170,19 +165,6 @@ pub(super) async fn open<K: Key, V: Send + Sync + 'static, DB: Dialect>(
 }
 
 impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Typed<K, V, C> {
-    /// The entries as the events of a feed.
-    async fn decode(
-        &self,
-        entries: &[&Entry],
-        not_before: Option<Instant>,
-    ) -> Result<(Vec<StoreEvent<K, V>>, Option<Error>)> {
-        let (reset, deltas) = split_at_reset(entries);
-        let mut decoded = self.format.commit(deltas).await?;
-        decoded.commit.not_before = not_before;
-        let undecodable = decoded.error.clone();
-        Ok((decoded.into_events(reset), undecodable))
-    }
-
     async fn record(&self, entry: &Entry, to_json: &ToJson<K, V>) -> Result<Recorded> {
         let store = Arc::clone(&self.format.store);
         let Entry::Change { delta, old, .. } = entry else { return Ok(Recorded::Truncation(store)) };
@@ -211,20 +193,14 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> OpenStore<C> for Typed
         &self.format.store
     }
 
-    fn decode_followed<'a>(
-        &'a self,
-        entries: &'a [&Entry],
-        not_before: Option<Instant>,
-    ) -> BoxFuture<'a, Result<(Box<dyn Delivery>, Option<Error>)>> {
-        Box::pin(async move {
-            let (events, undecodable) = self.decode(entries, not_before).await?;
-            Ok((Box::new(self.owner.gate.followed(events)) as _, undecodable))
-        })
+    fn inbox(&self) -> Option<Arc<dyn Follows>> {
+        Some(Arc::clone(self.inbox.as_ref()?) as _)
     }
 
-    fn capture<'a>(&'a self, tx: &'a mut TxContext<'_, C>, entries: &'a [&Entry]) -> BoxFuture<'a, Result<()>> {
+    fn capture<'a>(&'a self, tx: &'a mut TxContext<'_, C>, entries: &'a [Entry]) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
-            for event in self.decode(entries, None).await?.0 {
+            let (reset, deltas) = split_at_reset(entries);
+            for event in self.format.commit(deltas).await?.into_events(reset) {
                 self.owner.record_captured(tx, &event);
             }
             if let Some(audience) = &self.owner.audience {
@@ -245,19 +221,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> OpenStore<C> for Typed
         })
     }
 
-    fn reset(&self) {
-        self.owner.gate.follow(&StoreEvent::Reset);
-    }
-
     fn reread(&self) {
         self.owner.gate.reread_all(Clear::Reset);
-    }
-
-    fn close(&self) {
-        self.owner.gate.close();
-    }
-
-    fn record_delay(&self, since: Instant) {
-        self.owner.gate.telemetry.feed_delayed_by(since.elapsed());
     }
 }

@@ -21,6 +21,7 @@ on_each_database!(
     two_processes_increment_one_key,
     whoever_hears_of_a_commit_finds_it_in_every_store,
     a_receipt_from_after_a_restore_waits_for_its_commit,
+    stores_are_no_older_than_a_reset_that_the_change_stream_gives,
     a_change_stream_holds_no_read_open_while_it_is_not_polled,
     a_backlog_comes_whole_and_in_order_and_resumes_anywhere,
 );
@@ -176,6 +177,22 @@ async fn a_receipt_from_after_a_restore_waits_for_its_commit<DB: Engine>(place: 
     let (db, numbers) = place.numbers().await;
     follower.wait_for(&put(&db, &numbers, "a", 11).await.to_string().parse().unwrap(), PATIENCE).await.unwrap();
     assert_eq!(get(&follower, "a").await, Some(11));
+}
+
+async fn stores_are_no_older_than_a_reset_that_the_change_stream_gives<DB: Engine>(place: Place<DB>) {
+    let (db, numbers) = place.numbers().await;
+    put(&db, &numbers, "a", 1).await;
+    let (replica, followed) = with_numbers(place.connect_with(stopped()).await).await;
+    let silent = futures::stream::pending::<StoreEvent<String, i64>>();
+    let fed = replica.store("numbers").follow(silent).open().await.unwrap();
+    let cursor = followed.status().cursor().cloned();
+    assert_eq!((get(&followed, "a").await, get(&fed, "a").await), (Some(1), Some(1)));
+
+    put(&db, &numbers, "a", 2).await;
+    db.prune(Duration::ZERO).await.unwrap();
+    let mut changes = replica.changes().after(cursor).open().await.unwrap();
+    assert!(matches!(next(&mut changes).await, Ok(LogEvent::Reset(_))));
+    assert_eq!((get(&followed, "a").await, get(&fed, "a").await), (Some(2), Some(2)));
 }
 
 /// Logs `count` commits of 100 changes each.

@@ -31,6 +31,7 @@ mod crashes;
 #[cfg(feature = "postgres")]
 mod deadlines;
 mod format1;
+mod isolation;
 mod lifetimes;
 mod log;
 mod managed;

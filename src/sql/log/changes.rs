@@ -1,17 +1,19 @@
 //! The resumable change stream.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
+use tokio::time::Instant;
 
 use super::{Entry, Tail, TailCommit, TailStep, Wanted, split_at_reset};
 use crate::listen::{ChangeFilter, ChangeSet, Listener};
-use crate::sql::open_store::format_of;
+use crate::sql::open_store::{OpenStore, format_of};
 use crate::sql::setup::validate_name;
 use crate::sql::shared::Shared;
 use crate::sql::{Database, Dialect};
@@ -43,8 +45,8 @@ pub enum LogEvent<DB: Dialect> {
     Commit(LoggedCommit<DB>),
     /// The stream has caught up, and its place has moved.
     Checkpoint(Cursor),
-    /// The log was pruned past your cursor, or the database was restored or replaced. Rebuild from
-    /// the stores; the stream goes on from this place.
+    /// The log was pruned past your cursor, or the database was restored or replaced. The stream goes on
+    /// from this place. Rebuild from this `Database`'s stores, which are no older than that.
     Reset(Cursor),
 }
 
@@ -124,9 +126,15 @@ impl<DB: Dialect> Reader<DB> {
             };
             let event = match step {
                 Ok(TailStep::Restarted) => continue,
-                Ok(TailStep::Reset(cursor)) => LogEvent::Reset(cursor),
+                Ok(TailStep::Reset(cursor)) => {
+                    bring_up_to_date(self.database.shared().stores.all()).await;
+                    LogEvent::Reset(cursor)
+                }
                 Ok(TailStep::Commit(TailCommit { entries, part, is_last_part, cursor })) => {
                     let shared = Arc::clone(self.database.shared());
+                    let resets = entries.iter().filter(|entry| matches!(entry, Entry::Reset { .. }));
+                    let reset: BTreeSet<&str> = resets.map(Entry::store).collect();
+                    bring_up_to_date(reset.into_iter().flat_map(|name| shared.stores.named(name)).collect()).await;
                     LogEvent::Commit(LoggedCommit { shared, entries, part, is_last_part, cursor })
                 }
                 Ok(TailStep::End(end)) => {
@@ -145,6 +153,18 @@ impl<DB: Dialect> Reader<DB> {
             return Some((Ok(event), self));
         }
     }
+}
+
+/// After a reset the caller rebuilds from the stores, so they must be no older than the stream's new place.
+async fn bring_up_to_date<C: 'static>(stores: Vec<Arc<dyn OpenStore<C>>>) {
+    let now = Instant::now();
+    let catch_up = stores.iter().map(|store| async move {
+        let followed = async { store.inbox()?.progress().wait_until(|at| at.as_of > now).await.ok() };
+        if !matches!(tokio::time::timeout(Duration::from_secs(5), followed).await, Ok(Some(_))) {
+            store.reread();
+        }
+    });
+    futures::future::join_all(catch_up).await;
 }
 
 /// One transaction in the change log, across stores. Nothing is decoded until you ask.
@@ -177,7 +197,7 @@ impl<DB: Dialect> LoggedCommit<DB> {
 
     /// The names of the stores that it changed.
     pub fn stores(&self) -> impl Iterator<Item = &str> {
-        self.entries.iter().map(Entry::store).collect::<std::collections::BTreeSet<_>>().into_iter()
+        self.entries.iter().map(Entry::store).collect::<BTreeSet<_>>().into_iter()
     }
 
     /// Whether it truncated this store, or undid its adoption. Its deltas came after that.
@@ -190,8 +210,8 @@ impl<DB: Dialect> LoggedCommit<DB> {
     /// # Errors
     /// A key does not decode, or the codec fails for a cause that may pass.
     pub async fn deltas<K: Key, V: Send + Sync + 'static>(&self, store: &FlowStore<K, V>) -> Result<Commit<K, V>> {
-        let entries: Vec<&Entry> = self.entries.iter().filter(|entry| entry.store() == store.name()).collect();
-        let decoded = format_of(store)?.commit(split_at_reset(&entries).1).await?;
+        let entries = self.entries.iter().filter(|entry| entry.store() == store.name());
+        let decoded = format_of(store)?.commit(split_at_reset(entries).1).await?;
         decoded.error.filter(|_| decoded.incomplete).map_or(Ok(decoded.commit), Err)
     }
 
@@ -203,7 +223,7 @@ impl<DB: Dialect> LoggedCommit<DB> {
     pub async fn change_set(&self, filter: &ChangeFilter) -> Result<ChangeSet> {
         let mut history = Vec::with_capacity(self.entries.len());
         'entries: for entry in self.entries.iter().filter(|entry| filter.admits_store(entry.store())) {
-            for store in self.shared.stores.named(entry.store(), false) {
+            for store in self.shared.stores.named(entry.store()) {
                 if let Some(recorded) = store.describe(entry).await? {
                     history.push(recorded);
                     continue 'entries;

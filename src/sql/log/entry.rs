@@ -1,5 +1,3 @@
-use foldhash::HashMap;
-
 use crate::codec::format::{RawDelta, RawValue};
 use crate::sql::query::Row;
 use crate::{Result, Version};
@@ -40,20 +38,33 @@ impl Entry {
         }
     }
 
-    fn delta(&self) -> Option<&RawDelta> {
-        if let Self::Change { delta, .. } = self { Some(delta) } else { None }
+    /// The size of its values.
+    pub(in crate::sql) fn bytes(&self) -> usize {
+        let Self::Change { delta, old, .. } = self else { return 0 };
+        let new = if let RawValue::Bytes(bytes) = &delta.value { bytes.len() } else { 0 };
+        new + old.iter().flat_map(|(_, old)| old).map(Vec::len).sum::<usize>()
     }
 }
 
-pub(crate) fn by_store(entries: &[Entry]) -> HashMap<&str, Vec<&Entry>> {
-    let mut stores: HashMap<&str, Vec<&Entry>> = HashMap::default();
-    entries.iter().for_each(|entry| stores.entry(entry.store()).or_default().push(entry));
-    stores
+/// Each store's entries, in their order.
+pub(crate) fn by_store(mut entries: Vec<Entry>) -> Vec<Vec<Entry>> {
+    if entries.windows(2).all(|pair| pair[0].store() == pair[1].store()) {
+        return if entries.is_empty() { Vec::new() } else { vec![entries] };
+    }
+    entries.sort_by(|a, b| a.store().cmp(b.store()));
+    let sizes: Vec<usize> = entries.chunk_by(|a, b| a.store() == b.store()).map(<[Entry]>::len).collect();
+    let mut entries = entries.into_iter();
+    sizes.into_iter().map(|size| entries.by_ref().take(size).collect()).collect()
 }
 
 /// Whether one store's entries hold a reset, and the deltas after the last one.
-pub(crate) fn split_at_reset<'a>(entries: &[&'a Entry]) -> (bool, Vec<&'a RawDelta>) {
-    let mut deltas: Vec<&RawDelta> = entries.iter().rev().map_while(|entry| entry.delta()).collect();
-    deltas.reverse();
-    (deltas.len() < entries.len(), deltas)
+pub(crate) fn split_at_reset<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> (bool, Vec<&'a RawDelta>) {
+    let (mut reset, mut deltas) = (false, Vec::new());
+    for entry in entries {
+        match entry {
+            Entry::Change { delta, .. } => deltas.push(delta),
+            Entry::Reset { .. } => (reset, deltas) = (true, Vec::new()),
+        }
+    }
+    (reset, deltas)
 }

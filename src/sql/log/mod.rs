@@ -8,6 +8,7 @@ mod entry;
 mod era;
 mod follower;
 mod head;
+mod inbox;
 mod retention;
 mod tail;
 
@@ -18,6 +19,7 @@ pub(crate) use entry::{by_store, split_at_reset};
 pub(super) use follower::follow;
 #[cfg(feature = "postgres")]
 pub(super) use head::standby_refused;
+pub(super) use inbox::{Follows, Inbox};
 pub use retention::Pruned;
 pub(super) use retention::{keep_pruning, mark, prune};
 pub(crate) use tail::{Tail, TailCommit, TailStep, Wanted};
