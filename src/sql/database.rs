@@ -131,6 +131,7 @@ impl<DB: Dialect> Database<DB> {
         let turn = shared.turn_to_write().await?;
         let mut tx = pool::begin(shared).await?;
         Enlistment::of(shared, &mut tx).turn = turn;
+        tx.has_database = true;
         Ok(tx)
     }
 

@@ -92,8 +92,10 @@ pub trait Sql: sqlx::Database {
     const IS_RESTORED: &str;
     /// Each rids up to 10,000 rows of another server's transaction numbers, and gives a row for each.
     const FORGET: &[&str];
-    /// Gives text that tells this database from its copies, for as long as its server runs.
-    const PLACE: &str;
+    /// Its first row tells this database from its copies, for as long as its server runs.
+    const ADDRESS: &str;
+    /// Fires the triggers that wait for the commit, where there are such.
+    const FIRE_DEFERRED: Option<&str>;
     /// Gives key, version, codec and value of store `$1`'s rows whose keys are in the list `$2`.
     const LOAD_ALL: &str;
     /// Deletes up to 1,000 log rows of transactions below `$1` and not in the list `$2`, if the

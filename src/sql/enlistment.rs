@@ -4,19 +4,18 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use futures::future::BoxFuture;
-use sqlx::Connection;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::log::{Entry, by_store};
-use super::pool::{SILENCE, dedicated_connection, within};
+use super::pool::dedicated_connection;
 use super::query::{Query, Row};
 use super::shared::Shared;
-use super::{Dialect, SqlTx, setup};
+use super::{Dialect, SqlTx};
 use crate::cursor::LogPosition;
 use crate::route::Delivery;
 use crate::tx::observers::Observer;
 use crate::tx::{Ending, Participant, Stage, Step};
-use crate::{Receipt, Result};
+use crate::{Error, Receipt, Result};
 
 /// A transaction's number in the log, or 0, and the database's clock when that was learned.
 #[derive(Clone, Copy, Default)]
@@ -46,11 +45,11 @@ pub(super) struct Enlistment<DB: Dialect> {
     began_after: i64,
     /// The last version, and the count of the connection's uses, at the last collection.
     collected: (i64, u64),
+    has_fired_deferred: bool,
 }
 
 impl<DB: Dialect> Enlistment<DB> {
     pub fn of<'t>(shared: &Arc<Shared<DB>>, tx: &'t mut SqlTx<'_, DB>) -> &'t mut Self {
-        tx.has_database = true;
         tx.enlist(shared.participant, || Self {
             shared: Arc::clone(shared),
             turn: None,
@@ -58,22 +57,28 @@ impl<DB: Dialect> Enlistment<DB> {
             logged_as: LoggedAs::default(),
             began_after: 0,
             collected: (0, 0),
+            has_fired_deferred: false,
         })
     }
 
     /// The connection for a store's statement. A borrowed context is checked first, since outside
     /// a transaction the statement would commit by itself.
     pub async fn statement<'t>(shared: &Arc<Shared<DB>>, tx: &'t mut SqlTx<'_, DB>) -> Result<&'t mut DB::Connection> {
-        Self::of(shared, tx);
         if tx.take_unverified() {
             DB::ensure_open(tx.statement()).await?;
         }
+        if !tx.is_enlisted(shared.participant) && !shared.runs(tx).await? {
+            // Nothing was written, so the transaction goes on.
+            tx.end_statement(Ok(()))?;
+            return Err(Error::invalid("the transaction runs on another database than the store's"));
+        }
+        Self::of(shared, tx);
         Ok(tx.statement())
     }
 
     async fn collect(shared: &Arc<Shared<DB>>, tx: &mut SqlTx<'_, DB>) -> Result<()> {
         let (mut above, uses) = Self::of(shared, tx).collected;
-        let stores = if uses == tx.uses() { Vec::new() } else { shared.stores.adopted() };
+        let stores = if uses == tx.uses() || !tx.may_fire_triggers { Vec::new() } else { shared.stores.adopted() };
         if stores.is_empty() {
             return Ok(());
         }
@@ -106,6 +111,12 @@ impl<DB: Dialect> Enlistment<DB> {
         Ok(())
     }
 
+    /// Otherwise a deferred trigger would write an adopted table after its listeners had their say.
+    async fn fire_deferred(shared: &Arc<Shared<DB>>, tx: &mut SqlTx<'_, DB>) -> Result<()> {
+        let Some(sql) = DB::FIRE_DEFERRED.filter(|_| tx.may_fire_triggers) else { return Ok(()) };
+        DB::script(Self::statement(shared, tx).await?, sql.into()).await
+    }
+
     async fn seal(shared: &Arc<Shared<DB>>, tx: &mut SqlTx<'_, DB>) -> Result<()> {
         let lent = tx.was_lent();
         let Self { wrote, logged_as, began_after, .. } = *Self::of(shared, tx);
@@ -135,38 +146,25 @@ impl<DB: Dialect> Shared<DB> {
         *onlooker = Some(connection);
         Ok(version.cast_signed())
     }
-
-    /// Whether a connection is to this database. Its copies, such as tenants made from one
-    /// template, have the same id.
-    async fn is_behind(&self, connection: &mut DB::Connection) -> Result<bool> {
-        if setup::identify::<DB>(connection).await? != Some(self.database_id.load(Ordering::Relaxed)) {
-            return Ok(false);
-        }
-        let theirs = Query::new(DB::PLACE).one::<DB>(connection).await?.text()?;
-        let mut known = self.places.lock().await;
-        if let Some(&is_ours) = known.get(&theirs) {
-            return Ok(is_ours);
-        }
-        // Not on the pool, whose last connection the caller may hold.
-        let mut own = dedicated_connection(&self.pool).await?;
-        let ours = within(SILENCE, async {
-            let mut look = own.begin().await?;
-            let ours = Query::new(DB::PLACE).one::<DB>(&mut look).await?.text()?;
-            look.rollback().await?;
-            Ok(ours)
-        });
-        let is_ours = ours.await? == theirs;
-        Ok(*known.entry(theirs).or_insert(is_ours))
-    }
 }
 
 impl<DB: Dialect> Participant<DB::Connection> for Enlistment<DB> {
     fn step(&mut self, stage: Stage) -> Option<Step<DB::Connection>> {
-        let shared = (stage != Stage::Listen).then(|| Arc::clone(&self.shared))?;
+        let has_work = match stage {
+            Stage::Collect | Stage::Seal => true,
+            Stage::Listen => false,
+            Stage::FireDeferred => {
+                self.shared.stores.any_adopted_is_listened() && !std::mem::replace(&mut self.has_fired_deferred, true)
+            }
+        };
+        let shared = has_work.then(|| Arc::clone(&self.shared))?;
         Some(Box::new(move |tx| {
             Box::pin(async move {
-                let done =
-                    if stage == Stage::Seal { Self::seal(&shared, tx).await } else { Self::collect(&shared, tx).await };
+                let done = match stage {
+                    Stage::Seal => Self::seal(&shared, tx).await,
+                    Stage::FireDeferred => Self::fire_deferred(&shared, tx).await,
+                    Stage::Collect | Stage::Listen => Self::collect(&shared, tx).await,
+                };
                 tx.end_statement(done)
             })
         }))
@@ -189,10 +187,13 @@ impl<DB: Dialect> Participant<DB::Connection> for Enlistment<DB> {
 impl<DB: Dialect> Observer<DB::Connection> for Shared<DB> {
     fn join<'t>(self: Arc<Self>, tx: &'t mut SqlTx<'_, DB>) -> BoxFuture<'t, Result<()>> {
         Box::pin(async move {
-            if self.stores.adopted().is_empty() {
+            // Without listeners at stake, a handle that began the transaction is its only one.
+            let is_unclaimed = tx.was_lent() && !tx.has_database && !self.stores.adopted().is_empty();
+            if tx.is_enlisted(self.participant) || !(is_unclaimed || self.stores.any_adopted_is_listened()) {
                 return Ok(());
             }
-            let is_ours = self.is_behind(tx.statement()).await;
+            tx.ensure_usable().await?;
+            let is_ours = self.runs(tx).await;
             if tx.end_statement(is_ours)? {
                 Enlistment::of(&self, tx);
             }

@@ -5,6 +5,7 @@ mod database;
 mod dialect;
 mod driver;
 mod enlistment;
+mod identity;
 mod log;
 mod managed;
 mod open_store;

@@ -26,6 +26,8 @@ pub(super) trait OpenStore<C>: Any + Send + Sync {
     /// `None` if it does not follow the log.
     fn inbox(&self) -> Option<Arc<dyn Follows>>;
 
+    fn is_listened(&self) -> bool;
+
     /// Takes what its triggers logged in a transaction that is about to commit.
     fn capture<'a>(&'a self, tx: &'a mut TxContext<'_, C>, entries: &'a [Entry]) -> BoxFuture<'a, Result<()>>;
 
@@ -103,6 +105,10 @@ impl<C: 'static> OpenStores<C> {
 
     pub fn adopted(&self) -> Vec<Arc<dyn OpenStore<C>>> {
         self.adopted.read().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    pub fn any_adopted_is_listened(&self) -> bool {
+        self.adopted().iter().any(|store| store.is_listened())
     }
 }
 
@@ -195,6 +201,10 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> OpenStore<C> for Typed
 
     fn inbox(&self) -> Option<Arc<dyn Follows>> {
         Some(Arc::clone(self.inbox.as_ref()?) as _)
+    }
+
+    fn is_listened(&self) -> bool {
+        self.owner.audience.is_some()
     }
 
     fn capture<'a>(&'a self, tx: &'a mut TxContext<'_, C>, entries: &'a [Entry]) -> BoxFuture<'a, Result<()>> {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Dialect;
+use super::identity::address_of;
 use super::pool::{Pooled, SILENCE, within};
 use super::query::Query;
 use super::shared::Shared;
@@ -55,6 +56,8 @@ pub(super) async fn set_up<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
         id = shared.transaction(Work::Migration, async |tx| create_or_upgrade::<DB>(tx).await).await?;
     }
     shared.database_id.store(id.ok_or_else(|| Error::invalid("cannot read flowstore_meta"))?, Ordering::Relaxed);
+    let address = shared.transaction(Work::Quick, async |look| address_of::<DB>(look).await).await?;
+    shared.addresses.lock().insert(address, true);
     Ok(())
 }
 

@@ -29,8 +29,8 @@ pub(crate) struct Shared<DB: Dialect> {
     writers: Arc<Semaphore>,
     /// Sees what has committed while a single writer's transaction is open.
     pub(super) onlooker: Mutex<Option<DB::Connection>>,
-    /// For each `PLACE` that has this database's id, whether it is this database.
-    pub(super) places: Mutex<HashMap<String, bool>>,
+    /// For each address seen so far, whether it is this database's.
+    pub(super) addresses: parking_lot::Mutex<HashMap<String, bool>>,
     _keepsake: Keepsake,
 }
 
@@ -46,7 +46,7 @@ impl<DB: Dialect> Shared<DB> {
             doorbell: Arc::new(Doorbell::new()),
             writers: Arc::new(Semaphore::new(1)),
             onlooker: Mutex::new(None),
-            places: Mutex::default(),
+            addresses: parking_lot::Mutex::default(),
             _keepsake: keepsake,
         }
     }

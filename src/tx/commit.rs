@@ -96,15 +96,17 @@ impl<C: Send + 'static> TxContext<'_, C> {
 
     async fn run_stages(&mut self) -> Result<()> {
         self.ensure_no_open_savepoint()?;
-        if self.ever_lent && !self.has_database {
-            for observer in observers::of_connection::<C>() {
-                self.ensure_usable().await?;
-                observer.join(self).await?;
+        let mut rounds = 0;
+        while rounds <= LISTENER_ROUNDS {
+            if self.may_fire_triggers {
+                for observer in observers::of_connection::<C>() {
+                    observer.join(self).await?;
+                }
             }
-        }
-        for _ in 0..=LISTENER_ROUNDS {
             self.run_stage(Stage::Collect).await?;
-            if !self.run_stage(Stage::Listen).await? {
+            if self.run_stage(Stage::Listen).await? {
+                rounds += 1;
+            } else if !self.run_stage(Stage::FireDeferred).await? {
                 return self.run_stage(Stage::Seal).await.map(drop);
             }
         }

@@ -23,8 +23,12 @@ pub struct TxContext<'c, C: 'static> {
     /// Counts lendings and statements of ours, to tell whether anything can have changed.
     uses: u64,
     pub(super) ever_lent: bool,
-    /// A database has enlisted, so there is no need to look for one.
+    /// A database began it.
     pub(crate) has_database: bool,
+    /// The caller's SQL has run, or a write to an adopted table.
+    pub(crate) may_fire_triggers: bool,
+    /// Which database it runs on, once one has asked.
+    pub(crate) address: Option<String>,
     failure: Option<Error>,
     savepoints: usize,
 }
@@ -59,6 +63,8 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
             uses: u64::from(lent),
             ever_lent: lent,
             has_database: false,
+            may_fire_triggers: lent,
+            address: None,
             failure: None,
             savepoints: 0,
         }
@@ -68,6 +74,7 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
     pub fn connection(&mut self) -> &mut C {
         self.unverified = true;
         self.ever_lent = true;
+        self.may_fire_triggers = true;
         self.uses += 1;
         self.handle.connection()
     }
@@ -200,6 +207,10 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
 
     pub(crate) fn metadata(&self) -> &BTreeMap<String, String> {
         &self.roster.metadata
+    }
+
+    pub(crate) fn is_enlisted(&self, id: ParticipantId) -> bool {
+        self.roster.members.iter().any(|(other, _)| *other == id)
     }
 
     /// The participant with this id, enlisted now if it was not yet.

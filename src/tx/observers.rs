@@ -1,7 +1,7 @@
-//! Databases that must hear of a transaction in which the caller ran only their own SQL.
+//! Databases that must hear of a transaction that they did not begin.
 //!
 //! `TxContext::new(pool.begin().await?)` is told of no database, yet its statements may change an
-//! adopted table that this process caches.
+//! adopted table that this process caches. And a listener's veto must hold whichever handle writes.
 
 use std::any::Any;
 use std::sync::{Arc, Weak};

@@ -27,6 +27,8 @@ pub(crate) enum Stage {
     Collect,
     /// Run before-commit listeners.
     Listen,
+    /// Fire deferred triggers. The first two then run again.
+    FireDeferred,
     /// Close the transaction's entry in the change log.
     Seal,
 }

@@ -57,3 +57,4 @@ mod streams;
 #[cfg(feature = "postgres")]
 mod test_support;
 mod transactions;
+mod vetoes;

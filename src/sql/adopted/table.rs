@@ -53,6 +53,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
     }
 
     async fn run_in(&self, tx: &mut SqlTx<'_, DB>, queries: Vec<Query>) -> Result<Vec<Row>> {
+        tx.may_fire_triggers = true;
         let connection = Enlistment::statement(self.database.shared(), tx).await?;
         let mut rows = Vec::new();
         for query in queries {

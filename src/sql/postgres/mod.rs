@@ -74,7 +74,8 @@ impl Sql for Postgres {
         "UPDATE flowstore_entries SET removed_in = 0 WHERE ctid = ANY (ARRAY(SELECT ctid FROM flowstore_entries
              WHERE removed_in > pg_current_xact_id()::text::bigint LIMIT 10000 FOR UPDATE SKIP LOCKED)) RETURNING 0",
     ];
-    const PLACE: &str = "SELECT concat_ws('/', extract(epoch FROM pg_postmaster_start_time()), \
+    const FIRE_DEFERRED: Option<&str> = Some("SET CONSTRAINTS ALL IMMEDIATE");
+    const ADDRESS: &str = "SELECT concat_ws('/', extract(epoch FROM pg_postmaster_start_time()), \
                          to_regclass('flowstore_meta')::oid, current_database())";
     // Written as a look-up for each key, which stale statistics cannot turn into a scan of the store.
     const LOAD_ALL: &str = "SELECT e.* FROM unnest($2) AS wanted (key), LATERAL (SELECT key, version, codec, value \

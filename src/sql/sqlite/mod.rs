@@ -78,7 +78,9 @@ impl Sql for Sqlite {
     const ORIGIN: &str = "''";
     const IS_RESTORED: &str = "SELECT 1";
     const FORGET: &[&str] = &[];
-    const PLACE: &str = "SELECT file FROM pragma_database_list WHERE name = 'main'";
+    // Not a SELECT, whose snapshot would make the transaction's first write fail if another is writing.
+    const ADDRESS: &str = "PRAGMA database_list";
+    const FIRE_DEFERRED: Option<&str> = None;
     const LOAD_ALL: &str = "SELECT e.key, e.version, e.codec, e.value FROM json_each($2) AS wanted \
                             CROSS JOIN flowstore_entries AS e ON e.store = $1 AND e.key = wanted.value";
     const PRUNE_LOG: &str = "
