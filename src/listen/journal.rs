@@ -38,6 +38,10 @@ impl<K, V, C: Send + 'static> Audience<K, V, C> {
         }
     }
 
+    pub fn hears_operations(&self) -> bool {
+        self.listeners.iter().any(|listener| matches!(listener.ears, Ears::Operations(_)))
+    }
+
     /// Asks operation listeners whether a write may go ahead. `change` runs only if there are any.
     pub fn before_write(&self, change: impl Fn() -> Result<RawChange>) -> Result<()> {
         for listener in &self.listeners {

@@ -8,7 +8,11 @@ use crate::adopted::{Person, people, person};
 use crate::place::{Engine, Place, get, put};
 use crate::streams::assert_mentions;
 
-on_each_database!(a_write_to_a_store_of_another_database_is_refused, a_second_handle_is_no_way_around_a_veto,);
+on_each_database!(
+    a_write_to_a_store_of_another_database_is_refused,
+    a_second_handle_is_no_way_around_a_veto,
+    an_insert_is_vetoed_by_its_key,
+);
 
 struct Veto;
 
@@ -59,6 +63,23 @@ async fn a_second_handle_is_no_way_around_a_veto<DB: Engine>(place: Place<DB>) {
     }
     assert_mentions(second.auto_commit().put(&unguarded, &1, person("a", 1)).await, &["vetoed"]);
     assert_eq!(place.shell("SELECT count(*) FROM people"), "0");
+}
+
+async fn an_insert_is_vetoed_by_its_key<DB: Engine>(place: Place<DB>) {
+    let db = place.connect().await;
+    people(&db).await;
+    let generated = DB::pick(1, 100);
+    let unlucky = ChangeFilter::new().keys(move |key| *key == 13 || *key == generated);
+    let store = db.adopt::<i64, Person>("people").listen(&Listener::operations(Veto).filter(unlucky));
+    let store = store.open().await.unwrap();
+
+    let mut tx = db.begin().await.unwrap();
+    assert_mentions(store.insert(&mut tx, &json!({"id": 13, "name": "given"})).await, &["vetoed"]);
+    assert_mentions(store.insert(&mut tx, &json!({"id": "13", "name": "as text"})).await, &["vetoed"]);
+    assert_mentions(store.insert(&mut tx, &json!({"name": "generated"})).await, &["vetoed"]);
+    store.insert(&mut tx, &json!({"id": 14, "name": "kept"})).await.unwrap();
+    tx.commit().await.unwrap();
+    assert_eq!(place.shell("SELECT name FROM people"), "kept");
 }
 
 #[cfg(feature = "postgres")]

@@ -113,15 +113,28 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> AdoptedStore<K, 
         let mut fields = info.value_fields(row).map_err(|error| error.in_store(self.name()))?;
         fields.retain(|name, value| value.get() != "null" || info.key.iter().all(|column| column.name != *name));
         tx.ensure_usable().await?;
-        if let Some(audience) = &self.store.owner.audience {
-            let store = &self.table.format.store;
-            let new = || serde_json::to_value(row).map(Some).map_err(crate::Error::other);
-            audience.before_write(|| {
-                Ok(RawChange { store: Arc::clone(store), key: Value::Null, old: None, new: new()? })
-            })?;
-        }
-        let staged = self.table.insert(tx, fields).await.map(|staged| vec![staged]);
+        let staged = match self.store.owner.audience.as_ref().filter(|audience| audience.hears_operations()) {
+            None => self.table.insert(tx, fields).await,
+            // Only the stored row tells its key, so it is inserted first, and taken back on a veto.
+            Some(audience) => {
+                let ask =
+                    |staged: &Staged<K, V>| audience.before_write(|| self.creation(&audience.to_json, row, staged));
+                self.table.insert_if(tx, fields, ask).await
+            }
+        };
+        let staged = staged.map(|staged| vec![staged]);
         Ok(self.store.after(tx, staged, vec![None])?.remove(0))
+    }
+
+    /// The value as stored, with the given columns that it has no field for.
+    fn creation(&self, to_json: &ToJson<K, V>, given: &impl Serialize, staged: &Staged<K, V>) -> Result<RawChange> {
+        let mut new = serde_json::to_value(given).map_err(crate::Error::other)?;
+        let stored = staged.value.as_deref().map(to_json.value).transpose()?;
+        if let (Value::Object(new), Some(Value::Object(stored))) = (&mut new, stored) {
+            new.extend(stored);
+        }
+        let (store, key) = (Arc::clone(&self.table.format.store), (to_json.key)(&staged.key)?);
+        Ok(RawChange { store, key, old: None, new: Some(new) })
     }
 }
 

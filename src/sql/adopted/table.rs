@@ -18,7 +18,7 @@ use crate::sql::pool::Loads;
 use crate::sql::query::{Query, Row};
 use crate::sql::{Database, Dialect, SqlTx};
 use crate::store::{Backend, Expect};
-use crate::{CacheLoader, Error, Key, Loaded, Result, Staged, Version, Versioned};
+use crate::{CacheLoader, Error, Key, Loaded, Result, SavepointStep, Staged, Version, Versioned};
 
 pub(super) struct Table<K, V, DB: Dialect> {
     pub database: Database<DB>,
@@ -67,6 +67,26 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
         let (key, loaded) =
             self.read_row(stored.ok_or_else(|| Error::invalid("the database did not store the row"))?).await?;
         Ok(Staged { key, value: loaded.into_entry()?.map(|entry| entry.value), version: None })
+    }
+
+    /// Inserts a row, and takes it back unless `approve` passes it. The transaction then goes on.
+    pub async fn insert_if(
+        &self,
+        tx: &mut SqlTx<'_, DB>,
+        row: Fields,
+        approve: impl FnOnce(&Staged<K, V>) -> Result<()>,
+    ) -> Result<Staged<K, V>> {
+        self.savepoint(tx, SavepointStep::Create).await?;
+        let staged = self.insert(tx, row).await?;
+        let verdict = approve(&staged);
+        self.savepoint(tx, if verdict.is_ok() { SavepointStep::Release } else { SavepointStep::Rollback }).await?;
+        tx.end_statement(Ok(()))?;
+        verdict.map(|()| staged)
+    }
+
+    /// Depth 0 is free: the caller's savepoints count from 1.
+    async fn savepoint(&self, tx: &mut SqlTx<'_, DB>, step: fn(usize) -> SavepointStep) -> Result<()> {
+        DB::script(Enlistment::statement(self.database.shared(), tx).await?, step(0).sql()).await
     }
 
     fn row_fields(&self, key: &K, value: &V) -> Result<Fields>
