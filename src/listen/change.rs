@@ -45,7 +45,7 @@ impl Change {
         self.kind
     }
 
-    /// The key. Null before the database has generated it.
+    /// The key.
     pub fn key(&self) -> &Value {
         &self.key
     }

@@ -134,7 +134,8 @@ async fn own_sql_is_read_at_once_and_heard_before_commit<DB: Engine>(place: Plac
         assert_eq!(heard.take(), [format!("Updated 1 age: {} => {age}", age - 1)]);
     }
 
-    let elsewhere = DB::place().connect().await;
+    let other_place = DB::place();
+    let elsewhere = other_place.connect().await;
     let mut tx = TxContext::new(elsewhere.pool().begin().await.unwrap());
     DB::run(tx.connection(), "DROP TABLE flowstore_meta").await.unwrap();
     tx.commit().await.unwrap();

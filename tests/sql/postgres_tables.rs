@@ -103,6 +103,44 @@ async fn batches_in_opposite_orders_do_not_deadlock() {
 }
 
 #[tokio::test]
+async fn batches_do_not_deadlock_over_a_row_that_is_inserted_while_one_waits() {
+    race_batches_with_an_insert(false).await;
+    race_batches_with_an_insert(true).await;
+}
+
+/// A listened store locks its rows in a statement of their own.
+async fn race_batches_with_an_insert(listened: bool) {
+    struct Quiet;
+    impl flowstore::listen::OperationListener for Quiet {}
+
+    let db = Postgres::place().connect().await;
+    let mut store = people(&db).await;
+    if listened {
+        store = db.adopt("people").listen(&flowstore::listen::Listener::operations(Quiet)).open().await.unwrap();
+    }
+    db.auto_commit().put(&store, &2, person("2", 0)).await.unwrap();
+    let mut holder = db.begin().await.unwrap();
+    store.put(&mut holder, &2, person("2", 1)).await.unwrap();
+    let put = async {
+        let mut tx = db.begin().await.unwrap();
+        store.put_all(&mut tx, [1, 2].map(|id| (id, person(&id.to_string(), 2)))).await.unwrap();
+        tx.commit().await.unwrap();
+    };
+    let remove = async {
+        until_waiting(&db, 1).await;
+        sql(&db, "INSERT INTO people OVERRIDING SYSTEM VALUE VALUES (1, '1', 0)").await;
+        let mut tx = db.begin().await.unwrap();
+        store.remove_all(&mut tx, [2, 1]).await.unwrap();
+        tx.commit().await.unwrap();
+    };
+    let release = async {
+        until_waiting(&db, 2).await;
+        holder.commit().await.unwrap();
+    };
+    tokio::join!(put, remove, release);
+}
+
+#[tokio::test]
 async fn an_insert_under_repeatable_read_logs_its_own_row() {
     let place = Postgres::place();
     let db = place.connect().await;

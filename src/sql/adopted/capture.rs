@@ -38,6 +38,8 @@ pub type Fields = BTreeMap<String, Box<RawValue>>;
 pub enum Put {
     /// Updates first, so that columns which the value leaves out need no default.
     Upsert,
+    /// The same, but gives no row for a key that someone else inserts meanwhile.
+    UpsertUnlessRaced,
     /// Gives no row if the key is taken.
     IfAbsent,
     /// The database may generate the key.

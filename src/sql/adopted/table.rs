@@ -84,6 +84,38 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
         verdict.map(|()| staged)
     }
 
+    /// Runs `attempt` until it gives an answer. With several keys, each failed one is rolled back.
+    ///
+    /// Batches lock their rows in key order, so they cannot deadlock. But a row that is inserted
+    /// while a batch waits was missed in that order, and the batch must let go of the later ones
+    /// before it waits for it.
+    async fn in_key_order(
+        &self,
+        tx: &mut SqlTx<'_, DB>,
+        keys: usize,
+        attempt: impl Fn(usize) -> Vec<Vec<Query>>,
+        is_whole: impl Fn(usize, &[Vec<Row>]) -> bool,
+    ) -> Result<Vec<Row>> {
+        let can_deadlock = keys > 1 && !DB::SINGLE_WRITER;
+        for tries in 0.. {
+            if can_deadlock {
+                self.savepoint(tx, SavepointStep::Create).await?;
+            }
+            let mut answers = Vec::new();
+            for queries in attempt(tries) {
+                answers.push(self.run_in(tx, queries).await?);
+            }
+            let is_whole = DB::SINGLE_WRITER || is_whole(tries, &answers);
+            if can_deadlock {
+                self.savepoint(tx, if is_whole { SavepointStep::Release } else { SavepointStep::Rollback }).await?;
+            }
+            if is_whole {
+                return Ok(answers.pop().unwrap_or_default());
+            }
+        }
+        unreachable!("the range has no end")
+    }
+
     /// Depth 0 is free: the caller's savepoints count from 1.
     async fn savepoint(&self, tx: &mut SqlTx<'_, DB>, step: fn(usize) -> SavepointStep) -> Result<()> {
         DB::script(Enlistment::statement(self.database.shared(), tx).await?, step(0).sql()).await
@@ -163,11 +195,20 @@ impl<K: Key + Serialize, V: Serialize + Send + Sync + 'static, DB: Dialect> Back
             let key_of = |row: &Fields| join(&self.info.key, ",", |column| row[&column.name].to_string());
             rows.sort_by_cached_key(key_of);
             rows.sort_by(|a, b| a.keys().cmp(b.keys()));
-            let how = if expect == Expect::Absent { Put::IfAbsent } else { Put::Upsert };
-            let alike = rows.chunk_by(|a, b| a.keys().eq(b.keys()));
-            let queries = alike.flat_map(|rows| DB::put(&self.info, rows, how)).collect();
-            let stored = self.run_in(tx, queries).await?;
-            if stored.is_empty() && how == Put::IfAbsent {
+            // A short answer can also be a trigger's doing, so the last try takes what it gets.
+            let how = |tries| match expect {
+                Expect::Absent => Put::IfAbsent,
+                Expect::Anything if rows.len() > 1 && tries < 3 => Put::UpsertUnlessRaced,
+                Expect::Anything => Put::Upsert,
+            };
+            let attempt = |tries| {
+                let alike = rows.chunk_by(|a, b| a.keys().eq(b.keys()));
+                vec![alike.flat_map(|rows| DB::put(&self.info, rows, how(tries))).collect()]
+            };
+            let is_whole =
+                |tries, stored: &[Vec<Row>]| how(tries) != Put::UpsertUnlessRaced || stored[0].len() == rows.len();
+            let stored = self.in_key_order(tx, rows.len(), attempt, is_whole).await?;
+            if stored.is_empty() && expect == Expect::Absent {
                 tx.end_statement(Ok(()))?;
                 return Err(Error::new(Kind::Conflict, "expected no value, found a row"));
             }
@@ -193,15 +234,10 @@ impl<K: Key + Serialize, V: Serialize + Send + Sync + 'static, DB: Dialect> Back
     fn lock<'a>(&'a self, tx: &'a mut SqlTx<'_, DB>, keys: &'a [K]) -> BoxFuture<'a, Result<Vec<Loaded<V>>>> {
         Box::pin(async move {
             let fields = self.keys_fields(keys)?;
-            let rows = loop {
-                // Apart, since a statement that waited for a lock would join the new row to its old version.
-                let locked = self.run_in(tx, DB::lock_rows(&self.info, &fields)).await?.len();
-                let rows = self.run_in(tx, DB::select(&self.info, &fields)).await?;
-                // Otherwise a row was inserted between the two.
-                if DB::SINGLE_WRITER || rows.len() <= locked {
-                    break rows;
-                }
-            };
+            // Apart, since a statement that waited for a lock would join the new row to its old version.
+            let attempt = |_| vec![DB::lock_rows(&self.info, &fields), DB::select(&self.info, &fields)];
+            let none_was_inserted = |_, answers: &[Vec<Row>]| answers[1].len() <= answers[0].len();
+            let rows = self.in_key_order(tx, keys.len(), attempt, none_was_inserted).await?;
             let mut found = self.read_rows(rows).await?;
             Ok(keys.iter().map(|key| found.remove(key).unwrap_or(Loaded::Absent)).collect())
         })

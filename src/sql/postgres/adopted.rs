@@ -63,10 +63,16 @@ fn lock_in_order(table: &Table, rows: &str) -> String {
     format!("SELECT {0} FROM {rows} ORDER BY {0} FOR NO KEY UPDATE", key_of(table, "t"))
 }
 
-/// Keeps batches from deadlocking, whatever order their plans would take rows in. Gives no rows.
-fn lock_batch(table: &Table, keys: &[Fields]) -> Option<Query> {
-    let lock = |rows: &str| format!("{} OFFSET {}", lock_in_order(table, rows), i32::MAX);
-    (keys.len() > 1).then(|| for_keys(table, keys, lock))
+/// A condition on the row `t` that first locks the rows of all these keys, in key order, whatever
+/// order the plan takes them in.
+fn once_locked(table: &Table, input: &str) -> String {
+    let key = key_of(table, "t");
+    let rows = format!("{} t WHERE ({key}) IN (SELECT {} FROM {input})", table.quoted, key_of(table, "input"));
+    // The count runs the look-up to its end before any row passes.
+    format!(
+        "({key}) IN (WITH locked AS MATERIALIZED ({}) SELECT * FROM locked WHERE (SELECT count(*) FROM locked) > 0)",
+        lock_in_order(table, &rows)
+    )
 }
 
 impl Capture for Postgres {
@@ -139,7 +145,9 @@ impl Capture for Postgres {
                 lock_in_order(table, rows),
             )
         });
-        vec![absent.bind(&*table.store), for_keys(table, keys, |rows| lock_in_order(table, rows))]
+        // A batch must not wait here for a row that was inserted since, which is out of order.
+        let wait = if keys.len() > 1 { "SKIP LOCKED" } else { "" };
+        vec![absent.bind(&*table.store), for_keys(table, keys, |rows| format!("{} {wait}", lock_in_order(table, rows)))]
     }
 
     fn put(table: &Table, rows: &[Fields], how: Put) -> Vec<Query> {
@@ -160,36 +168,39 @@ impl Capture for Postgres {
         let queries = match how {
             Put::Insert => vec![format!("{insert} {returning}")],
             Put::IfAbsent => vec![format!("{insert} ON CONFLICT ({key}) DO NOTHING {returning}")],
-            Put::Upsert if changes("input").is_empty() => {
+            Put::Upsert | Put::UpsertUnlessRaced if changes("input").is_empty() => {
                 vec![
                     format!("{insert} {if_new} DO NOTHING"),
                     select_from(table, &format!("{target} t, {input} WHERE {same_key}")),
                 ]
             }
-            Put::Upsert => {
+            Put::Upsert | Put::UpsertUnlessRaced => {
+                let locked = if rows.len() > 1 { once_locked(table, &input) } else { "true".into() };
+                let if_raced =
+                    if how == Put::Upsert { format!("UPDATE SET {}", changes("excluded")) } else { "NOTHING".into() };
                 let aliases = join(0..table.key.len(), ", ", |place| format!("k{place}"));
                 vec![format!(
                     "WITH updated (key, json, version, {aliases}) AS (
-                         UPDATE {target} t SET {} FROM {input} WHERE {same_key} {returning}, {}),
+                         UPDATE {target} t SET {} FROM {input} WHERE {same_key} AND {locked} {returning}, {}),
                      inserted AS (
                          {insert} WHERE NOT EXISTS (SELECT FROM updated WHERE ({}) = ({}))
-                         ON CONFLICT ({key}) DO UPDATE SET {} {returning})
+                         ON CONFLICT ({key}) DO {if_raced} {returning})
                      SELECT key, json, version FROM updated UNION ALL SELECT * FROM inserted",
                     changes("input"),
                     key_of(table, "t"),
                     join(0..table.key.len(), ", ", |place| format!("updated.k{place}")),
                     key_of(table, "input"),
-                    changes("excluded"),
                 )]
             }
         };
-        lock_batch(table, rows).into_iter().chain(queries.into_iter().map(|sql| Query::new(sql).bind(&*json))).collect()
+        queries.into_iter().map(|sql| Query::new(sql).bind(&*json)).collect()
     }
 
     fn delete(table: &Table, keys: &[Fields]) -> Vec<Query> {
-        lock_batch(table, keys)
-            .into_iter()
-            .chain([for_keys(table, keys, |rows| format!("DELETE FROM {rows}"))])
-            .collect()
+        if keys.len() == 1 {
+            return vec![for_keys(table, keys, |rows| format!("DELETE FROM {rows}"))];
+        }
+        let (input, json) = input(&table.key, keys);
+        vec![Query::new(format!("DELETE FROM {} t WHERE {}", table.quoted, once_locked(table, &input))).bind(json)]
     }
 }
