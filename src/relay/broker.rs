@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 
 use super::adapter::{Adapter, Channel};
+use super::deadline::WithDeadline;
 use crate::codec::format::{Format, in_time};
 use crate::codec::{Codec, Json, Opening};
 use crate::{Error, Feed, Key, Result};
@@ -40,7 +41,7 @@ impl Broker {
     }
 
     fn new(adapter: impl Adapter) -> Self {
-        Self { adapter: Arc::new(adapter), prefix: "flowstore".into() }
+        Self { adapter: Arc::new(WithDeadline(adapter)), prefix: "flowstore".into() }
     }
 
     /// What topics' names start with; the default is `flowstore`. Give each database its own.

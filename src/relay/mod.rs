@@ -5,6 +5,7 @@
 mod adapter;
 mod assemble;
 mod broker;
+mod deadline;
 mod feed;
 #[cfg(feature = "kafka")]
 mod kafka;

@@ -42,7 +42,7 @@ mod plain_sql;
 mod postgres;
 #[cfg(feature = "postgres")]
 mod postgres_tables;
-#[cfg(feature = "postgres")]
+#[cfg(any(feature = "postgres", feature = "nats"))]
 #[path = "../support/proxy.rs"]
 mod proxy;
 #[cfg(any(feature = "nats", feature = "kafka"))]

@@ -214,3 +214,17 @@ async fn a_client_that_allows_few_messages_in_flight_does_not_stall_the_relay() 
     tx.commit().await.unwrap();
     assert_eq!(next_commit(&mut events).await.len(), 100);
 }
+
+#[tokio::test]
+async fn a_silent_broker_is_an_error_whatever_its_clients_timeout() {
+    let server = Server::nats();
+    let (port, proxy) = crate::proxy::start(server.port).await;
+    let patient = async_nats::ConnectOptions::new().request_timeout(None).ping_interval(Duration::from_secs(3600));
+    let mut jetstream = jetstream::new(patient.connect(format!("nats://127.0.0.1:{port}")).await.unwrap());
+    jetstream.set_timeout(Duration::from_secs(3600));
+    proxy.silence();
+    tokio::time::pause();
+    let broker = Broker::nats(jetstream);
+    let feed = tokio::time::timeout(PATIENCE, broker.feed::<String, i64>("numbers", Json)).await.unwrap();
+    assert_mentions(feed, &["the broker did not answer"]);
+}
