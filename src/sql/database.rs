@@ -67,8 +67,9 @@ impl<DB: Dialect> Database<DB> {
 
     async fn start(pool: Pool<DB>, options: DatabaseOptions, keepsake: Keepsake) -> Result<Self> {
         options.validate()?;
-        let shared = Arc::new(Shared::new(pool.clone(), options, keepsake));
-        setup::set_up(&shared).await?;
+        let mut shared = Shared::new(pool.clone(), options, keepsake);
+        setup::set_up(&mut shared).await?;
+        let shared = Arc::new(shared);
         let pruner = shared.options.retention.map(|age| task::spawn(log::keep_pruning(Arc::clone(&shared), age)));
         let doorbell = DB::carry_doorbell(move || side_pool(&pool), Arc::clone(&shared.doorbell));
         let tasks = Tasks { _pruner: pruner.transpose()?, _doorbell: task::spawn(doorbell)?, follower: None };

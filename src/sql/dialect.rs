@@ -21,8 +21,36 @@ pub type ConnectOptions<DB> = <<DB as sqlx::Database>::Connection as Connection>
 /// Something that must live as long as the database does.
 pub type Keepsake = Option<Box<dyn Any + Send + Sync>>;
 
+/// Where flowstore's tables are. Statements name it, since a caller may set any `search_path`.
+#[derive(Clone, Default)]
+pub struct Home {
+    /// Quoted.
+    pub schema: String,
+    /// The role of the pool's connections.
+    pub role: String,
+}
+
+impl std::fmt::Display for Home {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.schema)
+    }
+}
+
+/// How to read flowstore's tables in a transaction whose caller may have taken another role.
+pub enum Access {
+    Direct,
+    /// Between these two scripts.
+    Switch {
+        to_ours: String,
+        back: String,
+    },
+    /// The transaction belongs to a login that may not.
+    Denied,
+}
+
 /// Writes to a managed store, sorted by key. No value is a removal.
 pub struct Batch<'a> {
+    pub home: &'a Home,
     pub store: &'a str,
     pub codec: &'a str,
     pub keys: Vec<String>,
@@ -70,6 +98,10 @@ pub trait Sql: sqlx::Database {
     const SETUP: &str;
     /// Gives a row if `flowstore_meta` exists and may be read.
     const HAS_META: &str;
+    /// Gives the `Home`: that of the tables, or else where they would go.
+    const HOME: &str;
+    /// Gives the name of a publication that would send new tables to a subscriber that lacks them.
+    const PUBLISHES_NEW_TABLES: Option<&str>;
     /// Only one transaction writes at a time.
     const SINGLE_WRITER: bool;
     /// Begins a user's transaction.
@@ -96,8 +128,6 @@ pub trait Sql: sqlx::Database {
     const ADDRESS: &str;
     /// Fires the triggers that wait for the commit, where there are such.
     const FIRE_DEFERRED: Option<&str>;
-    /// Gives key, version, codec and value of store `$1`'s rows whose keys are in the list `$2`.
-    const LOAD_ALL: &str;
     /// Deletes up to 1,000 log rows of transactions below `$1` and not in the list `$2`, if the
     /// horizon is still `$3`. Gives a row for each.
     const PRUNE_LOG: &str;
@@ -110,6 +140,17 @@ pub trait Sql: sqlx::Database {
     /// Begins a transaction of ours, in which each statement sees what has committed by then and may
     /// take as long as `limit`. An `exclusive` one keeps other set-up and upkeep out.
     fn begin_own(exclusive: bool, limit: Duration) -> String;
+
+    /// For the rest of a transaction of ours: finds flowstore's tables first.
+    fn use_home(home: &Home) -> String;
+
+    /// For the rest of a transaction of ours: gives up soon on a table's lock, since others queue behind the request.
+    const SHORT_LOCK_WAITS: &str;
+
+    fn access<'a>(connection: &'a mut Self::Connection, home: &'a Home) -> BoxFuture<'a, Result<Access>>;
+
+    /// Gives key, version, codec and value of store `$1`'s rows whose keys are in the list `$2`.
+    fn load_all(home: &Home) -> String;
 
     /// Sets a connection of our own to let each statement take as long as `limit`.
     fn set_timeouts(limit: Duration) -> String;
@@ -135,7 +176,7 @@ pub trait Sql: sqlx::Database {
     fn write(batch: Batch<'_>) -> Query;
 
     /// Locks the keys, absent ones too, and gives key, version, codec and value of those with a row.
-    fn lock(store: &str, sorted_keys: Vec<String>) -> Query;
+    fn lock(home: &Home, store: &str, sorted_keys: Vec<String>) -> Query;
 
     /// Gives the head, as JSON in the third column. Unless that says `backlog`, then gives for each
     /// entry in the range the last version of its commit and `ENTRY_COLUMNS`, by commit and version.
@@ -150,7 +191,7 @@ pub trait Sql: sqlx::Database {
     fn read_page(page: LogPage) -> Query;
 
     /// Gives this transaction's number, the time and `ENTRY_COLUMNS` for its log rows above a version, in order.
-    fn own_entries(above: i64, stores: Vec<String>) -> Query;
+    fn own_entries(home: &Home, above: i64, stores: Vec<String>) -> Query;
 
     /// Carries the doorbell to and from other processes, where the database can.
     fn carry_doorbell(

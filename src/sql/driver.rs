@@ -43,6 +43,15 @@ pub(super) fn transaction_ended() -> Error {
     Error::invalid("the transaction has already been aborted or ended, by an earlier statement on its connection")
 }
 
+/// The database's own code for an error: an SQLSTATE, or SQLite's number.
+pub(super) fn code_of(error: &Error) -> Option<String> {
+    Some(error.downcast_ref::<sqlx::Error>()?.as_database_error()?.code()?.into_owned())
+}
+
+pub(super) fn is_lock_timeout(error: &Error) -> bool {
+    code_of(error).is_some_and(|code| code == "55P03")
+}
+
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
         let may_pass = match &error {

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use futures::future::BoxFuture;
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::dialect::Access;
 use super::log::{Entry, by_store};
 use super::pool::dedicated_connection;
 use super::query::{Query, Row};
@@ -76,27 +77,49 @@ impl<DB: Dialect> Enlistment<DB> {
         Ok(tx.statement())
     }
 
+    /// Lets the next statements read flowstore's tables, whatever role the caller has taken.
+    /// End them with `give_back_role`.
+    pub async fn take_our_role(shared: &Arc<Shared<DB>>, tx: &mut SqlTx<'_, DB>) -> Result<Access> {
+        let lent = tx.was_lent();
+        let connection = Self::statement(shared, tx).await?;
+        let access = if lent { DB::access(connection, &shared.home).await? } else { Access::Direct };
+        if let Access::Switch { to_ours, .. } = &access {
+            DB::script(connection, to_ours.clone()).await?;
+        }
+        Ok(access)
+    }
+
+    pub async fn give_back_role(tx: &mut SqlTx<'_, DB>, access: Access) -> Result<()> {
+        let Access::Switch { back, .. } = access else { return Ok(()) };
+        DB::script(tx.statement(), back).await
+    }
+
     async fn collect(shared: &Arc<Shared<DB>>, tx: &mut SqlTx<'_, DB>) -> Result<()> {
         let (mut above, uses) = Self::of(shared, tx).collected;
         let stores = if uses == tx.uses() || !tx.may_fire_triggers { Vec::new() } else { shared.stores.adopted() };
         if stores.is_empty() {
             return Ok(());
         }
-        let connection = Self::statement(shared, tx).await?;
+        let access = Self::take_our_role(shared, tx).await?;
+        if matches!(access, Access::Denied) {
+            // To this database the caller is any other client, whose writes the log brings.
+            return Ok(());
+        }
         if DB::SINGLE_WRITER {
             // Log rows do not name their transaction. Ours are those that nobody else can see yet.
             // Our own read comes first, so that it cannot take in a later commit.
-            LoggedAs::ask::<DB>(connection).await?;
+            LoggedAs::ask::<DB>(tx.statement()).await?;
             let committed = shared.committed_version().await?;
             above = above.max(committed);
             Self::of(shared, tx).began_after = committed;
         }
         let names = stores.iter().map(|store| store.name().to_owned()).collect();
         let (mut entries, mut logged_as) = (Vec::new(), None);
-        for mut row in DB::own_entries(above, names).all::<DB>(tx.statement()).await? {
+        for mut row in DB::own_entries(&shared.home, above, names).all::<DB>(tx.statement()).await? {
             logged_as = Some(LoggedAs::read(&mut row)?);
             entries.push(Entry::read(&mut row)?);
         }
+        Self::give_back_role(tx, access).await?;
         let uses = tx.uses();
         let enlistment = Self::of(shared, tx);
         enlistment.collected = (entries.last().map_or(above, |entry| entry.version().get()), uses);
@@ -173,10 +196,12 @@ impl<DB: Dialect> Participant<DB::Connection> for Enlistment<DB> {
     fn finish(&mut self, ending: Ending, receipt: &mut Receipt) -> Option<Box<dyn Delivery>> {
         self.turn = None;
         let LoggedAs { transaction, time } = self.logged_as;
-        // Of two handles on one database, only one may have learned the number.
-        if self.shared.options.change_log && receipt.position.is_none_or(|known| known.transaction <= transaction) {
+        let database = self.shared.database_id.load(Ordering::Relaxed);
+        // Of two handles on one log, only one may have learned the number. Of two logs, the written one counts.
+        let is_better =
+            |known: LogPosition| if known.database == database { known.transaction <= transaction } else { self.wrote };
+        if self.shared.options.change_log && receipt.position.is_none_or(is_better) {
             let time = if transaction == 0 { 0 } else { time };
-            let database = self.shared.database_id.load(Ordering::Relaxed);
             receipt.position = Some(LogPosition { database, transaction, time });
         }
         let may_have_logged = ending != Ending::RolledBack && transaction != 0;

@@ -188,10 +188,10 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Tab
             piece.iter_mut().map(|write| (write.text.clone(), write.bytes.take())).unzip();
         let connection = Enlistment::statement(shared, tx).await?;
         if self.with_old && !DB::SINGLE_WRITER {
-            DB::lock(store, keys.clone()).all::<DB>(connection).await?;
+            DB::lock(&shared.home, store, keys.clone()).all::<DB>(connection).await?;
         }
         let (codec, logged) = (self.codec.name(), shared.options.change_log);
-        let rows = DB::write(Batch { store, codec, keys, values, logged, with_old: self.with_old })
+        let rows = DB::write(Batch { home: &shared.home, store, codec, keys, values, logged, with_old: self.with_old })
             .all::<DB>(connection)
             .await?;
         let enlistment = Enlistment::of(shared, tx);
@@ -239,8 +239,9 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Tab
     /// Every row, key first, with no connection held between pages.
     fn pages(&self, columns: &'static str) -> impl Stream<Item = Result<Row>> + Send {
         // Asking for `store = $1` inside would tempt the planner to sort the whole store for each page.
+        let home = &self.database.shared().home;
         let sql = format!(
-            "SELECT key, {columns} FROM (SELECT * FROM flowstore_entries WHERE (store, key) > ($1, $2) \
+            "SELECT key, {columns} FROM (SELECT * FROM {home}.flowstore_entries WHERE (store, key) > ($1, $2) \
              ORDER BY store, key LIMIT {PAGE}) AS page WHERE store = $1 ORDER BY key"
         );
         try_stream! {
@@ -258,8 +259,10 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Tab
 
 impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> CacheLoader<K, V> for Table<K, V, DB, D> {
     async fn load(&self, key: &K) -> Result<Loaded<V>> {
-        let key = Json::to_text(key)?;
-        let query = Query::new("SELECT version, codec, value FROM flowstore_entries WHERE store = $1 AND key = $2");
+        let (key, home) = (Json::to_text(key)?, &self.database.shared().home);
+        let query = Query::new(format!(
+            "SELECT version, codec, value FROM {home}.flowstore_entries WHERE store = $1 AND key = $2"
+        ));
         match self.loads.one(query.bind(&*self.format.store).bind(&*key)).await? {
             Some(row) => self.read_value(&key, row).await,
             None => Ok(Loaded::Absent),
@@ -268,7 +271,8 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Cac
 
     async fn load_all(&self, keys: &[K]) -> Result<HashMap<K, Loaded<V>>> {
         let texts = keys.iter().map(Json::to_text).collect::<Result<Vec<_>>>()?;
-        let rows = self.loads.all(Query::new(DB::LOAD_ALL).bind(&*self.format.store).bind(texts.clone())).await?;
+        let query = Query::new(DB::load_all(&self.database.shared().home));
+        let rows = self.loads.all(query.bind(&*self.format.store).bind(texts.clone())).await?;
         Ok(keys.iter().cloned().zip(self.read_rows(rows, &texts).await?).collect())
     }
 
@@ -309,8 +313,10 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Bac
             let texts = keys.iter().map(|key| self.writable_key(key)).collect::<Result<Vec<_>>>()?;
             let mut sorted = texts.clone();
             sorted.sort_unstable();
-            let connection = Enlistment::statement(self.database.shared(), tx).await?;
-            self.read_rows(DB::lock(&self.format.store, sorted).all::<DB>(connection).await?, &texts).await
+            let shared = self.database.shared();
+            let connection = Enlistment::statement(shared, tx).await?;
+            self.read_rows(DB::lock(&shared.home, &self.format.store, sorted).all::<DB>(connection).await?, &texts)
+                .await
         })
     }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Dialect;
+use super::dialect::Home;
 use super::identity::address_of;
 use super::pool::{Pooled, SILENCE, within};
 use super::query::Query;
@@ -39,7 +40,7 @@ pub(super) async fn identify<DB: Dialect>(connection: &mut DB::Connection) -> Re
     }
 }
 
-pub(super) async fn set_up<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
+pub(super) async fn set_up<DB: Dialect>(shared: &mut Shared<DB>) -> Result<()> {
     // SQLite refuses at once, rather than wait, when several processes switch it to WAL together.
     let (started, mut backoff) = (Instant::now(), Backoff::new());
     let mut connection = Pooled::acquire(&shared.pool).await?;
@@ -51,9 +52,11 @@ pub(super) async fn set_up<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
     }
     drop(connection);
 
+    let mut home = shared.transaction(Work::LookUp, async |look| Query::new(DB::HOME).one::<DB>(look).await).await?;
+    shared.home = Home { schema: home.text()?, role: home.text()? };
     let mut id = shared.transaction(Work::Quick, async |look| identify::<DB>(look).await).await?;
     if id.is_none() {
-        id = shared.transaction(Work::Migration, async |tx| create_or_upgrade::<DB>(tx).await).await?;
+        id = shared.alter(Work::Migration, async |tx| create_or_upgrade::<DB>(tx).await).await?;
     }
     shared.database_id.store(id.ok_or_else(|| Error::invalid("cannot read flowstore_meta"))?, Ordering::Relaxed);
     let address = shared.transaction(Work::Quick, async |look| address_of::<DB>(look).await).await?;
@@ -64,10 +67,25 @@ pub(super) async fn set_up<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
 async fn create_or_upgrade<DB: Dialect>(tx: &mut DB::Connection) -> Result<Option<u64>> {
     // Another process may have done it while this one waited for the lock.
     if identify::<DB>(tx).await?.is_none() {
+        refuse_to_stop_replication::<DB>(tx).await?;
         let advice = "cannot create or upgrade flowstore's tables (a role with more rights can run `flowstore sql`)";
         DB::script(tx, DB::SETUP.into()).await.map_err(|error| error.context(advice))?;
     }
     identify::<DB>(tx).await
+}
+
+/// A subscriber stops at the first row of a table that it lacks.
+async fn refuse_to_stop_replication<DB: Dialect>(tx: &mut DB::Connection) -> Result<()> {
+    let Some(sql) = DB::PUBLISHES_NEW_TABLES else { return Ok(()) };
+    let is_upgrade = Query::new(DB::HAS_META).optional::<DB>(tx).await?.is_some();
+    let Some(mut publication) = Query::new(sql).optional::<DB>(tx).await?.filter(|_| !is_upgrade) else {
+        return Ok(());
+    };
+    Err(Error::invalid(format!(
+        "the publication {:?} would send flowstore's tables to subscribers that lack them, which stops replication: \
+         make it list its tables, or run `flowstore sql` on each subscriber and then here",
+        publication.text()?
+    )))
 }
 
 pub(crate) fn validate_name(name: &str) -> Result<()> {

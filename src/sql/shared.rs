@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use sqlx::Pool;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 
-use super::dialect::Keepsake;
+use super::dialect::{Home, Keepsake};
 use super::log::Doorbell;
 use super::open_store::OpenStores;
 use super::{DatabaseOptions, Dialect};
@@ -19,6 +19,7 @@ use crate::{Error, Result};
 pub(crate) struct Shared<DB: Dialect> {
     pub(super) pool: Pool<DB>,
     pub(super) options: DatabaseOptions,
+    pub(super) home: Home,
     pub(super) participant: ParticipantId,
     /// From `flowstore_meta`.
     pub(super) database_id: AtomicU64,
@@ -39,6 +40,7 @@ impl<DB: Dialect> Shared<DB> {
         Self {
             pool,
             options,
+            home: Home::default(),
             participant: ParticipantId::new(),
             database_id: AtomicU64::new(0),
             stores: OpenStores::new(),

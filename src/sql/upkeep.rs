@@ -5,16 +5,24 @@
 use std::time::Duration;
 
 use sqlx::Connection;
+use tokio::time::Instant;
 
 use super::Dialect;
+use super::driver::is_lock_timeout;
 use super::pool::{Pooled, SILENCE, within};
 use super::query::{Query, Row};
 use super::shared::Shared;
 use crate::Result;
+use crate::task::Backoff;
+
+/// How long DDL keeps trying for a table that a long transaction has written.
+const LONGEST_LOCK_WAIT: Duration = Duration::from_secs(60);
 
 /// What a transaction of ours does.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Work {
+    /// A few quick statements that find names as the user's own would.
+    LookUp,
     /// A few quick statements.
     Quick,
     /// The same, with other set-up and upkeep kept out.
@@ -37,9 +45,10 @@ impl<DB: Dialect> Shared<DB> {
         kind: Work,
         work: impl AsyncFnOnce(&mut DB::Connection) -> Result<T>,
     ) -> Result<T> {
-        let (limit, exclusive) = (kind.time_limit(), kind != Work::Quick);
+        let (limit, exclusive) = (kind.time_limit(), matches!(kind, Work::Exclusive | Work::Migration));
         let mut connection = Pooled::acquire(&self.pool).await?;
-        let begin = sqlx::AssertSqlSafe(DB::begin_own(exclusive, limit));
+        let home = if kind == Work::LookUp { String::new() } else { DB::use_home(&self.home) };
+        let begin = sqlx::AssertSqlSafe(format!("{}; {home}", DB::begin_own(exclusive, limit)));
         // SQLite's wait for its lock has the busy timeout.
         let lock_wait = if DB::IS_REMOTE { 3 * SILENCE } else { Duration::MAX };
         let mut tx = within(lock_wait, async { Ok(connection.begin_with(begin).await?) }).await?;
@@ -50,6 +59,28 @@ impl<DB: Dialect> Shared<DB> {
             Ok(done)
         })
         .await
+    }
+
+    /// Runs DDL, and tries again while a table's lock is held.
+    ///
+    /// Every writer queues behind a request for such a lock, so no one try waits long.
+    pub(super) async fn alter<T>(
+        &self,
+        kind: Work,
+        work: impl AsyncFnOnce(&mut DB::Connection) -> Result<T> + Clone,
+    ) -> Result<T> {
+        let (started, mut backoff) = (Instant::now(), Backoff::new());
+        loop {
+            let work = work.clone();
+            let attempt = self.transaction(kind, async |tx| {
+                DB::script(tx, DB::SHORT_LOCK_WAITS.into()).await?;
+                work(tx).await
+            });
+            match attempt.await {
+                Err(error) if is_lock_timeout(&error) && started.elapsed() < LONGEST_LOCK_WAIT => backoff.wait().await,
+                done => return done,
+            }
+        }
     }
 
     /// Runs one statement.

@@ -55,6 +55,8 @@ mod sqlite;
 #[path = "../support/streams.rs"]
 mod streams;
 #[cfg(feature = "postgres")]
+mod tenants;
+#[cfg(feature = "postgres")]
 mod test_support;
 mod transactions;
 mod vetoes;

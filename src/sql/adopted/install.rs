@@ -9,7 +9,7 @@ use crate::{Error, Result};
 
 pub(super) async fn describe<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<TableInfo<DB::Extra>> {
     validate_name(name)?;
-    let table = shared.transaction(Work::Quick, async |look| DB::describe(look, name).await).await?;
+    let table = shared.transaction(Work::LookUp, async |look| DB::describe(look, name).await).await?;
     let table = table.ok_or_else(|| Error::invalid("there is no such table"))?;
     validate_name(&table.store)?;
     Ok(table)
@@ -64,7 +64,7 @@ pub(super) async fn install<DB: Dialect>(
             let advice = "cannot create the triggers (the table's owner can run `flowstore adopt`)";
             DB::script(tx, sql).await.map_err(|error| error.context(advice))
         };
-        shared.transaction(Work::Exclusive, install).await?;
+        shared.alter(Work::Exclusive, install).await?;
         shared.doorbell.ring();
     }
     Ok(())
@@ -86,7 +86,7 @@ pub(crate) async fn undo_sql<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Re
 
 pub(crate) async fn undo<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<()> {
     let sql = undo_sql(shared, name).await?;
-    let undone = shared.transaction(Work::Migration, async |tx| DB::script(tx, sql).await).await;
+    let undone = shared.alter(Work::Migration, async move |tx| DB::script(tx, sql).await).await;
     undone.map_err(|error| error.in_store(name))?;
     shared.doorbell.ring();
     Ok(())

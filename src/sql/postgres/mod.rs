@@ -3,6 +3,7 @@
 mod adopted;
 mod catalog;
 mod doorbell;
+mod roles;
 mod triggers;
 
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use sqlx::postgres::{PgArguments, PgConnectOptions, PgRow};
 use sqlx::{AssertSqlSafe, Executor, PgConnection, PgPool, Postgres, Row as _, TypeInfo, ValueRef};
 
 use super::Dialect;
-use super::dialect::{Batch, ENTRY_COLUMNS, Keepsake, LogPage, LogRange, Span, Sql};
+use super::dialect::{Access, Batch, ENTRY_COLUMNS, Home, Keepsake, LogPage, LogRange, Span, Sql};
 use super::driver::transaction_ended;
 use super::log::{Doorbell, standby_refused};
 use super::pool::SILENCE;
@@ -54,6 +55,17 @@ const THIS_TRANSACTION: &str = "pg_current_xact_id()::text::bigint";
 impl Sql for Postgres {
     const SETUP: &str = concat!(include_str!("setup.sql"), "\n", include_str!("reading.sql"));
     const HAS_META: &str = "SELECT 1 WHERE has_table_privilege(to_regclass('flowstore_meta'), 'SELECT')";
+    const HOME: &str = "SELECT coalesce((SELECT relnamespace::regnamespace::text FROM pg_class \
+                        WHERE oid = to_regclass('flowstore_meta')), quote_ident(current_schema()), 'public'), current_user::text";
+    // `pg_publication_namespace` is new in PostgreSQL 15, but `pg_depend` is in every version.
+    const PUBLISHES_NEW_TABLES: Option<&str> = Some(
+        "SELECT pubname::text FROM pg_publication p
+         WHERE EXISTS (SELECT FROM pg_replication_slots WHERE database = current_database() AND plugin = 'pgoutput')
+         AND (puballtables OR EXISTS (SELECT FROM pg_depend publication JOIN pg_depend schema USING (classid, objid)
+             WHERE (publication.refclassid, publication.refobjid) = ('pg_publication'::regclass, p.oid)
+             AND (schema.refclassid, schema.refobjid) = ('pg_namespace'::regclass, to_regnamespace(quote_ident(current_schema())))))",
+    );
+    const SHORT_LOCK_WAITS: &str = "SET LOCAL lock_timeout = 100";
     const SINGLE_WRITER: bool = false;
     const BEGIN: &str = "BEGIN";
     const IS_REMOTE: bool = true;
@@ -75,11 +87,7 @@ impl Sql for Postgres {
              WHERE removed_in > pg_current_xact_id()::text::bigint LIMIT 10000 FOR UPDATE SKIP LOCKED)) RETURNING 0",
     ];
     const FIRE_DEFERRED: Option<&str> = Some("SET CONSTRAINTS ALL IMMEDIATE");
-    const ADDRESS: &str = "SELECT concat_ws('/', extract(epoch FROM pg_postmaster_start_time()), \
-                         to_regclass('flowstore_meta')::oid, current_database())";
-    // Written as a look-up for each key, which stale statistics cannot turn into a scan of the store.
-    const LOAD_ALL: &str = "SELECT e.* FROM unnest($2) AS wanted (key), LATERAL (SELECT key, version, codec, value \
-                            FROM flowstore_entries WHERE store = $1 AND key = wanted.key LIMIT 1) AS e";
+    const ADDRESS: &str = "SELECT extract(epoch FROM pg_postmaster_start_time())::text, current_database()::text";
     const PRUNE_LOG: &str = "
         DELETE FROM flowstore_log WHERE ctid = ANY (ARRAY(SELECT ctid FROM flowstore_log
             WHERE xid < $1::text::xid8 AND xid <> ALL ($2::xid8[]) AND (SELECT horizon FROM flowstore_meta) = $3
@@ -107,6 +115,22 @@ impl Sql for Postgres {
             2 * SILENCE.as_millis(),
             limit.as_millis(),
             if exclusive { lock } else { "" },
+        )
+    }
+
+    fn use_home(home: &Home) -> String {
+        format!("SET LOCAL search_path = {home}")
+    }
+
+    fn access<'a>(connection: &'a mut PgConnection, home: &'a Home) -> BoxFuture<'a, Result<Access>> {
+        Box::pin(roles::access(connection, home))
+    }
+
+    fn load_all(home: &Home) -> String {
+        // Written as a look-up for each key, which stale statistics cannot turn into a scan of the store.
+        format!(
+            "SELECT e.* FROM unnest($2) AS wanted (key), LATERAL (SELECT key, version, codec, value \
+             FROM {home}.flowstore_entries WHERE store = $1 AND key = wanted.key LIMIT 1) AS e"
         )
     }
 
@@ -160,44 +184,43 @@ impl Sql for Postgres {
             1 => ("(VALUES ($3, $4))", Param::Text(batch.keys.remove(0)), Param::Bytes(batch.values.remove(0))),
             _ => ("unnest($3, $4)", Param::Texts(batch.keys), Param::ByteArrays(batch.values)),
         };
+        let (home, next_version) = (batch.home, triggers::next_version(batch.home));
         // An update draws its version once it has the row's lock. An insert draws it earlier, so
         // it first takes a transaction number, by which pruning knows that it is running.
         let upsert = format!(
-            "INSERT INTO flowstore_entries (store, key, version, codec, value, removed_in)
-             SELECT $1, key, CASE WHEN pg_current_xact_id() IS NOT NULL THEN nextval('flowstore_version') END,
+            "INSERT INTO {home}.flowstore_entries (store, key, version, codec, value, removed_in)
+             SELECT $1, key, CASE WHEN pg_current_xact_id() IS NOT NULL THEN {next_version} END,
                  $2, value, CASE WHEN value IS NULL THEN {THIS_TRANSACTION} END
              FROM {input} AS input (key, value)
-             ON CONFLICT (store, key) DO UPDATE SET version = nextval('flowstore_version'),
+             ON CONFLICT (store, key) DO UPDATE SET version = {next_version},
                  codec = excluded.codec, value = excluded.value, removed_in = excluded.removed_in
              RETURNING key, version"
         );
+        let old_row = format!("SELECT * FROM {home}.flowstore_entries WHERE store = $1 AND key = written.key LIMIT 1");
         let (old, from_old) = match batch.with_old {
-            false => ("NULL, NULL", ""),
-            true => (
-                "coalesce(old.codec, ''), old.value",
-                "LEFT JOIN LATERAL (SELECT * FROM flowstore_entries WHERE store = $1 AND key = written.key LIMIT 1) AS old ON true",
-            ),
+            false => ("NULL, NULL", String::new()),
+            true => ("coalesce(old.codec, ''), old.value", format!("LEFT JOIN LATERAL ({old_row}) AS old ON true")),
         };
         let sql = match batch.logged {
             false => format!("{upsert}, 0, 0"),
             true => format!(
-                "WITH written AS ({upsert}, value) INSERT INTO flowstore_log ({ENTRY_COLUMNS})
-                 SELECT written.version, $1, written.key, $2, written.value, {old} FROM written {from_old}
-                 RETURNING key, version, xid::text::bigint, (SELECT {})",
+                "WITH written AS ({upsert}, value), logged AS (INSERT INTO {home}.flowstore_log ({ENTRY_COLUMNS})
+                     SELECT written.version, $1, written.key, $2, written.value, {old} FROM written {from_old})
+                 SELECT key, version, (SELECT {THIS_TRANSACTION}), (SELECT {}) FROM written",
                 Self::NOW
             ),
         };
         Query::new(sql).bind(batch.store).bind(batch.codec).bind(keys).bind(values)
     }
 
-    fn lock(store: &str, mut sorted_keys: Vec<String>) -> Query {
+    fn lock(home: &Home, store: &str, mut sorted_keys: Vec<String>) -> Query {
         let (input, keys) = match sorted_keys.len() {
             1 => ("(VALUES ($2))", Param::Text(sorted_keys.remove(0))),
             _ => ("unnest($2)", Param::Texts(sorted_keys)),
         };
         // FOR UPDATE would lock nothing for an absent key.
         let sql = format!(
-            "INSERT INTO flowstore_entries AS e (store, key, version, codec, removed_in)
+            "INSERT INTO {home}.flowstore_entries AS e (store, key, version, codec, removed_in)
              SELECT $1, key, 0, '', {THIS_TRANSACTION} FROM {input} AS input (key)
              ON CONFLICT (store, key) DO UPDATE SET version = e.version RETURNING key, version, codec, value"
         );
@@ -226,9 +249,9 @@ impl Sql for Postgres {
         query.bind(column(|span| span.last)).bind(page.stores).bind(page.rows as u64)
     }
 
-    fn own_entries(above: i64, stores: Vec<String>) -> Query {
+    fn own_entries(home: &Home, above: i64, stores: Vec<String>) -> Query {
         let sql = format!(
-            "SELECT xid::text::bigint, (SELECT {}), {ENTRY_COLUMNS} FROM flowstore_log \
+            "SELECT xid::text::bigint, (SELECT {}), {ENTRY_COLUMNS} FROM {home}.flowstore_log \
              WHERE xid = pg_current_xact_id_if_assigned() AND version > (SELECT $1) AND store = ANY ((SELECT $2)::text[]) ORDER BY version",
             Self::NOW
         );

@@ -3,6 +3,7 @@
 
 use super::catalog::FullNames;
 use crate::sql::adopted::{Column, TableInfo, join, object_name};
+use crate::sql::dialect::Home;
 
 type Table = TableInfo<FullNames>;
 
@@ -16,6 +17,10 @@ const PRINTING: &str = "SET timezone = 'UTC' SET extra_float_digits = 3 SET byte
 /// Reads the same whether or not `standard_conforming_strings` is on.
 pub(super) fn literal(text: &str) -> String {
     format!("E'{}'", text.replace('\\', "\\\\").replace('\'', "''"))
+}
+
+pub(super) fn next_version(home: &Home) -> String {
+    format!("nextval({})", literal(&format!("{home}.flowstore_version")))
 }
 
 fn dollar_quoted(body: &str) -> String {

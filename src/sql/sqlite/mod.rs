@@ -13,7 +13,7 @@ use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions, SqliteRow};
 use sqlx::{AssertSqlSafe, Executor, Row as _, Sqlite, SqliteConnection, TypeInfo, ValueRef};
 
 use super::Dialect;
-use super::dialect::{Batch, ENTRY_COLUMNS, Keepsake, LogPage, LogRange, Sql};
+use super::dialect::{Access, Batch, ENTRY_COLUMNS, Home, Keepsake, LogPage, LogRange, Sql};
 use super::driver::transaction_ended;
 use super::query::{Cell, Param, Query, Row};
 use crate::{Error, Result};
@@ -66,6 +66,9 @@ fn cells(row: &SqliteRow) -> Result<Row> {
 impl Sql for Sqlite {
     const SETUP: &str = include_str!("setup.sql");
     const HAS_META: &str = "SELECT 1 FROM sqlite_schema WHERE name = 'flowstore_meta'";
+    const HOME: &str = "SELECT 'main', ''";
+    const PUBLISHES_NEW_TABLES: Option<&str> = None;
+    const SHORT_LOCK_WAITS: &str = "";
     const SINGLE_WRITER: bool = true;
     // With a plain BEGIN, a transaction that reads and then writes fails at once if another is writing.
     const BEGIN: &str = "BEGIN IMMEDIATE";
@@ -81,8 +84,6 @@ impl Sql for Sqlite {
     // Not a SELECT, whose snapshot would make the transaction's first write fail if another is writing.
     const ADDRESS: &str = "PRAGMA database_list";
     const FIRE_DEFERRED: Option<&str> = None;
-    const LOAD_ALL: &str = "SELECT e.key, e.version, e.codec, e.value FROM json_each($2) AS wanted \
-                            CROSS JOIN flowstore_entries AS e ON e.store = $1 AND e.key = wanted.value";
     const PRUNE_LOG: &str = "
         DELETE FROM flowstore_commits WHERE last_version IN (SELECT last_version FROM flowstore_commits
             WHERE last_version < $1 AND (SELECT horizon FROM flowstore_meta) = $3 ORDER BY last_version LIMIT 1000);
@@ -110,6 +111,20 @@ impl Sql for Sqlite {
 
     fn begin_own(exclusive: bool, _: Duration) -> String {
         if exclusive { Self::BEGIN } else { "BEGIN" }.into()
+    }
+
+    fn use_home(_: &Home) -> String {
+        String::new()
+    }
+
+    fn access<'a>(_: &'a mut SqliteConnection, _: &'a Home) -> BoxFuture<'a, Result<Access>> {
+        Box::pin(async { Ok(Access::Direct) })
+    }
+
+    fn load_all(_: &Home) -> String {
+        "SELECT e.key, e.version, e.codec, e.value FROM json_each($2) AS wanted \
+         CROSS JOIN flowstore_entries AS e ON e.store = $1 AND e.key = wanted.value"
+            .into()
     }
 
     fn set_timeouts(_: Duration) -> String {
@@ -194,8 +209,8 @@ impl Sql for Sqlite {
         query.bind(Param::Bytes(Some(blob))).bind(parts.len() as u64)
     }
 
-    fn lock(store: &str, sorted_keys: Vec<String>) -> Query {
-        Query::new(format!("{TAKE_LOCK}; {}", Self::LOAD_ALL)).bind(store).bind(sorted_keys)
+    fn lock(home: &Home, store: &str, sorted_keys: Vec<String>) -> Query {
+        Query::new(format!("{TAKE_LOCK}; {}", Self::load_all(home))).bind(store).bind(sorted_keys)
     }
 
     fn poll_log(witness: [u64; 3], range: Option<LogRange>) -> Query {
@@ -240,7 +255,7 @@ impl Sql for Sqlite {
         Query::new(sql).bind(first.unwrap_or(0)).bind(last.unwrap_or(0)).bind(page.stores).bind(page.rows as u64)
     }
 
-    fn own_entries(above: i64, stores: Vec<String>) -> Query {
+    fn own_entries(_: &Home, above: i64, stores: Vec<String>) -> Query {
         let sql = format!(
             "SELECT version, 0, {ENTRY_COLUMNS} FROM flowstore_log \
              WHERE version > $1 AND store IN (SELECT value FROM json_each($2)) ORDER BY version"
