@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use flowstore::codec::{Codec, Json};
 use flowstore::{CacheLoader, Error, FlowStore, Health, Loaded, Result, Version, Versioned, ViewEvent};
 use futures::{Stream, StreamExt, stream};
 
@@ -70,6 +71,35 @@ async fn health_is_not_live_while_loads_fail_and_recovers_by_itself() {
         tokio::time::advance(Duration::from_secs(5)).await;
         assert_eq!(store.status().health(), Health::Live);
     }
+}
+
+#[tokio::test]
+async fn batches_count_towards_health() {
+    struct FailsOnOne;
+    impl CacheLoader<u32, i64> for FailsOnOne {
+        async fn load(&self, key: &u32) -> Result<Loaded<i64>> {
+            if *key == 1 { Err(Error::retryable("the database is away")) } else { Ok(Loaded::Absent) }
+        }
+    }
+    let store = FlowStore::builder(FailsOnOne).build().unwrap();
+    assert!(store.get_many(&[1, 2]).await[0].is_err());
+    assert_eq!(store.status().health(), Health::LoadsFailing);
+    assert!(store.get_many(&[3, 4]).await.iter().all(Result::is_ok));
+    assert_eq!(store.status().health(), Health::Live);
+}
+
+#[tokio::test]
+async fn a_key_that_cannot_be_asked_for_leaves_the_store_live() {
+    /// Fails as a table does on a key that does not encode.
+    struct BadKey;
+    impl CacheLoader<u32, i64> for BadKey {
+        async fn load(&self, _: &u32) -> Result<Loaded<i64>> {
+            Err(Json.encode(&f64::NAN).unwrap_err())
+        }
+    }
+    let store = FlowStore::builder(BadKey).build().unwrap();
+    assert!(store.get(&1).await.is_err());
+    assert_eq!(store.status().health(), Health::Live);
 }
 
 #[tokio::test]
