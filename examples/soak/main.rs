@@ -6,12 +6,16 @@
 //!
 //! Use a scratch database: the soak leaves tables and stores named `soak_…` behind.
 
+mod oracle;
+mod orders;
 #[path = "../../tests/support/plain_sql.rs"]
 mod plain_sql;
+mod process;
 mod replica;
 #[path = "../../tests/support/servers.rs"]
 mod servers;
 mod supervisor;
+mod tally;
 mod writes;
 
 use std::process::ExitCode;

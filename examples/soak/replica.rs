@@ -13,17 +13,13 @@ use futures::{Stream, StreamExt};
 use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
+use crate::oracle::{Count, Slot};
+use crate::orders::report;
 use crate::plain_sql::PlainSql;
-use crate::writes::{Count, Slot, Writer};
+use crate::writes::Writer;
 use crate::{Failure, KEYS, Role, Settings};
 
 const PATIENCE: Duration = Duration::from_secs(60);
-
-pub fn report(what: &str, count: u64) {
-    if count > 0 {
-        println!("{count} {what}");
-    }
-}
 
 fn in_view(count: &Count) -> bool {
     count.n % 3 != 0
