@@ -1,26 +1,37 @@
-//! Several processes write and follow a few keys through tiny caches, while writers are killed,
-//! connections cut and commits cancelled. At the end every cache, view and subscriber is compared
-//! with an oracle: plain tables written in the same transactions.
+//! Several processes write and follow a few keys through tiny caches, while a supervisor inflicts faults on them
+//! and on their servers.
 //!
 //! `cargo run --release --all-features --example soak -- --url URL --seconds 30`
 //!
+//! The soak goes in rounds. In each, the processes run and suffer faults. Then they pause, and every cache, view
+//! and subscriber is compared with an oracle: plain tables written in the same transactions. A reset
+//! excuses whatever was missed before it, so each fault that may cause one on the log has a round to itself.
+//!
 //! Use a scratch database: the soak leaves tables and stores named `soak_…` behind.
 
+mod faults;
+mod heard;
+mod inflict;
+mod observed;
 mod oracle;
 mod orders;
 #[path = "../../tests/support/plain_sql.rs"]
 mod plain_sql;
 mod process;
+mod relay;
 mod replica;
 #[path = "../../tests/support/servers.rs"]
 mod servers;
 mod supervisor;
 mod tally;
+mod throwaway;
 mod writes;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
+use faults::Fault;
 use flowstore::sqlx::{Postgres, Sqlite};
 use plain_sql::PlainSql;
 
@@ -29,11 +40,15 @@ type Failure = Box<dyn std::error::Error + Send + Sync>;
 /// Of the managed store and of the adopted table, each.
 const KEYS: i64 = 12;
 
+/// Only turns a hang into a failure.
+const PATIENCE: Duration = Duration::from_secs(60);
+
 #[derive(Clone, Parser)]
 struct Settings {
-    /// sqlite:FILE or postgres://…; `sqlite` or `postgres` alone makes a throwaway one
+    /// sqlite:FILE or postgres://…; `sqlite` or `postgres` alone makes a throwaway one, which allows more faults
     #[arg(long)]
     url: String,
+    /// It runs on past this until each fault has happened once
     #[arg(long, default_value_t = 30)]
     seconds: u64,
     #[arg(long, default_value_t = 1)]
@@ -41,6 +56,9 @@ struct Settings {
     /// `nats` starts a broker and two relays, and kills those too
     #[arg(long, value_enum, default_value_t = Via::Log)]
     via: Via,
+    /// Faults to leave out
+    #[arg(long, value_enum, value_delimiter = ',')]
+    without: Vec<Fault>,
     #[arg(long, hide = true, value_enum)]
     role: Option<Role>,
     #[arg(long, hide = true)]
@@ -67,27 +85,34 @@ impl Settings {
     fn name(&self, part: &str) -> String {
         format!("soak_{}_{part}", self.run)
     }
+
+    fn store_names(&self) -> [String; 2] {
+        ["managed", "adopted"].map(|part| self.name(part))
+    }
+}
+
+/// Repeats what a fault can make fail for a while.
+async fn retry<T, E: Into<Failure>>(mut attempt: impl AsyncFnMut() -> Result<T, E>) -> Result<T, Failure> {
+    let started = std::time::Instant::now();
+    loop {
+        match attempt().await {
+            Err(_) if started.elapsed() < PATIENCE => tokio::time::sleep(Duration::from_millis(20)).await,
+            outcome => return outcome.map_err(Into::into),
+        }
+    }
 }
 
 async fn run<DB: PlainSql>(settings: Settings) -> Result<ExitCode, Failure> {
     match settings.role {
-        None => supervisor::run::<DB>(settings).await,
-        Some(role) => replica::run::<DB>(settings, role).await.map(|()| ExitCode::SUCCESS),
+        None => return supervisor::run::<DB>(settings).await,
+        Some(Role::Relay) => relay::run::<DB>(settings).await?,
+        Some(role) => replica::run::<DB>(settings, role).await?,
     }
+    Ok(ExitCode::SUCCESS)
 }
 
 #[tokio::main(worker_threads = 2)]
 async fn main() -> Result<ExitCode, Failure> {
-    let mut settings = Settings::parse();
-    let (folder, server) = (
-        (settings.url == "sqlite").then(tempfile::tempdir).transpose()?,
-        (settings.url == "postgres").then(|| servers::Server::postgres(false)),
-    );
-    if let Some(folder) = &folder {
-        settings.url = format!("sqlite:{}", folder.path().join("soak.db").display());
-    }
-    if let Some(server) = &server {
-        settings.url = server.postgres_url("postgres");
-    }
+    let settings = Settings::parse();
     if settings.url.starts_with("postgres") { run::<Postgres>(settings).await } else { run::<Sqlite>(settings).await }
 }

@@ -1,96 +1,151 @@
-//! Starts the replicas, inflicts the faults, and gives the verdict.
+//! Starts the children, and takes them through the rounds.
 
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use flowstore::Database;
+use flowstore::sql::SqlStore;
 use parking_lot::Mutex;
 
-use crate::oracle::{Count, oracle_tables};
+use crate::faults::{Fault, round_label};
+use crate::oracle::{self, Count};
+use crate::orders::{Marker, Order};
 use crate::plain_sql::PlainSql;
 use crate::process::Process;
 use crate::servers::Server;
-use crate::tally::{Tally, verdict};
-use crate::{Failure, Role, Settings, Via};
+use crate::tally::Tally;
+use crate::throwaway::Throwaway;
+use crate::{Failure, PATIENCE, Role, Settings, Via, retry};
 
-pub async fn run<DB: PlainSql>(mut settings: Settings) -> Result<ExitCode, Failure> {
-    let db = Database::<DB>::connect(&settings.url).await?;
-    let sql = async |sql: &str| DB::run(&mut *db.pool().acquire().await?, sql).await;
-    sql(&oracle_tables(&settings)).await?;
-    db.adopt::<i64, Count>(&settings.name("adopted")).open().await?;
-    let marker = db.store::<i64, Count>(&settings.name("marker")).open().await?;
-    let mut broker = (settings.via == Via::Nats).then(Server::nats);
-    settings.broker = broker.as_ref().map(Server::nats_url);
+pub struct Supervisor<DB: PlainSql> {
+    /// First, so that they are gone before their servers.
+    pub children: Vec<Process>,
+    /// As the children get them.
+    pub settings: Settings,
+    pub tally: Arc<Mutex<Tally>>,
+    pub random: fastrand::Rng,
+    pub broker: Option<Server>,
+    pub db: Database<DB>,
+    markers: SqlStore<i64, Count, DB>,
+    /// What a child that starts now must be told.
+    standing_order: Order,
+    pub throwaway: Option<Throwaway>,
+}
 
-    let (tally, mut random) = (Arc::<Mutex<Tally>>::default(), fastrand::Rng::with_seed(settings.seed));
-    let mut seeds = random.fork();
-    let mut start = |role| Process::start(&settings, role, seeds.u64(..), &tally);
-    let mut relays = broker.iter().flat_map(|_| [Role::Relay; 2]).map(&mut start).collect::<Result<Vec<_>, _>>()?;
-    let mut replicas = Vec::new();
-    for role in [Role::Follower, Role::Follower, Role::Writer, Role::Writer, Role::Writer] {
-        replicas.push(start(role)?);
+pub async fn run<DB: PlainSql>(settings: Settings) -> Result<ExitCode, Failure> {
+    let folder = tempfile::tempdir()?;
+    let mut supervisor = Supervisor::<DB>::start(settings, folder.path()).await?;
+    let faults = supervisor.possible_faults();
+    let outcome = supervisor.run_rounds(&faults).await;
+    let verdict = supervisor.tally.lock().verdict(&faults);
+    outcome.map(|()| verdict)
+}
+
+impl<DB: PlainSql> Supervisor<DB> {
+    async fn start(mut settings: Settings, folder: &std::path::Path) -> Result<Self, Failure> {
+        let throwaway = Throwaway::start(&settings.url, folder);
+        let db = Database::<DB>::connect(throwaway.as_ref().map_or(&settings.url, |own| &own.url)).await?;
+        DB::run(&mut *db.pool().acquire().await?, &oracle::create_tables(&settings)).await?;
+        db.adopt::<i64, Count>(&settings.name("adopted")).open().await?;
+        let markers = db.store(&settings.name("marker")).open().await?;
+        let broker = (settings.via == Via::Nats).then(Server::nats);
+        settings.broker = broker.as_ref().map(Server::nats_url);
+        if let Some(own) = &throwaway {
+            settings.url.clone_from(&own.url);
+        }
+
+        let (tally, mut random) = (Arc::default(), fastrand::Rng::with_seed(settings.seed));
+        let relays = broker.iter().flat_map(|_| [Role::Relay; 2]);
+        let roles = relays.chain([Role::Follower; 2]).chain([Role::Writer; 3]);
+        let children = roles.map(|role| Process::start(&settings, role, random.u64(..), &tally));
+        let (children, standing_order) = (children.collect::<Result<_, _>>()?, Order::Pause);
+        let mut supervisor = Self { children, settings, tally, random, broker, db, markers, standing_order, throwaway };
+        supervisor.wait_for_children().await?;
+        Ok(supervisor)
     }
-    for replica in &mut replicas {
-        replica.next_stage().await?;
-    }
 
-    let mut faults = vec!["killed writers"];
-    faults.extend((DB::NAME != "SQLite").then_some("terminated backends"));
-    faults.extend(broker.iter().flat_map(|_| ["killed relays", "killed writers", "broker restarts"]));
-    let deadline = Instant::now() + Duration::from_secs(settings.seconds);
-    for fault in faults.iter().cycle().take_while(|_| Instant::now() < deadline) {
-        tokio::time::sleep(Duration::from_millis(random.u64(300..900))).await;
-        let mut count = 1;
-        match (*fault, &mut broker) {
-            // Replacing a process drops the old one, which sends it SIGKILL. One writer lives throughout.
-            ("killed writers", _) => replicas[random.usize(3..5)] = start(Role::Writer)?,
-            ("killed relays", _) => relays[random.usize(..2)] = start(Role::Relay)?,
-            ("broker restarts", Some(broker)) => {
-                tally.lock().broker_killed_at = Some(Instant::now());
-                broker.stop();
-                broker.start();
-                tokio::time::sleep(Duration::from_secs(2)).await;
+    async fn run_rounds(&mut self, faults: &[Fault]) -> Result<(), Failure> {
+        let (started, length) = (Instant::now(), Duration::from_secs(self.settings.seconds));
+        let (alone, mixed): (Vec<Fault>, Vec<Fault>) = faults.iter().partition(|fault| fault.has_own_round());
+        let rounds: Vec<Option<Fault>> = [None].into_iter().chain(alone.into_iter().map(Some)).collect();
+        for (number, round) in rounds.iter().cycle().enumerate() {
+            if number >= rounds.len() && started.elapsed() >= length {
+                break;
             }
-            _ => {
-                let ours = format!("application_name = '{}' AND random() < 0.3", settings.name("child"));
-                count = sql(&format!("SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE {ours}"))
-                    .await?[0][0] as u64;
+            self.tally.lock().round = *round;
+            match round {
+                Some(fault) => self.inflict(*fault).await?,
+                None => self.inflict_in_turn(&mixed, (length / 2).min(Duration::from_secs(20))).await?,
+            }
+            self.compare().await?;
+            eprintln!("{:>6.1} s  finished a round of {}", started.elapsed().as_secs_f64(), round_label(*round));
+        }
+        Ok(())
+    }
+
+    async fn compare(&mut self) -> Result<(), Failure> {
+        self.order(Order::Pause).await?;
+        // Waits for the locks of commits that were cancelled and are still finishing.
+        retry(async || self.sql(&format!("UPDATE {} SET n = n", self.settings.name("counters"))).await).await?;
+        self.order(Order::Compare(self.commit_marker().await?)).await?;
+
+        // This keeps comparisons and backups as quick in a long soak as in a short one.
+        retry(async || self.sql(&format!("DELETE FROM {}", self.settings.name("history"))).await).await?;
+        if self.throwaway.is_some() {
+            retry(async || self.db.prune(PATIENCE).await).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn sql(&self, sql: &str) -> Result<Vec<Vec<i64>>, Failure> {
+        Ok(DB::run(&mut *self.db.pool().acquire().await?, sql).await?)
+    }
+
+    pub async fn commit_marker(&self) -> Result<Marker, Failure> {
+        let n = oracle::now();
+        let receipt = retry(async || self.db.auto_commit().put(&self.markers, &0, Count { n }).await).await?;
+        Ok(Marker { receipt, n })
+    }
+
+    /// Gives every child an order, and waits until they have carried it out.
+    pub async fn order(&mut self, order: Order) -> Result<(), Failure> {
+        self.send(order).await?;
+        self.wait_for_children().await
+    }
+
+    pub async fn send(&mut self, order: Order) -> Result<(), Failure> {
+        for child in &mut self.children {
+            child.order(&order).await?;
+        }
+        self.standing_order = order;
+        Ok(())
+    }
+
+    async fn wait_for_children(&mut self) -> Result<(), Failure> {
+        for place in 0..self.children.len() {
+            let child = &mut self.children[place];
+            if let Err(failure) = child.finish().await {
+                // One that a fault hit as it started up has given up, as a service would.
+                if child.started || !child.has_exited().await {
+                    return Err(failure);
+                }
+                self.replace(place).await?;
+                self.children[place].finish().await?;
             }
         }
-        tally.lock().add(fault, count);
+        Ok(())
     }
 
-    // A process that a fault hit as it started up has given up, as a service would.
-    for replica in &mut replicas {
-        if !replica.started && replica.next_stage().await.is_err() {
-            *replica = start(replica.role)?;
-            replica.next_stage().await?;
-        }
-    }
-    for relay in &mut relays {
-        if relay.child.try_wait()?.is_some() {
-            *relay = start(Role::Relay)?;
-        }
-    }
-    for replica in &mut replicas {
-        replica.order("stop").await?;
-    }
-    for replica in &mut replicas {
-        replica.next_stage().await?;
-    }
-    // Waits for the locks of commits that were cancelled and are still finishing.
-    let mut last = db.begin().await?;
-    DB::run(last.connection(), &format!("UPDATE {} SET n = n", settings.name("counters"))).await?;
-    marker.put(&mut last, &0, Count { n: 0 }).await?;
-    let receipt = last.commit().await?.to_string();
-    for replica in &mut replicas {
-        replica.order(&receipt).await?;
-    }
-    for replica in &mut replicas {
-        replica.next_stage().await?;
+    /// Sends a child SIGKILL, and starts another in its place.
+    pub async fn replace(&mut self, place: usize) -> Result<(), Failure> {
+        let child = &mut self.children[place];
+        child.kill().await?;
+        *child = Process::start(&self.settings, child.role, self.random.u64(..), &self.tally)?;
+        child.order(&self.standing_order).await
     }
 
-    let counts = std::mem::take(&mut tally.lock().counts);
-    Ok(verdict(&counts, &faults))
+    pub fn places_of(&self, role: Role) -> Vec<usize> {
+        (0..self.children.len()).filter(|place| self.children[*place].role == role).collect()
+    }
 }

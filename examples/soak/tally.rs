@@ -4,39 +4,60 @@ use std::collections::BTreeMap;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-const MUST_BE_ZERO: [&str; 6] =
-    ["stale keys", "backwards reads", "lost changes", "uncommitted deltas", "unprovoked resets", "unexpected errors"];
+use crate::faults::{Fault, round_label};
+
+const MUST_HAPPEN: [&str; 6] = ["commits", "reads", "cache hits", "evictions", "cancelled commits", "cut connections"];
+
+const MUST_BE_ZERO: [&str; 8] = [
+    "unexpected errors",
+    "unhealthy stores",
+    "unprovoked resets",
+    "missed resets",
+    "uncommitted deltas",
+    "stale keys",
+    "backwards reads",
+    "lost changes",
+];
 
 #[derive(Default)]
 pub struct Tally {
-    pub counts: BTreeMap<String, u64>,
-    /// Only the death of the broker can lose messages, and so provoke a reset.
+    counts: BTreeMap<String, u64>,
+    /// The fault that has the present round to itself.
+    pub round: Option<Fault>,
+    /// The death of the broker can lose messages, and so provoke a reset for a while.
     pub broker_killed_at: Option<Instant>,
 }
 
 impl Tally {
     pub fn add(&mut self, what: &str, count: u64) {
-        let provoked = self.broker_killed_at.is_some_and(|at| at.elapsed() < Duration::from_secs(15));
-        *self
-            .counts
-            .entry(if what == "resets" && !provoked { "unprovoked resets" } else { what }.into())
-            .or_default() += count;
+        *self.counts.entry(what.into()).or_default() += count;
     }
-}
 
-pub fn verdict(counts: &BTreeMap<String, u64>, faults: &[&str]) -> ExitCode {
-    let mut must_happen = vec!["commits", "reads", "cache hits", "evictions", "cancelled commits", "cut connections"];
-    for fault in faults {
-        if !must_happen.contains(fault) {
-            must_happen.push(fault);
+    /// Takes a child's report, and tells at once of one that fails the soak.
+    pub fn add_report(&mut self, from: &str, what: &str, count: u64) {
+        let provoked = self.round.is_some_and(Fault::may_reset)
+            || self.broker_killed_at.is_some_and(|at| at.elapsed() < Duration::from_secs(15));
+        let what = if what == "resets" && !provoked { "unprovoked resets" } else { what };
+        if MUST_BE_ZERO.contains(&what) {
+            eprintln!("a {from} had {count} {what} in a round of {}", round_label(self.round));
         }
+        self.add(what, count);
     }
-    let mut passed = true;
-    for what in must_happen.iter().chain(&["resets"]).chain(&MUST_BE_ZERO) {
-        let count = counts.get(*what).copied().unwrap_or(0);
-        let wrong = if count == 0 { must_happen.contains(what) } else { MUST_BE_ZERO.contains(what) };
-        println!("{what:>20} {count}{}", if wrong { "  <- FAILED" } else { "" });
-        passed &= !wrong;
+
+    pub fn count(&self, what: &str) -> u64 {
+        self.counts.get(what).copied().unwrap_or(0)
     }
-    if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+
+    /// Prints every count. A soak in which something never happened has proved nothing, so that fails too.
+    pub fn verdict(&self, faults: &[Fault]) -> ExitCode {
+        let must_happen: Vec<&str> = MUST_HAPPEN.into_iter().chain(faults.iter().map(|fault| fault.label())).collect();
+        let mut passed = true;
+        for what in must_happen.iter().chain(&["resets"]).chain(&MUST_BE_ZERO) {
+            let count = self.count(what);
+            let wrong = if count == 0 { must_happen.contains(what) } else { MUST_BE_ZERO.contains(what) };
+            println!("{what:>20} {count}{}", if wrong { "  <- FAILED" } else { "" });
+            passed &= !wrong;
+        }
+        if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    }
 }

@@ -4,7 +4,7 @@ use flowstore::sql::{SqlStore, SqlTx};
 use flowstore::{Database, Error, Receipt, Result, TxContext};
 use futures::FutureExt;
 
-use crate::oracle::{ADOPTED, Count, Slot};
+use crate::oracle::{ADOPTED, Count, Slot, record_write};
 use crate::orders::report;
 use crate::plain_sql::PlainSql;
 use crate::{KEYS, Settings};
@@ -18,16 +18,11 @@ pub struct Writer<'a, DB: PlainSql> {
 
 impl<DB: PlainSql> Writer<'_, DB> {
     async fn write(&mut self, tx: &mut SqlTx<'_, DB>, (store, id): Slot) -> Result<()> {
-        let [adopted, counters, history] = ["adopted", "counters", "history"].map(|part| self.settings.name(part));
-        // Only a present key is removed, so that each row of the history is one delta.
-        let (row, removes) = (format!("store = {store} AND id = {id}"), i64::from(self.random.u8(..3) == 0));
-        let count = format!(
-            "UPDATE {counters} SET n = n + 1, present = 1 - present * {removes} WHERE {row} RETURNING n, present;
-             INSERT INTO {history} SELECT * FROM {counters} WHERE {row}"
-        );
-        let [n, present] = DB::run(tx.connection(), &count).await?[0][..] else {
+        let record = record_write(self.settings, (store, id), self.random.u8(..3) == 0);
+        let [n, present] = DB::run(tx.connection(), &record).await?[0][..] else {
             return Err(Error::other("no counter"));
         };
+        let adopted = self.settings.name("adopted");
         let plain_sql = match present {
             0 => format!("DELETE FROM {adopted} WHERE id = {id}"),
             _ => format!("INSERT INTO {adopted} VALUES ({id}, {n}) ON CONFLICT (id) DO UPDATE SET n = {n}"),

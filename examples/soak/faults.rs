@@ -1,0 +1,55 @@
+//! The kinds of fault, and what each one excuses.
+//!
+//! To add one, give it a variant here, and in `inflict.rs` say when it is possible and how it is done.
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
+pub enum Fault {
+    /// SIGKILL to a writer
+    KillWriter,
+    /// PostgreSQL ends some sessions
+    TerminateBackends,
+    /// SIGKILL to a relay
+    KillRelay,
+    /// SIGKILL to the broker
+    RestartBroker,
+    /// An older backup is restored in one transaction, under load
+    Restore,
+    /// An older dump is restored statement by statement, under reads
+    SlowRestore,
+}
+
+impl Fault {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::KillWriter => "killed writers",
+            Self::TerminateBackends => "terminated backends",
+            Self::KillRelay => "killed relays",
+            Self::RestartBroker => "broker restarts",
+            Self::Restore => "restores",
+            Self::SlowRestore => "slow restores",
+        }
+    }
+
+    /// Whether it undoes commits. Every reader must then get a reset, after which versions may go back.
+    pub fn restores(self) -> bool {
+        matches!(self, Self::Restore | Self::SlowRestore)
+    }
+
+    /// Whether the log's readers may get a reset.
+    pub fn may_reset(self) -> bool {
+        self.restores()
+    }
+
+    /// The others share a round, in which any reset fails the soak.
+    pub fn has_own_round(self) -> bool {
+        self.may_reset()
+    }
+}
+
+/// Takes the fault that has the round to itself, if any.
+pub fn round_label(round: Option<Fault>) -> &'static str {
+    round.map_or("mixed faults", Fault::label)
+}

@@ -1,0 +1,117 @@
+//! How the supervisor inflicts each fault.
+
+use std::time::{Duration, Instant};
+
+use clap::ValueEnum;
+use tokio::time::sleep;
+
+use crate::faults::Fault;
+use crate::orders::Order;
+use crate::plain_sql::PlainSql;
+use crate::supervisor::Supervisor;
+use crate::throwaway::Throwaway;
+use crate::{Failure, PATIENCE, Role};
+
+impl<DB: PlainSql> Supervisor<DB> {
+    pub fn possible_faults(&self) -> Vec<Fault> {
+        let is_possible = |fault: &Fault| match fault {
+            Fault::KillWriter => true,
+            Fault::TerminateBackends => DB::NAME != "SQLite",
+            Fault::KillRelay | Fault::RestartBroker => self.broker.is_some(),
+            Fault::Restore => self.throwaway.is_some(),
+            Fault::SlowRestore => self.throwaway.as_ref().is_some_and(|own| own.postgres.is_some()),
+        };
+        let wanted = Fault::value_variants().iter().filter(|fault| !self.settings.without.contains(fault));
+        wanted.copied().filter(is_possible).collect()
+    }
+
+    /// Inflicts each at least once, with no wait for the children to recover in between.
+    pub async fn inflict_in_turn(&mut self, faults: &[Fault], length: Duration) -> Result<(), Failure> {
+        self.order(Order::Run { fault: None, writes: true }).await?;
+        let started = Instant::now();
+        loop {
+            for fault in faults {
+                sleep(Duration::from_millis(self.random.u64(300..900))).await;
+                self.inflict(*fault).await?;
+            }
+            self.let_writers_commit().await?;
+            if started.elapsed() >= length {
+                return Ok(());
+            }
+        }
+    }
+
+    /// A fault with a round of its own begins with the children paused.
+    pub async fn inflict(&mut self, fault: Fault) -> Result<(), Failure> {
+        let mut count = 1;
+        match fault {
+            // One writer lives throughout.
+            Fault::KillWriter => self.replace_one_of(&self.places_of(Role::Writer)[1..]).await?,
+            Fault::KillRelay => self.replace_one_of(&self.places_of(Role::Relay)).await?,
+            Fault::TerminateBackends => count = self.terminate_backends().await?,
+            Fault::RestartBroker => self.restart_broker().await?,
+            Fault::Restore => self.restore().await?,
+            Fault::SlowRestore => self.restore_slowly().await?,
+        }
+        self.tally.lock().add(fault.label(), count);
+        Ok(())
+    }
+
+    async fn replace_one_of(&mut self, places: &[usize]) -> Result<(), Failure> {
+        let place = *self.random.choice(places).ok_or("no such child")?;
+        self.replace(place).await
+    }
+
+    async fn terminate_backends(&self) -> Result<u64, Failure> {
+        let ours = format!("application_name = '{}' AND random() < 0.3", self.settings.name("child"));
+        let terminate = format!("SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE {ours}");
+        Ok(self.sql(&terminate).await?[0][0] as u64)
+    }
+
+    async fn restart_broker(&mut self) -> Result<(), Failure> {
+        self.tally.lock().broker_killed_at = Some(Instant::now());
+        let broker = self.broker.as_mut().ok_or("no broker")?;
+        broker.stop();
+        broker.start();
+        sleep(Duration::from_secs(2)).await;
+        Ok(())
+    }
+
+    async fn restore(&mut self) -> Result<(), Failure> {
+        self.start_writing(Fault::Restore).await?;
+        self.throwaway()?.back_up().await?;
+        self.let_writers_commit().await?;
+        self.throwaway()?.restore(&self.settings.name("counters")).await?;
+        self.let_writers_commit().await
+    }
+
+    /// Writes would break the restore, and would hide a stale entry by replacing it.
+    async fn restore_slowly(&mut self) -> Result<(), Failure> {
+        self.start_writing(Fault::SlowRestore).await?;
+        self.throwaway()?.back_up().await?;
+        self.let_writers_commit().await?;
+        self.order(Order::Pause).await?;
+        self.order(Order::Run { fault: Some(Fault::SlowRestore), writes: false }).await?;
+        self.throwaway()?.restore_slowly(&self.settings.name("adopted")).await
+    }
+
+    async fn start_writing(&mut self, fault: Fault) -> Result<(), Failure> {
+        self.order(Order::Run { fault: Some(fault), writes: true }).await?;
+        self.let_writers_commit().await
+    }
+
+    async fn let_writers_commit(&mut self) -> Result<(), Failure> {
+        let (started, enough) = (Instant::now(), self.tally.lock().count("commits") + self.random.u64(40..120));
+        while self.tally.lock().count("commits") < enough {
+            if started.elapsed() > PATIENCE {
+                return Err("the writers have stopped committing".into());
+            }
+            sleep(Duration::from_millis(10)).await;
+        }
+        Ok(())
+    }
+
+    fn throwaway(&self) -> Result<&Throwaway, Failure> {
+        Ok(self.throwaway.as_ref().ok_or("the database is not the soak's own")?)
+    }
+}

@@ -1,0 +1,79 @@
+//! A database of the soak's own, which it may crash, cut off and restore.
+
+use std::path::{Path, PathBuf};
+
+use tokio::process::Command;
+
+use crate::servers::{Server, program};
+use crate::{Failure, retry};
+
+pub struct Throwaway {
+    pub url: String,
+    pub postgres: Option<Server>,
+    backup: PathBuf,
+}
+
+async fn run(command: &mut Command) -> Result<(), Failure> {
+    let output = command.output().await?;
+    if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
+}
+
+impl Throwaway {
+    /// `None` unless the URL is only the name of a kind of database.
+    pub fn start(url: &str, folder: &Path) -> Option<Self> {
+        let backup = folder.join("backup");
+        match url {
+            "sqlite" => {
+                let url = format!("sqlite:{}", folder.join("soak.db").display());
+                Some(Self { url, postgres: None, backup })
+            }
+            "postgres" => {
+                // An acknowledged commit is on disk. Other WAL stays in memory for long, so that a crash loses it.
+                let server = Server::postgres_with(&["fsync=on", "synchronous_commit=on", "wal_writer_delay=10s"]);
+                let url = server.postgres_url("postgres");
+                Some(Self { url, postgres: Some(server), backup })
+            }
+            _ => None,
+        }
+    }
+
+    async fn sqlite3(&self, verb: &str) -> Result<(), Failure> {
+        let (file, command) = (self.url.trim_start_matches("sqlite:"), format!("{verb} '{}'", self.backup.display()));
+        run(Command::new(program("sqlite3")).args(["-bail", "-cmd", ".timeout 30000", file, &command])).await
+    }
+
+    async fn psql(&self, options: &[&str]) -> Result<(), Failure> {
+        let mut psql = Command::new(program("psql"));
+        run(psql.args(["-Xq", "-v", "ON_ERROR_STOP=1", &self.url]).args(options).arg("-f").arg(&self.backup)).await
+    }
+
+    pub async fn back_up(&self) -> Result<(), Failure> {
+        if self.postgres.is_none() {
+            // `.backup` starts over at each write by another process, and these never stop.
+            let _ = std::fs::remove_file(&self.backup);
+            return self.sqlite3("VACUUM INTO").await;
+        }
+        run(Command::new(program("pg_dump")).args(["--clean", "--if-exists", &self.url, "-f"]).arg(&self.backup)).await
+    }
+
+    /// Restores the backup in one transaction. `first` is the table that every writer begins with.
+    pub async fn restore(&self, first: &str) -> Result<(), Failure> {
+        // Taking every lock at the start makes deadlocks with the children rare. One that is lost is run again.
+        let tables = "SELECT string_agg(tablename, ', ') FROM pg_tables WHERE schemaname = 'public'";
+        let lock = format!("DO $$ BEGIN EXECUTE 'LOCK TABLE {first}, ' || ({tables}); END $$");
+        let options = ["--single-transaction", "-c", "SET deadlock_timeout = 100", "-c", &lock];
+        match self.postgres {
+            None => retry(async || self.sqlite3(".restore").await).await,
+            Some(_) => retry(async || self.psql(&options).await).await,
+        }
+    }
+
+    /// Restores a dump statement by statement, as `pg_restore` does by default, and waits while this table is empty.
+    pub async fn restore_slowly(&self, table: &str) -> Result<(), Failure> {
+        let (dump, copy) = (std::fs::read_to_string(&self.backup)?, format!("COPY public.{table} "));
+        let (before, after) = dump.split_once(&copy).ok_or("the dump lacks the table")?;
+        // Longer than a reader backs off after finding the log gone.
+        std::fs::write(&self.backup, format!("{before}SELECT pg_catalog.pg_sleep(4);\n{copy}{after}"))?;
+        retry(async || self.psql(&[]).await).await
+    }
+}
