@@ -15,6 +15,10 @@ pub enum Fault {
     KillRelay,
     /// SIGKILL to the broker
     RestartBroker,
+    /// PostgreSQL stops immediately, under load
+    Crash,
+    /// PostgreSQL stops immediately, and then hands out transaction ids that followers have seen
+    IdleCrash,
     /// An older backup is restored in one transaction, under load
     Restore,
     /// An older dump is restored statement by statement, under reads
@@ -28,6 +32,8 @@ impl Fault {
             Self::TerminateBackends => "terminated backends",
             Self::KillRelay => "killed relays",
             Self::RestartBroker => "broker restarts",
+            Self::Crash => "crashes",
+            Self::IdleCrash => "idle crashes",
             Self::Restore => "restores",
             Self::SlowRestore => "slow restores",
         }
@@ -40,7 +46,7 @@ impl Fault {
 
     /// Whether the log's readers may get a reset.
     pub fn may_reset(self) -> bool {
-        self.restores()
+        self.restores() || matches!(self, Self::Crash | Self::IdleCrash)
     }
 
     /// The others share a round, in which any reset fails the soak.

@@ -8,6 +8,7 @@ use tokio::time::sleep;
 use crate::faults::Fault;
 use crate::orders::Order;
 use crate::plain_sql::PlainSql;
+use crate::servers::Server;
 use crate::supervisor::Supervisor;
 use crate::throwaway::Throwaway;
 use crate::{Failure, PATIENCE, Role};
@@ -19,7 +20,9 @@ impl<DB: PlainSql> Supervisor<DB> {
             Fault::TerminateBackends => DB::NAME != "SQLite",
             Fault::KillRelay | Fault::RestartBroker => self.broker.is_some(),
             Fault::Restore => self.throwaway.is_some(),
-            Fault::SlowRestore => self.throwaway.as_ref().is_some_and(|own| own.postgres.is_some()),
+            Fault::Crash | Fault::IdleCrash | Fault::SlowRestore => {
+                self.throwaway.as_ref().is_some_and(|own| own.postgres.is_some())
+            }
         };
         let wanted = Fault::value_variants().iter().filter(|fault| !self.settings.without.contains(fault));
         wanted.copied().filter(is_possible).collect()
@@ -50,6 +53,8 @@ impl<DB: PlainSql> Supervisor<DB> {
             Fault::KillRelay => self.replace_one_of(&self.places_of(Role::Relay)).await?,
             Fault::TerminateBackends => count = self.terminate_backends().await?,
             Fault::RestartBroker => self.restart_broker().await?,
+            Fault::Crash => self.crash().await?,
+            Fault::IdleCrash => self.crash_when_idle().await?,
             Fault::Restore => self.restore().await?,
             Fault::SlowRestore => self.restore_slowly().await?,
         }
@@ -74,6 +79,31 @@ impl<DB: PlainSql> Supervisor<DB> {
         broker.stop();
         broker.start();
         sleep(Duration::from_secs(2)).await;
+        Ok(())
+    }
+
+    async fn crash(&mut self) -> Result<(), Failure> {
+        self.start_writing(Fault::Crash).await?;
+        self.postgres()?.crash();
+        self.let_writers_commit().await
+    }
+
+    /// A transaction that only takes an id flushes no WAL, so after a crash the server gives its id to another. A
+    /// reader that counts the id as seen would skip that commit. Any write would flush the WAL, hence the idleness.
+    async fn crash_when_idle(&mut self) -> Result<(), Failure> {
+        for _ in 0..20 {
+            self.sql("SELECT pg_current_xact_id()::text::bigint").await?;
+        }
+        // Time for the readers to poll.
+        sleep(Duration::from_millis(300)).await;
+
+        // A reader that came back before the ids were used again would see that the server had gone back.
+        let readers = [self.places_of(Role::Follower), self.places_of(Role::Relay)].concat();
+        readers.iter().for_each(|place| self.children[*place].signal("STOP"));
+        self.postgres()?.crash();
+        self.send(Order::Run { fault: Some(Fault::IdleCrash), writes: true }).await?;
+        self.let_writers_commit().await?;
+        readers.iter().for_each(|place| self.children[*place].signal("CONT"));
         Ok(())
     }
 
@@ -113,5 +143,10 @@ impl<DB: PlainSql> Supervisor<DB> {
 
     fn throwaway(&self) -> Result<&Throwaway, Failure> {
         Ok(self.throwaway.as_ref().ok_or("the database is not the soak's own")?)
+    }
+
+    fn postgres(&mut self) -> Result<&mut Server, Failure> {
+        let own = self.throwaway.as_mut().and_then(|own| own.postgres.as_mut());
+        Ok(own.ok_or("the server is not the soak's own")?)
     }
 }

@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 
 use crate::orders::{DONE, Order};
 use crate::tally::Tally;
-use crate::{Failure, PATIENCE, Role, Settings};
+use crate::{Failure, PATIENCE, Role, Settings, servers};
 
 pub struct Process {
     pub role: Role,
@@ -76,5 +76,12 @@ impl Process {
 
     pub async fn kill(&mut self) -> Result<(), Failure> {
         Ok(self.child.kill().await?)
+    }
+
+    /// Sends a signal such as `STOP` or `CONT`.
+    pub fn signal(&self, name: &str) {
+        if let Some(id) = self.child.id() {
+            servers::run(std::process::Command::new("sh").args(["-c", &format!("kill -{name} {id}")]));
+        }
     }
 }
