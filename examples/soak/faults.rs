@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 pub enum Fault {
     /// SIGKILL to a writer
     KillWriter,
+    /// SIGKILL to the change stream's consumer, whose successor resumes from the saved cursor
+    KillConsumer,
     /// PostgreSQL ends some sessions
     TerminateBackends,
     /// SIGKILL to a relay
@@ -29,6 +31,7 @@ impl Fault {
     pub fn label(self) -> &'static str {
         match self {
             Self::KillWriter => "killed writers",
+            Self::KillConsumer => "killed consumers",
             Self::TerminateBackends => "terminated backends",
             Self::KillRelay => "killed relays",
             Self::RestartBroker => "broker restarts",

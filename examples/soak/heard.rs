@@ -64,6 +64,10 @@ impl Heard {
         }
     }
 
+    pub fn excuses(&self, n: i64) -> bool {
+        n <= self.excused_until
+    }
+
     /// Counts what is wrong, by its name in the tally.
     pub fn errors(&self, history: &[Write]) -> [(&'static str, u64); 3] {
         let written = |after: i64| {

@@ -16,7 +16,7 @@ use crate::{Failure, PATIENCE, Role};
 impl<DB: PlainSql> Supervisor<DB> {
     pub fn possible_faults(&self) -> Vec<Fault> {
         let is_possible = |fault: &Fault| match fault {
-            Fault::KillWriter => true,
+            Fault::KillWriter | Fault::KillConsumer => true,
             Fault::TerminateBackends => DB::NAME != "SQLite",
             Fault::KillRelay | Fault::RestartBroker => self.broker.is_some(),
             Fault::Restore => self.throwaway.is_some(),
@@ -50,6 +50,7 @@ impl<DB: PlainSql> Supervisor<DB> {
         match fault {
             // One writer lives throughout.
             Fault::KillWriter => self.replace_one_of(&self.places_of(Role::Writer)[1..]).await?,
+            Fault::KillConsumer => self.replace_one_of(&self.places_of(Role::Consumer)).await?,
             Fault::KillRelay => self.replace_one_of(&self.places_of(Role::Relay)).await?,
             Fault::TerminateBackends => count = self.terminate_backends().await?,
             Fault::RestartBroker => self.restart_broker().await?,
@@ -94,25 +95,36 @@ impl<DB: PlainSql> Supervisor<DB> {
         for _ in 0..20 {
             self.sql("SELECT pg_current_xact_id()::text::bigint").await?;
         }
-        // Time for the readers to poll.
+        // Time for the readers to poll, and for the consumer to save its cursor.
         sleep(Duration::from_millis(300)).await;
 
         // A reader that came back before the ids were used again would see that the server had gone back.
+        let consumer = self.places_of(Role::Consumer)[0];
         let readers = [self.places_of(Role::Follower), self.places_of(Role::Relay)].concat();
+        self.children[consumer].kill().await?;
         readers.iter().for_each(|place| self.children[*place].signal("STOP"));
         self.postgres()?.crash();
         self.send(Order::Run { fault: Some(Fault::IdleCrash), writes: true }).await?;
         self.let_writers_commit().await?;
         readers.iter().for_each(|place| self.children[*place].signal("CONT"));
-        Ok(())
+        self.replace(consumer).await
     }
 
     async fn restore(&mut self) -> Result<(), Failure> {
         self.start_writing(Fault::Restore).await?;
         self.throwaway()?.back_up().await?;
         self.let_writers_commit().await?;
+        // Half the time the consumer is away, and comes back with a cursor from the history that was undone.
+        let away = self.random.bool().then(|| self.places_of(Role::Consumer)[0]);
+        if let Some(consumer) = away {
+            self.children[consumer].kill().await?;
+        }
         self.throwaway()?.restore(&self.settings.name("counters")).await?;
-        self.let_writers_commit().await
+        self.let_writers_commit().await?;
+        match away {
+            Some(consumer) => self.replace(consumer).await,
+            None => Ok(()),
+        }
     }
 
     /// Writes would break the restore, and would hide a stale entry by replacing it.

@@ -3,12 +3,13 @@
 //!
 //! `cargo run --release --all-features --example soak -- --url URL --seconds 30`
 //!
-//! The soak goes in rounds. In each, the processes run and suffer faults. Then they pause, and every cache, view
-//! and subscriber is compared with an oracle: plain tables written in the same transactions. A reset
+//! The soak goes in rounds. In each, the processes run and suffer faults. Then they pause, and every cache, view,
+//! subscriber and change stream is compared with an oracle: plain tables written in the same transactions. A reset
 //! excuses whatever was missed before it, so each fault that may cause one on the log has a round to itself.
 //!
 //! Use a scratch database: the soak leaves tables and stores named `soak_…` behind.
 
+mod consumer;
 mod faults;
 mod heard;
 mod inflict;
@@ -27,6 +28,7 @@ mod tally;
 mod throwaway;
 mod writes;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -63,6 +65,9 @@ struct Settings {
     role: Option<Role>,
     #[arg(long, hide = true)]
     broker: Option<String>,
+    /// Where the consumer saves its cursor and its state.
+    #[arg(long, hide = true)]
+    state_file: Option<PathBuf>,
     /// Part of each table's name, so that runs do not meet.
     #[arg(long, hide = true, default_value_t = fastrand::u32(..))]
     run: u32,
@@ -78,6 +83,7 @@ enum Via {
 enum Role {
     Writer,
     Follower,
+    Consumer,
     Relay,
 }
 
@@ -105,6 +111,7 @@ async fn retry<T, E: Into<Failure>>(mut attempt: impl AsyncFnMut() -> Result<T, 
 async fn run<DB: PlainSql>(settings: Settings) -> Result<ExitCode, Failure> {
     match settings.role {
         None => return supervisor::run::<DB>(settings).await,
+        Some(Role::Consumer) => consumer::run::<DB>(settings).await?,
         Some(Role::Relay) => relay::run::<DB>(settings).await?,
         Some(role) => replica::run::<DB>(settings, role).await?,
     }

@@ -29,6 +29,7 @@ impl Process {
             .args(["--url", &settings.url, "--run", &settings.run.to_string()])
             .args(["--seed", &seed.to_string(), "--role", &name])
             .args(settings.broker.iter().flat_map(|url| ["--broker", url]))
+            .args(settings.state_file.iter().flat_map(|file| ["--state-file".as_ref(), file.as_os_str()]))
             // The name lets the supervisor cut these connections and no others.
             .env("PGAPPNAME", settings.name("child"))
             .stdin(Stdio::piped())

@@ -51,13 +51,14 @@ impl<DB: PlainSql> Supervisor<DB> {
         let markers = db.store(&settings.name("marker")).open().await?;
         let broker = (settings.via == Via::Nats).then(Server::nats);
         settings.broker = broker.as_ref().map(Server::nats_url);
+        settings.state_file = Some(folder.join("consumer.json"));
         if let Some(own) = &throwaway {
             settings.url.clone_from(&own.url);
         }
 
         let (tally, mut random) = (Arc::default(), fastrand::Rng::with_seed(settings.seed));
         let relays = broker.iter().flat_map(|_| [Role::Relay; 2]);
-        let roles = relays.chain([Role::Follower; 2]).chain([Role::Writer; 3]);
+        let roles = relays.chain([Role::Follower; 2]).chain([Role::Writer; 3]).chain([Role::Consumer]);
         let children = roles.map(|role| Process::start(&settings, role, random.u64(..), &tally));
         let (children, standing_order) = (children.collect::<Result<_, _>>()?, Order::Pause);
         let mut supervisor = Self { children, settings, tally, random, broker, db, markers, standing_order, throwaway };

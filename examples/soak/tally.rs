@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 
 use crate::faults::{Fault, round_label};
 
-const MUST_HAPPEN: [&str; 6] = ["commits", "reads", "cache hits", "evictions", "cancelled commits", "cut connections"];
+const MUST_HAPPEN: [&str; 7] =
+    ["commits", "reads", "cache hits", "evictions", "streamed changes", "cancelled commits", "cut connections"];
 
-const MUST_BE_ZERO: [&str; 8] = [
+const MUST_BE_ZERO: [&str; 9] = [
     "unexpected errors",
+    "hangs",
     "unhealthy stores",
     "unprovoked resets",
     "missed resets",
