@@ -1,18 +1,34 @@
 use std::time::Duration;
 
+use serde::{Serialize, Serializer};
+
 use crate::{Cursor, Error};
 
 /// The state of a store's feed and loader.
-#[derive(Clone, Debug)]
+///
+/// It serializes as `{"health": "live", "lag_seconds": 0.002, "last_error": null, "cursor": "…"}`.
+/// The error is its message, which can quote keys and values.
+#[derive(Clone, Debug, Serialize)]
 pub struct Status {
     pub(crate) health: Health,
+    #[serde(rename = "lag_seconds", serialize_with = "as_seconds")]
     pub(crate) lag: Option<Duration>,
+    #[serde(serialize_with = "as_message")]
     pub(crate) last_error: Option<Error>,
     pub(crate) cursor: Option<Cursor>,
 }
 
-/// Whether a store hears of changes, and can load.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+fn as_seconds<S: Serializer>(lag: &Option<Duration>, serializer: S) -> Result<S::Ok, S::Error> {
+    lag.map(|lag| lag.as_secs_f64()).serialize(serializer)
+}
+
+fn as_message<S: Serializer>(error: &Option<Error>, serializer: S) -> Result<S::Ok, S::Error> {
+    error.as_ref().map(Error::to_string).serialize(serializer)
+}
+
+/// Whether a store hears of changes, and can load. It serializes in snake case: `"loads_failing"`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Health {
     /// The feed is up to date, or the store needs none, and loads work.

@@ -80,6 +80,20 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         }
     }
 
+    /// What [`get`](Self::get) would give without a load: `None` if the key is not cached, and
+    /// `Some(None)` if it is cached as absent. It never waits, and needs no runtime.
+    ///
+    /// While the store is [stale](crate::Health::Stale) nothing counts as cached, unless it is set
+    /// to [serve](crate::WhenStale::Serve).
+    #[inline]
+    pub fn get_cached<Q>(&self, key: &Q) -> Option<Option<Arc<V>>>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ?Sized,
+    {
+        self.0.reader.hit(key).map(|known| known.value)
+    }
+
     /// Like [`get`](Self::get), with the value's version.
     ///
     /// # Errors

@@ -287,3 +287,20 @@ async fn warm_fills_a_hot_set_that_was_full_and_then_cleared() {
     store.invalidate_all();
     assert_eq!((store.warm().await.unwrap(), store.stats().entries), (3000, 3000));
 }
+
+#[tokio::test]
+async fn get_cached_tells_absent_from_not_cached_and_never_loads() {
+    let rig = Rig::new();
+    let (store, deltas) = rig.consumer();
+    let cached = |key: u32| store.get_cached(&key).map(|value| value.as_deref().copied());
+    rig.put(1, 10).await;
+    assert_eq!((cached(1), cached(2), rig.load_count()), (None, None, 0));
+
+    get(&store, 1).await;
+    get(&store, 2).await;
+    assert_eq!((cached(1), cached(2)), (Some(Some(10)), Some(None)));
+    deltas.send(&rig.remove(1).await).await;
+    assert_eq!(cached(1), Some(None));
+    store.invalidate(&1);
+    assert_eq!((cached(1), rig.load_count()), (None, 2));
+}

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use flowstore::{Error, FlowStore, Health, WhenStale};
 use futures::{StreamExt, poll};
+use serde_json::json;
 use tokio::time::advance;
 
 use crate::rig::{Deltas, Rig, following, get, run_tasks};
@@ -183,4 +184,37 @@ async fn a_store_that_is_no_longer_followed_does_not_make_its_follower_stale() {
     drop(first);
     run_tasks().await;
     assert_eq!(second.status().health(), Health::Live);
+}
+
+#[tokio::test(start_paused = true)]
+async fn get_cached_gives_a_stale_entry_only_if_stale_entries_are_served() {
+    for (policy, expected) in [(WhenStale::ReadThrough, None), (WhenStale::Fail, None), (WhenStale::Serve, Some(None))]
+    {
+        let rig = Rig::new();
+        let (store, feed) = following(rig.builder(false).when_stale(policy));
+        get(&store, 1).await;
+        assert_eq!(store.get_cached(&1), Some(None));
+        drop(feed);
+        run_tasks().await;
+        assert_eq!((store.status().health(), store.get_cached(&1)), (Health::Ended, expected));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_status_serializes_for_a_health_route() {
+    let rig = Rig::new();
+    let live = json!({"health": "live", "lag_seconds": null, "last_error": null, "cursor": null});
+    assert_eq!(json!(rig.owner.status()), live);
+    assert_eq!(json!(Health::LoadsFailing), "loads_failing");
+
+    let (store, feed) = following(rig.builder(false).max_staleness(BOUND));
+    feed.send(&rig.put(1, 1).await).await;
+    advance(Duration::from_millis(2500)).await;
+    assert_eq!(json!(store.status())["lag_seconds"], 2.5);
+    feed.0.unbounded_send(Err(Error::other("the broker is away"))).unwrap();
+    run_tasks().await;
+    let status = json!(store.status());
+    assert_eq!([&status["health"], &status["last_error"]], ["stale", r#"store "unnamed": the broker is away"#]);
+    get(&store, 1).await;
+    assert_eq!(json!(store.stats())["misses"], 1);
 }
