@@ -3,11 +3,13 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::levels::Levels;
 use super::{ChangeFilter, PropertyChange};
 use crate::tx::ParticipantId;
+use crate::{Error, Result};
 
 /// What happened to an entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -58,6 +60,41 @@ impl Change {
     /// The value after; `None` for a delete, and null if it did not decode.
     pub fn new_value(&self) -> Option<&Value> {
         self.new.as_ref()
+    }
+
+    /// The key as your own type.
+    ///
+    /// # Errors
+    /// Undecodable, if it is not a `K`.
+    pub fn key_as<K: DeserializeOwned>(&self) -> Result<K> {
+        self.decode(&self.key, "the key")
+    }
+
+    /// The value before, as your own type; `None` for a create.
+    ///
+    /// It is read from [`old_value`](Self::old_value), so it shows nothing that the filter hides.
+    /// `V` may be any type that fits, such as a struct of just the fields that you need.
+    ///
+    /// # Errors
+    /// Undecodable, with the field's path: the value is not a `V`, or the filter has ignored or
+    /// redacted a field that `V` needs.
+    pub fn old_as<V: DeserializeOwned>(&self) -> Result<Option<V>> {
+        self.old.as_ref().map(|old| self.decode(old, "the old value")).transpose()
+    }
+
+    /// The value after, as your own type; `None` for a delete.
+    ///
+    /// # Errors
+    /// As for [`old_as`](Self::old_as).
+    pub fn new_as<V: DeserializeOwned>(&self) -> Result<Option<V>> {
+        self.new.as_ref().map(|new| self.decode(new, "the new value")).transpose()
+    }
+
+    fn decode<T: DeserializeOwned>(&self, json: &Value, what: &str) -> Result<T> {
+        serde_path_to_error::deserialize(json).map_err(|error| {
+            let error = Error::undecodable(error).context(format!("{what}, as the listener sees it"));
+            error.in_store(&self.store).at_key(&self.key.to_string())
+        })
     }
 
     /// The properties that differ, sorted by path. A create goes from null, and a delete to null.

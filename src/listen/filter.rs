@@ -10,6 +10,8 @@ use super::{Change, ChangeKind, PropertyChange, PropertyType, RawChange};
 pub(super) const REDACTED: &str = "[redacted]";
 
 type KeyTest = Arc<dyn Fn(&Value) -> bool + Send + Sync>;
+type ChangeTest = Arc<dyn Fn(&Change) -> bool + Send + Sync>;
+type PathTest = Arc<dyn Fn(&str) -> bool + Send + Sync>;
 
 /// What a listener sees. It never alters a cached value or a delta.
 ///
@@ -19,7 +21,8 @@ type KeyTest = Arc<dyn Fn(&Value) -> bool + Send + Sync>;
 pub struct ChangeFilter {
     stores: Vec<String>,
     keys: Option<KeyTest>,
-    ignored: Vec<String>,
+    changes: Vec<ChangeTest>,
+    ignored: Vec<PathTest>,
     redacted: Vec<String>,
 }
 
@@ -40,9 +43,22 @@ impl ChangeFilter {
         Self { keys: Some(Arc::new(test)), ..self }
     }
 
+    /// Only changes that pass this test, and those of other calls. It gets each change as the
+    /// listener would: net, and with fields ignored and redacted.
+    pub fn changes(mut self, test: impl Fn(&Change) -> bool + Send + Sync + 'static) -> Self {
+        self.changes.push(Arc::new(test));
+        self
+    }
+
     /// Leaves a field out. An update of ignored fields alone is no change.
-    pub fn ignore(mut self, field: impl Into<String>) -> Self {
-        self.ignored.push(field.into());
+    pub fn ignore(self, field: impl Into<String>) -> Self {
+        let field = field.into();
+        self.ignore_if(move |path| ends_in(path, &field))
+    }
+
+    /// Leaves out each field whose whole path, such as `card.seen_at`, passes this test.
+    pub fn ignore_if(mut self, test: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
+        self.ignored.push(Arc::new(test));
         self
     }
 
@@ -68,8 +84,10 @@ impl ChangeFilter {
             (Some(_), None) => ChangeKind::Deleted,
         };
         let [mut old, mut new] = [old, last.new.as_ref()].map(Option::<&Value>::cloned);
-        for value in old.iter_mut().chain(&mut new) {
-            edit_fields(value, "", &self.ignored, |_| false);
+        if !self.ignored.is_empty() {
+            for value in old.iter_mut().chain(&mut new) {
+                edit_fields(value, "", &|path| self.ignored.iter().any(|test| test(path)), |_| false);
+            }
         }
         let mut properties = Vec::new();
         self.compare("", old.as_ref().unwrap_or(&Value::Null), new.as_ref().unwrap_or(&Value::Null), &mut properties);
@@ -83,7 +101,8 @@ impl ChangeFilter {
         }
         let change =
             Change { store: Arc::clone(&last.store), kind, key: last.key.clone(), old, new, properties, levels };
-        (kind != ChangeKind::Updated || !change.properties.is_empty()).then_some(change)
+        let is_empty = kind == ChangeKind::Updated && change.properties.is_empty();
+        (!is_empty && self.changes.iter().all(|test| test(&change))).then_some(change)
     }
 
     fn compare(&self, path: &str, old: &Value, new: &Value, differences: &mut Vec<PropertyChange>) {
@@ -109,7 +128,7 @@ impl ChangeFilter {
     }
 
     pub(super) fn redacts(&self, path: &str) -> bool {
-        matches(&self.redacted, path)
+        self.redacted.iter().any(|field| ends_in(path, field))
     }
 
     pub(super) fn redact_at(&self, path: &str, value: &mut Value) {
@@ -122,7 +141,9 @@ impl ChangeFilter {
         if self.redacts(path) {
             redact(value);
         }
-        edit_fields(value, path, &self.redacted, redact);
+        if !self.redacted.is_empty() {
+            edit_fields(value, path, &|path| self.redacts(path), redact);
+        }
     }
 }
 
@@ -130,22 +151,20 @@ pub(super) fn join(path: &str, field: &str) -> String {
     if path.is_empty() { field.to_owned() } else { format!("{path}.{field}") }
 }
 
-fn matches(fields: &[String], path: &str) -> bool {
-    let mut parents = fields.iter().filter_map(|field| path.strip_suffix(field.as_str()));
-    parents.any(|parent| parent.is_empty() || parent.ends_with('.'))
+fn ends_in(path: &str, field: &str) -> bool {
+    path.strip_suffix(field).is_some_and(|parent| parent.is_empty() || parent.ends_with('.'))
 }
 
 /// Calls `edit` on each matching field, and removes those for which it answers false.
-fn edit_fields(value: &mut Value, path: &str, fields: &[String], edit: fn(&mut Value) -> bool) {
+fn edit_fields(value: &mut Value, path: &str, matches: &impl Fn(&str) -> bool, edit: fn(&mut Value) -> bool) {
     match value {
-        _ if fields.is_empty() => {}
-        Value::Array(items) => items.iter_mut().for_each(|item| edit_fields(item, path, fields, edit)),
+        Value::Array(items) => items.iter_mut().for_each(|item| edit_fields(item, path, matches, edit)),
         Value::Object(object) => object.retain(|field, value| {
             let path = join(path, field);
-            if matches(fields, &path) {
+            if matches(&path) {
                 return edit(value);
             }
-            edit_fields(value, &path, fields, edit);
+            edit_fields(value, &path, matches, edit);
             true
         }),
         _ => {}

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::change::CustomTable;
 use super::listener::{DynChangeSetListener, Ears, before};
+use super::operation_log::OperationLog;
 use super::{ChangeFilter, ChangeSet, Listener, RawChange, Recorded, ToJson};
 use crate::tx::{Ending, Participant, ParticipantId, Stage, Step};
 use crate::{Result, TxContext};
@@ -56,8 +57,15 @@ impl<K, V, C: Send + 'static> Audience<K, V, C> {
 
     pub fn after_writes(&self, tx: &mut TxContext<'_, C>, writes: &[Recorded]) {
         self.for_each_journal(tx, |journal| journal.record(self.table, writes));
-        for listener in self.listeners.iter().filter(|listener| matches!(listener.ears, Ears::Operations(_))) {
-            listener.hear(&ChangeSet::net(writes, &listener.filter, tx.metadata()));
+        for Listener { id, ears, filter } in &self.listeners {
+            if let Ears::Operations(listener) = ears {
+                let log = tx.enlist(*id, || OperationLog::new(Arc::clone(listener)));
+                let changes = writes.iter().filter_map(|write| match write {
+                    Recorded::Change(change) => filter.describe(change.old.as_ref(), change),
+                    _ => None,
+                });
+                changes.for_each(|change| log.report_write(change));
+            }
         }
     }
 

@@ -56,6 +56,12 @@ pub trait OperationListener: Send + Sync + 'static {
 
     /// A value was removed.
     fn after_delete(&self, _change: &Change) {}
+
+    /// A write that an `after` call reported was undone, with its savepoint or its transaction.
+    /// `change` is the one that call got, and the latest write comes first.
+    ///
+    /// A panic is caught. When a commit's outcome is unknown, this does not run.
+    fn rolled_back(&self, _change: &Change) {}
 }
 
 /// A listener and its filter, ready for [`listen`](crate::StoreBuilder::listen).
@@ -105,7 +111,7 @@ pub(super) fn before(listener: &dyn OperationListener, change: &Change) -> Resul
     }
 }
 
-fn after(listener: &dyn OperationListener, change: &Change) {
+pub(super) fn after(listener: &dyn OperationListener, change: &Change) {
     match change.kind {
         ChangeKind::Created => listener.after_create(change),
         ChangeKind::Updated => listener.after_update(change),

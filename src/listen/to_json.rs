@@ -22,7 +22,7 @@ impl<K: Serialize, V: Serialize> ToJson<K, V> {
     }
 }
 
-fn to_json<T: Serialize>(value: &T) -> Result<Value> {
+pub(super) fn to_json<T: Serialize>(value: &T) -> Result<Value> {
     // Through text, since `to_value` widens an `f32` of 0.1 to 0.10000000149011612.
     let mut text = Vec::new();
     let written = value.serialize(&mut Serializer::with_formatter(&mut text, ExactIntegers { in_string: false }));

@@ -62,6 +62,11 @@ impl OperationListener for Heard {
     fn after_update(&self, change: &Change) {
         self.note("after ", change);
     }
+
+    fn rolled_back(&self, change: &Change) {
+        self.note("undone ", change);
+        assert_ne!(change.key(), "panics", "a listener's bug");
+    }
 }
 
 fn store(db: &MemoryDatabase, name: &str, listeners: &[&Listener<MemoryConnection>]) -> Store {
@@ -276,4 +281,112 @@ async fn changes_to_two_stores_of_one_name_do_not_cancel_out() {
     inbox.remove(&mut tx, "a").await.unwrap();
     tx.commit().await.unwrap();
     assert_eq!(heard.take(), ["Created unnamed/a null => 1", "Deleted unnamed/a 1 => null"]);
+}
+
+#[tokio::test]
+async fn an_operation_listener_hears_of_each_undone_write_once_latest_first() {
+    let (db, heard) = (MemoryDatabase::new(), Heard::default());
+    let listener = Listener::operations(heard.clone()).filter(ChangeFilter::new().keys(|key| key != "hidden"));
+    let (people, pets) = (store(&db, "people", &[&listener]), store(&db, "pets", &[&listener]));
+    let undone =
+        || Vec::from_iter(heard.take().iter().filter_map(|line| line.strip_prefix("undone ").map(String::from)));
+
+    let mut tx = db.begin();
+    people.put(&mut tx, "a", json!(1)).await.unwrap();
+    let outer = tx.savepoint(async |tx| {
+        people.put(tx, "a", json!(2)).await?;
+        tx.savepoint(async |tx| pets.put_all(tx, ["panics", "hidden"].map(|key| (key.into(), json!(1)))).await).await?;
+        Err::<(), _>(Error::other("no"))
+    });
+    assert_mentions(outer.await, &["no"]);
+    assert_eq!(undone(), ["Created pets/panics null => 1", "Updated people/a 1 => 2"]);
+    pets.put(&mut tx, "b", json!(3)).await.unwrap();
+    assert_mentions(people.remove(&mut tx, "a").await, &["forbidden"]);
+    drop(tx);
+    assert_eq!(undone(), ["Created pets/b null => 3", "Created people/a null => 1"]);
+
+    db.auto_commit().put(&people, "kept", json!(1)).await.unwrap();
+    let mut connection = db.transaction();
+    let mut outcome_unknown = TxContext::borrowed(&mut connection);
+    people.put(&mut outcome_unknown, "unknown", json!(1)).await.unwrap();
+    drop(outcome_unknown);
+    assert_eq!(undone(), [""; 0]);
+}
+
+#[tokio::test]
+async fn an_operation_listener_hears_of_a_commit_that_another_listener_vetoed() {
+    let (db, heard) = (MemoryDatabase::new(), Heard::default());
+    let veto = Listener::change_sets(Echo(Arc::default(), 0));
+    let people = store(&db, "people", &[&Listener::operations(heard.clone()), &veto]);
+    assert_mentions(db.auto_commit().put(&people, "veto", json!(1)).await, &["not allowed"]);
+    assert_eq!(heard.take().pop().unwrap(), "undone Created people/veto null => 1");
+}
+
+#[derive(Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+struct Card {
+    limit: f32,
+    pin: u32,
+}
+
+#[test]
+fn a_change_gives_typed_values_but_nothing_that_its_filter_hides() {
+    let writes = || {
+        ChangeSet::builder().update("cards", (7, "a"), Card { limit: 0.1, pin: 1234 }, Card { limit: 2.0, pin: 1234 })
+    };
+    let set = writes().delete("cards", (8, "b"), Card { limit: 0.0, pin: 1 }).build(&ChangeFilter::new()).unwrap();
+    let [updated, deleted] = set.changes() else { panic!("{set:?}") };
+    assert_eq!(updated.key_as::<(u8, String)>().unwrap(), (7, "a".into()));
+    assert_eq!(updated.old_as().unwrap(), Some(Card { limit: 0.1, pin: 1234 }));
+    assert_eq!(updated.new_as().unwrap(), Some(Card { limit: 2.0, pin: 1234 }));
+    assert_eq!(deleted.new_as::<Card>().unwrap(), None);
+
+    for filter in [ChangeFilter::new().redact("pin"), ChangeFilter::new().ignore("pin")] {
+        let set = writes().build(&filter).unwrap();
+        let error = assert_mentions(set.changes()[0].old_as::<Card>(), &["cards", r#"[7,"a"]"#, "old value", "pin"]);
+        assert!(error.is_undecodable() && !error.to_string().contains("1234"));
+    }
+}
+
+#[tokio::test]
+async fn predicates_filter_net_changes_and_fields() {
+    let (db, heard) = (MemoryDatabase::new(), Heard::default());
+    let filter = ChangeFilter::new()
+        .ignore_if(|path| path.ends_with("_at"))
+        .changes(|change| change.new_value().is_some_and(|new| new["age"].as_u64() >= Some(18)))
+        .changes(|change| change.key() != "hidden");
+    let people = store(&db, "people", &[&Listener::change_sets(heard.clone()).filter(filter)]);
+    let mut tx = db.begin();
+    for (key, age) in [("a", 17), ("a", 18), ("b", 18), ("b", 17), ("hidden", 18)] {
+        people.put(&mut tx, key, json!({"age": age, "seen_at": 1})).await.unwrap();
+    }
+    tx.commit().await.unwrap();
+    db.auto_commit().put(&people, "a", json!({"age": 18, "seen_at": 2})).await.unwrap();
+    db.auto_commit().put(&people, "a", json!({"age": 18, "cards": [{"used_at": 3}]})).await.unwrap();
+    assert_eq!(heard.take(), ["Created people/a age: null => 18", "Updated people/a cards: null => [{}]"]);
+}
+
+#[tokio::test]
+async fn a_built_change_set_equals_that_of_the_same_transaction() {
+    let (db, heard, filter) = (MemoryDatabase::new(), Heard::default(), ChangeFilter::new().redact("pin"));
+    let people = store(&db, "people", &[&Listener::change_sets(heard.clone()).filter(filter.clone())]);
+    let [one, two] = [1, 2].map(|number| json!({"age": number, "pin": number}));
+    for key in ["a", "b"] {
+        db.auto_commit().put(&people, key, one.clone()).await.unwrap();
+    }
+    let mut tx = db.begin();
+    tx.set_metadata("actor", "admin");
+    people.put(&mut tx, "a", two.clone()).await.unwrap();
+    people.remove(&mut tx, "b").await.unwrap();
+    people.put(&mut tx, "c", one.clone()).await.unwrap();
+    people.put(&mut tx, "c", two.clone()).await.unwrap();
+    tx.commit().await.unwrap();
+
+    let built = ChangeSet::builder().metadata("actor", "admin").update("people", "a", &one, &two);
+    let built = built.delete("people", "b", &one).create("people", "c", &one).update("people", "c", &one, &two);
+    assert_eq!(Some(built.build(&filter).unwrap()), heard.sets.lock().pop());
+
+    let emptied = ChangeSet::builder().create("people", "a", 1).truncate("people").build(&filter).unwrap();
+    assert_eq!((emptied.changes().len(), emptied.truncated().collect::<Vec<_>>()), (0, vec!["people"]));
+    let not_json = std::collections::BTreeMap::from([((1, 2), 3)]);
+    assert_mentions(ChangeSet::builder().create("people", "a", not_json).build(&filter), &["people", "key must be"]);
 }
