@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout};
 use crate::faults::Fault;
 use crate::heard::Heard;
 use crate::oracle::{Contents, Count, Truth, contents_of};
-use crate::orders::{Marker, Order, Orders, report};
+use crate::orders::{Marker, Order, Orders, RECOVERY_TIME, report};
 use crate::plain_sql::PlainSql;
 use crate::{Failure, PATIENCE, Settings};
 
@@ -48,7 +48,8 @@ pub async fn run<DB: PlainSql>(settings: Settings) -> Result<(), Failure> {
             Some(Order::Run { fault, .. }) => {
                 consumer.state.heard.iter_mut().for_each(|heard| heard.restoring = fault.is_some_and(Fault::restores));
             }
-            Some(Order::Pause) => {}
+            Some(Order::Flood | Order::Pause) => {}
+            Some(Order::Recover(marker)) => consumer.reach(&marker, RECOVERY_TIME).await?,
             Some(Order::Compare(marker)) => {
                 consumer.reach(&marker, PATIENCE).await?;
                 consumer.compare(&Truth::read(&db, &settings).await?);

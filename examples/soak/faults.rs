@@ -25,6 +25,8 @@ pub enum Fault {
     Restore,
     /// An older dump is restored statement by statement, under reads
     SlowRestore,
+    /// Every open connection to PostgreSQL goes silent, many in the middle of a load
+    Silence,
 }
 
 impl Fault {
@@ -39,6 +41,7 @@ impl Fault {
             Self::IdleCrash => "idle crashes",
             Self::Restore => "restores",
             Self::SlowRestore => "slow restores",
+            Self::Silence => "silences",
         }
     }
 
@@ -54,7 +57,7 @@ impl Fault {
 
     /// The others share a round, in which any reset fails the soak.
     pub fn has_own_round(self) -> bool {
-        self.may_reset()
+        self.may_reset() || self == Self::Silence
     }
 }
 

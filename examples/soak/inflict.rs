@@ -8,6 +8,7 @@ use tokio::time::sleep;
 use crate::faults::Fault;
 use crate::orders::Order;
 use crate::plain_sql::PlainSql;
+use crate::proxy::Proxy;
 use crate::servers::Server;
 use crate::supervisor::Supervisor;
 use crate::throwaway::Throwaway;
@@ -20,7 +21,7 @@ impl<DB: PlainSql> Supervisor<DB> {
             Fault::TerminateBackends => DB::NAME != "SQLite",
             Fault::KillRelay | Fault::RestartBroker => self.broker.is_some(),
             Fault::Restore => self.throwaway.is_some(),
-            Fault::Crash | Fault::IdleCrash | Fault::SlowRestore => {
+            Fault::Crash | Fault::IdleCrash | Fault::SlowRestore | Fault::Silence => {
                 self.throwaway.as_ref().is_some_and(|own| own.postgres.is_some())
             }
         };
@@ -58,6 +59,7 @@ impl<DB: PlainSql> Supervisor<DB> {
             Fault::IdleCrash => self.crash_when_idle().await?,
             Fault::Restore => self.restore().await?,
             Fault::SlowRestore => self.restore_slowly().await?,
+            Fault::Silence => self.silence().await?,
         }
         self.tally.lock().add(fault.label(), count);
         Ok(())
@@ -85,7 +87,7 @@ impl<DB: PlainSql> Supervisor<DB> {
 
     async fn crash(&mut self) -> Result<(), Failure> {
         self.start_writing(Fault::Crash).await?;
-        self.postgres()?.crash();
+        self.postgres()?.0.crash();
         self.let_writers_commit().await
     }
 
@@ -103,7 +105,7 @@ impl<DB: PlainSql> Supervisor<DB> {
         let readers = [self.places_of(Role::Follower), self.places_of(Role::Relay)].concat();
         self.children[consumer].kill().await?;
         readers.iter().for_each(|place| self.children[*place].signal("STOP"));
-        self.postgres()?.crash();
+        self.postgres()?.0.crash();
         self.send(Order::Run { fault: Some(Fault::IdleCrash), writes: true }).await?;
         self.let_writers_commit().await?;
         readers.iter().for_each(|place| self.children[*place].signal("CONT"));
@@ -137,6 +139,21 @@ impl<DB: PlainSql> Supervisor<DB> {
         self.throwaway()?.restore_slowly(&self.settings.name("adopted")).await
     }
 
+    async fn silence(&mut self) -> Result<(), Failure> {
+        self.start_writing(Fault::Silence).await?;
+        // The worst moment is when every connection of a pool is in the middle of a load, so a lock holds loads up.
+        let mut lock = self.db.pool().begin().await?;
+        DB::run(&mut lock, &format!("LOCK TABLE {}", self.settings.name("adopted"))).await?;
+        self.order(Order::Flood).await?;
+        sleep(Duration::from_secs(1)).await;
+        self.postgres()?.1.silence();
+        lock.rollback().await?;
+        self.order(Order::Recover(self.commit_marker().await?)).await?;
+        // Only this frees the writers' own transactions, which have no timeout.
+        self.postgres()?.1.close_silent();
+        self.let_writers_commit().await
+    }
+
     async fn start_writing(&mut self, fault: Fault) -> Result<(), Failure> {
         self.order(Order::Run { fault: Some(fault), writes: true }).await?;
         self.let_writers_commit().await
@@ -157,8 +174,8 @@ impl<DB: PlainSql> Supervisor<DB> {
         Ok(self.throwaway.as_ref().ok_or("the database is not the soak's own")?)
     }
 
-    fn postgres(&mut self) -> Result<&mut Server, Failure> {
+    fn postgres(&mut self) -> Result<(&mut Server, &Proxy), Failure> {
         let own = self.throwaway.as_mut().and_then(|own| own.postgres.as_mut());
-        Ok(own.ok_or("the server is not the soak's own")?)
+        Ok(own.map(|(server, proxy)| (server, &**proxy)).ok_or("the server is not the soak's own")?)
     }
 }

@@ -19,6 +19,8 @@ mod orders;
 #[path = "../../tests/support/plain_sql.rs"]
 mod plain_sql;
 mod process;
+#[path = "../../tests/support/proxy.rs"]
+mod proxy;
 mod relay;
 mod replica;
 #[path = "../../tests/support/servers.rs"]

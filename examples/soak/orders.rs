@@ -1,6 +1,8 @@
 //! What the supervisor and its children say to each other. A child takes orders on standard input, a line of JSON
 //! each. On standard output it reports counts, and says when it has started and when it has carried out an order.
 
+use std::time::Duration;
+
 use flowstore::Receipt;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, BufReader, Lines, Stdin};
@@ -10,10 +12,17 @@ use crate::faults::Fault;
 
 pub const DONE: &str = "done";
 
+/// How soon everything must work again after connections go silent.
+pub const RECOVERY_TIME: Duration = Duration::from_secs(40);
+
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Order {
     /// Start to read, and with `writes` to write. `fault` is set if the round is that fault's own.
     Run { fault: Option<Fault>, writes: bool },
+    /// Start more loads from the adopted table than the pool has connections.
+    Flood,
+    /// Show within `RECOVERY_TIME` that you get as far as this commit, and can read and write.
+    Recover(Marker),
     /// Stop reading and writing.
     Pause,
     /// Get as far as this commit, and compare what you have with the oracle. That ends the round.

@@ -14,11 +14,11 @@ use tokio::task::JoinSet;
 use crate::faults::Fault;
 use crate::heard::Heard;
 use crate::observed::{Observed, in_view};
-use crate::oracle::{Count, Slot, Truth, contents_of};
-use crate::orders::{Marker, Order, Orders, report};
+use crate::oracle::{ADOPTED, Count, Slot, Truth, contents_of, now};
+use crate::orders::{Marker, Order, Orders, RECOVERY_TIME, report};
 use crate::plain_sql::PlainSql;
 use crate::writes::Writer;
-use crate::{Failure, KEYS, PATIENCE, Role, Settings, relay};
+use crate::{Failure, KEYS, PATIENCE, Role, Settings, relay, retry};
 
 struct Replica<DB: PlainSql> {
     settings: Settings,
@@ -43,8 +43,13 @@ pub async fn run<DB: PlainSql>(settings: Settings, role: Role) -> Result<(), Fai
                 replica.paused.store(false, SeqCst);
                 tasks.spawn(Arc::clone(&replica).read(random.fork()));
                 for _ in 0..if writes && role == Role::Writer { 2 } else { 0 } {
-                    tasks.spawn(Arc::clone(&replica).write(random.fork()));
+                    tasks.spawn(Arc::clone(&replica).write(random.fork(), fault));
                 }
+            }
+            Order::Flood => drop(tasks.spawn(Arc::clone(&replica).flood())),
+            Order::Recover(marker) => {
+                let recovered = tokio::time::timeout(RECOVERY_TIME, retry(async || replica.probe(&marker).await)).await;
+                report("hangs", u64::from(!matches!(recovered, Ok(Ok(())))));
             }
             Order::Pause => {
                 replica.paused.store(true, SeqCst);
@@ -121,6 +126,14 @@ impl<DB: PlainSql> Replica<DB> {
         }
     }
 
+    async fn flood(self: Arc<Self>) {
+        let never_cached = -now();
+        let keys = Vec::from_iter(
+            (0..2 * self.db.pool().options().get_max_connections()).map(|n| never_cached - i64::from(n)),
+        );
+        futures::future::join_all(keys.iter().map(|key| self.stores[ADOPTED].get(key))).await;
+    }
+
     fn report_stats(&self) {
         let mut reported = self.reported.lock();
         let [first, second] = self.stores.each_ref().map(|store| store.stats());
@@ -130,12 +143,12 @@ impl<DB: PlainSql> Replica<DB> {
         }
     }
 
-    fn writer(&self, random: fastrand::Rng) -> Writer<'_, DB> {
-        Writer { db: &self.db, stores: &self.stores, settings: &self.settings, random }
+    fn writer(&self, random: fastrand::Rng, may_go_silent: bool) -> Writer<'_, DB> {
+        Writer { db: &self.db, stores: &self.stores, settings: &self.settings, random, may_go_silent }
     }
 
-    async fn write(self: Arc<Self>, random: fastrand::Rng) {
-        let mut writer = self.writer(random);
+    async fn write(self: Arc<Self>, random: fastrand::Rng, fault: Option<Fault>) {
+        let mut writer = self.writer(random, fault == Some(Fault::Silence));
         while !self.paused.load(SeqCst) {
             let epochs = self.observed.each_ref().map(|observed| observed.lock().heard.epoch);
             match writer.transact().await {
@@ -162,6 +175,17 @@ impl<DB: PlainSql> Replica<DB> {
             // SQLite's lock is not fair between processes.
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
+    }
+
+    /// Follows, loads and writes, with no timeout but the library's.
+    async fn probe(&self, marker: &Marker) -> Result<(), Failure> {
+        for store in &self.stores {
+            store.wait_for(&marker.receipt, PATIENCE).await?;
+            let never_cached = -marker.n;
+            store.get(&never_cached).await?;
+        }
+        self.writer(fastrand::Rng::with_seed(self.settings.seed), true).commit_one().await?;
+        Ok(())
     }
 
     async fn compare(&self, marker: &Marker) -> Result<(), Failure> {

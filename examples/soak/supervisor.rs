@@ -44,7 +44,7 @@ pub async fn run<DB: PlainSql>(settings: Settings) -> Result<ExitCode, Failure> 
 
 impl<DB: PlainSql> Supervisor<DB> {
     async fn start(mut settings: Settings, folder: &std::path::Path) -> Result<Self, Failure> {
-        let throwaway = Throwaway::start(&settings.url, folder);
+        let throwaway = Throwaway::start(&settings.url, folder).await;
         let db = Database::<DB>::connect(throwaway.as_ref().map_or(&settings.url, |own| &own.url)).await?;
         DB::run(&mut *db.pool().acquire().await?, &oracle::create_tables(&settings)).await?;
         db.adopt::<i64, Count>(&settings.name("adopted")).open().await?;
@@ -53,7 +53,7 @@ impl<DB: PlainSql> Supervisor<DB> {
         settings.broker = broker.as_ref().map(Server::nats_url);
         settings.state_file = Some(folder.join("consumer.json"));
         if let Some(own) = &throwaway {
-            settings.url.clone_from(&own.url);
+            settings.url.clone_from(&own.children_url);
         }
 
         let (tally, mut random) = (Arc::default(), fastrand::Rng::with_seed(settings.seed));

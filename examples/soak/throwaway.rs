@@ -1,15 +1,20 @@
 //! A database of the soak's own, which it may crash, cut off and restore.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use tokio::process::Command;
 
+use crate::proxy::{self, Proxy};
 use crate::servers::{Server, program};
 use crate::{Failure, retry};
 
 pub struct Throwaway {
+    /// For the supervisor.
     pub url: String,
-    pub postgres: Option<Server>,
+    /// Through the proxy, if there is one.
+    pub children_url: String,
+    pub postgres: Option<(Server, Arc<Proxy>)>,
     backup: PathBuf,
 }
 
@@ -20,18 +25,19 @@ async fn run(command: &mut Command) -> Result<(), Failure> {
 
 impl Throwaway {
     /// `None` unless the URL is only the name of a kind of database.
-    pub fn start(url: &str, folder: &Path) -> Option<Self> {
+    pub async fn start(url: &str, folder: &Path) -> Option<Self> {
         let backup = folder.join("backup");
         match url {
             "sqlite" => {
                 let url = format!("sqlite:{}", folder.join("soak.db").display());
-                Some(Self { url, postgres: None, backup })
+                Some(Self { children_url: url.clone(), url, postgres: None, backup })
             }
             "postgres" => {
                 // An acknowledged commit is on disk. Other WAL stays in memory for long, so that a crash loses it.
                 let server = Server::postgres_with(&["fsync=on", "synchronous_commit=on", "wal_writer_delay=10s"]);
-                let url = server.postgres_url("postgres");
-                Some(Self { url, postgres: Some(server), backup })
+                let (url, (port, proxy)) = (server.postgres_url("postgres"), proxy::start(server.port).await);
+                let children_url = url.replace(&format!(":{}/", server.port), &format!(":{port}/"));
+                Some(Self { url, children_url, postgres: Some((server, proxy)), backup })
             }
             _ => None,
         }

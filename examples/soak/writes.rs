@@ -14,6 +14,7 @@ pub struct Writer<'a, DB: PlainSql> {
     pub stores: &'a [SqlStore<i64, Count, DB>; 2],
     pub settings: &'a Settings,
     pub random: fastrand::Rng,
+    pub may_go_silent: bool,
 }
 
 impl<DB: PlainSql> Writer<'_, DB> {
@@ -36,10 +37,22 @@ impl<DB: PlainSql> Writer<'_, DB> {
     }
 
     async fn write_all(&mut self, tx: &mut SqlTx<'_, DB>, slots: &[Slot]) -> Result<()> {
+        if self.may_go_silent {
+            // A transaction's timeouts are its caller's to set. With none, a silent one would keep its locks for good.
+            DB::run(tx.connection(), "SET LOCAL idle_in_transaction_session_timeout = '3s'").await?;
+        }
         for slot in slots {
             self.write(tx, *slot).await?;
         }
         Ok(())
+    }
+
+    /// An ordinary transaction, on one key.
+    pub async fn commit_one(&mut self) -> Result<Receipt> {
+        let slot = (self.random.usize(..2), self.random.i64(0..KEYS));
+        let mut tx = self.db.begin().await?;
+        self.write_all(&mut tx, &[slot]).await?;
+        tx.commit().await
     }
 
     /// One transaction, ended in one of several ways. Gives a receipt if it is known to have committed.
