@@ -4,11 +4,13 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use arc_swap::ArcSwapOption;
 use foldhash::HashMap;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use serde::de::DeserializeOwned;
 
+use super::columns::Columns;
 use super::{Codec, Json, Stored, row};
 use crate::error::Kind;
 use crate::{Commit, Error, Key, Result, StoreEvent, Version, VersionedMapEvent};
@@ -43,8 +45,7 @@ pub(crate) struct RawDelta {
 pub(crate) enum RawValue {
     Bytes(Vec<u8>),
     Removed,
-    /// It was too large for the broker.
-    #[cfg_attr(not(any(feature = "nats", feature = "kafka")), expect(dead_code))]
+    /// It was too large for the broker, or the log does not have it.
     Withheld,
 }
 
@@ -91,6 +92,17 @@ pub(crate) struct Format<K, V> {
     pub store: Arc<str>,
     codec: Arc<dyn DynCodec<V>>,
     parse_key: fn(&str, &str) -> Result<K>,
+    /// Set for an adopted table. It changes with the table's schema.
+    pub columns: Arc<ArcSwapOption<Columns>>,
+}
+
+/// When a logged row was written, which decides what its missing columns mean.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Age {
+    /// It is to be cached, so it must have every column that a load would give.
+    Current,
+    /// A row with all the columns of its day is whole.
+    Past,
 }
 
 impl<K: Key, V: Send + Sync + 'static> Format<K, V> {
@@ -99,9 +111,9 @@ impl<K: Key, V: Send + Sync + 'static> Format<K, V> {
         K: DeserializeOwned,
     {
         let parse_key = |key: &str, codec: &str| {
-            if codec == row::NAME { row::decode(key.as_bytes()) } else { Json::from_slice(key.as_bytes()) }
+            if row::is_row(codec) { row::decode(key.as_bytes()) } else { Json::from_slice(key.as_bytes()) }
         };
-        Self { store, codec, parse_key }
+        Self { store, codec, parse_key, columns: Arc::default() }
     }
 
     pub fn key(&self, key: &str, codec: &str) -> Result<K> {
@@ -115,8 +127,18 @@ impl<K: Key, V: Send + Sync + 'static> Format<K, V> {
         decoded.map_err(|error| error.in_store(&self.store).at_key(key))
     }
 
+    /// Decodes a value of the log. `None` if it lacks a column that the store needs.
+    pub async fn logged_value(&self, key: &str, codec: &str, bytes: &[u8], age: Age) -> Option<Result<V>> {
+        let Some(columns) = self.columns.load_full().filter(|_| row::is_row(codec)) else {
+            return Some(self.value(key, Stored::new(codec, bytes)).await);
+        };
+        let is_whole = age == Age::Past && codec == row::NAME && !columns.drops_others;
+        let json = if is_whole { bytes.into() } else { columns.take_from(bytes)? };
+        Some(self.value(key, Stored::new(row::NAME, &json)).await)
+    }
+
     /// Decodes each key's last change. Fails only for a cause that may pass.
-    pub async fn commit<'a>(&self, deltas: impl IntoIterator<Item = &'a RawDelta>) -> Result<Decoded<K, V>> {
+    pub async fn commit<'a>(&self, deltas: impl IntoIterator<Item = &'a RawDelta>, age: Age) -> Result<Decoded<K, V>> {
         let latest = last_of_each_key(deltas);
         let (mut deltas, mut unavailable) = (Vec::with_capacity(latest.len()), Vec::new());
         let (mut error, mut incomplete) = (None, false);
@@ -137,13 +159,13 @@ impl<K: Key, V: Send + Sync + 'static> Format<K, V> {
             match &raw.value {
                 RawValue::Removed => deltas.push(VersionedMapEvent::new(key, None, raw.version)),
                 RawValue::Withheld => unavailable.push((key, raw.version)),
-                RawValue::Bytes(bytes) => match self.value(&raw.key, Stored::new(&raw.codec, bytes)).await {
-                    Ok(value) => deltas.push(VersionedMapEvent::new(key, Some(Arc::new(value)), raw.version)),
-                    Err(bad_value) if bad_value.is_undecodable() => {
-                        error = Some(bad_value);
+                RawValue::Bytes(bytes) => match self.logged_value(&raw.key, &raw.codec, bytes, age).await {
+                    Some(Ok(value)) => deltas.push(VersionedMapEvent::new(key, Some(Arc::new(value)), raw.version)),
+                    Some(Err(passing)) if !passing.is_undecodable() => return Err(passing),
+                    lacking_or_bad => {
+                        error = lacking_or_bad.and_then(Result::err).or(error);
                         unavailable.push((key, raw.version));
                     }
-                    Err(passing) => return Err(passing),
                 },
             }
         }

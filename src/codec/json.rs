@@ -71,10 +71,10 @@ impl<V: Serialize + DeserializeOwned> Codec<V> for Json {
     }
 
     async fn decode(&self, stored: Stored<'_>) -> Result<V> {
-        if stored.codec == row::NAME {
-            row::decode(stored.bytes)
-        } else {
-            Self::from_slice(stored.written_by(Self::NAME)?)
+        match stored.codec {
+            row::NAME => row::decode(stored.bytes),
+            row::PARTIAL => row::decode_partial(stored.bytes),
+            _ => Self::from_slice(stored.written_by(Self::NAME)?),
         }
     }
 }

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "avro")]
 pub mod avro;
+#[cfg(any(feature = "sqlite", feature = "postgres", feature = "nats", feature = "kafka"))]
+pub(crate) mod columns;
 mod finite;
 #[cfg(any(feature = "sqlite", feature = "postgres", feature = "nats", feature = "kafka"))]
 pub(crate) mod format;
@@ -11,6 +13,7 @@ mod json;
 mod migration;
 pub(crate) mod row;
 mod schemas;
+pub(crate) mod shape;
 
 #[cfg(feature = "fory")]
 pub use self::fory::Fory;

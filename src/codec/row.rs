@@ -11,9 +11,17 @@ use serde::de::value::{MapDeserializer, SeqDeserializer};
 use serde::de::{self, DeserializeOwned, Error as _, IntoDeserializer, Visitor};
 use serde_json::value::RawValue;
 
+use super::shape::Shape;
 use crate::Error;
 
+/// The codec of a row with all of its table's columns.
 pub(crate) const NAME: &str = "row";
+/// The codec of a row with only some of them.
+pub(crate) const PARTIAL: &str = "row:some";
+
+pub(crate) fn is_row(codec: &str) -> bool {
+    codec == NAME || codec == PARTIAL
+}
 
 /// As in serde_json. Each level is parsed by a call of its own, so its limit does not apply.
 const DEEPEST: usize = 128;
@@ -23,6 +31,18 @@ type Result<T> = serde_json::Result<T>;
 pub(crate) fn decode<T: DeserializeOwned>(json: &[u8]) -> crate::Result<T> {
     let json: &RawValue = serde_json::from_slice(json).map_err(Error::undecodable)?;
     serde_path_to_error::deserialize(Cell::new(json, 0)).map_err(Error::undecodable)
+}
+
+/// Serde would read a column that is left out as `None`, and a map cannot tell that one is.
+pub(crate) fn decode_partial<T: DeserializeOwned>(json: &[u8]) -> crate::Result<T> {
+    let row: BTreeMap<String, &RawValue> = serde_json::from_slice(json).map_err(Error::undecodable)?;
+    match Shape::of::<T>() {
+        Shape::Struct(fields) => match fields.missing(|name| row.contains_key(name)) {
+            None => decode(json),
+            Some(name) => Err(Error::undecodable(format!("the column {name:?} is not logged"))),
+        },
+        _ => Err(Error::undecodable("only some of the row's columns are logged")),
+    }
 }
 
 struct Cell<'a> {

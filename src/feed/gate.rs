@@ -1,5 +1,6 @@
 use std::sync::Arc;
 
+use super::Refusal;
 use crate::hot_set::{Bounds, Clear, HotSet, Known};
 use crate::route::{self, Delivery};
 use crate::stream::watch::Watchers;
@@ -14,6 +15,7 @@ pub(crate) struct Gate<K, V> {
     pub watchers: Arc<Watchers<K>>,
     pub broadcast: Broadcast<K, V>,
     pub telemetry: Telemetry,
+    pub refusal: Refusal,
 }
 
 impl<K: Key, V: Send + Sync + 'static> Gate<K, V> {
@@ -23,6 +25,7 @@ impl<K: Key, V: Send + Sync + 'static> Gate<K, V> {
             watchers: Arc::new(Watchers::new()),
             broadcast: Broadcast::new(buffer),
             telemetry: Telemetry::new(&name),
+            refusal: Refusal::default(),
             name,
         }
     }

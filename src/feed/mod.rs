@@ -3,12 +3,14 @@
 mod freshness;
 mod gate;
 mod progress;
+mod refusal;
 mod source;
 mod status;
 
 pub(crate) use freshness::Freshness;
 pub(crate) use gate::Gate;
 pub(crate) use progress::Progress;
+use refusal::Refusal;
 #[cfg(any(feature = "nats", feature = "kafka"))]
 pub(crate) use source::Signal;
 pub use source::{Feed, FeedItem};

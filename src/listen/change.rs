@@ -124,6 +124,8 @@ impl Change {
 pub struct ChangeSet {
     changes: Vec<Change>,
     truncated: Vec<Arc<str>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    incomplete: Vec<Arc<str>>,
     metadata: BTreeMap<String, String>,
 }
 
@@ -153,6 +155,12 @@ impl ChangeSet {
         self.truncated.iter().map(|store| &**store)
     }
 
+    /// Stores with changes that the log cannot describe, as after a change of their table's schema.
+    /// Only the change stream's sets have any: with listeners in it, such a transaction fails.
+    pub fn incomplete(&self) -> impl Iterator<Item = &str> {
+        self.incomplete.iter().map(|store| &**store)
+    }
+
     /// What the caller attached with [`set_metadata`](crate::TxContext::set_metadata). It is not
     /// in the change log.
     pub fn metadata(&self, name: &str) -> Option<&str> {
@@ -161,7 +169,7 @@ impl ChangeSet {
 
     /// Whether nothing changed. Listeners never get such a set.
     pub fn is_empty(&self) -> bool {
-        self.changes.is_empty() && self.truncated.is_empty()
+        self.changes.is_empty() && self.truncated.is_empty() && self.incomplete.is_empty()
     }
 
     fn of_kind(&self, kind: ChangeKind) -> impl Iterator<Item = &Change> {
@@ -177,7 +185,7 @@ impl ChangeSet {
         filter: &ChangeFilter,
         metadata: &BTreeMap<String, String>,
     ) -> Self {
-        let mut truncated: Vec<Arc<str>> = Vec::new();
+        let (mut truncated, mut incomplete) = (Vec::<Arc<str>>::new(), Vec::new());
         let mut spans: Vec<Option<(&RawChange, &RawChange)>> = Vec::new();
         let mut by_store: HashMap<(CustomTable, &str), HashMap<&Value, usize>> = HashMap::default();
         for (table, recorded) in history.filter(|(_, recorded)| filter.admits_store(recorded.store())) {
@@ -190,6 +198,8 @@ impl ChangeSet {
                         _ => spans.push(Some((change, change))),
                     }
                 }
+                Recorded::Gap(store) if incomplete.contains(store) => {}
+                Recorded::Gap(store) => incomplete.push(Arc::clone(store)),
                 Recorded::Truncation(store) => {
                     by_store
                         .remove(&(table, &**store))
@@ -203,7 +213,7 @@ impl ChangeSet {
             }
         }
         let changes = spans.into_iter().flatten().filter_map(|(first, last)| filter.describe(first.old.as_ref(), last));
-        Self { changes: changes.collect(), truncated, metadata: metadata.clone() }
+        Self { changes: changes.collect(), truncated, incomplete, metadata: metadata.clone() }
     }
 }
 
@@ -223,13 +233,15 @@ pub(crate) struct RawChange {
 pub(crate) enum Recorded {
     Change(Arc<RawChange>),
     Truncation(Arc<str>),
+    /// The store changed in a way that the log does not tell.
+    Gap(Arc<str>),
 }
 
 impl Recorded {
     pub(super) fn store(&self) -> &str {
         match self {
             Self::Change(change) => &change.store,
-            Self::Truncation(store) => store,
+            Self::Truncation(store) | Self::Gap(store) => store,
         }
     }
 }

@@ -13,7 +13,7 @@ use futures::stream::BoxStream;
 
 use super::adapter::{Adapter, Channel, Extent, Lane, Received};
 use super::assemble::{Assembled, Assembler};
-use crate::codec::format::Format;
+use crate::codec::format::{Age, Format};
 use crate::error::Kind;
 use crate::feed::Signal;
 use crate::task::Backoff;
@@ -157,7 +157,7 @@ pub(super) async fn open<K: Key, V: Send + Sync + 'static>(
                     Assembled::Commit(deltas) => {
                         let mut retries = None;
                         let decoded = loop {
-                            match format.commit(&deltas).await {
+                            match format.commit(&deltas, Age::Current).await {
                                 Ok(decoded) => break decoded,
                                 Err(error) => yield fault(error),
                             }

@@ -120,7 +120,8 @@ impl<'a> Publisher<'a> {
                 )
             };
             let if_refused = (!self.broker.adapter.is_one_lane()).then(without_value);
-            if !self.send(&store, wire::delta_message(delta, self.epoch, place), if_refused).await? {
+            let is_unknown = matches!(delta.value, RawValue::Withheld);
+            if is_unknown || !self.send(&store, wire::delta_message(delta, self.epoch, place), if_refused).await? {
                 self.send_notice(&store, delta, place).await?;
             }
             while self.in_flight.len() >= MOST_IN_FLIGHT {

@@ -107,7 +107,7 @@ impl<DB: Dialect> Relay<DB> {
     }
 
     async fn publish(&self, lease: &Lease<'_, DB>, saved: Option<Cursor>) -> Result<Infallible> {
-        let mut tail = Tail::new(Arc::clone(self.database.shared()), Wanted::Named(self.stores.clone()), saved);
+        let mut tail = Tail::new(Arc::clone(self.database.shared()), Wanted::Relayed(self.stores.clone()), saved);
         let start = tail.place().await?;
         let mut session =
             Session { relay: self, publisher: Publisher::new(&self.broker, lease.epoch, start.clone()), start };

@@ -59,7 +59,7 @@ pub(super) enum ControlKind {
 }
 
 fn is_json(codec: &str) -> bool {
-    codec == Json::NAME || codec == row::NAME
+    codec == Json::NAME || row::is_row(codec)
 }
 
 impl Control {

@@ -48,6 +48,17 @@ pub enum Access {
     Denied,
 }
 
+/// How a transaction of ours stands to others.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Isolation {
+    /// Each statement sees what has committed by then.
+    Plain,
+    /// All of its statements see the same commits.
+    Snapshot,
+    /// Plain, with other set-up and upkeep kept out.
+    Exclusive,
+}
+
 /// Writes to a managed store, sorted by key. No value is a removal.
 pub struct Batch<'a> {
     pub home: &'a Home,
@@ -129,7 +140,7 @@ pub trait Sql: sqlx::Database {
     /// Fires the triggers that wait for the commit, where there are such.
     const FIRE_DEFERRED: Option<&str>;
     /// Deletes up to 1,000 log rows of transactions below `$1` and not in the list `$2`, if the
-    /// horizon is still `$3`. Gives a row for each.
+    /// horizon is still `$3`. Gives the version of each, and its store if it was a TRUNCATE.
     const PRUNE_LOG: &str;
     /// Marks where this transaction's log rows end, and with `$1` where they begin. Not needed
     /// where log rows know their transaction.
@@ -137,9 +148,8 @@ pub trait Sql: sqlx::Database {
 
     fn connect_options(url: &str, through_pooler: bool) -> Result<(ConnectOptions<Self>, Keepsake)>;
 
-    /// Begins a transaction of ours, in which each statement sees what has committed by then and may
-    /// take as long as `limit`. An `exclusive` one keeps other set-up and upkeep out.
-    fn begin_own(exclusive: bool, limit: Duration) -> String;
+    /// Begins a transaction of ours, in which each statement may take as long as `limit`.
+    fn begin_own(isolation: Isolation, limit: Duration) -> String;
 
     /// For the rest of a transaction of ours: finds flowstore's tables first.
     fn use_home(home: &Home) -> String;

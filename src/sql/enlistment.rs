@@ -11,7 +11,7 @@ use super::log::{Entry, by_store};
 use super::pool::dedicated_connection;
 use super::query::{Query, Row};
 use super::shared::Shared;
-use super::{Dialect, SqlTx};
+use super::{Dialect, SqlTx, adopted};
 use crate::cursor::LogPosition;
 use crate::route::Delivery;
 use crate::tx::observers::Observer;
@@ -119,10 +119,12 @@ impl<DB: Dialect> Enlistment<DB> {
             logged_as = Some(LoggedAs::read(&mut row)?);
             entries.push(Entry::read(&mut row)?);
         }
+        let last = entries.last().map_or(above, |entry| entry.version().get());
+        adopted::complete_own(shared, tx.statement(), &mut entries).await?;
         Self::give_back_role(tx, access).await?;
         let uses = tx.uses();
         let enlistment = Self::of(shared, tx);
-        enlistment.collected = (entries.last().map_or(above, |entry| entry.version().get()), uses);
+        enlistment.collected = (last, uses);
         if let Some(logged_as) = logged_as {
             (enlistment.wrote, enlistment.logged_as) = (true, logged_as);
         }

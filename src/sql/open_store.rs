@@ -11,8 +11,7 @@ use tokio::time::Instant;
 
 use super::log::{Entry, Follows, Inbox, split_at_reset};
 use super::{Database, Dialect, SqlStore};
-use crate::codec::Stored;
-use crate::codec::format::{Format, RawValue};
+use crate::codec::format::{Age, Format, RawValue};
 use crate::error::Kind;
 use crate::hot_set::Clear;
 use crate::listen::{RawChange, Recorded, ToJson};
@@ -173,19 +172,27 @@ pub(super) async fn open<K: Key, V: Send + Sync + 'static, DB: Dialect>(
 impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Typed<K, V, C> {
     async fn record(&self, entry: &Entry, to_json: &ToJson<K, V>) -> Result<Recorded> {
         let store = Arc::clone(&self.format.store);
-        let Entry::Change { delta, old, .. } = entry else { return Ok(Recorded::Truncation(store)) };
-        let Some((old_codec, old)) = old else {
+        let (delta, old) = match entry {
+            Entry::Reset { is_truncation: true, .. } => return Ok(Recorded::Truncation(store)),
+            Entry::Change { delta, old, missing: None, .. } => (delta, old),
+            _ => return Ok(Recorded::Gap(store)),
+        };
+        let Some(old) = old else {
             let why = "the change was logged without its old value, by a writer opened before anyone asked for them";
             return Err(Error::invalid(why).in_store(&store).at_key(&delta.key));
         };
+        if !old.is_known() {
+            return Ok(Recorded::Gap(store));
+        }
         let new = if let RawValue::Bytes(bytes) = &delta.value { Some(bytes) } else { None };
         let mut values = [None, None];
-        for (value, (codec, bytes)) in values.iter_mut().zip([(old_codec, old.as_ref()), (&delta.codec, new)]) {
+        for (value, (codec, bytes)) in values.iter_mut().zip([(&old.codec, old.bytes.as_ref()), (&delta.codec, new)]) {
             let Some(bytes) = bytes else { continue };
-            *value = match self.format.value(&delta.key, Stored::new(codec, bytes)).await {
-                Ok(decoded) => Some((to_json.value)(&decoded)?),
-                Err(error) if error.is_undecodable() => Some(Value::Null),
-                Err(error) => return Err(error),
+            *value = match self.format.logged_value(&delta.key, codec, bytes, Age::Past).await {
+                Some(Ok(decoded)) => Some((to_json.value)(&decoded)?),
+                Some(Err(error)) if error.is_undecodable() => Some(Value::Null),
+                Some(Err(error)) => return Err(error),
+                None => return Ok(Recorded::Gap(store)),
             };
         }
         let [old, new] = values;
@@ -210,13 +217,18 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> OpenStore<C> for Typed
     fn capture<'a>(&'a self, tx: &'a mut TxContext<'_, C>, entries: &'a [Entry]) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
             let (reset, deltas) = split_at_reset(entries);
-            for event in self.format.commit(deltas).await?.into_events(reset) {
+            for event in self.format.commit(deltas, Age::Current).await?.into_events(reset) {
                 self.owner.record_captured(tx, &event);
             }
             if let Some(audience) = &self.owner.audience {
                 let mut history = Vec::with_capacity(entries.len());
                 for entry in entries {
                     history.push(self.record(entry, &audience.to_json).await?);
+                }
+                if history.iter().any(|recorded| matches!(recorded, Recorded::Gap(_))) {
+                    let why = "its listeners cannot be told what changed, since the triggers do not fit the table: \
+                               try again, and if this lasts, run `flowstore check`";
+                    return Err(Error::new(Kind::Retryable, why).in_store(self.name()));
                 }
                 audience.captured(tx, self.name(), &history);
             }

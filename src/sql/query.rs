@@ -92,6 +92,10 @@ pub enum Cell {
 pub struct Row(pub std::vec::IntoIter<Cell>);
 
 impl Row {
+    pub fn starts_with_null(&self) -> bool {
+        matches!(self.0.as_slice(), [Cell::Null, ..])
+    }
+
     pub fn optional_int(&mut self) -> Result<Option<i64>> {
         match self.0.next() {
             Some(Cell::Int(number)) => Ok(Some(number)),

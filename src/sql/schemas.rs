@@ -20,7 +20,9 @@ pub(super) struct SchemaTable<DB: Dialect> {
 impl<DB: Dialect> SchemaStore for SchemaTable<DB> {
     fn list(&self) -> BoxFuture<'_, Result<Vec<StoredSchema>>> {
         Box::pin(async {
-            let query = Query::new("SELECT id, definition FROM flowstore_schemas WHERE store = $1 ORDER BY position");
+            let query = Query::new(
+                "SELECT id, definition FROM flowstore_schemas WHERE store = $1 AND position >= 0 ORDER BY position",
+            );
             let query = query.bind(&*self.store);
             // A decode may hold the pool's last connection, inside a transaction.
             let mut connection = dedicated_connection(&self.shared.pool).await?;

@@ -57,11 +57,19 @@ pub(super) async fn set_up<DB: Dialect>(shared: &mut Shared<DB>) -> Result<()> {
     let mut id = shared.transaction(Work::Quick, async |look| identify::<DB>(look).await).await?;
     if id.is_none() {
         id = shared.alter(Work::Migration, async |tx| create_or_upgrade::<DB>(tx).await).await?;
+        super::adopted::upgrade_triggers(shared).await?;
     }
     shared.database_id.store(id.ok_or_else(|| Error::invalid("cannot read flowstore_meta"))?, Ordering::Relaxed);
     let address = shared.transaction(Work::Quick, async |look| address_of::<DB>(look).await).await?;
     shared.addresses.lock().insert(address, true);
     Ok(())
+}
+
+impl<DB: Dialect> Shared<DB> {
+    /// Whether flowstore's tables are there, in any format.
+    pub(super) async fn has_tables(&self) -> Result<bool> {
+        Ok(!self.run(Query::new(DB::HAS_META)).await?.is_empty())
+    }
 }
 
 async fn create_or_upgrade<DB: Dialect>(tx: &mut DB::Connection) -> Result<Option<u64>> {

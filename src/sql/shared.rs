@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicU64;
 use sqlx::Pool;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 
+use super::adopted::Tables;
 use super::dialect::{Home, Keepsake};
 use super::log::Doorbell;
 use super::open_store::OpenStores;
@@ -24,6 +25,7 @@ pub(crate) struct Shared<DB: Dialect> {
     /// From `flowstore_meta`.
     pub(super) database_id: AtomicU64,
     pub(super) stores: OpenStores<DB::Connection>,
+    pub(super) tables: Tables<DB>,
     pub(crate) progress: Arc<Progress>,
     pub(super) doorbell: Arc<Doorbell>,
     /// Queues this process's writers fairly, where the database would have them poll for its lock.
@@ -44,6 +46,7 @@ impl<DB: Dialect> Shared<DB> {
             participant: ParticipantId::new(),
             database_id: AtomicU64::new(0),
             stores: OpenStores::new(),
+            tables: Tables::new(),
             progress: Arc::new(Progress::new(true)),
             doorbell: Arc::new(Doorbell::new()),
             writers: Arc::new(Semaphore::new(1)),

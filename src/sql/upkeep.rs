@@ -8,6 +8,7 @@ use sqlx::Connection;
 use tokio::time::Instant;
 
 use super::Dialect;
+use super::dialect::Isolation;
 use super::driver::is_lock_timeout;
 use super::pool::{Pooled, SILENCE, within};
 use super::query::{Query, Row};
@@ -32,6 +33,10 @@ pub(super) enum Work {
 }
 
 impl Work {
+    fn isolation(self) -> Isolation {
+        if matches!(self, Self::Exclusive | Self::Migration) { Isolation::Exclusive } else { Isolation::Plain }
+    }
+
     /// Longer than a silent holder of the upkeep lock can keep it.
     fn time_limit(self) -> Duration {
         if self == Self::Migration { Duration::from_secs(3600) } else { 2 * SILENCE }
@@ -45,10 +50,10 @@ impl<DB: Dialect> Shared<DB> {
         kind: Work,
         work: impl AsyncFnOnce(&mut DB::Connection) -> Result<T>,
     ) -> Result<T> {
-        let (limit, exclusive) = (kind.time_limit(), matches!(kind, Work::Exclusive | Work::Migration));
+        let limit = kind.time_limit();
         let mut connection = Pooled::acquire(&self.pool).await?;
         let home = if kind == Work::LookUp { String::new() } else { DB::use_home(&self.home) };
-        let begin = sqlx::AssertSqlSafe(format!("{}; {home}", DB::begin_own(exclusive, limit)));
+        let begin = sqlx::AssertSqlSafe(format!("{}; {home}", DB::begin_own(kind.isolation(), limit)));
         // SQLite's wait for its lock has the busy timeout.
         let lock_wait = if DB::IS_REMOTE { 3 * SILENCE } else { Duration::MAX };
         let mut tx = within(lock_wait, async { Ok(connection.begin_with(begin).await?) }).await?;
@@ -93,4 +98,16 @@ impl<DB: Dialect> Shared<DB> {
         let _turn = self.turn_to_write().await?;
         self.run(query).await
     }
+}
+
+/// Runs `work` so that its failure leaves the transaction usable. Only the outer error ends that.
+pub(super) async fn attempt<DB: Dialect, T>(
+    tx: &mut DB::Connection,
+    work: impl AsyncFnOnce(&mut DB::Connection) -> Result<T>,
+) -> Result<Result<T>> {
+    DB::script(tx, "SAVEPOINT flowstore_attempt".into()).await?;
+    let done = work(tx).await;
+    let undo = if done.is_ok() { "" } else { "ROLLBACK TO flowstore_attempt;" };
+    DB::script(tx, format!("{undo} RELEASE flowstore_attempt")).await?;
+    Ok(done)
 }

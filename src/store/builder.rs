@@ -229,6 +229,10 @@ impl<K: Key, V: Send + Sync + 'static, W: CacheLoaderWriter<K, V>>
 }
 
 impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
+    pub fn staleness_bound(&self) -> Duration {
+        self.max_staleness.unwrap_or(DEFAULT_MAX_STALENESS)
+    }
+
     pub fn validate(&self) -> Result<()> {
         let refuse =
             |setting: &str, rule: &str| Err(Error::invalid(format!("`{setting}` must be {rule}")).in_store(&self.name));
@@ -257,9 +261,9 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
     /// `log` is the progress of a change log that will feed the store's gate directly.
     fn into_consumer(self, loader: Arc<dyn DynLoader<K, V>>, log: Option<Arc<Progress>>) -> Result<FlowStore<K, V>> {
         self.validate()?;
-        let (capacity, replica_lag) = (self.bounds.capacity, self.bounds.replica_lag);
+        let (capacity, replica_lag, max_staleness) =
+            (self.bounds.capacity, self.bounds.replica_lag, self.staleness_bound());
         let gate = Arc::new(Gate::new(self.name, self.bounds, self.buffer));
-        let max_staleness = self.max_staleness.unwrap_or(DEFAULT_MAX_STALENESS);
         let following =
             self.feed.map(|feed| feed.start(Arc::clone(&gate), max_staleness, self.max_staleness.is_some()));
         let (freshness, follower) = following.transpose()?.unzip();

@@ -260,7 +260,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     pub fn status(&self) -> Status {
         let reader = &self.0.reader;
         let feed = reader.freshness.as_ref().map_or(Status::WITHOUT_FEED, Freshness::status);
-        reader.load_health.add_to(feed, reader.load_timeout)
+        reader.load_health.add_to(reader.gate.refusal.add_to(feed), reader.load_timeout)
     }
 
     /// This store's loader, without its cache, to build another store on.

@@ -74,6 +74,9 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
     #[inline]
     fn trust(&self) -> Trust {
         let Some(freshness) = &self.freshness else { return Trust::All };
+        if self.gate.refusal.is_set() {
+            return Trust::LoadsWithin(freshness.tightest_bound());
+        }
         let serves_stale = self.when_stale == WhenStale::Serve;
         match freshness.age_limit() {
             None if serves_stale || freshness.is_fresh() => Trust::All,
@@ -98,7 +101,7 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
 
     fn miss(&self, key: &K) -> Result<Miss<V>> {
         let trust = self.trust();
-        if matches!(trust, Trust::LoadsWithin(_)) && self.when_stale == WhenStale::Fail {
+        if matches!(trust, Trust::LoadsWithin(_)) && self.when_stale == WhenStale::Fail && !self.gate.refusal.is_set() {
             let error = Error::new(Kind::Retryable, "the feed is down or behind, so the cache may be stale");
             return Err(error.in_store(&self.gate.name));
         }

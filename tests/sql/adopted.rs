@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::log::{next_logged, stopped};
 use crate::place::{Engine, Place, sql};
-use crate::streams::{Mirror, assert_mentions, next_commit, next_event};
+use crate::streams::{Mirror, assert_mentions, eventually, next_commit, next_event};
 
 on_each_database!(
     conforms,
@@ -221,23 +221,15 @@ async fn what_is_missing_or_cannot_be_captured_is_named<DB: Engine>(place: Place
     place.shell("CREATE TABLE keyless (name text, age bigint); CREATE TABLE ageless (id bigint PRIMARY KEY, name text); CREATE VIEW v AS SELECT * FROM people");
     place.shell(DB::pick(
         "CREATE TABLE hard (id bigint PRIMARY KEY, name text, age bigint); CREATE UNIQUE INDEX lowered ON hard (lower(name))",
-        "CREATE TABLE hard (id bigint PRIMARY KEY, name text, age bigint) PARTITION BY HASH (id)",
-    ));
-    let trigger =
-        DB::pick("SELECT name FROM sqlite_schema WHERE name LIKE 'flowstore%delete'", "SELECT '0_flowstore_rows'");
-    let trigger = place.shell(trigger);
-    place.shell(&DB::pick(
-        format!("DROP TRIGGER {trigger}"),
-        format!("ALTER TABLE people DISABLE TRIGGER \"{trigger}\""),
+        "CREATE UNLOGGED TABLE hard (id bigint PRIMARY KEY, name text, age bigint)",
     ));
     let refusals = [
         ("nowhere", "no such table"),
         ("keyless", "no primary key"),
         ("ageless", "\"age\""),
         ("v", "view"),
-        ("hard", DB::pick("lowered", "partitioned")),
+        ("hard", DB::pick("lowered", "unlogged")),
         ("flowstore_log", "reserved"),
-        ("people", &trigger),
     ];
     for (table, cause) in refusals {
         assert_mentions(db.adopt::<i64, Person>(table).open().await, &[table, cause]);
@@ -257,16 +249,18 @@ async fn columns_can_be_added_and_adoption_undone<DB: Engine>(place: Place<DB>) 
     let before = place.shell(objects);
     let store = db.adopt::<i64, Person>("t").open().await.unwrap();
     let mut events = store.subscribe();
-    place.shell("ALTER TABLE t ADD COLUMN email text; INSERT INTO t VALUES (1, 'a', 1, 'a@example.org')");
-    assert_eq!(next_commit(&mut events).await, [(1, Some(person("a", 1)))]);
+    place.shell("ALTER TABLE t ADD COLUMN email text");
+    assert!(matches!(next_event(&mut events).await, StoreEvent::Reset));
+    place.shell("INSERT INTO t VALUES (1, 'a', 1, 'a@example.org')");
+    eventually(async || store.get(&1).await.unwrap().as_deref() == Some(&person("a", 1))).await;
     let newer = place.connect().await.adopt::<i64, serde_json::Value>("t").open().await.unwrap();
     newer
         .wait_for(&db.auto_commit().put(&store, &1, person("a", 2)).await.unwrap(), Duration::from_secs(60))
         .await
         .unwrap();
     assert_eq!(newer.get(&1).await.unwrap().unwrap()["email"], "a@example.org");
-    next_commit(&mut events).await;
 
+    let mut events = store.subscribe();
     db.undo_adoption("t").await.unwrap();
     assert!(matches!(next_event(&mut events).await, StoreEvent::Reset));
     assert!(store.get(&1).await.is_err(), "a store without triggers must not go on caching");
@@ -279,6 +273,7 @@ async fn columns_can_be_added_and_adoption_undone<DB: Engine>(place: Place<DB>) 
 
     db.adopt::<i64, Person>("t").open().await.unwrap();
     assert!(matches!(next_event(&mut events).await, StoreEvent::Reset), "what was written meanwhile is a gap");
+    assert_eq!(store.get(&1).await.unwrap().unwrap().age, 3);
 }
 
 async fn a_large_table_is_scanned_in_pages<DB: Engine>(place: Place<DB>) {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::adopted::{Heard, Person, people, person};
 use crate::place::{Engine, sql};
 use crate::plain_sql::PlainSql;
-use crate::streams::{assert_mentions, eventually, next_commit, next_event};
+use crate::streams::{eventually, next_commit, next_event};
 
 pub async fn until_waiting(db: &Database<Postgres>, sessions: i64) {
     let waiting =
@@ -173,7 +173,7 @@ async fn triggers_use_the_keys_own_operator_and_no_function_of_the_users() {
 }
 
 #[tokio::test]
-async fn identity_columns_are_left_alone_and_a_moved_key_is_refused() {
+async fn identity_columns_are_left_alone_and_a_moved_key_is_followed() {
     let place = Postgres::place();
     let db = place.connect().await;
     place.shell("CREATE TABLE t (id int PRIMARY KEY, serial int GENERATED ALWAYS AS IDENTITY, n int)");
@@ -183,5 +183,8 @@ async fn identity_columns_are_left_alone_and_a_moved_key_is_refused() {
     }
     assert_eq!(*store.get(&5).await.unwrap().unwrap(), json!({"id": 5, "serial": 1, "n": 2}));
     place.shell("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (n)");
-    assert_mentions(db.adopt::<i32, Value>("t").open().await, &["primary key has changed"]);
+    let by_n = db.adopt::<i32, Value>("t").open().await.unwrap();
+    assert_eq!((by_n.get(&2).await.unwrap().is_some(), by_n.get(&5).await.unwrap()), (true, None));
+    place.shell("DELETE FROM t");
+    eventually(async || by_n.get(&2).await.unwrap().is_none()).await;
 }

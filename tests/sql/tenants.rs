@@ -51,6 +51,26 @@ async fn a_transaction_commits_whatever_it_has_set() {
 }
 
 #[tokio::test]
+async fn tables_of_one_name_in_several_schemas_are_several_stores() {
+    let place = Postgres::place();
+    let db = place.connect().await;
+    let mut stores = Vec::new();
+    for tenant in ["a", "b"] {
+        place.shell(&format!(
+            "CREATE SCHEMA {tenant}; CREATE TABLE {tenant}.people (id int PRIMARY KEY, name text, age int)"
+        ));
+        stores.push(db.adopt::<i64, Person>(&format!("{tenant}.people")).open().await.unwrap());
+    }
+    let mut tx = db.begin().await.unwrap();
+    Postgres::run(tx.connection(), "SET LOCAL search_path = a; INSERT INTO people VALUES (1, 'a', 1)").await.unwrap();
+    stores[1].put_if(&mut tx, &1, None, person("b", 2)).await.unwrap();
+    tx.commit().await.unwrap();
+    for (store, expected) in stores.iter().zip([person("a", 1), person("b", 2)]) {
+        assert_eq!(store.get(&1).await.unwrap().as_deref(), Some(&expected));
+    }
+}
+
+#[tokio::test]
 async fn set_up_does_not_stop_logical_replication() {
     let (source, target) = (Server::postgres_with(&["wal_level=logical"]), Server::postgres(false));
     let (source, target) = (on(&source), on(&target));

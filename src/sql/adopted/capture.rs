@@ -6,8 +6,11 @@ use std::hash::Hasher;
 use futures::future::BoxFuture;
 use serde_json::value::RawValue;
 
+use super::Logging;
+use crate::codec::row;
+use crate::sql::dialect::Home;
 use crate::sql::query::{Query, quote_name};
-use crate::{Error, Result};
+use crate::{Error, Result, Version};
 
 /// A user's table, from the catalog.
 pub struct TableInfo<Extra> {
@@ -18,17 +21,70 @@ pub struct TableInfo<Extra> {
     pub columns: Vec<Column>,
     /// The primary key's columns, in its order.
     pub key: Vec<Column>,
+    pub row_security: RowSecurity,
     pub extra: Extra,
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Column {
     pub name: String,
     pub sql_type: String,
+    /// The type under any domains.
+    pub base_type: String,
     /// It holds bytes.
     pub binary: bool,
     /// The database computes it.
     pub generated: bool,
+    pub not_null: bool,
+    /// This role may select it.
+    pub readable: bool,
+    /// Its collation takes only the very same text as equal.
+    pub compares_bytes: bool,
+    pub printing: Printing,
+}
+
+/// How a column becomes JSON.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+pub enum Printing {
+    Json,
+    /// As text, since another role could attach code to its type.
+    Text,
+    /// The same for each element.
+    TextArray,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+pub enum RowSecurity {
+    Off,
+    /// It is on, and this role sees every row.
+    Bypassed,
+    Applies,
+}
+
+/// How a table's triggers compare with those that it should have.
+#[derive(Clone)]
+#[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+pub enum Triggers {
+    Current,
+    /// They miss no change, though they may log it as a reset.
+    Outdated(Repair),
+    /// They can miss changes, for this reason.
+    Damaged(String, Repair),
+    /// Someone has switched one off, and so is the one to switch it on.
+    Disabled(String),
+}
+
+/// What has to be made again.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+pub enum Repair {
+    /// Only the triggers' function, which takes no lock on the table.
+    Function,
+    Whole,
+    /// All of it, for a table that has no triggers left.
+    Lost,
 }
 
 /// Values by column name. Bytes are written `"\x00ff"`.
@@ -46,45 +102,76 @@ pub enum Put {
     Insert,
 }
 
-/// Statements that give rows give each one's key and value as JSON, then its version.
+/// Statements that give rows give each one's key and value as JSON, then its version. A row with no
+/// key means that row-level security hides some.
 pub trait Capture: sqlx::Database {
     type Extra: Send + Sync + 'static;
+
+    /// Gives the name of each of the user's tables.
+    const TABLES: &str;
+    /// Follows an expression, to test that it is in the list `$1`.
+    const IS_LISTED: &str;
+
+    /// A store's table, as `describe` takes its name.
+    fn table_of(home: &Home, store: &str) -> String;
 
     /// `None` if there is no such table. Refuses one that cannot be captured.
     fn describe<'a>(
         connection: &'a mut Self::Connection,
+        home: &'a Home,
         table: &'a str,
     ) -> BoxFuture<'a, Result<Option<TableInfo<Self::Extra>>>>;
 
-    /// Whether the triggers still fit the table. Fails, naming it, if one is missing.
-    fn is_current<'a>(
+    fn examine<'a>(
         connection: &'a mut Self::Connection,
         table: &'a TableInfo<Self::Extra>,
-        old_values: bool,
-    ) -> BoxFuture<'a, Result<bool>>;
+        logging: &'a Logging,
+    ) -> BoxFuture<'a, Result<Triggers>>;
+
+    /// Creates flowstore's tables, or upgrades them, unless that is done.
+    fn set_up_sql(home: &Home) -> String;
+
+    /// Keeps DDL off the table until the transaction ends, and lets its writers go on.
+    fn hold_sql(table: &TableInfo<Self::Extra>) -> String;
 
     /// Creates or replaces the triggers.
-    fn capture_sql(table: &TableInfo<Self::Extra>, old_values: bool) -> String;
+    fn capture_sql(table: &TableInfo<Self::Extra>, logging: &Logging, repair: Repair) -> String;
 
-    /// Drops what `capture_sql` made, even if the table is gone.
-    fn undo_sql(store: &str) -> String;
+    /// Drops what `capture_sql` made, and runs `forget`. It works even if the table, or flowstore's own, are missing.
+    fn undo_sql(home: &Home, store: &str, forget: &str) -> String;
 
     /// Logs that any of the store's keys may have changed.
-    fn reset_sql(store: &str) -> String;
+    fn reset_sql(home: &Home, store: &str, codec: &str) -> String;
+
+    /// An expression for text that changes with any DDL that matters to a store. `store` is SQL for its name.
+    fn fingerprint_sql(home: &Home, store: &str) -> String;
+
+    /// The same, for a number that changes with what this role may read of the table.
+    fn access_sql(home: &Home, store: &str) -> String;
 
     fn literal(text: &str) -> String;
 
-    fn select(table: &TableInfo<Self::Extra>, keys: &[Fields]) -> Vec<Query>;
+    fn select(table: &TableInfo<Self::Extra>, columns: &[&Column], keys: &[Fields]) -> Vec<Query>;
 
     /// The next `PAGE` rows in key order.
-    fn page(table: &TableInfo<Self::Extra>, after: Option<&Fields>) -> Query;
+    fn page(table: &TableInfo<Self::Extra>, columns: &[&Column], after: Option<&Fields>) -> Query;
+
+    /// For each of these changes whose key was logged again, gives its version, then the next change's
+    /// old codec and old value, and whether that value is as a SQLite trigger wrote it.
+    fn next_changes(table: &TableInfo<Self::Extra>, changes: &[(&str, Version)]) -> Query;
+
+    /// False if the column surely cannot hold this value.
+    fn key_type_admits(column: &Column, json: &str) -> bool;
+
+    /// Only converts a key to its columns' types, where that can fail.
+    fn convert_key(table: &TableInfo<Self::Extra>, key: &Fields) -> Option<Query>;
 
     /// Locks the rows, and keeps others who lock an absent key waiting. Unless that takes in every
     /// row, gives one for each that it locked.
     fn lock_rows(table: &TableInfo<Self::Extra>, keys: &[Fields]) -> Vec<Query>;
 
-    /// Writes rows that all have the same fields, and gives them as stored.
-    fn put(table: &TableInfo<Self::Extra>, rows: &[Fields], how: Put) -> Vec<Query>;
+    /// Writes rows that all have the same fields, and gives the `returned` columns as stored.
+    fn put(table: &TableInfo<Self::Extra>, returned: &[&Column], rows: &[Fields], how: Put) -> Vec<Query>;
 
     fn delete(table: &TableInfo<Self::Extra>, keys: &[Fields]) -> Vec<Query>;
 }
@@ -93,6 +180,20 @@ impl<Extra> TableInfo<Extra> {
     /// The columns that a row gives.
     pub fn columns_of(&self, row: &Fields) -> Vec<&Column> {
         self.columns.iter().filter(|column| row.contains_key(&column.name)).collect()
+    }
+
+    /// The key's columns and the named ones, in the table's order.
+    pub fn key_and(&self, is_named: impl Fn(&str) -> bool) -> Vec<&Column> {
+        self.columns.iter().filter(|column| self.is_key(column) || is_named(&column.name)).collect()
+    }
+
+    pub fn logged_columns(&self, logging: &Logging) -> Vec<&Column> {
+        self.key_and(|name| logging.wanted.as_ref().is_none_or(|wanted| wanted.contains(name)))
+    }
+
+    /// The codec of a row with these columns.
+    pub fn codec_of(&self, columns: &[&Column]) -> &'static str {
+        if columns.len() == self.columns.len() { row::NAME } else { row::PARTIAL }
     }
 
     pub fn is_key(&self, column: &Column) -> bool {
@@ -112,6 +213,10 @@ impl Column {
     pub fn quoted(&self) -> String {
         quote_name(&self.name)
     }
+
+    pub fn is_json(&self) -> bool {
+        matches!(&*self.base_type, "json" | "jsonb")
+    }
 }
 
 pub fn join<T>(items: impl IntoIterator<Item = T>, between: &str, each: impl FnMut(T) -> String) -> String {
@@ -127,10 +232,4 @@ pub fn object_name(store: &str, role: &str) -> String {
 
 pub fn cannot_capture(why: impl std::fmt::Display) -> Error {
     Error::invalid(format!("the table cannot be adopted: {why}"))
-}
-
-pub fn missing_trigger(name: &str) -> Error {
-    Error::invalid(format!(
-        "the trigger {name} is missing or disabled, so changes may be lost: undo the adoption and adopt again"
-    ))
 }

@@ -1,93 +1,183 @@
-//! Adopting a table, and undoing that.
+//! Adopting a table, changing what it logs, and undoing that.
 
-use super::TableInfo;
+use super::inspect::{Inspection, State};
+use super::mend::{self, run_ddl, triggers_sql};
+use super::plan::{Needs, check_triggers};
+use super::{Logging, Repair, TableInfo, Triggers};
+use crate::codec::row;
 use crate::sql::Dialect;
+use crate::sql::dialect::Home;
+use crate::sql::log::marker;
+use crate::sql::query::Query;
 use crate::sql::setup::{Registration, validate_name};
 use crate::sql::shared::Shared;
 use crate::sql::upkeep::Work;
 use crate::{Error, Result};
 
+/// What a builder asks the triggers to log.
+#[derive(Clone)]
+pub(super) struct Request {
+    pub needs: Needs,
+    pub old_values: bool,
+    pub cap: Option<u64>,
+    /// It takes the place of what is logged now. Otherwise it adds to that, which other stores may need.
+    pub replaces: bool,
+}
+
+impl Request {
+    /// Fails if the table does not fit the store.
+    fn logging<Extra>(&self, table: &TableInfo<Extra>, now: Option<&Logging>) -> Result<Logging> {
+        let unset = Logging::default();
+        self.needs.columns_of(table, now.unwrap_or(&unset))?;
+        let asked = Logging {
+            old_values: self.old_values || now.is_some_and(|now| now.old_values),
+            wanted: self.needs.names(now.unwrap_or(&unset)).map(|names| names.into_iter().collect()),
+            logged: now.map(|now| now.logged.clone()).unwrap_or_default(),
+            cap: self.cap,
+            sees_every_row: self.needs.sees_every_row,
+        };
+        let Some(now) = now.filter(|_| !self.replaces) else { return Ok(asked) };
+        Ok(Logging {
+            wanted: now.wanted.as_ref().zip(asked.wanted.as_ref()).map(|(now, asked)| now | asked),
+            cap: asked.cap.or(now.cap),
+            sees_every_row: asked.sees_every_row || now.sees_every_row,
+            ..asked
+        })
+    }
+}
+
+fn no_such_table() -> Error {
+    Error::invalid("there is no such table")
+}
+
+/// Finds a table as the user's own SQL would.
 pub(super) async fn describe<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<TableInfo<DB::Extra>> {
     validate_name(name)?;
-    let table = shared.transaction(Work::LookUp, async |look| DB::describe(look, name).await).await?;
-    let table = table.ok_or_else(|| Error::invalid("there is no such table"))?;
+    let table = shared.transaction(Work::LookUp, async |look| DB::describe(look, &shared.home, name).await).await?;
+    let table = table.ok_or_else(no_such_table)?;
     validate_name(&table.store)?;
     Ok(table)
 }
 
 /// The reset stands for whatever was written while the table had no triggers.
-pub(super) fn adoption_sql<DB: Dialect>(table: &TableInfo<DB::Extra>, old_values: bool) -> String {
-    triggers_sql::<DB>(table, old_values) + &DB::reset_sql(&table.store)
+fn first_adoption_sql<DB: Dialect>(home: &Home, table: &TableInfo<DB::Extra>, logging: &Logging) -> String {
+    triggers_sql::<DB>(home, table, logging, Some(Repair::Whole)) + &DB::reset_sql(home, &table.store, row::NAME)
 }
 
-fn triggers_sql<DB: Dialect>(table: &TableInfo<DB::Extra>, old_values: bool) -> String {
-    format!(
-        "{}\nINSERT INTO flowstore_stores (name, adopted, old_values) VALUES ({}, 1, {})\n    \
-         ON CONFLICT (name) DO UPDATE SET old_values = excluded.old_values;\n",
-        DB::capture_sql(table, old_values),
-        DB::literal(&table.store),
-        u8::from(old_values),
-    )
+/// A script for a database in any state.
+pub(super) fn adoption_sql<DB: Dialect>(
+    home: &Home,
+    table: &TableInfo<DB::Extra>,
+    request: &Request,
+) -> Result<String> {
+    Ok(DB::set_up_sql(home) + "\n" + &first_adoption_sql::<DB>(home, table, &request.logging(table, None)?))
 }
 
 /// The SQL that the table still needs, if any.
 async fn still_needed<DB: Dialect>(
-    connection: &mut DB::Connection,
-    table: &TableInfo<DB::Extra>,
-    old_values: bool,
+    tx: &mut DB::Connection,
+    home: &Home,
+    store: &str,
+    request: &Request,
 ) -> Result<Option<String>> {
-    match Registration::read(Registration::query(&table.store).optional::<DB>(connection).await?)? {
-        None => Ok(Some(adoption_sql::<DB>(table, old_values))),
-        Some(Registration { adopted: false, .. }) => {
-            Err(Error::invalid("a managed store has this name; docs/tables.md tells how to drop one"))
+    let Some(found) = Inspection::<DB>::of(tx, home, store).await? else {
+        if Registration::query(store).optional::<DB>(tx).await?.is_some() {
+            return Err(Error::invalid("a managed store has this name; docs/tables.md tells how to drop one"));
         }
-        Some(found) => {
-            let fits = DB::is_current(connection, table, found.old_values).await? && (found.old_values || !old_values);
-            Ok((!fits).then(|| triggers_sql::<DB>(table, found.old_values || old_values)))
-        }
-    }
+        let table = DB::describe(tx, home, &DB::table_of(home, store)).await?.ok_or_else(no_such_table)?;
+        return Ok(Some(first_adoption_sql::<DB>(home, &table, &request.logging(&table, None)?)));
+    };
+    let (table, triggers) = found.table.as_ref().map_err(Error::clone)?;
+    let logging = request.logging(table, Some(&found.state.logging))?;
+    let (repair, was_whole) = match triggers {
+        Triggers::Disabled(_) if !request.replaces => return check_triggers(triggers).map(|()| None),
+        Triggers::Disabled(_) => (Some(Repair::Whole), false),
+        Triggers::Damaged(_, repair) => (Some(*repair), false),
+        Triggers::Current | Triggers::Outdated(_) => match DB::examine(tx, table, &logging).await? {
+            Triggers::Outdated(repair) | Triggers::Damaged(_, repair) => (Some(repair), !found.state.needs_reset()),
+            _ if logging == found.state.logging => return Ok(None),
+            _ => (None, !found.state.needs_reset()),
+        },
+    };
+    let reset = if was_whole { String::new() } else { DB::reset_sql(home, store, marker::LOST) };
+    Ok(Some(triggers_sql::<DB>(home, table, &logging, repair) + &reset))
 }
 
 /// Changes nothing if it need not, so that a role without DDL rights can open an adopted table.
 pub(super) async fn install<DB: Dialect>(
     shared: &Shared<DB>,
     table: &TableInfo<DB::Extra>,
-    old_values: bool,
+    request: &Request,
 ) -> Result<()> {
-    if shared.transaction(Work::Quick, async |look| still_needed::<DB>(look, table, old_values).await).await?.is_some()
+    let (home, store) = (&shared.home, &*table.store);
+    if shared
+        .transaction(Work::Quick, async |look| still_needed::<DB>(look, home, store, request).await)
+        .await?
+        .is_none()
     {
-        let install = async |tx: &mut DB::Connection| {
-            // Described again, so as not to undo what a later migration has just installed.
-            let table =
-                DB::describe(tx, &table.quoted).await?.ok_or_else(|| Error::invalid("there is no such table"))?;
-            let Some(sql) = still_needed::<DB>(tx, &table, old_values).await? else { return Ok(()) };
-            let advice = "cannot create the triggers (the table's owner can run `flowstore adopt`)";
-            DB::script(tx, sql).await.map_err(|error| error.context(advice))
-        };
-        shared.alter(Work::Exclusive, install).await?;
-        shared.doorbell.ring();
+        return Ok(());
+    }
+    let install = async |tx: &mut DB::Connection| {
+        let refused =
+            |error: Error| error.context("cannot create the triggers (the table's owner can run `flowstore adopt`)");
+        // Asked again, so as not to undo what a later migration has just installed.
+        DB::script(tx, DB::hold_sql(table)).await.map_err(refused)?;
+        let Some(sql) = still_needed::<DB>(tx, home, store, request).await? else { return Ok(()) };
+        run_ddl::<DB>(tx, home, store, sql).await.map_err(refused)
+    };
+    shared.alter(Work::Exclusive, install).await?;
+    shared.doorbell.ring();
+    Ok(())
+}
+
+/// Whether a store can do without what `install` failed to add. It fetches the columns that the log lacks.
+pub(super) async fn can_do_without<DB: Dialect>(shared: &Shared<DB>, store: &str, request: &Request) -> Result<bool> {
+    let states = shared
+        .transaction(Work::Quick, async |look| State::of::<DB>(look, &shared.home, &[store.into()]).await)
+        .await?;
+    Ok(states.first().is_some_and(|state| state.logging.old_values || !request.old_values))
+}
+
+/// Replaces format 1's triggers, where this role may. Those that are left go on working.
+pub(in crate::sql) async fn upgrade_triggers<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
+    for mut row in shared.run(Query::new("SELECT name FROM flowstore_stores WHERE adopted = 1")).await? {
+        let store = row.text()?;
+        if let Err(error) = mend::mend(shared, &store).await {
+            tracing::warn!(store, kind = ?error.kind(), "could not upgrade the triggers");
+        }
     }
     Ok(())
 }
 
-pub(crate) async fn undo_sql<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<String> {
+/// The table may be gone, or no longer fit to adopt.
+async fn store_of<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<String> {
     validate_name(name)?;
-    // The table may be gone, or no longer fit to adopt.
     let store = describe(shared, name).await.map_or_else(|_| name.to_owned(), |table| table.store);
-    if !Registration::find(shared, &store).await?.is_some_and(|found| found.adopted) {
+    if !shared.has_tables().await? || !Registration::find(shared, &store).await?.is_some_and(|found| found.adopted) {
         return Err(Error::invalid("it is not an adopted table; a renamed one goes by its old name").in_store(name));
     }
-    let (triggers, reset, literal) = (DB::undo_sql(&store), DB::reset_sql(&store), DB::literal(&store));
-    Ok(format!(
-        "{triggers}\n{reset}DELETE FROM flowstore_entries WHERE store = {literal};\n\
-         DELETE FROM flowstore_stores WHERE name = {literal};\n"
-    ))
+    Ok(store)
+}
+
+fn undo_store_sql<DB: Dialect>(home: &Home, store: &str) -> String {
+    let (reset, literal) = (DB::reset_sql(home, store, row::NAME), DB::literal(store));
+    let forget = format!(
+        "{reset}DELETE FROM {home}.flowstore_entries WHERE store = {literal};\n\
+         DELETE FROM {home}.flowstore_schemas WHERE store = {literal};\n\
+         DELETE FROM {home}.flowstore_stores WHERE name = {literal};\n"
+    );
+    DB::undo_sql(home, store, &forget)
+}
+
+pub(crate) async fn undo_sql<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<String> {
+    Ok(undo_store_sql::<DB>(&shared.home, &store_of(shared, name).await?))
 }
 
 pub(crate) async fn undo<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<()> {
-    let sql = undo_sql(shared, name).await?;
-    let undone = shared.alter(Work::Migration, async move |tx| DB::script(tx, sql).await).await;
-    undone.map_err(|error| error.in_store(name))?;
+    let (home, store) = (&shared.home, &store_of(shared, name).await?);
+    let undo = async |tx: &mut DB::Connection| run_ddl::<DB>(tx, home, store, undo_store_sql::<DB>(home, store)).await;
+    shared.alter(Work::Migration, undo).await.map_err(|error| error.in_store(name))?;
+    shared.tables.fits().iter().filter(|fit| fit.store == *store).for_each(|fit| fit.update(None));
     shared.doorbell.ring();
     Ok(())
 }

@@ -1,13 +1,39 @@
-//! Stores over the user's own tables. Triggers log each change, and keep each row's version in
-//! `flowstore_entries`.
+//! Stores over the user's own tables.
+//!
+//! Triggers log each change, with the columns that stores ask for. A row's version is that of its
+//! last log row, which pruning moves to `flowstore_entries`. The triggers never fail a statement:
+//! a change that they cannot describe is logged as a key alone, or as a reset.
+//!
+//! | Job | Modules |
+//! |---|---|
+//! | Making the triggers | `install`, `logging`, and each dialect's `Capture` |
+//! | Following DDL | `inspect` reads the catalog, `tracker` polls it, `mend` repairs, `fit` and `plan` tell each store |
+//! | Values that the log lacks | `fetch`, `own` |
+//! | Reads and writes | `store`, `table`, `keys`, `rows` |
 
 mod capture;
+mod fetch;
+mod fit;
+mod inspect;
 mod install;
+mod keys;
+mod logging;
+mod mend;
+mod own;
+mod plan;
 mod rows;
+mod skipped;
 mod store;
 mod table;
+mod timestamps;
+mod tracker;
 
-pub use capture::{Capture, Column, Fields, Put, TableInfo};
-pub(super) use capture::{cannot_capture, join, missing_trigger, object_name};
-pub(super) use install::{undo, undo_sql};
+pub use capture::{Capture, Column, Fields, Printing, Put, Repair, RowSecurity, TableInfo, Triggers};
+pub(super) use capture::{cannot_capture, join, object_name};
+pub(super) use fetch::{Fetcher, Purpose};
+pub(super) use inspect::Tables;
+pub(super) use install::{undo, undo_sql, upgrade_triggers};
+pub use logging::Logging;
+pub(super) use own::complete_own;
 pub use store::{Adopted, AdoptedStore};
+pub(super) use tracker::Tracker;

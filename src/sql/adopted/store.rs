@@ -6,7 +6,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::install;
+use super::fit::Fit;
+use super::install::{self, Request};
+use super::plan::{Needs, Selection};
+use super::rows;
 use super::table::Table;
 use crate::codec::Json;
 use crate::codec::format::Format;
@@ -19,11 +22,16 @@ use crate::{Key, Result, Staged, StoreBuilder};
 
 /// Where a [`Database::adopt`] store lives: in the user's own table.
 #[derive(Debug)]
-pub struct Adopted<DB: Dialect>(Database<DB>);
+pub struct Adopted<DB: Dialect> {
+    database: Database<DB>,
+    selection: Selection,
+    cap: Option<u64>,
+    sees_every_row: bool,
+}
 
 impl<DB: Dialect> Adopted<DB> {
     pub(in crate::sql) fn new(database: Database<DB>) -> Self {
-        Self(database)
+        Self { database, selection: Selection::OfValue, cap: None, sees_every_row: false }
     }
 }
 
@@ -41,8 +49,42 @@ where
         self
     }
 
-    fn wants_old_values(&self) -> bool {
-        self.settings.old_values.is_some() || self.settings.audience.is_some()
+    /// The columns of a value that takes any, such as a `serde_json::Value`. Only these and the key are
+    /// then read and logged. By default such a value has them all, and a struct has its fields.
+    pub fn columns(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.source.selection = Selection::Named(names.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Takes the adoption as it is, for a tool that only looks: `open` changes nothing, and a value
+    /// that takes any columns has those that are logged.
+    pub fn as_adopted(mut self) -> Self {
+        self.source.selection = Selection::Logged;
+        self
+    }
+
+    /// Logs only the key of a row whose JSON is longer than this, for all of the table's stores.
+    /// Readers then fetch the row. If it has changed again by then, that change is in
+    /// [`Commit::unavailable`](crate::Commit::unavailable). By default, and with old values, there is no cap.
+    pub fn max_logged_value(mut self, bytes: u64) -> Self {
+        self.source.cap = Some(bytes);
+        self
+    }
+
+    /// Allows a table with row-level security. The store then gives every row to any caller, whatever
+    /// the policies say. The pool's role must own the table, or have `BYPASSRLS`.
+    pub fn sees_every_row(mut self) -> Self {
+        self.source.sees_every_row = true;
+        self
+    }
+
+    fn request(&self, replaces: bool) -> Result<Request> {
+        Ok(Request {
+            needs: Needs::of::<K, V>(self.source.selection.clone(), self.source.sees_every_row)?,
+            old_values: self.settings.old_values.is_some() || self.settings.audience.is_some(),
+            cap: self.source.cap,
+            replaces,
+        })
     }
 
     /// The name that the store has or would have: the table's, as the catalog spells it. Changes nothing.
@@ -50,50 +92,76 @@ where
     /// # Errors
     /// The database's, or the table is missing or cannot be captured.
     pub async fn store_name(self) -> Result<String> {
-        let table = install::describe(self.source.0.shared(), &self.settings.name).await;
+        let table = install::describe(self.source.database.shared(), &self.settings.name).await;
         Ok(table.map_err(|error| error.in_store(&self.settings.name))?.store)
     }
 
-    /// The SQL that [`open`](Self::open) would run on a table not yet adopted, for review or for
-    /// your own migrations. Run it in one transaction. This changes nothing.
+    /// The SQL that adopts the table, for review or for your own migrations. It also creates flowstore's
+    /// tables if they are missing. Run it in one transaction. This changes nothing.
     ///
     /// # Errors
-    /// The database's, or the table is missing or cannot be captured.
+    /// The database's, or the table is missing, cannot be captured or does not fit the types.
     pub async fn sql(self) -> Result<String> {
-        let table = install::describe(self.source.0.shared(), &self.settings.name).await;
-        Ok(install::adoption_sql::<DB>(
-            &table.map_err(|error| error.in_store(&self.settings.name))?,
-            self.wants_old_values(),
-        ))
+        let (shared, name) = (self.source.database.shared(), &self.settings.name);
+        let table = install::describe(shared, name).await;
+        let sql = table.and_then(|table| install::adoption_sql::<DB>(&shared.home, &table, &self.request(true)?));
+        sql.map_err(|error| error.in_store(name))
     }
 
-    /// Opens the store, and adopts the table if it is not yet. The store takes the table's name
-    /// as the catalog has it.
+    /// Adopts the table or repairs its triggers, and gives the store's name. Unlike `open`, which only
+    /// adds to what is logged, this leaves just these columns and this cap.
     ///
     /// # Errors
-    /// The database's; the table cannot be captured; the table, its primary key, a column of `V`
-    /// or a trigger is missing; the change log is off.
-    pub async fn open(self) -> Result<AdoptedStore<K, V, DB>> {
-        let old_values = self.wants_old_values();
-        let Self { mut settings, source: Adopted(database) } = self;
-        let (name, shared) = (Arc::clone(&settings.name), database.shared());
-        let opened = async {
-            settings.validate()?;
-            shared.ensure_change_log()?;
-            let info = install::describe(shared, &name).await?;
-            info.check_types::<K, V>()?;
-            install::install(shared, &info, old_values).await?;
-            observers::register(Arc::downgrade(shared) as _);
-
-            settings.name = info.store.as_str().into();
-            let format = Arc::new(Format::new(Arc::clone(&settings.name), Arc::new(Json)));
-            let loads = Loads::new(&database, settings.load_timeout);
-            let table = Table { database: database.clone(), loads, info: Arc::new(info), format: Arc::clone(&format) };
-            let parts =
-                Parts { loader: Arc::new(table.clone()), backend: Box::new(table.clone()), format, adopted: true };
-            Ok(AdoptedStore { store: open_store::open(&database, settings, parts).await?, table })
+    /// As for [`sql`](Self::sql), or the role may not create the triggers.
+    pub async fn install(self) -> Result<String> {
+        let (shared, name) = (self.source.database.shared(), &self.settings.name);
+        let installed = async {
+            let table = install::describe(shared, name).await?;
+            install::install(shared, &table, &self.request(true)?).await?;
+            Ok(table.store)
         };
-        opened.await.map_err(|error: crate::Error| error.in_store(&name))
+        installed.await.map_err(|error: crate::Error| error.in_store(name))
+    }
+
+    /// Opens the store. It adopts the table if it is not yet, and has the value's columns logged if
+    /// this role may. The store takes the table's name as the catalog has it.
+    ///
+    /// # Errors
+    /// The database's; the table is missing or cannot be captured; it does not fit the types; its
+    /// triggers are disabled, or damaged and not this role's to repair; the change log is off.
+    pub async fn open(self) -> Result<AdoptedStore<K, V, DB>> {
+        let name = Arc::clone(&self.settings.name);
+        self.open_store().await.map_err(|error| error.in_store(&name))
+    }
+
+    async fn open_store(self) -> Result<AdoptedStore<K, V, DB>> {
+        let request = self.request(false)?;
+        let Self { mut settings, source: Adopted { database, selection, .. } } = self;
+        let shared = database.shared();
+        settings.validate()?;
+        shared.ensure_change_log()?;
+        let table = install::describe(shared, &settings.name).await?;
+        if !matches!(selection, Selection::Logged)
+            && let Err(error) = install::install(shared, &table, &request).await
+            && !install::can_do_without(shared, &table.store, &request).await?
+        {
+            return Err(error);
+        }
+        observers::register(Arc::downgrade(shared) as _);
+
+        settings.name = table.store.as_str().into();
+        let format = Arc::new(Format::new(Arc::clone(&settings.name), Arc::new(Json)));
+        let (columns, follows_log) = (Arc::clone(&format.columns), settings.feed.is_none());
+        let fit = Arc::new(Fit::new(&table.store, request.needs, columns, settings.staleness_bound(), follows_log));
+        shared.tables.add(&fit);
+        fit.look(shared).await?;
+
+        let loads = Loads::new(&database, settings.load_timeout);
+        let table = Table { database: database.clone(), loads, fit, format: Arc::clone(&format) };
+        let parts = Parts { loader: Arc::new(table.clone()), backend: Box::new(table.clone()), format, adopted: true };
+        let store = open_store::open(&database, settings, parts).await?;
+        table.fit.attach(Arc::downgrade(&store.owner.gate) as _);
+        Ok(AdoptedStore { store, table })
     }
 }
 
@@ -109,8 +177,9 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> AdoptedStore<K, 
     ///
     /// Errors and cancel safety are as for the other writes.
     pub async fn insert(&self, tx: &mut SqlTx<'_, DB>, row: &impl Serialize) -> Result<Staged<K, V>> {
-        let info = &self.table.info;
-        let mut fields = info.value_fields(row).map_err(|error| error.in_store(self.name()))?;
+        let fields = rows::serialized(row).map_err(|error| error.in_store(self.name()))?;
+        let info = &self.table.plan_to_write().await?.table;
+        let mut fields = info.writable(fields).map_err(|error| error.in_store(self.name()))?;
         fields.retain(|name, value| value.get() != "null" || info.key.iter().all(|column| column.name != *name));
         tx.ensure_usable().await?;
         let staged = match self.store.owner.audience.as_ref().filter(|audience| audience.hears_operations()) {

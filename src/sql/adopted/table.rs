@@ -7,11 +7,15 @@ use async_stream::stream;
 use futures::future::BoxFuture;
 use futures::{Stream, TryStreamExt};
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use super::{Fields, Put, TableInfo, join};
+use super::fit::Fit;
+use super::plan::Plan;
+use super::{Fields, Put, join, rows, skipped, timestamps};
 use crate::codec::format::Format;
 use crate::codec::{Json, Stored, row};
 use crate::error::Kind;
+use crate::sql::driver::code_of;
 use crate::sql::enlistment::Enlistment;
 use crate::sql::managed::PAGE;
 use crate::sql::pool::Loads;
@@ -20,16 +24,73 @@ use crate::sql::{Database, Dialect, SqlTx};
 use crate::store::{Backend, Expect};
 use crate::{CacheLoader, Error, Key, Loaded, Result, SavepointStep, Staged, Version, Versioned};
 
+#[derive(Debug, thiserror::Error)]
+#[error("the table's row-level security hides rows from this connection's role")]
+struct RowsHidden;
+
+fn is_hidden(error: &Error) -> bool {
+    error.downcast_ref::<RowsHidden>().is_some()
+}
+
+/// A hidden row must not read as absent.
+fn none_hidden(rows: Vec<Row>) -> Result<Vec<Row>> {
+    if rows.iter().any(Row::starts_with_null) { Err(Error::caused_by(Kind::Invalid, RowsHidden)) } else { Ok(rows) }
+}
+
 pub(super) struct Table<K, V, DB: Dialect> {
     pub database: Database<DB>,
     pub loads: Arc<Loads<DB>>,
-    pub info: Arc<TableInfo<DB::Extra>>,
+    pub fit: Arc<Fit<DB>>,
     pub format: Arc<Format<K, V>>,
 }
 
 impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> {
-    fn keys_fields(&self, keys: &[K]) -> Result<Vec<Fields>> {
-        keys.iter().map(|key| self.info.key_fields(&Json::to_text(key)?)).collect()
+    pub async fn plan_to_write(&self) -> Result<Arc<Plan<DB::Extra>>> {
+        self.fit.plan_to_write(self.database.shared()).await
+    }
+
+    /// Leaves out the keys that no row can have.
+    fn keys_fields(plan: &Plan<DB::Extra>, keys: &[K]) -> Result<Vec<Fields>> {
+        let mut keys =
+            keys.iter().map(|key| plan.table.key_fields(&Json::to_text(key)?)).collect::<Result<Vec<_>>>()?;
+        keys.retain(|key| plan.table.key.iter().all(|column| DB::key_type_admits(column, key[&column.name].get())));
+        Ok(keys)
+    }
+
+    /// Runs a read. If that fails, the table may have changed: its new plan then gives the answer, or names the change.
+    async fn with_plan<T, F: Future<Output = Result<T>>>(&self, read: impl Fn(Arc<Plan<DB::Extra>>) -> F) -> Result<T> {
+        let shared = self.database.shared();
+        match read(self.fit.plan_to_load(shared).await?).await {
+            Err(error) if is_hidden(&error) || code_of(&error).is_some() && !error.is_retryable() => {
+                read(self.fit.look(shared).await?).await
+            }
+            done => done,
+        }
+    }
+
+    /// A key that its columns' types refuse is absent, and must not fail the others.
+    async fn select(&self, plan: &Plan<DB::Extra>, keys: &[Fields]) -> Result<Vec<Row>> {
+        let is_bad_data =
+            |error: &Error| code_of(error).is_some_and(|code| code.len() == 5 && ["22", "23"].contains(&&code[..2]));
+        let (mut rows, mut batches) = (Vec::new(), vec![keys]);
+        while let Some(keys) = batches.pop() {
+            for query in DB::select(&plan.table, &plan.columns(), keys) {
+                match (self.loads.all(query).await, keys) {
+                    (Ok(found), _) => rows.extend(found),
+                    (Err(error), [_, _, ..]) if is_bad_data(&error) => {
+                        batches.extend(keys.chunks(keys.len().div_ceil(2)))
+                    }
+                    (Err(error), [key]) if is_bad_data(&error) => {
+                        let Some(convert) = DB::convert_key(&plan.table, key) else { return Err(error) };
+                        if !self.loads.all(convert).await.is_err_and(|error| is_bad_data(&error)) {
+                            return Err(error);
+                        }
+                    }
+                    (Err(error), _) => return Err(error),
+                }
+            }
+        }
+        none_hidden(rows)
     }
 
     async fn read_row(&self, mut row: Row) -> Result<(K, Loaded<V>)> {
@@ -62,8 +123,14 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
         Ok(rows)
     }
 
+    /// The rows as this transaction sees them, with their versions.
+    async fn select_in(&self, tx: &mut SqlTx<'_, DB>, plan: &Plan<DB::Extra>, keys: &[Fields]) -> Result<Vec<Row>> {
+        none_hidden(self.run_in(tx, DB::select(&plan.table, &plan.columns(), keys)).await?)
+    }
+
     pub async fn insert(&self, tx: &mut SqlTx<'_, DB>, row: Fields) -> Result<Staged<K, V>> {
-        let stored = self.run_in(tx, DB::put(&self.info, &[row], Put::Insert)).await?.pop();
+        let plan = self.plan_to_write().await?;
+        let stored = self.run_in(tx, DB::put(&plan.table, &plan.columns(), &[row], Put::Insert)).await?.pop();
         let (key, loaded) =
             self.read_row(stored.ok_or_else(|| Error::invalid("the database did not store the row"))?).await?;
         Ok(Staged { key, value: loaded.into_entry()?.map(|entry| entry.value), version: None })
@@ -120,20 +187,41 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
     async fn savepoint(&self, tx: &mut SqlTx<'_, DB>, step: fn(usize) -> SavepointStep) -> Result<()> {
         DB::script(Enlistment::statement(self.database.shared(), tx).await?, step(0).sql()).await
     }
+}
 
-    fn row_fields(&self, key: &K, value: &V) -> Result<Fields>
-    where
-        V: Serialize,
-    {
+impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static, DB: Dialect> Table<K, V, DB> {
+    fn row_fields(plan: &Plan<DB::Extra>, key: &K, value: &V) -> Result<Fields> {
         let key = Json::to_text(key)?;
-        let mut fields = self.info.value_fields(value).map_err(|error| error.at_key(&key))?;
-        for (column, part) in self.info.key_fields(&key)? {
+        let mut fields = skipped::whole(value, plan)
+            .and_then(|fields| plan.table.writable(fields))
+            .map_err(|error| error.at_key(&key))?;
+        for (column, part) in plan.table.key_fields(&key)? {
             if fields.get(&column).is_some_and(|field| field.get() != part.get() && field.get() != "null") {
                 return Err(Error::invalid(format!("the value's {column:?} differs from the key")).at_key(&key));
             }
             fields.insert(column, part);
         }
         Ok(fields)
+    }
+
+    /// Only SQLite stores a timestamp as it is spelled.
+    async fn respell_timestamps(
+        &self,
+        tx: &mut SqlTx<'_, DB>,
+        plan: &Plan<DB::Extra>,
+        rows: &mut [Fields],
+    ) -> Result<()> {
+        for row in rows.iter_mut().filter(|row| DB::SINGLE_WRITER && timestamps::has_any(row)) {
+            // A read alone would leave a transaction that cannot go on to write.
+            self.run_in(tx, DB::lock_rows(&plan.table, &[])).await?;
+            let Some(mut stored) = self.select_in(tx, plan, std::slice::from_ref(row)).await?.pop() else { continue };
+            let (_key, json) = (stored.text()?, stored.bytes()?.unwrap_or_default());
+            let reread = row::decode::<V>(&json).and_then(|value| rows::serialized(&value));
+            if let (Ok(stored), Ok(reread)) = (serde_json::from_slice(&json), reread) {
+                timestamps::respell(row, &stored, &reread);
+            }
+        }
+        Ok(())
     }
 }
 
@@ -143,11 +231,9 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> CacheLoader<K, V
     }
 
     async fn load_all(&self, keys: &[K]) -> Result<HashMap<K, Loaded<V>>> {
-        let mut rows = Vec::new();
-        for query in DB::select(&self.info, &self.keys_fields(keys)?) {
-            rows.extend(self.loads.all(query).await?);
-        }
-        self.read_rows(rows).await
+        let select =
+            |plan: Arc<Plan<DB::Extra>>| async move { self.select(&plan, &Self::keys_fields(&plan, keys)?).await };
+        self.read_rows(self.with_plan(select).await?).await
     }
 
     fn load_all_keys(&self) -> impl Stream<Item = Result<K>> + Send {
@@ -158,8 +244,12 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> CacheLoader<K, V
         stream! {
             let mut after: Option<String> = None;
             loop {
-                let bound = after.as_ref().map(|key| self.info.key_fields(key)).transpose()?;
-                let rows = self.loads.all(DB::page(&self.info, bound.as_ref())).await?;
+                let last_key = after.as_deref();
+                let page = |plan: Arc<Plan<DB::Extra>>| async move {
+                    let bound = last_key.map(|key| plan.table.key_fields(key)).transpose()?;
+                    none_hidden(self.loads.all(DB::page(&plan.table, &plan.columns(), bound.as_ref())).await?)
+                };
+                let rows = self.with_plan(page).await?;
                 let last = rows.get(PAGE - 1).map(|last| last.clone().text()).transpose()?;
                 if last.is_some() && last == after {
                     Err(Error::invalid("a key column holds blobs, and is not declared BLOB"))?;
@@ -179,8 +269,8 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> CacheLoader<K, V
     }
 }
 
-impl<K: Key + Serialize, V: Serialize + Send + Sync + 'static, DB: Dialect> Backend<K, V, DB::Connection>
-    for Table<K, V, DB>
+impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static, DB: Dialect>
+    Backend<K, V, DB::Connection> for Table<K, V, DB>
 {
     fn write<'a>(
         &'a self,
@@ -189,10 +279,12 @@ impl<K: Key + Serialize, V: Serialize + Send + Sync + 'static, DB: Dialect> Back
         expect: Expect,
     ) -> BoxFuture<'a, Result<Vec<Staged<K, V>>>> {
         Box::pin(async move {
+            let plan = self.plan_to_write().await?;
             let mut rows =
-                entries.iter().map(|(key, value)| self.row_fields(key, value)).collect::<Result<Vec<_>>>()?;
+                entries.iter().map(|(key, value)| Self::row_fields(&plan, key, value)).collect::<Result<Vec<_>>>()?;
+            self.respell_timestamps(tx, &plan, &mut rows).await?;
             // By key too, so that batches insert new rows in one order.
-            let key_of = |row: &Fields| join(&self.info.key, ",", |column| row[&column.name].to_string());
+            let key_of = |row: &Fields| join(&plan.table.key, ",", |column| row[&column.name].to_string());
             rows.sort_by_cached_key(key_of);
             rows.sort_by(|a, b| a.keys().cmp(b.keys()));
             // A short answer can also be a trigger's doing, so the last try takes what it gets.
@@ -203,7 +295,7 @@ impl<K: Key + Serialize, V: Serialize + Send + Sync + 'static, DB: Dialect> Back
             };
             let attempt = |tries| {
                 let alike = rows.chunk_by(|a, b| a.keys().eq(b.keys()));
-                vec![alike.flat_map(|rows| DB::put(&self.info, rows, how(tries))).collect()]
+                vec![alike.flat_map(|rows| DB::put(&plan.table, &plan.columns(), rows, how(tries))).collect()]
             };
             let is_whole =
                 |tries, stored: &[Vec<Row>]| how(tries) != Put::UpsertUnlessRaced || stored[0].len() == rows.len();
@@ -226,19 +318,32 @@ impl<K: Key + Serialize, V: Serialize + Send + Sync + 'static, DB: Dialect> Back
 
     fn delete<'a>(&'a self, tx: &'a mut SqlTx<'_, DB>, keys: Vec<K>) -> BoxFuture<'a, Result<Vec<Staged<K, V>>>> {
         Box::pin(async move {
-            self.run_in(tx, DB::delete(&self.info, &self.keys_fields(&keys)?)).await?;
+            let plan = self.plan_to_write().await?;
+            let mut doomed = Self::keys_fields(&plan, &keys)?;
+            if !doomed.iter().all(|key| plan.table.matches_exactly(key)) {
+                // A row that reads as absent under this spelling must not be removed by it.
+                let found = keys.iter().zip(self.lock(tx, &keys).await?);
+                let found: Vec<K> =
+                    found.filter(|(_, found)| !matches!(found, Loaded::Absent)).map(|(key, _)| key.clone()).collect();
+                doomed = Self::keys_fields(&plan, &found)?;
+            }
+            if !doomed.is_empty() {
+                self.run_in(tx, DB::delete(&plan.table, &doomed)).await?;
+            }
             Ok(keys.into_iter().map(|key| Staged { key, value: None, version: None }).collect())
         })
     }
 
     fn lock<'a>(&'a self, tx: &'a mut SqlTx<'_, DB>, keys: &'a [K]) -> BoxFuture<'a, Result<Vec<Loaded<V>>>> {
         Box::pin(async move {
-            let fields = self.keys_fields(keys)?;
+            let plan = self.plan_to_write().await?;
+            let fields = Self::keys_fields(&plan, keys)?;
             // Apart, since a statement that waited for a lock would join the new row to its old version.
-            let attempt = |_| vec![DB::lock_rows(&self.info, &fields), DB::select(&self.info, &fields)];
+            let attempt =
+                |_| vec![DB::lock_rows(&plan.table, &fields), DB::select(&plan.table, &plan.columns(), &fields)];
             let none_was_inserted = |_, answers: &[Vec<Row>]| answers[1].len() <= answers[0].len();
             let rows = self.in_key_order(tx, keys.len(), attempt, none_was_inserted).await?;
-            let mut found = self.read_rows(rows).await?;
+            let mut found = self.read_rows(none_hidden(rows)?).await?;
             Ok(keys.iter().map(|key| found.remove(key).unwrap_or(Loaded::Absent)).collect())
         })
     }
@@ -254,7 +359,7 @@ impl<K, V, DB: Dialect> Clone for Table<K, V, DB> {
         Self {
             database: self.database.clone(),
             loads: Arc::clone(&self.loads),
-            info: Arc::clone(&self.info),
+            fit: Arc::clone(&self.fit),
             format: Arc::clone(&self.format),
         }
     }

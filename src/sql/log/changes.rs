@@ -12,6 +12,7 @@ use futures::{Stream, StreamExt};
 use tokio::time::Instant;
 
 use super::{Entry, Tail, TailCommit, TailStep, Wanted, split_at_reset};
+use crate::codec::format::Age;
 use crate::listen::{ChangeFilter, ChangeSet, Listener};
 use crate::sql::open_store::{OpenStore, format_of};
 use crate::sql::setup::validate_name;
@@ -200,7 +201,7 @@ impl<DB: Dialect> LoggedCommit<DB> {
         self.entries.iter().map(Entry::store).collect::<BTreeSet<_>>().into_iter()
     }
 
-    /// Whether it truncated this store, or undid its adoption. Its deltas came after that.
+    /// Whether it reset this store: by a `TRUNCATE`, a change of schema, or its adoption or the undoing. Its deltas came after that.
     pub fn resets(&self, store: &str) -> bool {
         self.entries.iter().any(|entry| matches!(entry, Entry::Reset { .. }) && entry.store() == store)
     }
@@ -211,7 +212,7 @@ impl<DB: Dialect> LoggedCommit<DB> {
     /// A key does not decode, or the codec fails for a cause that may pass.
     pub async fn deltas<K: Key, V: Send + Sync + 'static>(&self, store: &FlowStore<K, V>) -> Result<Commit<K, V>> {
         let entries = self.entries.iter().filter(|entry| entry.store() == store.name());
-        let decoded = format_of(store)?.commit(split_at_reset(entries).1).await?;
+        let decoded = format_of(store)?.commit(split_at_reset(entries).1, Age::Past).await?;
         decoded.error.filter(|_| decoded.incomplete).map_or(Ok(decoded.commit), Err)
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use sqlx::Pool;
 
 use crate::sql::Dialect;
+use crate::sql::dialect::Isolation;
 use crate::sql::pool::{SILENCE, close_silent, dedicated_connection, no_answer};
 use crate::sql::query::{Query, Row};
 use crate::{Result, task};
@@ -27,6 +28,20 @@ impl<DB: Dialect> LogConnection<DB> {
     }
 
     pub async fn rows(&mut self, query: Query) -> Result<Vec<Row>> {
+        let isolation = self.through_pooler.then_some(Isolation::Plain);
+        self.run(isolation, async |connection| query.all::<DB>(connection).await).await
+    }
+
+    /// Runs `work` in one snapshot.
+    pub async fn in_snapshot<T>(&mut self, work: impl AsyncFnOnce(&mut DB::Connection) -> Result<T>) -> Result<T> {
+        self.run(Some(Isolation::Snapshot), work).await
+    }
+
+    async fn run<T>(
+        &mut self,
+        isolation: Option<Isolation>,
+        work: impl AsyncFnOnce(&mut DB::Connection) -> Result<T>,
+    ) -> Result<T> {
         let (limit, through_pooler) = (self.patience, self.through_pooler);
         let (mut connection, is_new) = match self.idle.take() {
             Some(connection) => (connection, false),
@@ -35,25 +50,26 @@ impl<DB: Dialect> LogConnection<DB> {
         // This replaces the role's timeout. It ends a statement whose connection was closed here.
         let server_limit = limit + Duration::from_secs(1);
         let answer = task::timeout(limit, async {
-            if through_pooler {
-                DB::script(&mut connection, DB::begin_own(false, server_limit)).await?;
-            } else if is_new {
+            if is_new && !through_pooler {
                 DB::script(&mut connection, DB::set_timeouts(server_limit)).await?;
             }
-            let rows = query.all::<DB>(&mut connection).await?;
-            if through_pooler {
+            if let Some(isolation) = isolation {
+                DB::script(&mut connection, DB::begin_own(isolation, server_limit)).await?;
+            }
+            let done = work(&mut connection).await?;
+            if isolation.is_some() {
                 DB::script(&mut connection, "COMMIT".into()).await?;
             }
-            Result::<_>::Ok(rows)
+            Result::<_>::Ok(done)
         });
-        let Ok(rows) = answer.await else {
+        let Ok(done) = answer.await else {
             self.patience = (limit * 2).min(Self::MOST_PATIENCE);
             close_silent(&self.pool);
             return Err(no_answer(limit).context("cannot read the change log"));
         };
-        let rows = rows?;
+        let done = done?;
         self.idle = Some(connection);
-        Ok(rows)
+        Ok(done)
     }
 
     /// The reader has caught up, so statements are quick again.

@@ -1,6 +1,23 @@
+//! The rows of the change log.
+
+use std::borrow::Cow;
+
 use crate::codec::format::{RawDelta, RawValue};
+use crate::codec::row;
 use crate::sql::query::Row;
 use crate::{Result, Version};
+
+/// What an adopted table's triggers log as the codec, where they log no value.
+pub(in crate::sql) mod marker {
+    /// The key has changed.
+    pub const KEY_ONLY: &str = "row:key";
+    /// The key was removed.
+    pub const KEY_REMOVED: &str = "row:removed";
+    /// The key may be about to change.
+    pub const MAYBE: &str = "row:maybe";
+    /// With no key: the table changed in a way that the log does not tell.
+    pub const LOST: &str = "row:lost";
+}
 
 /// One row of the change log.
 #[derive(Debug)]
@@ -8,22 +25,94 @@ pub(crate) enum Entry {
     Change {
         store: String,
         delta: RawDelta,
-        /// If recorded: the old value's codec, and its bytes if there was one.
-        old: Option<(String, Option<Vec<u8>>)>,
+        /// If old values are recorded.
+        old: Option<OldValue>,
+        /// Set while the delta's value is withheld.
+        missing: Option<Missing>,
     },
     /// Any of the store's keys may have changed.
-    Reset { store: String, version: Version },
+    Reset {
+        store: String,
+        version: Version,
+        /// The table was emptied, or its adoption began or ended.
+        is_truncation: bool,
+    },
+}
+
+#[derive(Debug)]
+pub(crate) struct OldValue {
+    pub codec: String,
+    /// `None` if the key had no value.
+    pub bytes: Option<Vec<u8>>,
+}
+
+/// What is known of a change whose value is not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Missing {
+    Value,
+    /// It was logged as a removal, which only the table can confirm.
+    Removal,
+    /// It may be no change at all.
+    Maybe,
+    /// The table has shown that it was none.
+    Unchanged,
+    /// A later entry has the key's value, and this one's is gone.
+    Overtaken,
+}
+
+impl OldValue {
+    /// Reads a codec and a value.
+    pub(in crate::sql) fn read(row: &mut Row) -> Result<Option<Self>> {
+        let (codec, bytes) = (row.optional_text()?, row.bytes()?);
+        Ok(codec.map(|codec| Self { codec, bytes }))
+    }
+
+    /// False for a row that was too large to log.
+    pub(in crate::sql) fn is_known(&self) -> bool {
+        !(row::is_row(&self.codec) && self.bytes.as_ref().is_some_and(Vec::is_empty))
+    }
+}
+
+/// Makes JSON of what a SQLite trigger printed, which escapes only quotes and backslashes.
+pub(in crate::sql) fn escape_controls(json: &str) -> Cow<'_, str> {
+    if json.bytes().all(|byte| byte >= b' ') {
+        return json.into();
+    }
+    let escape = |char: char| match char {
+        ..' ' => serde_json::json!(char).to_string().trim_matches('"').to_owned(),
+        _ => char.into(),
+    };
+    json.chars().map(escape).collect::<String>().into()
 }
 
 impl Entry {
     /// Reads `ENTRY_COLUMNS`.
     pub(in crate::sql) fn read(row: &mut Row) -> Result<Self> {
-        let (version, store) = (Version::new(row.int()?), row.text()?);
-        let Some(key) = row.optional_text()? else { return Ok(Self::Reset { store, version }) };
-        let (codec, value) = (row.text()?, row.bytes()?.map_or(RawValue::Removed, RawValue::Bytes));
-        let (old_codec, old_value) = (row.optional_text()?, row.bytes()?);
-        let old = old_codec.map(|codec| (codec, old_value));
-        Ok(Self::Change { store, delta: RawDelta { key, version, codec, value }, old })
+        let (version, store, key, codec) = (Version::new(row.int()?), row.text()?, row.optional_text()?, row.text()?);
+        let Some(key) = key else { return Ok(Self::Reset { store, version, is_truncation: codec != marker::LOST }) };
+        let (value, old) = (row.bytes()?, OldValue::read(row)?);
+        let missing = match (&*codec, &value) {
+            (marker::KEY_ONLY, Some(_)) => Some(Missing::Value),
+            (marker::KEY_ONLY | marker::KEY_REMOVED, _) => Some(Missing::Removal),
+            (marker::MAYBE, _) => Some(Missing::Maybe),
+            _ => None,
+        };
+        let key = if codec.starts_with(row::NAME) { escape_controls(&key).into_owned() } else { key };
+        let delta = match missing {
+            None => RawDelta { key, version, codec, value: value.map_or(RawValue::Removed, RawValue::Bytes) },
+            Some(_) => RawDelta { key, version, codec: row::NAME.into(), value: RawValue::Withheld },
+        };
+        Ok(Self::Change { store, delta, old, missing })
+    }
+
+    pub(in crate::sql) fn change(&self) -> Option<(&RawDelta, Option<Missing>)> {
+        let Self::Change { delta, missing, .. } = self else { return None };
+        Some((delta, *missing))
+    }
+
+    /// False if a trigger logged it in case of a change that did not come.
+    pub(in crate::sql) fn is_real(&self) -> bool {
+        !matches!(self, Self::Change { missing: Some(Missing::Unchanged), .. })
     }
 
     pub fn store(&self) -> &str {
@@ -42,7 +131,7 @@ impl Entry {
     pub(in crate::sql) fn bytes(&self) -> usize {
         let Self::Change { delta, old, .. } = self else { return 0 };
         let new = if let RawValue::Bytes(bytes) = &delta.value { bytes.len() } else { 0 };
-        new + old.iter().flat_map(|(_, old)| old).map(Vec::len).sum::<usize>()
+        new + old.iter().flat_map(|old| &old.bytes).map(Vec::len).sum::<usize>()
     }
 }
 

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{Entry, split_at_reset};
-use crate::codec::format::Format;
+use crate::codec::format::{Age, Format};
 use crate::feed::{Gate, LARGEST_FOLLOWED_COMMIT, Progress};
 use crate::hot_set::Clear;
 use crate::route::{self, Delivery};
@@ -113,7 +113,7 @@ impl<K: Key, V: Send + Sync + 'static> Inner<K, V> {
         let (inner, Share { entries, not_before }) = (Arc::clone(self), share.clone());
         Box::pin(async move {
             let (reset, deltas) = split_at_reset(entries.iter());
-            let mut decoded = inner.format.commit(deltas).await?;
+            let mut decoded = inner.format.commit(deltas, Age::Current).await?;
             decoded.commit.not_before = not_before;
             decoded.error.take().into_iter().for_each(|error| inner.progress.report(error));
             not_before.into_iter().for_each(|then| inner.gate.telemetry.feed_delayed_by(then.elapsed()));

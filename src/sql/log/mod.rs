@@ -9,12 +9,14 @@ mod era;
 mod follower;
 mod head;
 mod inbox;
+mod merge;
 mod retention;
 mod tail;
 
 pub use changes::{ChangeStream, Changes, LogEvent, LoggedCommit};
 pub use doorbell::Doorbell;
 pub(crate) use entry::Entry;
+pub(super) use entry::{Missing, OldValue, escape_controls, marker};
 pub(crate) use entry::{by_store, split_at_reset};
 pub(super) use follower::follow;
 #[cfg(feature = "postgres")]

@@ -98,7 +98,7 @@ pub(crate) async fn prune<DB: Dialect>(shared: &Shared<DB>, older_than: Duration
     let read = horizon.parse::<Cursor>()?.position().read.clone();
     let pending: Vec<String> = read.pending.iter().map(u64::to_string).collect();
     let log_rows =
-        drain(shared, || Query::new(DB::PRUNE_LOG).bind(read.next).bind(pending.clone()).bind(&*horizon)).await?;
+        prune_log(shared, || Query::new(DB::PRUNE_LOG).bind(read.next).bind(pending.clone()).bind(&*horizon)).await?;
     // A transaction from before a removal may hold a lower version for the key. While it runs,
     // the tombstone makes it draw again.
     let oldest = shared.transaction(Work::Quick, async |look| {
@@ -115,6 +115,25 @@ pub(crate) async fn prune<DB: Dialect>(shared: &Shared<DB>, older_than: Duration
     );
     let tombstones = drain(shared, || Query::new(purge.clone()).bind(floor)).await?;
     Ok(Pruned { log_rows, tombstones })
+}
+
+/// Deletes log rows, and the versions that were kept for rows which a pruned TRUNCATE removed.
+async fn prune_log<DB: Dialect>(shared: &Shared<DB>, delete: impl Fn() -> Query) -> Result<u64> {
+    let forget = "DELETE FROM flowstore_entries WHERE store = $1 AND key IN \
+                  (SELECT key FROM flowstore_entries WHERE store = $1 AND version BETWEEN 1 AND $2 LIMIT 1000) RETURNING version";
+    let mut total = 0;
+    loop {
+        let deleted = shared.run_write(delete()).await?;
+        if deleted.is_empty() {
+            return Ok(total);
+        }
+        total += deleted.len() as u64;
+        for mut row in deleted {
+            if let (version, Some(truncated)) = (row.int()?, row.optional_text()?) {
+                drain(shared, || Query::new(forget).bind(&*truncated).bind(version)).await?;
+            }
+        }
+    }
 }
 
 /// Repeats a small delete until it finds nothing, and counts its rows.

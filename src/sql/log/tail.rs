@@ -12,6 +12,9 @@
 //! The invariant: every commit behind `cursor` has been given, or a reset has. A statement's rows
 //! count only if a head that is no older continues the cursor. Otherwise they may have been pruned
 //! or restored. After any error the reader is `Idle`, and starts again from the cursor.
+//!
+//! Adopted tables add two things. Before a round, a `Tracker` may check them for DDL. And if the log
+//! lacks a value, the round is read again in one snapshot with the table, which then has every key's last value.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -23,12 +26,16 @@ use tokio::time::Instant;
 use super::backlog::{Backlog, LONGEST_LIST, Piece};
 use super::connection::LogConnection;
 use super::head::{self, Head};
+use super::merge::Merger;
 use super::{Doorbell, Entry, era};
 use crate::cursor::Position;
 use crate::sql::Dialect;
-use crate::sql::query::Row;
+use crate::sql::adopted::{Fetcher, Purpose, Tracker};
+use crate::sql::query::{Query, Row};
 use crate::sql::shared::Shared;
-use crate::{Checkpoint, Cursor, Result};
+use crate::{Checkpoint, Cursor, Result, Version};
+
+const FETCHED_AT_ONCE: usize = 10_000;
 
 pub(crate) enum TailStep {
     /// The server restarted, and may have lost commits that were read from its tables.
@@ -52,8 +59,21 @@ pub(crate) struct TailCommit {
 pub(crate) enum Wanted {
     /// Every change of these stores, or with no names, of all.
     Named(Vec<String>),
+    /// The same, for a broker.
+    #[cfg_attr(not(any(feature = "nats", feature = "kafka")), expect(dead_code))]
+    Relayed(Vec<String>),
     /// The stores that are open. Their changes too large to deliver come as resets.
     Open,
+}
+
+impl Wanted {
+    fn purpose(&self) -> Purpose {
+        match self {
+            Self::Named(_) => Purpose::Stream,
+            Self::Relayed(_) => Purpose::Broker,
+            Self::Open => Purpose::Caches,
+        }
+    }
 }
 
 enum State {
@@ -77,9 +97,11 @@ pub(crate) struct Tail<DB: Dialect> {
     wanted: Wanted,
     connection: LogConnection<DB>,
     state: State,
+    tracker: Tracker,
+    merger: Merger,
     /// Read, and not given yet.
     ready: VecDeque<TailStep>,
-    /// The place after all of `ready`. `None` starts at the end.
+    /// The place after all of `ready`, and what `merger` holds. `None` starts at the end.
     cursor: Option<Cursor>,
     server_start: Option<u64>,
     doorbell: watch::Receiver<()>,
@@ -95,6 +117,8 @@ impl<DB: Dialect> Tail<DB> {
             wanted,
             connection: LogConnection::new(shared.pool.clone(), shared.options.transaction_pooler),
             state: State::Idle,
+            tracker: Tracker::new(),
+            merger: Merger::default(),
             ready: VecDeque::new(),
             cursor,
             server_start: None,
@@ -148,20 +172,55 @@ impl<DB: Dialect> Tail<DB> {
         }
     }
 
+    async fn check_tables(&mut self) -> Result<()> {
+        let Some(stores) = self.tracker.due(&self.shared, &self.wanted) else { return Ok(()) };
+        let check = async |tx: &mut DB::Connection| self.tracker.check(tx, &self.shared, &stores).await;
+        let unlogged = self.connection.in_snapshot(check).await?;
+        if let Some(cursor) = self.cursor.clone().filter(|_| !unlogged.is_empty()) {
+            let entries = unlogged.into_iter().map(|store| Entry::Reset {
+                store,
+                version: Version::new(0),
+                is_truncation: false,
+            });
+            self.queue(TailCommit { entries: entries.collect(), part: 0, is_last_part: true, cursor });
+        }
+        Ok(())
+    }
+
+    /// Gives the head, and the round's commits if they are few.
+    async fn read_round(&mut self, poll: impl Fn() -> Query) -> Result<(Head, Vec<Piece>, Vec<Entry>)> {
+        let round = divide(self.connection.rows(poll()).await?)?;
+        let fetcher = Fetcher::new(&self.shared, self.wanted.purpose());
+        if !round.2.iter().any(|entry| fetcher.wants(entry)) {
+            return Ok(round);
+        }
+        let again = async |tx: &mut DB::Connection| {
+            let (head, pieces, mut entries) = divide(poll().all::<DB>(tx).await?)?;
+            fetcher.fill(tx, &mut entries).await?;
+            Ok((head, pieces, entries))
+        };
+        self.connection.in_snapshot(again).await
+    }
+
     async fn poll(&mut self) -> Result<State> {
+        self.check_tables().await?;
         self.doorbell.mark_unchanged();
         self.commits_last_round = 0;
         // Taken before the names, so that a checkpoint later than a store's opening includes it.
         let as_of = Instant::now();
         let stores = match &self.wanted {
-            Wanted::Named(stores) => stores.clone(),
+            Wanted::Named(stores) | Wanted::Relayed(stores) => stores.clone(),
             Wanted::Open => self.shared.stores.filter(),
         };
         let from = self.cursor.clone();
         let from = from.as_ref().map(Cursor::position);
-        let (witness, range) = from.map(|from| (head::witness_of(from), head::unread(from, stores.clone()))).unzip();
-        let mut rows = self.connection.rows(DB::poll_log(witness.unwrap_or_default(), range)).await?.into_iter();
-        let head = Head::read(rows.next())?;
+        let poll = || {
+            DB::poll_log(
+                from.map(head::witness_of).unwrap_or_default(),
+                from.map(|from| head::unread(from, stores.clone())),
+            )
+        };
+        let (head, pieces, entries) = self.read_round(poll).await?;
         self.shared.database_id.store(head.end.database, Ordering::Relaxed);
         if head.is_foreign {
             era::begin_new_era(&self.shared).await?;
@@ -171,6 +230,8 @@ impl<DB: Dialect> Tail<DB> {
         let checkpoint = Checkpoint { cursor: head.end.clone().into(), as_of, server: Some(head.server) };
         let restarted = self.server_start.replace(head.server.started).is_some_and(|then| then != head.server.started);
         let Some(from) = from.filter(|from| head.continues(from)) else {
+            self.merger.flush();
+            self.tracker.hurry();
             self.ready.extend(from.map(|_| TailStep::Reset(checkpoint.cursor.clone())));
             return Ok(self.finish(checkpoint.cursor.clone(), Some(checkpoint)));
         };
@@ -179,8 +240,11 @@ impl<DB: Dialect> Tail<DB> {
         if head.has_backlog {
             return Ok(State::Listing(round));
         }
-        let (pieces, entries) = divide(rows)?;
         self.give(&mut round, pieces, entries, true);
+        if round.checkpoint.is_some() {
+            // The log has nothing later to wait for.
+            self.ready.extend(self.merger.flush().map(TailStep::Commit));
+        }
         Ok(self.finish(round.end, round.checkpoint))
     }
 
@@ -199,7 +263,14 @@ impl<DB: Dialect> Tail<DB> {
             // The next poll finds out whether that takes a reset.
             return Ok(State::Idle);
         }
-        let entries = rows.into_iter().map(|mut row| Entry::read(&mut row)).collect::<Result<Vec<_>>>()?;
+        let mut entries = rows.into_iter().map(|mut row| Entry::read(&mut row)).collect::<Result<Vec<_>>>()?;
+        let fetcher = Fetcher::new(&self.shared, self.wanted.purpose());
+        // In pieces, so that no one snapshot takes long.
+        for entries in
+            entries.chunks_mut(FETCHED_AT_ONCE).filter(|entries| entries.iter().any(|entry| fetcher.wants(entry)))
+        {
+            self.connection.in_snapshot(async |tx| fetcher.fill(tx, entries).await).await?;
+        }
         if let Some(last) = entries.last().filter(|_| pieces.iter().any(|piece| !piece.is_last_part)) {
             backlog.part_ended_at(last.version().get());
         }
@@ -221,17 +292,31 @@ impl<DB: Dialect> Tail<DB> {
                 let is_last = ends_round && index + 1 == count;
                 self.cursor = Some(if is_last { round.end.clone() } else { round.at.clone().into() });
             }
-            let resets = skipped.into_iter().map(|store| Entry::Reset { store, version: crate::Version::new(commit) });
-            let entries = entries.by_ref().take(rows).chain(resets).collect();
+            let resets = skipped.into_iter().map(|store| Entry::Reset {
+                store,
+                version: Version::new(commit),
+                is_truncation: false,
+            });
+            let entries: Vec<Entry> = entries.by_ref().take(rows).filter(Entry::is_real).chain(resets).collect();
             let cursor = self.cursor.clone().unwrap_or_else(|| round.at.clone().into());
-            self.ready.push_back(TailStep::Commit(TailCommit { entries, part, is_last_part, cursor }));
+            if !entries.is_empty() || part > 0 || !is_last_part {
+                self.queue(TailCommit { entries, part, is_last_part, cursor });
+            }
         }
+    }
+
+    fn queue(&mut self, commit: TailCommit) {
+        if commit.entries.iter().any(|entry| matches!(entry, Entry::Reset { .. })) {
+            self.tracker.hurry();
+        }
+        let ready = if DB::SINGLE_WRITER { self.merger.push(commit) } else { [Some(commit), None] };
+        self.ready.extend(ready.into_iter().flatten().map(TailStep::Commit));
     }
 
     fn finish(&mut self, end: Cursor, checkpoint: Option<Checkpoint>) -> State {
         self.cursor = Some(end);
         self.connection.caught_up();
-        self.ready.extend(checkpoint.map(TailStep::End));
+        self.ready.extend(checkpoint.filter(|_| !self.merger.is_holding()).map(TailStep::End));
         State::Idle
     }
 }
@@ -249,8 +334,10 @@ impl Round {
     }
 }
 
-/// Divides the rows that came with the head, each of which starts with its commit's last version.
-fn divide(rows: impl Iterator<Item = Row>) -> Result<(Vec<Piece>, Vec<Entry>)> {
+/// Reads the head, and divides the rows after it, each of which starts with its commit's last version.
+fn divide(rows: Vec<Row>) -> Result<(Head, Vec<Piece>, Vec<Entry>)> {
+    let mut rows = rows.into_iter();
+    let head = Head::read(rows.next())?;
     let (mut pieces, mut entries) = (Vec::<Piece>::new(), Vec::new());
     for mut row in rows {
         let commit = row.int()?;
@@ -260,5 +347,5 @@ fn divide(rows: impl Iterator<Item = Row>) -> Result<(Vec<Piece>, Vec<Entry>)> {
             None => pieces.push(Piece { commit, rows: 1, part: 0, is_last_part: true, skipped: Vec::new() }),
         }
     }
-    Ok((pieces, entries))
+    Ok((head, pieces, entries))
 }

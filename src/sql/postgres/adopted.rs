@@ -4,52 +4,81 @@ use futures::future::BoxFuture;
 use sqlx::{PgConnection, Postgres};
 
 use super::THIS_TRANSACTION;
-use super::catalog::{self, FullNames};
-use super::triggers::{self, TRIGGERS, literal};
-use crate::sql::adopted::{Capture, Column, Fields, Put, TableInfo, join, missing_trigger, object_name};
+use super::catalog::{self, Layout};
+use super::function::{literal, printable, record};
+use super::triggers;
+use crate::sql::adopted::{
+    Capture, Column, Fields, Logging, Printing, Put, Repair, RowSecurity, TableInfo, Triggers, join,
+};
+use crate::sql::dialect::{Home, Sql};
 use crate::sql::managed::PAGE;
 use crate::sql::query::Query;
-use crate::{Error, Result};
+use crate::{Result, Version};
 
-type Table = TableInfo<FullNames>;
+type Table = TableInfo<Layout>;
 
 /// The rows as the relation `input`, and the parameter `$1` that it reads.
 fn input<'a>(columns: impl IntoIterator<Item = &'a Column>, rows: &[Fields]) -> (String, String) {
-    let columns = join(columns, ", ", |column| format!("{} {}", column.quoted(), column.sql_type));
+    let columns: Vec<&Column> = columns.into_iter().collect();
+    // JSON comes as text: read as part of the record, `null` would be SQL's NULL, and `\u0000` an error.
+    let given = join(&columns, ", ", |column| {
+        format!("{} {}", column.quoted(), if column.is_json() { "text" } else { &column.sql_type })
+    });
+    let typed = join(&columns, ", ", |column| format!("{0}::{1} AS {0}", column.quoted(), column.sql_type));
     // The planner takes a set for 100 rows, and might scan a small table for one key.
     let (function, json) = match rows {
         [only] => ("json_to_record", serde_json::to_string(only)),
         _ => ("json_to_recordset", serde_json::to_string(rows)),
     };
-    (format!("{function}($1::json) AS input ({columns})"), json.unwrap_or_default())
+    (format!("(SELECT {typed} FROM {function}($1::json) AS given ({given})) AS input"), json.unwrap_or_default())
 }
 
 fn key_of(table: &Table, row: &str) -> String {
     join(&table.key, ", ", |column| format!("{row}.{}", column.quoted()))
 }
 
-fn key_json(table: &Table) -> String {
-    let json = object_name(&table.store, "json");
-    table.key_json(|column| match column.sql_type.as_str() {
-        // No setting changes how these print, and the function's settings cost more than a look-up.
-        "smallint" | "integer" | "bigint" | "text" | "character varying" | "uuid" => {
-            format!("pg_catalog.to_json(t.{})::text", column.quoted())
-        }
-        _ => format!("{json}(t.{})", column.quoted()),
-    })
+/// The function that prints these columns. Most print alike under any settings, and setting those is slow.
+fn to_json(table: &Table, columns: &[&Column], value: &str) -> String {
+    let plain =
+        ["smallint", "integer", "bigint", "text", "character varying", "uuid", "boolean", "numeric", "json", "jsonb"];
+    match columns.iter().all(|column| column.printing == Printing::Json && plain.contains(&&*column.base_type)) {
+        true => format!("pg_catalog.to_json({value})::text"),
+        false => format!("{}.flowstore_json({value})", table.extra.home),
+    }
 }
 
-fn key_and_row(table: &Table) -> String {
-    format!("{}, {}(t.*)", key_json(table), object_name(&table.store, "json"))
+fn key_and_row(table: &Table, columns: &[&Column]) -> String {
+    let key = table.key_json(|column| to_json(table, &[column], &printable("t", column)));
+    format!("{key}, (SELECT {} FROM {})", to_json(table, columns, "r.*"), record("t", columns))
 }
 
-fn select_from(table: &Table, source: &str) -> String {
-    let version = format!(
-        "SELECT version FROM flowstore_entries e WHERE e.store = {} AND e.key = {} COLLATE \"C\"",
-        literal(&table.store),
-        key_json(table)
+fn select_from(table: &Table, columns: &[&Column], source: &str) -> String {
+    let home = &table.extra.home;
+    let versions = format!(
+        "{home}.flowstore_versions({}, {}, ARRAY(SELECT key FROM found))",
+        literal(&home.schema),
+        literal(&table.store)
     );
-    format!("SELECT {}, coalesce(({version}), 0) FROM {source}", key_and_row(table))
+    // A connection's role can change, and a hidden row must not read as absent.
+    let if_hidden = match table.row_security {
+        RowSecurity::Off => String::new(),
+        _ => format!("UNION ALL SELECT NULL, NULL, NULL WHERE row_security_active({})", literal(&table.quoted)),
+    };
+    format!(
+        "WITH found (key, json) AS MATERIALIZED (SELECT {} FROM {source})
+         SELECT key, json, (SELECT {versions})[row_number() OVER ()] FROM found {if_hidden}",
+        key_and_row(table, columns)
+    )
+}
+
+/// `column = source.column`. A JSON `null` reads as NULL does, so a NULL leaves it as it is.
+fn assign(column: &Column, source: &str) -> String {
+    match column.quoted() {
+        name if column.is_json() && !column.not_null => {
+            format!("{name} = coalesce({source}.{name}, CASE t.{name}::text WHEN 'null' THEN t.{name} END)")
+        }
+        name => format!("{name} = {source}.{name}"),
+    }
 }
 
 /// A statement about the rows `t` that have these keys.
@@ -76,40 +105,73 @@ fn once_locked(table: &Table, input: &str) -> String {
 }
 
 impl Capture for Postgres {
-    type Extra = FullNames;
+    type Extra = Layout;
 
-    fn describe<'a>(connection: &'a mut PgConnection, table: &'a str) -> BoxFuture<'a, Result<Option<Table>>> {
-        Box::pin(catalog::describe(connection, table))
+    const IS_LISTED: &str = "= ANY ($1)";
+    const TABLES: &str = "
+        SELECT format('%s.%I', relnamespace::regnamespace, relname) FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
+        WHERE relkind IN ('r', 'p') AND NOT relispartition AND NOT starts_with(relname, 'flowstore_')
+            AND nspname <> 'information_schema' AND NOT starts_with(nspname, 'pg_') AND has_schema_privilege(n.oid, 'USAGE')
+        ORDER BY 1";
+
+    fn table_of(home: &Home, store: &str) -> String {
+        let is_qualified = store.split('"').step_by(2).any(|unquoted| unquoted.contains('.'));
+        if is_qualified { store.to_owned() } else { format!("{home}.{store}") }
     }
 
-    fn is_current<'a>(connection: &'a mut PgConnection, table: &'a Table, _: bool) -> BoxFuture<'a, Result<bool>> {
-        Box::pin(async move {
-            for name in TRIGGERS {
-                let find = Query::new(
-                    "SELECT prosrc FROM pg_trigger JOIN pg_proc ON pg_proc.oid = tgfoid \
-                     WHERE tgrelid = to_regclass($1) AND tgname = $2 AND tgenabled IN ('A', 'O')",
-                );
-                let found = find.bind(&*table.quoted).bind(name).optional::<Self>(connection).await?;
-                if !found.ok_or_else(|| missing_trigger(name))?.text()?.contains(&triggers::key_stamp(table)) {
-                    return Err(Error::invalid("the primary key has changed: undo the adoption and adopt again"));
-                }
-            }
-            Ok(true)
-        })
+    fn describe<'a>(
+        connection: &'a mut PgConnection,
+        home: &'a Home,
+        table: &'a str,
+    ) -> BoxFuture<'a, Result<Option<Table>>> {
+        Box::pin(catalog::describe(connection, home, table))
     }
 
-    fn capture_sql(table: &Table, old_values: bool) -> String {
-        triggers::capture_sql(table, old_values)
+    fn examine<'a>(
+        connection: &'a mut PgConnection,
+        table: &'a Table,
+        logging: &'a Logging,
+    ) -> BoxFuture<'a, Result<Triggers>> {
+        Box::pin(triggers::examine(connection, table, logging))
     }
 
-    fn undo_sql(store: &str) -> String {
-        triggers::undo_sql(store)
+    fn set_up_sql(home: &Home) -> String {
+        // Replacing the functions takes their owner, whom the table's owner need not be.
+        let (newest, set_up) =
+            (literal(&format!("{home}.flowstore_lastval")), triggers::dollar_quoted(&format!("\n{}", Self::SETUP)));
+        let if_missing = format!("\nBEGIN\nIF to_regclass({newest}) IS NULL THEN EXECUTE {set_up};\nEND IF;\nEND\n");
+        format!("DO {};\n", triggers::dollar_quoted(&if_missing))
     }
 
-    fn reset_sql(store: &str) -> String {
+    fn hold_sql(table: &Table) -> String {
+        format!("LOCK TABLE {} IN ROW EXCLUSIVE MODE", table.quoted)
+    }
+
+    fn capture_sql(table: &Table, logging: &Logging, repair: Repair) -> String {
+        triggers::capture_sql(table, logging, repair)
+    }
+
+    fn undo_sql(home: &Home, store: &str, forget: &str) -> String {
+        let if_set_up = format!(
+            "\nBEGIN\nIF to_regclass({}) IS NOT NULL THEN\n{forget}END IF;\nEND\n",
+            literal(&format!("{home}.flowstore_log"))
+        );
+        format!("{}DO {};\n", triggers::undo_sql(home, store), triggers::dollar_quoted(&if_set_up))
+    }
+
+    fn reset_sql(home: &Home, store: &str, codec: &str) -> String {
+        triggers::reset_sql(home, store, codec)
+    }
+
+    fn fingerprint_sql(home: &Home, name: &str) -> String {
+        let [log, versions] = ["log", "version"].map(|name| literal(&format!("{home}.flowstore_{name}")));
+        format!("{home}.flowstore_fingerprint({home}.flowstore_table({name}, {log}), {log}, {versions})")
+    }
+
+    fn access_sql(home: &Home, name: &str) -> String {
         format!(
-            "INSERT INTO flowstore_log (version, store, codec) VALUES (nextval('flowstore_version'), {}, 'row');\n",
-            literal(store)
+            "{home}.flowstore_access({home}.flowstore_table({name}, {}))",
+            literal(&format!("{home}.flowstore_log"))
         )
     }
 
@@ -117,14 +179,14 @@ impl Capture for Postgres {
         literal(text)
     }
 
-    fn select(table: &Table, keys: &[Fields]) -> Vec<Query> {
-        vec![for_keys(table, keys, |rows| select_from(table, rows))]
+    fn select(table: &Table, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
+        vec![for_keys(table, keys, |rows| select_from(table, columns, rows))]
     }
 
-    fn page(table: &Table, after: Option<&Fields>) -> Query {
+    fn page(table: &Table, columns: &[&Column], after: Option<&Fields>) -> Query {
         let key = key_of(table, "t");
         let page = |condition: &str| {
-            select_from(table, &format!("{} t {condition} ORDER BY {key} LIMIT {PAGE}", table.quoted))
+            select_from(table, columns, &format!("{} t {condition} ORDER BY {key} LIMIT {PAGE}", table.quoted))
         };
         let Some(after) = after else { return Query::new(page("")) };
         let (input, json) = input(&table.key, std::slice::from_ref(after));
@@ -132,14 +194,40 @@ impl Capture for Postgres {
         Query::new(page(&format!("WHERE ({key}) > ({bounds})"))).bind(json)
     }
 
+    fn next_changes(table: &Table, changes: &[(&str, Version)]) -> Query {
+        let (keys, versions): (Vec<_>, Vec<_>) =
+            changes.iter().map(|(key, version)| ((*key).to_owned(), version.to_string())).unzip();
+        let home = &table.extra.home;
+        let query = Query::new(format!("SELECT *, 0 FROM {home}.flowstore_next($1, $2, $3, $4::bigint[])"));
+        query.bind(&*home.schema).bind(&*table.store).bind(keys).bind(versions)
+    }
+
+    fn key_type_admits(column: &Column, json: &str) -> bool {
+        let fits = |bits: u32| json.parse::<i128>().map_or(true, |number| matches!(number >> (bits - 1), 0 | -1));
+        match &*column.base_type {
+            "smallint" => fits(16),
+            "integer" => fits(32),
+            "bigint" => fits(64),
+            _ => {
+                !json.contains("\\u0000") || serde_json::from_str::<String>(json).is_ok_and(|text| !text.contains('\0'))
+            }
+        }
+    }
+
+    fn convert_key(table: &Table, key: &Fields) -> Option<Query> {
+        let (input, json) = input(&table.key, std::slice::from_ref(key));
+        Some(Query::new(format!("SELECT num_nulls({}) FROM {input}", key_of(table, "input"))).bind(json))
+    }
+
     fn lock_rows(table: &Table, keys: &[Fields]) -> Vec<Query> {
         // A key whose row is absent, or goes while its lock is awaited, gets a placeholder to lock.
-        // That is not the triggers' entry: they take it with the row held, and would deadlock.
-        let (input, json) = (input(&table.key, keys).0, object_name(&table.store, "json"));
+        let (input, home) = (input(&table.key, keys).0, &table.extra.home);
+        let json = to_json(table, &table.key.iter().collect::<Vec<_>>(), "r.*");
+        let json = format!("SELECT {json} FROM {}", record("absent", &table.key.iter().collect::<Vec<_>>()));
         let absent = for_keys(table, keys, |rows| {
             format!(
-                "WITH locked AS ({}) INSERT INTO flowstore_entries AS e (store, key, version, codec, removed_in)
-                 SELECT DISTINCT $2, 'lock ' || hashtextextended({json}(absent.*), 0), 0, '', {THIS_TRANSACTION}
+                "WITH locked AS ({}) INSERT INTO {home}.flowstore_entries AS e (store, key, version, codec, removed_in)
+                 SELECT DISTINCT $2, 'lock ' || hashtextextended(({json}), 0), 0, '', {THIS_TRANSACTION}
                  FROM (SELECT * FROM {input} EXCEPT SELECT * FROM locked) AS absent ORDER BY 2
                  ON CONFLICT (store, key) DO UPDATE SET version = e.version",
                 lock_in_order(table, rows),
@@ -150,9 +238,9 @@ impl Capture for Postgres {
         vec![absent.bind(&*table.store), for_keys(table, keys, |rows| format!("{} {wait}", lock_in_order(table, rows)))]
     }
 
-    fn put(table: &Table, rows: &[Fields], how: Put) -> Vec<Query> {
+    fn put(table: &Table, returned: &[&Column], rows: &[Fields], how: Put) -> Vec<Query> {
         let (target, columns) = (&table.quoted, rows.first().map(|row| table.columns_of(row)).unwrap_or_default());
-        let returning = format!("RETURNING {}, 0", key_and_row(table));
+        let returning = format!("RETURNING {}, 0", key_and_row(table, returned));
         if columns.is_empty() {
             return vec![Query::new(format!("INSERT INTO {target} AS t DEFAULT VALUES {returning}"))];
         }
@@ -161,7 +249,7 @@ impl Capture for Postgres {
         let insert = format!("INSERT INTO {target} AS t ({names}) OVERRIDING SYSTEM VALUE SELECT * FROM {input}");
         let changes = |source: &str| {
             let changed = columns.iter().filter(|column| !table.is_key(column));
-            join(changed, ", ", |column| format!("{0} = {source}.{0}", column.quoted()))
+            join(changed, ", ", |column| assign(column, source))
         };
         let same_key = format!("({}) = ({})", key_of(table, "t"), key_of(table, "input"));
         let if_new = format!("WHERE NOT EXISTS (SELECT FROM {target} t WHERE {same_key}) ON CONFLICT ({key})");
@@ -171,7 +259,7 @@ impl Capture for Postgres {
             Put::Upsert | Put::UpsertUnlessRaced if changes("input").is_empty() => {
                 vec![
                     format!("{insert} {if_new} DO NOTHING"),
-                    select_from(table, &format!("{target} t, {input} WHERE {same_key}")),
+                    format!("SELECT {}, 0 FROM {target} t, {input} WHERE {same_key}", key_and_row(table, returned)),
                 ]
             }
             Put::Upsert | Put::UpsertUnlessRaced => {

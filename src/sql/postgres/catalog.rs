@@ -3,67 +3,113 @@
 use sqlx::{PgConnection, Postgres};
 
 use crate::Result;
-use crate::sql::adopted::{Column, TableInfo, cannot_capture};
+use crate::sql::adopted::{Column, Printing, RowSecurity, TableInfo, cannot_capture, object_name};
+use crate::sql::dialect::Home;
 use crate::sql::query::Query;
 
-/// Names that the triggers spell out, since they search no schema but the system's.
-pub struct FullNames {
-    /// The schema that holds flowstore's tables, quoted.
-    pub home: String,
-    /// For each key column, the operator by which its index finds equal values.
-    pub equals: Vec<String>,
+/// What the triggers go by.
+pub struct Layout {
+    pub home: Home,
+    pub schema: String,
+    pub name: String,
+    pub is_partitioned: bool,
+    /// Statement triggers would miss writes, or could fail.
+    pub needs_row_trigger: bool,
 }
 
 const TABLE: &str = "
-    SELECT CASE WHEN c.relnamespace = home.relnamespace THEN quote_ident(c.relname) ELSE qualified END,
-        qualified, home.relnamespace::regnamespace::text,
-        CASE WHEN c.relkind = 'p' OR EXISTS (SELECT FROM pg_inherits WHERE c.oid IN (inhrelid, inhparent))
-                THEN 'it is partitioned or in an inheritance tree, where rows can come and go unseen'
-            WHEN c.relkind <> 'r' THEN 'it is a view or other relation, not a plain table'
-            WHEN c.relname LIKE 'flowstore\\_%' THEN 'its name is reserved'
-            WHEN c.relpersistence <> 'p' THEN 'it is unlogged or temporary, so it can be emptied unseen'
-            WHEN c.relrowsecurity THEN 'it has row-level security, which a shared cache would bypass'
+    SELECT CASE WHEN c.relnamespace::regnamespace::text = $2 THEN quote_ident(relname) ELSE qualified END,
+        qualified, nspname::text, relname::text, (relkind = 'p')::int,
+        (relkind = 'p' OR EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid) OR getdatabaseencoding() <> 'UTF8')::int,
+        relrowsecurity::int, row_security_active(c.oid)::int,
+        CASE WHEN relkind NOT IN ('r', 'p') THEN 'it is a view or other relation, not a table'
+            WHEN relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid)
+                THEN 'other tables inherit from it, and their rows can come and go unseen'
+            WHEN relname LIKE 'flowstore\\_%' THEN 'its name is reserved'
+            WHEN relpersistence <> 'p' THEN 'it is unlogged or temporary, so it can be emptied unseen'
+            WHEN EXISTS (WITH RECURSIVE tree (id) AS (SELECT c.oid UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = id)
+                         SELECT FROM tree JOIN pg_class p ON p.oid = id WHERE p.relpersistence <> 'p' OR p.relkind = 'f')
+                THEN 'a partition is unlogged or foreign, so it can change unseen'
             WHEN pk.oid IS NULL THEN 'it has no primary key'
             WHEN pk.condeferrable THEN 'its primary key is deferrable, so writes to one key are not ordered'
         END
     FROM pg_class c
-    JOIN pg_class home ON home.oid = 'flowstore_meta'::regclass
+    JOIN pg_namespace n ON n.oid = c.relnamespace
     LEFT JOIN pg_constraint pk ON pk.conrelid = c.oid AND pk.contype = 'p',
     LATERAL format('%s.%I', c.relnamespace::regnamespace, c.relname) AS qualified
     WHERE c.oid = to_regclass($1)";
 
 // Types come without their modifiers: a look-up must not round or refuse its key.
+//
+// `to_json` runs any cast to json that a type's owner has made. So a column is left to it only if every
+// type in it belongs to a role that has the rights of the triggers' owner anyway.
 const COLUMNS: &str = "
-    SELECT a.attname::text, format_type(a.atttypid, -1), ('bytea'::regtype IN (t.oid, t.typbasetype))::int,
-        (a.attgenerated <> '' OR a.attidentity = 'a' AND a.attnum <> ALL (pk.conkey))::int, array_position(pk.conkey, a.attnum)
+    WITH RECURSIVE parts (attnum, id, is_column) AS (
+        SELECT attnum, atttypid, true FROM pg_attribute WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped
+        UNION
+        SELECT attnum, part, is_column AND part = typbasetype FROM parts JOIN pg_type t ON t.oid = id,
+            unnest(ARRAY[typelem, typbasetype] || ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0)) part
+        WHERE id >= 16384 AND part <> 0
+    ), types AS (
+        SELECT t.*, attnum, is_column, CASE WHEN t.typnamespace = 'pg_catalog'::regnamespace THEN format_type(t.oid, -1)
+            WHEN t.typcategory = 'A' AND t.typtype = 'b' THEN (SELECT format('%s.%I[]', typnamespace::regnamespace, typname) FROM pg_type WHERE oid = t.typelem)
+            ELSE format('%s.%I', t.typnamespace::regnamespace, t.typname) END AS full_name
+        FROM parts JOIN pg_type t ON t.oid = id
+    )
+    SELECT a.attname::text, declared.full_name, base.full_name,
+        (a.attgenerated <> '' OR a.attidentity = 'a' AND a.attnum <> ALL (pk.conkey))::int, a.attnotnull::int,
+        has_column_privilege(a.attrelid, a.attnum, 'SELECT')::int,
+        coalesce((SELECT collisdeterministic FROM pg_collation WHERE oid = a.attcollation), true)::int,
+        EXISTS (SELECT FROM types t WHERE t.attnum = a.attnum AND t.oid >= 16384 AND t.typtype <> 'd' AND NOT pg_has_role(t.typowner,
+            coalesce((SELECT proowner FROM pg_proc WHERE proname = $2::name AND pronamespace::regnamespace::text = $3),
+                     (SELECT oid FROM pg_roles WHERE rolname = current_user)), 'MEMBER'))::int,
+        (base.typcategory = 'A' AND base.typdelim = ',')::int,
+        EXISTS (SELECT FROM types t JOIN pg_cast ON castsource = t.oid AND casttarget = 'json'::regtype
+                WHERE t.attnum = a.attnum AND t.oid >= 16384)::int,
+        array_position(pk.conkey, a.attnum)
     FROM pg_attribute a
-    JOIN pg_type t ON t.oid = a.atttypid
+    JOIN types declared ON declared.attnum = a.attnum AND declared.is_column AND declared.oid = a.atttypid
+    JOIN types base ON base.attnum = a.attnum AND base.is_column AND base.typtype <> 'd'
     JOIN pg_constraint pk ON pk.conrelid = a.attrelid AND pk.contype = 'p'
-    WHERE a.attrelid = to_regclass($1) AND a.attnum > 0 AND NOT a.attisdropped ORDER BY a.attnum";
+    WHERE a.attrelid = to_regclass($1) ORDER BY a.attnum";
 
-const EQUALS: &str = "
-    SELECT format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname)
-    FROM pg_index i, unnest(i.indclass::oid[]) WITH ORDINALITY AS part (class, place)
-    JOIN pg_opclass c ON c.oid = part.class
-    JOIN pg_amop m ON (m.amopfamily, m.amoplefttype, m.amoprighttype, m.amopstrategy) = (c.opcfamily, c.opcintype, c.opcintype, 3)
-    JOIN pg_operator o ON o.oid = m.amopopr
-    WHERE i.indrelid = to_regclass($1) AND i.indisprimary ORDER BY part.place";
-
-pub(super) async fn describe(connection: &mut PgConnection, name: &str) -> Result<Option<TableInfo<FullNames>>> {
-    let Some(mut found) = Query::new(TABLE).bind(name).optional::<Postgres>(connection).await? else { return Ok(None) };
-    let (store, quoted, home) = (found.text()?, found.text()?, found.text()?);
+pub(super) async fn describe(
+    connection: &mut PgConnection,
+    home: &Home,
+    name: &str,
+) -> Result<Option<TableInfo<Layout>>> {
+    let found = Query::new(TABLE).bind(name).bind(&*home.schema).optional::<Postgres>(connection).await?;
+    let Some(mut found) = found else { return Ok(None) };
+    let (store, quoted, schema, name) = (found.text()?, found.text()?, found.text()?, found.text()?);
+    let mut layout =
+        Layout { home: home.clone(), schema, name, is_partitioned: found.flag()?, needs_row_trigger: found.flag()? };
+    let row_security = match (found.flag()?, found.flag()?) {
+        (false, _) => RowSecurity::Off,
+        (true, false) => RowSecurity::Bypassed,
+        (true, true) => RowSecurity::Applies,
+    };
     if let Some(why) = found.optional_text()? {
         return Err(cannot_capture(why));
     }
     let (mut columns, mut key) = (Vec::new(), Vec::new());
-    for mut row in Query::new(COLUMNS).bind(&*quoted).all::<Postgres>(connection).await? {
-        let column = Column { name: row.text()?, sql_type: row.text()?, binary: row.flag()?, generated: row.flag()? };
+    let list = Query::new(COLUMNS).bind(&*quoted).bind(object_name(&store, "capture")).bind(&*home.schema);
+    for mut row in list.all::<Postgres>(connection).await? {
+        let (name, sql_type, base_type) = (row.text()?, row.text()?, row.text()?);
+        let (generated, not_null, readable, compares_bytes) = (row.flag()?, row.flag()?, row.flag()?, row.flag()?);
+        let printing = match (row.flag()?, row.flag()?) {
+            (false, _) => Printing::Json,
+            (true, false) => Printing::Text,
+            (true, true) => Printing::TextArray,
+        };
+        // A cast can fail, and only the row trigger turns every failure into a reset.
+        layout.needs_row_trigger |= row.flag()? && printing == Printing::Json;
+        let binary = base_type == "bytea";
+        let column =
+            Column { name, sql_type, base_type, binary, generated, not_null, readable, compares_bytes, printing };
         key.extend(row.optional_int()?.map(|place| (place, column.clone())));
         columns.push(column);
     }
     key.sort_by_key(|(place, _)| *place);
     let key = key.into_iter().map(|(_, column)| column).collect();
-    let equals = Query::new(EQUALS).bind(&*quoted).all::<Postgres>(connection).await?;
-    let equals = equals.into_iter().map(|mut row| row.text()).collect::<Result<_>>()?;
-    Ok(Some(TableInfo { store, quoted, columns, key, extra: FullNames { home, equals } }))
+    Ok(Some(TableInfo { store, quoted, columns, key, row_security, extra: layout }))
 }

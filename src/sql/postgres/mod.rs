@@ -3,6 +3,7 @@
 mod adopted;
 mod catalog;
 mod doorbell;
+mod function;
 mod roles;
 mod triggers;
 
@@ -16,7 +17,7 @@ use sqlx::postgres::{PgArguments, PgConnectOptions, PgRow};
 use sqlx::{AssertSqlSafe, Executor, PgConnection, PgPool, Postgres, Row as _, TypeInfo, ValueRef};
 
 use super::Dialect;
-use super::dialect::{Access, Batch, ENTRY_COLUMNS, Home, Keepsake, LogPage, LogRange, Span, Sql};
+use super::dialect::{Access, Batch, ENTRY_COLUMNS, Home, Isolation, Keepsake, LogPage, LogRange, Span, Sql};
 use super::driver::transaction_ended;
 use super::log::{Doorbell, standby_refused};
 use super::pool::SILENCE;
@@ -53,7 +54,8 @@ fn cells(row: &PgRow) -> Result<Row> {
 const THIS_TRANSACTION: &str = "pg_current_xact_id()::text::bigint";
 
 impl Sql for Postgres {
-    const SETUP: &str = concat!(include_str!("setup.sql"), "\n", include_str!("reading.sql"));
+    const SETUP: &str =
+        concat!(include_str!("setup.sql"), "\n", include_str!("tables.sql"), "\n", include_str!("reading.sql"));
     const HAS_META: &str = "SELECT 1 WHERE has_table_privilege(to_regclass('flowstore_meta'), 'SELECT')";
     const HOME: &str = "SELECT coalesce((SELECT relnamespace::regnamespace::text FROM pg_class \
                         WHERE oid = to_regclass('flowstore_meta')), quote_ident(current_schema()), 'public'), current_user::text";
@@ -82,17 +84,17 @@ impl Sql for Postgres {
     const IS_RESTORED: &str = "SELECT 1 FROM pg_index WHERE indisprimary \
                                AND indrelid IN ('flowstore_log'::regclass, 'flowstore_entries'::regclass) HAVING count(*) = 2";
     const FORGET: &[&str] = &[
-        "DELETE FROM flowstore_log WHERE ctid = ANY (ARRAY(SELECT ctid FROM flowstore_log LIMIT 10000)) RETURNING 0",
+        "SELECT deleted.version FROM (SELECT array_agg(xid) AS xids, array_agg(version) AS versions FROM
+             (SELECT xid, version FROM flowstore_log ORDER BY xid, version LIMIT 10000) l) batch, flowstore_delete(xids, versions) deleted",
         "UPDATE flowstore_entries SET removed_in = 0 WHERE ctid = ANY (ARRAY(SELECT ctid FROM flowstore_entries
              WHERE removed_in > pg_current_xact_id()::text::bigint LIMIT 10000 FOR UPDATE SKIP LOCKED)) RETURNING 0",
     ];
     const FIRE_DEFERRED: Option<&str> = Some("SET CONSTRAINTS ALL IMMEDIATE");
     const ADDRESS: &str = "SELECT extract(epoch FROM pg_postmaster_start_time())::text, current_database()::text";
     const PRUNE_LOG: &str = "
-        DELETE FROM flowstore_log WHERE ctid = ANY (ARRAY(SELECT ctid FROM flowstore_log
+        SELECT deleted.* FROM (SELECT array_agg(xid) AS xids, array_agg(version) AS versions FROM (SELECT xid, version FROM flowstore_log
             WHERE xid < $1::text::xid8 AND xid <> ALL ($2::xid8[]) AND (SELECT horizon FROM flowstore_meta) = $3
-            ORDER BY xid LIMIT 1000 FOR UPDATE SKIP LOCKED))
-        RETURNING version";
+            ORDER BY xid, version LIMIT 1000 FOR UPDATE SKIP LOCKED) l) batch, flowstore_delete(xids, versions) deleted";
     const SEAL: Option<&str> = None;
 
     fn connect_options(url: &str, through_pooler: bool) -> Result<(PgConnectOptions, Keepsake)> {
@@ -103,18 +105,19 @@ impl Sql for Postgres {
         Ok((if through_pooler { options.statement_cache_capacity(0).extra_float_digits(None) } else { options }, None))
     }
 
-    fn begin_own(exclusive: bool, limit: Duration) -> String {
+    fn begin_own(isolation: Isolation, limit: Duration) -> String {
         // The number is "flowstor" in ASCII. Taking it does not refresh the session's cached look-ups
         // of missing tables, but opening any table does.
         let lock = "SELECT pg_advisory_xact_lock(7380396448181088114); SELECT FROM pg_catalog.pg_am";
         // The server ends the session of a process that goes silent, which frees its locks.
         format!(
-            "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = {}; \
+            "BEGIN ISOLATION LEVEL {}; SET LOCAL idle_in_transaction_session_timeout = {}; \
              SET LOCAL lock_timeout = {}; SET LOCAL statement_timeout = {}; {}",
+            if isolation == Isolation::Snapshot { "REPEATABLE READ" } else { "READ COMMITTED" },
             SILENCE.as_millis(),
             2 * SILENCE.as_millis(),
             limit.as_millis(),
-            if exclusive { lock } else { "" },
+            if isolation == Isolation::Exclusive { lock } else { "" },
         )
     }
 
@@ -184,7 +187,7 @@ impl Sql for Postgres {
             1 => ("(VALUES ($3, $4))", Param::Text(batch.keys.remove(0)), Param::Bytes(batch.values.remove(0))),
             _ => ("unnest($3, $4)", Param::Texts(batch.keys), Param::ByteArrays(batch.values)),
         };
-        let (home, next_version) = (batch.home, triggers::next_version(batch.home));
+        let (home, next_version) = (batch.home, function::next_version(batch.home));
         // An update draws its version once it has the row's lock. An insert draws it earlier, so
         // it first takes a transaction number, by which pruning knows that it is running.
         let upsert = format!(
@@ -251,11 +254,11 @@ impl Sql for Postgres {
 
     fn own_entries(home: &Home, above: i64, stores: Vec<String>) -> Query {
         let sql = format!(
-            "SELECT xid::text::bigint, (SELECT {}), {ENTRY_COLUMNS} FROM {home}.flowstore_log \
-             WHERE xid = pg_current_xact_id_if_assigned() AND version > (SELECT $1) AND store = ANY ((SELECT $2)::text[]) ORDER BY version",
+            "SELECT (SELECT {}), (SELECT {}), * FROM {home}.flowstore_own($1, $2, $3)",
+            Self::TRANSACTION,
             Self::NOW
         );
-        Query::new(sql).bind(above).bind(stores)
+        Query::new(sql).bind(&*home.schema).bind(above).bind(stores)
     }
 
     fn carry_doorbell(pool: impl Fn() -> PgPool + Send + 'static, doorbell: Arc<Doorbell>) -> BoxFuture<'static, ()> {

@@ -2,7 +2,7 @@
 
 use sqlx::{PgConnection, Postgres};
 
-use super::triggers::literal;
+use super::function::literal;
 use crate::Result;
 use crate::sql::dialect::{Access, Home};
 use crate::sql::query::Query;

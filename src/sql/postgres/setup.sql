@@ -4,6 +4,10 @@
 -- With a larger cache, sessions would draw versions out of order.
 CREATE SEQUENCE IF NOT EXISTS flowstore_version CACHE 1;
 
+-- Triggers put a writer's `lastval()` back through this. It keeps no number between statements.
+CREATE SEQUENCE IF NOT EXISTS flowstore_lastval MINVALUE -9223372036854775808 CYCLE;
+GRANT USAGE, UPDATE ON SEQUENCE flowstore_lastval TO PUBLIC;
+
 CREATE TABLE IF NOT EXISTS flowstore_meta (
     only_row    boolean PRIMARY KEY CHECK (only_row),
     format      bigint NOT NULL,
@@ -19,12 +23,12 @@ CREATE TABLE IF NOT EXISTS flowstore_stores (
     old_values bigint NOT NULL
 );
 
--- A managed store's entries and tombstones, and the versions of an adopted table's rows.
+-- A managed store's entries and tombstones, and the versions of adopted rows that the log no longer has.
 CREATE TABLE IF NOT EXISTS flowstore_entries (
     version    bigint NOT NULL,  -- 0 in the placeholder that locks an absent key
     removed_in bigint,           -- set in a tombstone or placeholder: its transaction
     store      text COLLATE "C",
-    key        text COLLATE "C",  -- JSON
+    key        text COLLATE "C",  -- JSON, or for an adopted row its SHA-256
     codec      text NOT NULL,
     value      bytea,
     PRIMARY KEY (store, key)
@@ -44,6 +48,16 @@ CREATE TABLE IF NOT EXISTS flowstore_log (
     PRIMARY KEY (xid, version)
 );
 
+-- Asks first, since ALTER TABLE would lock the log even with nothing to do.
+DO $$ BEGIN
+    IF NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = 'flowstore_log'::regclass AND attname = 'slot') THEN
+        ALTER TABLE flowstore_log
+            ADD slot  bigint,       -- in an adopted table's rows: a hash of the key, which may be too long for an index
+            ADD stamp timestamptz;  -- and when the client's statement began
+        CREATE INDEX flowstore_slots ON flowstore_log (slot, version) WHERE slot IS NOT NULL;
+    END IF;
+END $$;
+
 -- What had committed at past times, for pruning.
 CREATE TABLE IF NOT EXISTS flowstore_marks (
     id       bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
@@ -53,6 +67,7 @@ CREATE TABLE IF NOT EXISTS flowstore_marks (
     barrier  bigint NOT NULL
 );
 
+-- A store's Avro schemas. At position -1, an adopted table's fingerprint and what its triggers log.
 CREATE TABLE IF NOT EXISTS flowstore_schemas (
     store      text COLLATE "C",
     position   bigint,

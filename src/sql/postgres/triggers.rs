@@ -1,125 +1,176 @@
-//! The triggers that capture a PostgreSQL table. They name no column but the key's, so others can
-//! come and go.
+//! A PostgreSQL table's triggers: making them, and telling whether they are whole.
 
-use super::catalog::FullNames;
-use crate::sql::adopted::{Column, TableInfo, join, object_name};
+use sqlx::{PgConnection, Postgres};
+
+use super::catalog::Layout;
+use super::function::{self, PRINTING, literal};
+use crate::Result;
+use crate::sql::adopted::{Logging, Repair, TableInfo, Triggers, join, object_name};
 use crate::sql::dialect::Home;
+use crate::sql::query::{Query, quote_name};
 
-type Table = TableInfo<FullNames>;
+type Table = TableInfo<Layout>;
 
-/// Triggers fire in the order of their names, and these should see old rows first.
-pub(super) const TRIGGERS: [&str; 2] = ["0_flowstore_rows", "0_flowstore_truncate"];
-
-/// What decides how values are printed, so that every session gives the same JSON.
-const PRINTING: &str = "SET timezone = 'UTC' SET extra_float_digits = 3 SET bytea_output = 'hex' \
-                        SET datestyle = 'ISO, YMD' SET intervalstyle = 'iso_8601'";
-
-/// Reads the same whether or not `standard_conforming_strings` is on.
-pub(super) fn literal(text: &str) -> String {
-    format!("E'{}'", text.replace('\\', "\\\\").replace('\'', "''"))
+struct Trigger {
+    role: &'static str,
+    events: &'static str,
+    transition_tables: &'static str,
+    /// As `pg_trigger` has them. An odd type is a row trigger.
+    tgtype: i64,
+    tgenabled: &'static str,
 }
 
-pub(super) fn next_version(home: &Home) -> String {
-    format!("nextval({})", literal(&format!("{home}.flowstore_version")))
+const TRUNCATE: Trigger =
+    Trigger { role: "truncate", events: "TRUNCATE", transition_tables: "", tgtype: 32, tgenabled: "A" };
+const ROWS: Trigger =
+    Trigger { role: "rows", events: "INSERT OR UPDATE OR DELETE", transition_tables: "", tgtype: 29, tgenabled: "A" };
+
+const BY_ROW: &[Trigger] = &[ROWS, TRUNCATE];
+
+/// Far cheaper for many rows. Logical replication fires no statement trigger, so it keeps the row trigger.
+const BY_STATEMENT: &[Trigger] = &[
+    Trigger { role: "insert", events: "INSERT", transition_tables: "NEW TABLE AS changed", tgtype: 4, tgenabled: "O" },
+    Trigger { role: "delete", events: "DELETE", transition_tables: "OLD TABLE AS changed", tgtype: 8, tgenabled: "O" },
+    Trigger {
+        role: "update",
+        events: "UPDATE",
+        transition_tables: "OLD TABLE AS old_rows NEW TABLE AS changed",
+        tgtype: 16,
+        tgenabled: "O",
+    },
+    Trigger { tgenabled: "R", ..ROWS },
+    TRUNCATE,
+];
+
+/// Transition tables do not pair a row's old value with its new one.
+fn is_by_statement(table: &Table, logging: &Logging) -> bool {
+    !table.extra.needs_row_trigger && !logging.old_values
 }
 
-fn dollar_quoted(body: &str) -> String {
+fn wanted(table: &Table, logging: &Logging) -> &'static [Trigger] {
+    if is_by_statement(table, logging) { BY_STATEMENT } else { BY_ROW }
+}
+
+pub(super) fn dollar_quoted(body: &str) -> String {
     let mut tag = "$body$".to_owned();
     while body.contains(&tag) {
         tag.insert(1, '_');
     }
-    format!("{tag}\n{body}\n{tag}")
+    format!("{tag}{body}{tag}")
 }
 
-/// A line of the trigger's source that stands for the key's columns. The same in every release.
-pub(super) fn key_stamp(table: &Table) -> String {
-    format!("-- {}", object_name(&join(&table.key, ",", Column::quoted), "key"))
-}
-
-pub(super) fn capture_sql(table: &Table, old_values: bool) -> String {
-    let (store, target, home) = (literal(&table.store), &table.quoted, &table.extra.home);
-    let next_version = format!("nextval({})", literal(&format!("{home}.flowstore_version")));
-    let (capture, json) = (object_name(&table.store, "capture"), object_name(&table.store, "json"));
-    let key_json = |row: &str| table.key_json(|column| format!("to_json({row}.{})::text", column.quoted()));
-    let (old_codec, old_row) =
-        if old_values { ("'row'", "convert_to(to_json(OLD)::text, 'UTF8')") } else { ("NULL", "NULL::bytea") };
-    // The row is read again, since another trigger may have changed it after NEW was made. Under
-    // REPEATABLE READ a row that another transaction has deleted is still seen, hence the `age`.
-    let record = |row: &str, key: &str, old: &str| {
-        let same_key = join(table.key.iter().zip(&table.extra.equals), " AND ", |(column, equals)| {
-            format!("t.{0} {equals} {row}.{0}", column.quoted())
-        });
-        format!(
-            "INSERT INTO {home}.flowstore_log (version, store, key, codec, value, old_codec, old_value)
-        VALUES ({next_version}, {store}, {key}, 'row',
-            (SELECT convert_to(to_json(t.*)::text, 'UTF8') FROM {target} t
-             WHERE {same_key} AND age(t.xmin) <= 0 AND {} = {key}),
-            {old_codec}, {old})
-        RETURNING version, value IS NULL INTO drawn, gone;
-        IF gone THEN
-            DELETE FROM {home}.flowstore_entries WHERE store = {store} AND key = {key};
-        ELSE
-            INSERT INTO {home}.flowstore_entries (store, key, version, codec) VALUES ({store}, {key}, drawn, 'row')
-            ON CONFLICT (store, key) DO UPDATE SET version = excluded.version;
-        END IF;",
-            key_json("t"),
-        )
-    };
-    let body = format!(
-        "#variable_conflict use_variable
-{}
-DECLARE
-    old_key text;
-    new_key text;
-    drawn bigint;
-    gone boolean;
-BEGIN
-    IF TG_OP = 'TRUNCATE' THEN
-        DELETE FROM {home}.flowstore_entries WHERE store = {store};
-        INSERT INTO {home}.flowstore_log (version, store, codec) VALUES ({next_version}, {store}, 'row');
-        RETURN NULL;
-    END IF;
-    old_key := {};
-    new_key := {};
-    IF old_key IS NOT NULL THEN
-        {}
-    END IF;
-    IF new_key IS NOT NULL AND new_key IS DISTINCT FROM old_key THEN
-        {}
-    END IF;
-    RETURN NULL;
-END",
-        key_stamp(table),
-        key_json("OLD"),
-        key_json("NEW"),
-        record("OLD", "old_key", old_row),
-        record("NEW", "new_key", "NULL"),
-    );
-    let [rows, truncate] = TRIGGERS;
-    format!(
-        "CREATE OR REPLACE FUNCTION {home}.{json}(anyelement) RETURNS text LANGUAGE plpgsql STABLE
-    {PRINTING}
-    AS 'BEGIN RETURN pg_catalog.to_json($1); END';
--- It runs with its owner's rights, so that the table's writers need no new grants.
-CREATE OR REPLACE FUNCTION {home}.{capture}() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER
-    SET search_path = pg_catalog, pg_temp
+pub(super) fn capture_sql(table: &Table, logging: &Logging, repair: Repair) -> String {
+    let (home, target) = (&table.extra.home, &table.quoted);
+    let function = format!("{home}.{}()", object_name(&table.store, "capture"));
+    let create_function = format!(
+        "-- It runs with its owner's rights, so that the table's writers need no new grants.
+CREATE OR REPLACE FUNCTION {function} RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER
+    SET search_path = pg_catalog, pg_temp SET jit = off
     {PRINTING}
     AS {};
-REVOKE ALL ON FUNCTION {home}.{capture}() FROM PUBLIC;
-DROP TRIGGER IF EXISTS \"{rows}\" ON {target};
-DROP TRIGGER IF EXISTS \"{truncate}\" ON {target};
-CREATE TRIGGER \"{rows}\" AFTER INSERT OR UPDATE OR DELETE ON {target} FOR EACH ROW EXECUTE FUNCTION {home}.{capture}();
-CREATE TRIGGER \"{truncate}\" AFTER TRUNCATE ON {target} EXECUTE FUNCTION {home}.{capture}();
-ALTER TABLE {target} ENABLE ALWAYS TRIGGER \"{rows}\", ENABLE ALWAYS TRIGGER \"{truncate}\";",
-        dollar_quoted(&body),
-    )
+REVOKE ALL ON FUNCTION {function} FROM PUBLIC;\n",
+        dollar_quoted(&function::body(table, logging, is_by_statement(table, logging))),
+    );
+    // A restore may be about to create the lost triggers under their old names.
+    let suffix = if repair == Repair::Lost { format!("_{:08x}", fastrand::u32(..)) } else { String::new() };
+    let create_triggers = join(wanted(table, logging), "", |trigger| {
+        // Triggers fire in the order of their names, and these should see a change before others add to it.
+        let name = quote_name(&format!("0_flowstore_{}{suffix}", trigger.role));
+        let how = match trigger.transition_tables {
+            "" if trigger.tgtype % 2 == 1 => " FOR EACH ROW".to_owned(),
+            "" => String::new(),
+            tables => format!(" REFERENCING {tables}"),
+        };
+        let enable = match trigger.tgenabled {
+            "A" => format!("ALTER TABLE {target} ENABLE ALWAYS TRIGGER {name};\n"),
+            "R" => format!("ALTER TABLE {target} ENABLE REPLICA TRIGGER {name};\n"),
+            _ => String::new(),
+        };
+        format!(
+            "CREATE TRIGGER {name} AFTER {} ON {target}{how}\n    EXECUTE FUNCTION {function};\n{enable}",
+            trigger.events
+        )
+    });
+    match repair {
+        Repair::Function => create_function,
+        Repair::Whole | Repair::Lost => undo_sql(home, &table.store) + &create_function + &create_triggers,
+    }
 }
 
-pub(super) fn undo_sql(store: &str) -> String {
-    // Loads need the second function, so stores that are still open fail rather than go stale.
-    format!(
-        "DROP FUNCTION IF EXISTS {}(), {}(anyelement) CASCADE;",
-        object_name(store, "capture"),
-        object_name(store, "json")
-    )
+pub(super) fn undo_sql(home: &Home, store: &str) -> String {
+    // Format 1's loads call the second function. Without it they fail, rather than give old versions.
+    let [capture, json] = ["capture", "json"].map(|role| object_name(store, role));
+    format!("DROP FUNCTION IF EXISTS {home}.{capture}(), {home}.{json}(anyelement) CASCADE;\n")
+}
+
+const FUNCTION: &str = "
+    SELECT f.oid::bigint, prosrc, has_function_privilege('public', f.oid, 'EXECUTE')::int,
+        (SELECT bool_and(CASE relkind WHEN 'S' THEN has_sequence_privilege(proowner, c.oid, 'USAGE, UPDATE')
+                                      ELSE has_table_privilege(proowner, c.oid, 'INSERT') END)
+         FROM pg_class c WHERE relnamespace = pronamespace AND relname IN ('flowstore_log', 'flowstore_version'))::int
+    FROM pg_proc f WHERE proname = $1::name AND pronamespace::regnamespace::text = $2";
+
+/// The function's triggers on the table, and on its partitions.
+const TRIGGERS: &str = "
+    WITH RECURSIVE tree (id) AS (SELECT to_regclass($1)::oid UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = id)
+    SELECT tgname::text, tgtype::int, tgenabled::text, (id = to_regclass($1))::int
+    FROM tree JOIN pg_trigger ON tgrelid = id WHERE tgfoid = $2::oid ORDER BY tgtype";
+
+pub(super) async fn examine(connection: &mut PgConnection, table: &Table, logging: &Logging) -> Result<Triggers> {
+    let (home, name) = (&table.extra.home, object_name(&table.store, "capture"));
+    let found = Query::new(FUNCTION).bind(&*name).bind(&*home.schema).optional::<Postgres>(connection).await?;
+    let Some(mut function) = found else {
+        return Ok(Triggers::Damaged(format!("the triggers' function {name} is missing"), Repair::Lost));
+    };
+    let (oid, source, is_public) = (function.int()?, function.text()?, function.flag()?);
+    if function.optional_int()? != Some(1) {
+        return Ok(Triggers::Damaged(
+            format!("the owner of the function {name} may not write flowstore_log"),
+            Repair::Whole,
+        ));
+    }
+    let (mut on_table, mut on_partitions) = (Vec::new(), Vec::new());
+    for mut row in Query::new(TRIGGERS).bind(&*table.quoted).bind(oid).all::<Postgres>(connection).await? {
+        let (name, tgtype, tgenabled) = (row.text()?, row.int()?, row.text()?);
+        if tgenabled == "D" {
+            return Ok(Triggers::Disabled(format!("the trigger {name} is disabled")));
+        }
+        if row.flag()? { &mut on_table } else { &mut on_partitions }.push((tgtype, tgenabled));
+    }
+    let are = |wanted: &[Trigger]| {
+        on_table
+            .iter()
+            .map(|(tgtype, tgenabled)| (*tgtype, &**tgenabled))
+            .eq(wanted.iter().map(|one| (one.tgtype, one.tgenabled)))
+    };
+    let wanted = wanted(table, logging);
+    let damaged = |why: &str, repair| Ok(Triggers::Damaged(why.into(), repair));
+    if !are(wanted) && !are(BY_ROW) || on_partitions.iter().any(|(_, tgenabled)| tgenabled != "A") {
+        return match on_table.len() {
+            0 => damaged("its triggers are missing, as after the table is made again", Repair::Lost),
+            _ if are(BY_STATEMENT) => {
+                damaged("it has become a partition, or changed so that it needs other triggers", Repair::Whole)
+            }
+            _ => damaged("a trigger 0_flowstore_… is missing, or was enabled in another way", Repair::Whole),
+        };
+    }
+    if !source.contains(&function::key_stamp(table)) {
+        return damaged("its primary key has changed", Repair::Whole);
+    }
+    if !source.contains(&format!("INTO {home}.flowstore_log")) {
+        return damaged("flowstore's tables have moved to another schema", Repair::Whole);
+    }
+    // Format 1's function has no `slot`, and comes with a second one that must go.
+    Ok(if !are(wanted) || !source.contains("hashtextextended") {
+        Triggers::Outdated(Repair::Whole)
+    } else if is_public || source != function::body(table, logging, is_by_statement(table, logging)) {
+        Triggers::Outdated(Repair::Function)
+    } else {
+        Triggers::Current
+    })
+}
+
+pub(super) fn reset_sql(home: &Home, store: &str, codec: &str) -> String {
+    let (version, store) = (function::next_version(home), literal(store));
+    format!("INSERT INTO {home}.flowstore_log (version, store, codec) VALUES ({version}, {store}, '{codec}');\n")
 }

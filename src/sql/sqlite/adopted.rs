@@ -5,14 +5,20 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use sqlx::{Sqlite, SqliteConnection};
 
-use super::catalog::{self, Conflicts};
-use super::triggers::{self, key_aliases, literal};
-use crate::Result;
-use crate::sql::adopted::{Capture, Column, Fields, Put, TableInfo, join, missing_trigger, object_name};
+use super::catalog::{self, UniqueIndex};
+use super::json::{Runs, key_json, literal, row_json};
+use super::triggers;
+use crate::sql::adopted::{Capture, Column, Fields, Logging, Put, Repair, TableInfo, Triggers, join};
+use crate::sql::dialect::{Home, Sql};
+use crate::sql::log::marker::MAYBE;
 use crate::sql::managed::PAGE;
 use crate::sql::query::{Param, Query};
+use crate::{Result, Version};
 
-type Table = TableInfo<Conflicts>;
+type Table = TableInfo<Vec<UniqueIndex>>;
+
+/// The condition of the log's index on keys.
+const IS_INDEXED: &str = "codec BETWEEN 'row' AND 'row:z'";
 
 /// Keys looked up by one statement.
 const KEYS_AT_ONCE: usize = 64;
@@ -21,7 +27,6 @@ fn param(column: &Column, json: &RawValue) -> Param {
     let as_json = || Param::Text(json.get().to_owned());
     match serde_json::from_str(json.get()) {
         Ok(Value::Null) => Param::Bytes(None),
-        _ if column.sql_type.starts_with("JSON") => as_json(),
         Ok(Value::Bool(flag)) => Param::Int(flag.into()),
         Ok(Value::Number(number)) if number.is_f64() => number.as_f64().map_or_else(as_json, Param::Float),
         Ok(Value::Number(number)) => number.as_i64().map_or_else(as_json, Param::Int),
@@ -41,12 +46,26 @@ fn bind<'a>(sql: String, columns: impl IntoIterator<Item = &'a Column> + Clone, 
     Query { sql: sql.into(), params: rows.iter().flat_map(values).collect() }
 }
 
-fn select_where(table: &Table, condition: &str) -> String {
+fn key_and_row(table: &Table, columns: &[&Column], row: &str) -> String {
+    format!("{}, {}", key_json(table, row, Runs::Here), row_json(columns, row, Runs::Here))
+}
+
+fn key_of(table: &Table, row: &str) -> String {
+    join(&table.key, ", ", |column| format!("{row}.{}", column.quoted()))
+}
+
+fn select_where(table: &Table, columns: &[&Column], condition: &str) -> String {
+    let (store, logged_key) = (literal(&table.store), key_json(table, "t.", Runs::Anywhere));
+    // Format 1 kept versions under the other form of the key, which differs if it has control characters.
     format!(
-        "SELECT t.key, t.json, coalesce((SELECT version FROM flowstore_entries AS e WHERE e.store = {} AND e.key = t.key), 0) \
+        "SELECT {}, max(
+             coalesce((SELECT l.version FROM flowstore_log AS l WHERE l.store = {store} AND l.key = {logged_key}
+                       AND l.{IS_INDEXED} AND l.codec <> '{MAYBE}' ORDER BY l.version DESC LIMIT 1), 0),
+             coalesce((SELECT max(e.version) FROM flowstore_entries AS e WHERE e.store = {store} AND e.key IN ({logged_key}, {})), 0))
          FROM {} AS t WHERE {condition}",
-        literal(&table.store),
-        object_name(&table.store, "rows"),
+        key_and_row(table, columns, "t."),
+        key_json(table, "t.", Runs::Here),
+        table.quoted,
     )
 }
 
@@ -61,82 +80,124 @@ fn for_keys(table: &Table, keys: &[Fields], columns: &str, sql: impl Fn(&str) ->
 }
 
 impl Capture for Sqlite {
-    type Extra = Conflicts;
+    type Extra = Vec<UniqueIndex>;
 
-    fn describe<'a>(connection: &'a mut SqliteConnection, table: &'a str) -> BoxFuture<'a, Result<Option<Table>>> {
+    const IS_LISTED: &str = "IN (SELECT value FROM json_each($1))";
+    const TABLES: &str = "SELECT name FROM pragma_table_list WHERE schema = 'main' AND type IN ('table', 'virtual') \
+                          AND name NOT GLOB 'sqlite_*' AND name NOT GLOB 'flowstore_*' ORDER BY name";
+
+    fn table_of(_: &Home, store: &str) -> String {
+        crate::sql::query::quote_name(store)
+    }
+
+    fn describe<'a>(
+        connection: &'a mut SqliteConnection,
+        _: &'a Home,
+        table: &'a str,
+    ) -> BoxFuture<'a, Result<Option<Table>>> {
         Box::pin(catalog::describe(connection, table))
     }
 
-    fn is_current<'a>(
+    fn examine<'a>(
         connection: &'a mut SqliteConnection,
         table: &'a Table,
-        old_values: bool,
-    ) -> BoxFuture<'a, Result<bool>> {
-        Box::pin(async move {
-            let mut current = true;
-            for (name, wanted) in triggers::definitions(table, old_values) {
-                let found = Query::new("SELECT sql FROM sqlite_schema WHERE name = $1")
-                    .bind(&*name)
-                    .optional::<Self>(connection)
-                    .await?;
-                current &= found.ok_or_else(|| missing_trigger(&name))?.text()? == wanted;
-            }
-            Ok(current)
-        })
+        logging: &'a Logging,
+    ) -> BoxFuture<'a, Result<Triggers>> {
+        Box::pin(triggers::examine(connection, table, logging))
     }
 
-    fn capture_sql(table: &Table, old_values: bool) -> String {
-        triggers::drop_all(&table.store) + &join(triggers::definitions(table, old_values), "", |(_, sql)| sql + ";\n")
+    fn set_up_sql(_: &Home) -> String {
+        Self::SETUP.into()
     }
 
-    fn undo_sql(store: &str) -> String {
-        triggers::drop_all(store)
+    fn hold_sql(_: &Table) -> String {
+        String::new()
     }
 
-    fn reset_sql(store: &str) -> String {
+    fn capture_sql(table: &Table, logging: &Logging, _: Repair) -> String {
+        triggers::capture_sql(table, logging)
+    }
+
+    fn undo_sql(_: &Home, store: &str, forget: &str) -> String {
+        // SQLite has no way to skip a statement whose table is missing.
+        format!("{}\n{}{forget}", Self::SETUP, triggers::drop_all(store))
+    }
+
+    fn reset_sql(_: &Home, store: &str, codec: &str) -> String {
         format!(
             "UPDATE flowstore_meta SET version = version + 1;\n\
-             INSERT INTO flowstore_log (version, store, codec) SELECT version, {}, 'row' FROM flowstore_meta;\n",
+             INSERT INTO flowstore_log (version, store, codec) SELECT version, {}, '{codec}' FROM flowstore_meta;\n",
             literal(store),
         )
+    }
+
+    fn fingerprint_sql(_: &Home, name: &str) -> String {
+        triggers::fingerprint(name)
+    }
+
+    fn access_sql(_: &Home, _: &str) -> String {
+        "0".into()
     }
 
     fn literal(text: &str) -> String {
         literal(text)
     }
 
-    fn select(table: &Table, keys: &[Fields]) -> Vec<Query> {
-        for_keys(table, keys, &key_aliases(table), |condition| select_where(table, condition))
+    fn select(table: &Table, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
+        for_keys(table, keys, &key_of(table, "t"), |condition| select_where(table, columns, condition))
     }
 
-    fn page(table: &Table, after: Option<&Fields>) -> Query {
-        let aliases = key_aliases(table);
+    fn page(table: &Table, columns: &[&Column], after: Option<&Fields>) -> Query {
+        let key = key_of(table, "t");
         // SQLite allows null in a primary key. No key can name such a row.
-        let mut condition = join(0..table.key.len(), " AND ", |place| format!("k{place} IS NOT NULL"));
+        let mut condition = join(&table.key, " AND ", |column| format!("t.{} IS NOT NULL", column.quoted()));
         if after.is_some() {
-            condition += &format!(" AND ({aliases}) > ({})", placeholders(table.key.len()));
+            condition += &format!(" AND ({key}) > ({})", placeholders(table.key.len()));
         }
-        let sql = format!("{} ORDER BY {aliases} LIMIT {PAGE}", select_where(table, &condition));
+        let sql = format!("{} ORDER BY {key} LIMIT {PAGE}", select_where(table, columns, &condition));
         bind(sql, &table.key, after.map(std::slice::from_ref).unwrap_or_default())
+    }
+
+    fn next_changes(_: &Table, changes: &[(&str, Version)]) -> Query {
+        let sql = format!(
+            "SELECT this.version, next.old_codec, next.old_value, next.codec = '{MAYBE}' FROM json_each($1) AS wanted
+             CROSS JOIN flowstore_log AS this ON this.version = CAST(wanted.value AS INTEGER)
+             CROSS JOIN flowstore_log AS next ON next.version = (SELECT version FROM flowstore_log
+                 WHERE store = this.store AND key = this.key AND {IS_INDEXED} AND version > this.version ORDER BY version LIMIT 1)"
+        );
+        Query::new(sql).bind(changes.iter().map(|(_, version)| version.to_string()).collect::<Vec<_>>())
+    }
+
+    fn key_type_admits(_: &Column, _: &str) -> bool {
+        true
+    }
+
+    fn convert_key(_: &Table, _: &Fields) -> Option<Query> {
+        None
     }
 
     fn lock_rows(_: &Table, _: &[Fields]) -> Vec<Query> {
         vec![Query::new(super::TAKE_LOCK)]
     }
 
-    fn put(table: &Table, rows: &[Fields], how: Put) -> Vec<Query> {
+    fn put(table: &Table, returned: &[&Column], rows: &[Fields], how: Put) -> Vec<Query> {
         let (target, columns) = (&table.quoted, rows.first().map(|row| table.columns_of(row)).unwrap_or_default());
         let value =
             |column: &Column| format!("?{}", 1 + columns.iter().take_while(|other| other.name != column.name).count());
-        let assign = |column: &Column| format!("{} = {}", column.quoted(), value(column));
+        let assign = |column: &Column| match (column.quoted(), value(column)) {
+            // A JSON `null` reads as NULL does, so a NULL leaves it as it is.
+            (name, value) if column.is_json() => {
+                format!("{name} = coalesce({value}, iif({name} = 'null', {name}, NULL))")
+            }
+            (name, value) => format!("{name} = {value}"),
+        };
         let (names, values) =
             (join(&columns, ", ", |column| column.quoted()), join(&columns, ", ", |column| value(column)));
-        let has_key = join(&table.key, " AND ", assign);
+        let has_key = join(&table.key, " AND ", |column| format!("{target}.{} = {}", column.quoted(), value(column)));
         let insert_if_absent = format!(
             "INSERT INTO {target} ({names}) SELECT {values} WHERE NOT EXISTS (SELECT 1 FROM {target} WHERE {has_key})"
         );
-        let returning =
-            format!("RETURNING {}, {}, 0", triggers::key_json(table, target), triggers::row_json(table, target));
+        let returning = format!("RETURNING {}, 0", key_and_row(table, returned, &format!("{target}.")));
         let sql = match how {
             Put::Insert if columns.is_empty() => format!("INSERT INTO {target} DEFAULT VALUES {returning}"),
             Put::Insert => format!("INSERT INTO {target} ({names}) VALUES ({values}) {returning}"),
@@ -148,8 +209,12 @@ impl Capture for Sqlite {
                 } else {
                     format!("UPDATE {target} SET {changes} WHERE {has_key};")
                 };
-                let stored =
-                    select_where(table, &format!("({}) = ({})", key_aliases(table), join(&table.key, ", ", value)));
+                let stored = format!(
+                    "SELECT {}, 0 FROM {target} AS t WHERE ({}) = ({})",
+                    key_and_row(table, returned, "t."),
+                    key_of(table, "t"),
+                    join(&table.key, ", ", value)
+                );
                 format!("{update} {insert_if_absent}; {stored}")
             }
         };
@@ -157,7 +222,8 @@ impl Capture for Sqlite {
     }
 
     fn delete(table: &Table, keys: &[Fields]) -> Vec<Query> {
-        let columns = join(&table.key, ", ", Column::quoted);
-        for_keys(table, keys, &columns, |condition| format!("DELETE FROM {} WHERE {condition}", table.quoted))
+        for_keys(table, keys, &key_of(table, &table.quoted), |condition| {
+            format!("DELETE FROM {} WHERE {condition}", table.quoted)
+        })
     }
 }

@@ -3,11 +3,18 @@
 use sqlx::{Sqlite, SqliteConnection};
 
 use crate::Result;
-use crate::sql::adopted::{Column, TableInfo, cannot_capture};
+use crate::sql::adopted::{Column, Printing, RowSecurity, TableInfo, cannot_capture};
 use crate::sql::query::{Query, quote_name};
 
-/// For each unique index, a condition on the rows that `NEW` would displace under `OR REPLACE`.
-pub struct Conflicts(pub Vec<String>);
+/// An index, or the rowid, through which `OR REPLACE` can displace a row.
+pub struct UniqueIndex {
+    /// Each column's name and collation.
+    pub parts: Vec<(String, String)>,
+    /// A partial index's condition.
+    pub condition: Option<String>,
+    /// It finds only a row with the very same key.
+    pub is_exact_key: bool,
+}
 
 /// A name as SQL would take it: with or without quotes and `main.`.
 fn unquote(name: &str) -> String {
@@ -19,7 +26,10 @@ fn unquote(name: &str) -> String {
         .unwrap_or(name.to_owned())
 }
 
-pub(super) async fn describe(connection: &mut SqliteConnection, name: &str) -> Result<Option<TableInfo<Conflicts>>> {
+pub(super) async fn describe(
+    connection: &mut SqliteConnection,
+    name: &str,
+) -> Result<Option<TableInfo<Vec<UniqueIndex>>>> {
     let find = "SELECT name, type, wr FROM pragma_table_list WHERE schema = 'main' \
                 AND (name = $1 COLLATE NOCASE OR name = $2 COLLATE NOCASE) ORDER BY name = $2 COLLATE NOCASE";
     let Some(mut found) = Query::new(find).bind(name).bind(unquote(name)).optional::<Sqlite>(connection).await? else {
@@ -35,11 +45,21 @@ pub(super) async fn describe(connection: &mut SqliteConnection, name: &str) -> R
     let quoted = quote_name(&store);
 
     let (mut columns, mut key) = (Vec::new(), Vec::new());
-    let list =
-        Query::new("SELECT name, upper(type), pk, hidden FROM pragma_table_xinfo($1) ORDER BY cid").bind(&*store);
+    let list = Query::new("SELECT name, upper(type), pk, hidden, \"notnull\" FROM pragma_table_xinfo($1) ORDER BY cid")
+        .bind(&*store);
     for mut row in list.all::<Sqlite>(connection).await? {
         let (name, sql_type, place_in_key, generated) = (row.text()?, row.text()?, row.int()?, row.flag()?);
-        let mut column = Column { name, binary: sql_type.contains("BLOB"), sql_type, generated };
+        let mut column = Column {
+            name,
+            binary: sql_type.contains("BLOB"),
+            base_type: if sql_type.starts_with("JSON") { "json".into() } else { sql_type.clone() },
+            sql_type,
+            generated,
+            not_null: row.flag()?,
+            readable: true,
+            compares_bytes: false,
+            printing: Printing::Json,
+        };
         if place_in_key > 0 {
             if ["REAL", "FLOA", "DOUB"].iter().any(|float| column.sql_type.contains(float)) {
                 return Err(cannot_capture(format!("its key column {:?} is a float", column.name)));
@@ -57,41 +77,65 @@ pub(super) async fn describe(connection: &mut SqliteConnection, name: &str) -> R
     }
     key.sort_by_key(|(place, _)| *place);
 
-    let mut conflicts = unique_indexes(connection, &store).await?;
+    let mut indexes = unique_indexes(connection, &store).await?;
+    // A rowid table with no index on its key has the rowid as its key.
+    let key_is_rowid = !without_rowid && !indexes.iter().any(|(_, is_key)| *is_key);
     let is_free = |alias: &&str| columns.iter().all(|column| !column.name.eq_ignore_ascii_case(alias));
-    if let Some(rowid) = ["rowid", "_rowid_", "oid"].into_iter().find(is_free).filter(|_| !without_rowid) {
-        conflicts.push(format!("{rowid} = NEW.{rowid}"));
-    }
+    let rowid = if key_is_rowid {
+        Some(&*key[0].1.name)
+    } else {
+        ROWID_NAMES.into_iter().find(is_free).filter(|_| !without_rowid)
+    };
+    let rowid = rowid.map(|name| UniqueIndex {
+        parts: vec![(name.into(), "BINARY".into())],
+        condition: None,
+        is_exact_key: key_is_rowid,
+    });
+    let indexes = indexes.drain(..).map(|(index, _)| index).chain(rowid).collect();
     let key = key.into_iter().map(|(_, column)| column).collect();
-    Ok(Some(TableInfo { store, quoted, columns, key, extra: Conflicts(conflicts) }))
+    Ok(Some(TableInfo { store, quoted, columns, key, row_security: RowSecurity::Off, extra: indexes }))
 }
 
-async fn unique_indexes(connection: &mut SqliteConnection, table: &str) -> Result<Vec<String>> {
-    let list = "SELECT list.name, iif(list.partial, (SELECT sql FROM sqlite_schema WHERE name = list.name), NULL) \
+pub(super) const ROWID_NAMES: [&str; 3] = ["rowid", "_rowid_", "oid"];
+
+/// Each with whether it is the primary key's.
+async fn unique_indexes(connection: &mut SqliteConnection, table: &str) -> Result<Vec<(UniqueIndex, bool)>> {
+    let list = "SELECT list.name, iif(list.partial, (SELECT sql FROM sqlite_schema WHERE name = list.name), NULL), origin = 'pk' \
                 FROM pragma_index_list($1) AS list WHERE list.\"unique\" ORDER BY list.name";
-    let mut conflicts = Vec::new();
+    let mut indexes = Vec::new();
     for mut index in Query::new(list).bind(table).all::<Sqlite>(connection).await? {
-        let (name, partial) = (index.text()?, index.optional_text()?);
-        let mut conditions = Vec::new();
-        let parts = Query::new("SELECT name, coll FROM pragma_index_xinfo($1) WHERE key ORDER BY seqno").bind(&*name);
-        for mut part in parts.all::<Sqlite>(connection).await? {
-            let on_expression = || {
-                cannot_capture(format!(
-                    "its unique index {name:?} is on an expression, so rows that it displaces cannot be seen"
-                ))
-            };
-            let (column, collation) =
-                (quote_name(&part.optional_text()?.ok_or_else(on_expression)?), quote_name(&part.text()?));
-            conditions.push(format!("{column} = NEW.{column} COLLATE {collation}"));
-        }
-        // The index's own condition only lets the look-up use it. Without it, the look-up is a
-        // slower one for more rows, and still right.
-        if let Some(sql) = partial
-            && let [(start, _)] = sql.to_ascii_uppercase().match_indices("WHERE").collect::<Vec<_>>()[..]
-        {
-            conditions.push(format!("({}\n)", &sql[start + "WHERE".len()..]));
-        }
-        conflicts.push(conditions.join(" AND "));
+        let (name, partial, is_key) = (index.text()?, index.optional_text()?, index.flag()?);
+        let on_expression = || {
+            cannot_capture(format!(
+                "its unique index {name:?} is on an expression, so rows that it displaces cannot be seen"
+            ))
+        };
+        let list = Query::new("SELECT name, coll FROM pragma_index_xinfo($1) WHERE key ORDER BY seqno").bind(&*name);
+        let parts = list.all::<Sqlite>(connection).await?.into_iter();
+        let parts = parts.map(|mut part| Ok((part.optional_text()?.ok_or_else(on_expression)?, part.text()?)));
+        let parts: Vec<(String, String)> = parts.collect::<Result<_>>()?;
+        let is_exact_key = is_key && parts.iter().all(|(_, collation)| collation.eq_ignore_ascii_case("BINARY"));
+        indexes
+            .push((UniqueIndex { parts, condition: partial.as_deref().and_then(condition_of), is_exact_key }, is_key));
     }
-    Ok(conflicts)
+    Ok(indexes)
+}
+
+/// What follows the WHERE of a `CREATE INDEX`: the first one after a `)` that is not in quotes or a comment.
+fn condition_of(mut sql: &str) -> Option<String> {
+    let mut after_columns = false;
+    loop {
+        if after_columns && sql.get(..5).is_some_and(|word| word.eq_ignore_ascii_case("WHERE")) {
+            return Some(sql[5..].trim().to_owned());
+        }
+        let pairs = [("'", "'"), ("\"", "\""), ("`", "`"), ("[", "]"), ("--", "\n"), ("/*", "*/")];
+        sql = match pairs.into_iter().find_map(|(open, close)| Some((sql.strip_prefix(open)?, close))) {
+            Some((inside, close)) => inside.split_once(close)?.1,
+            None => {
+                let first = sql.chars().next()?;
+                after_columns |= first == ')';
+                &sql[first.len_utf8()..]
+            }
+        };
+    }
 }

@@ -2,6 +2,7 @@
 
 mod adopted;
 mod catalog;
+mod json;
 mod triggers;
 
 use std::time::Duration;
@@ -13,7 +14,7 @@ use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions, SqliteRow};
 use sqlx::{AssertSqlSafe, Executor, Row as _, Sqlite, SqliteConnection, TypeInfo, ValueRef};
 
 use super::Dialect;
-use super::dialect::{Access, Batch, ENTRY_COLUMNS, Home, Keepsake, LogPage, LogRange, Sql};
+use super::dialect::{Access, Batch, ENTRY_COLUMNS, Home, Isolation, Keepsake, LogPage, LogRange, Sql};
 use super::driver::transaction_ended;
 use super::query::{Cell, Param, Query, Row};
 use crate::{Error, Result};
@@ -89,7 +90,7 @@ impl Sql for Sqlite {
             WHERE last_version < $1 AND (SELECT horizon FROM flowstore_meta) = $3 ORDER BY last_version LIMIT 1000);
         DELETE FROM flowstore_log WHERE version IN (SELECT version FROM flowstore_log
             WHERE version < $1 AND (SELECT horizon FROM flowstore_meta) = $3 ORDER BY version LIMIT 1000)
-        RETURNING version";
+        RETURNING version, NULL";
     const SEAL: Option<&str> = Some(
         "INSERT OR IGNORE INTO flowstore_commits SELECT version FROM flowstore_meta UNION ALL SELECT $1 WHERE $1 > 0",
     );
@@ -109,8 +110,8 @@ impl Sql for Sqlite {
         Ok((options.pragma("synchronous", "OFF"), Some(Box::new(folder))))
     }
 
-    fn begin_own(exclusive: bool, _: Duration) -> String {
-        if exclusive { Self::BEGIN } else { "BEGIN" }.into()
+    fn begin_own(isolation: Isolation, _: Duration) -> String {
+        if isolation == Isolation::Exclusive { Self::BEGIN } else { "BEGIN" }.into()
     }
 
     fn use_home(_: &Home) -> String {
@@ -255,11 +256,12 @@ impl Sql for Sqlite {
         Query::new(sql).bind(first.unwrap_or(0)).bind(last.unwrap_or(0)).bind(page.stores).bind(page.rows as u64)
     }
 
-    fn own_entries(_: &Home, above: i64, stores: Vec<String>) -> Query {
+    /// Those of every adopted table, since this transaction alone can put their values in the log.
+    fn own_entries(_: &Home, above: i64, _: Vec<String>) -> Query {
         let sql = format!(
-            "SELECT version, 0, {ENTRY_COLUMNS} FROM flowstore_log \
-             WHERE version > $1 AND store IN (SELECT value FROM json_each($2)) ORDER BY version"
+            "SELECT version, 0, {ENTRY_COLUMNS} FROM flowstore_log NOT INDEXED \
+             WHERE version > $1 AND (codec = 'row' OR codec GLOB 'row:*') ORDER BY version"
         );
-        Query::new(sql).bind(above).bind(stores)
+        Query::new(sql).bind(above)
     }
 }

@@ -18,7 +18,7 @@ CREATE TABLE IF NOT EXISTS flowstore_stores (
     old_values INTEGER NOT NULL
 );
 
--- A managed store's entries and tombstones, and the versions of an adopted table's rows.
+-- A managed store's entries and tombstones, and the versions of adopted rows that the log no longer has.
 CREATE TABLE IF NOT EXISTS flowstore_entries (
     store      TEXT NOT NULL,
     key        TEXT NOT NULL,  -- JSON
@@ -41,6 +41,19 @@ CREATE TABLE IF NOT EXISTS flowstore_log (
     old_value BLOB
 );
 
+CREATE INDEX IF NOT EXISTS flowstore_keys ON flowstore_log (store, key) WHERE codec BETWEEN 'row' AND 'row:z';
+
+-- An adopted row's version is that of its last log row, so pruning must keep it.
+CREATE TRIGGER IF NOT EXISTS flowstore_keep_version AFTER DELETE ON flowstore_log
+WHEN OLD.codec IN ('row', 'row:some', 'row:key', 'row:removed') AND OLD.key IS NOT NULL
+    AND EXISTS (SELECT 1 FROM flowstore_stores WHERE name = OLD.store AND adopted)
+BEGIN
+    INSERT INTO flowstore_entries (store, key, version, codec, removed_in)
+    VALUES (OLD.store, OLD.key, OLD.version, 'row', CASE WHEN OLD.value IS NULL OR OLD.codec = 'row:removed' THEN 0 END)
+    ON CONFLICT (store, key) DO UPDATE SET version = excluded.version, removed_in = excluded.removed_in
+    WHERE version < excluded.version;
+END;
+
 -- Where commits end in the log, as far as is known.
 CREATE TABLE IF NOT EXISTS flowstore_commits (last_version INTEGER PRIMARY KEY);
 
@@ -53,6 +66,7 @@ CREATE TABLE IF NOT EXISTS flowstore_marks (
     barrier  INTEGER NOT NULL
 );
 
+-- A store's Avro schemas. At position -1, an adopted table's fingerprint and what its triggers log.
 CREATE TABLE IF NOT EXISTS flowstore_schemas (
     store      TEXT NOT NULL,
     position   INTEGER NOT NULL,

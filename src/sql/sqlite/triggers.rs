@@ -1,137 +1,201 @@
-//! The triggers that capture a SQLite table. They run in other programs' SQLite too, so they use
-//! nothing newer than 3.38.
+//! The triggers that capture a SQLite table. They run in other programs' SQLite too.
 //!
-//! A view gives each row as JSON, to loads and triggers alike. Inserting a key into that view logs
-//! the row as it is by then, so the order of the user's own triggers does not matter.
-//! `OR REPLACE` fires no delete trigger, so BEFORE triggers note the rows in its way.
+//! SQLite refuses DDL that would break a trigger or a view, so these name as little as they can. They
+//! log keys, and whoever reads the log fetches the rows.
+//!
+//! | Trigger | Logs |
+//! |---|---|
+//! | AFTER insert, update, delete | the row's key |
+//! | AFTER an update that moves a key | the old key |
+//! | BEFORE insert, update | the key of each row in the way of a unique index, as `row:maybe` |
+//!
+//! `OR REPLACE` removes such a row without firing a delete trigger. Whether it did shows only in the table.
+//! With old values, BEFORE triggers log every row that may change as `row:maybe`, with its value.
+//!
+//! A look-up must name other columns than the key's. It sits inside `FROM (SELECT NULL AS column) AS NEW`,
+//! which answers for a column once it is dropped, so that `DROP COLUMN` still works.
 
-use super::catalog::Conflicts;
-use crate::sql::adopted::{Column, TableInfo, join, object_name};
+use sqlx::{Sqlite, SqliteConnection};
 
-type Table = TableInfo<Conflicts>;
+use super::catalog::{ROWID_NAMES, UniqueIndex};
+use super::json::{Runs, key_json, literal, row_json};
+use crate::Result;
+use crate::sql::adopted::{Logging, Repair, TableInfo, Triggers, join, object_name};
+use crate::sql::log::marker;
+use crate::sql::query::{Query, quote_name};
 
-/// Kind and role of everything that adoption creates, in an order fit for dropping.
-pub(super) const OBJECTS: [(&str, &str); 8] = [
-    ("TRIGGER", "before_insert"),
-    ("TRIGGER", "before_update"),
-    ("TRIGGER", "insert"),
-    ("TRIGGER", "update"),
-    ("TRIGGER", "delete"),
-    ("TRIGGER", "record"),
-    ("VIEW", "rows"),
-    ("TABLE", "noted"),
-];
+type Table = TableInfo<Vec<UniqueIndex>>;
 
-pub(super) fn literal(text: &str) -> String {
-    format!("'{}'", text.replace('\'', "''"))
+const TRIGGERS: [&str; 7] = ["before_insert", "before_update", "before_delete", "insert", "update", "move", "delete"];
+/// What format 1 had besides, in an order fit for dropping.
+const FORMAT_1: [(&str, &str); 3] = [("TRIGGER", "record"), ("VIEW", "rows"), ("TABLE", "noted")];
+
+const NEXT_VERSION: &str = "UPDATE flowstore_meta SET version = version + 1 WHERE only_row = 1";
+
+fn has_key(table: &Table, row: &str) -> String {
+    // SQLite allows null in a primary key. No key can name such a row.
+    join(&table.key, " AND ", |column| format!("{row}{} IS NOT NULL", column.quoted()))
 }
 
-/// `json_object` would round floats, write an invalid `Inf`, and refuse blobs.
-fn column_json(row: &str, column: &Column) -> String {
-    let value = format!("{row}.{}", column.quoted());
-    let mut text = format!("json_quote({value} || '')");
-    if column.sql_type.starts_with("JSON") {
-        text = format!("iif(json_valid({value}), json({value}), {text})");
-    }
+/// The value is not null, since format 1's readers would take that for a removal.
+fn log_key(table: &Table, row: &str, codec: &str, old_codec: &str) -> String {
     format!(
-        "CASE typeof({value}) WHEN 'text' THEN {text} WHEN 'integer' THEN {value} || '' WHEN 'null' THEN 'null' \
-         WHEN 'blob' THEN '\"\\\\x' || lower(hex({value})) || '\"' \
-         ELSE CASE {value} WHEN 9e999 THEN '\"Infinity\"' WHEN -9e999 THEN '\"-Infinity\"' ELSE printf('%!.20e', {value}) END END"
+        "WHEN {} BEGIN\n    {NEXT_VERSION};\n    INSERT INTO flowstore_log (version, store, codec, value, old_codec, key) \
+         VALUES ((SELECT version FROM flowstore_meta), {}, '{codec}', x'', {old_codec},\n        {});\nEND",
+        has_key(table, row),
+        literal(&table.store),
+        key_json(table, row, Runs::Anywhere),
     )
 }
 
-pub(super) fn key_json(table: &Table, row: &str) -> String {
-    table.key_json(|column| column_json(row, column))
-}
-
-pub(super) fn row_json(table: &Table, row: &str) -> String {
-    let fields = table.columns.iter().enumerate().map(|(place, column)| {
-        let label = format!("{}{}:", if place == 0 { '{' } else { ',' }, serde_json::Value::from(column.name.as_str()));
-        format!("{} || {}", literal(&label), column_json(row, column))
-    });
-    // In groups, to keep a wide table within SQLite's limit on the depth of an expression.
-    let fields: Vec<String> = fields.collect();
-    format!("{} || '}}'", join(fields.chunks(32), " || ", |group| format!("({})", group.join("\n        || "))))
-}
-
-/// The view's names for the key columns.
-pub(super) fn key_aliases(table: &Table) -> String {
-    join(0..table.key.len(), ", ", |place| format!("k{place}"))
-}
-
-/// The statement that creates each of `OBJECTS`, by its name.
-pub(super) fn definitions(table: &Table, old_values: bool) -> Vec<(String, String)> {
-    let name = |role: &str| object_name(&table.store, role);
-    let (rows, noted, store, target) = (name("rows"), name("noted"), literal(&table.store), &table.quoted);
-    let aliases = key_aliases(table);
-    let key_of = |row: &str| join(&table.key, ", ", |column| format!("{row}.{}", column.quoted()));
-    let same_key = |other: &str| {
-        let parts = join(0..table.key.len(), " AND ", |place| format!("now.k{place} = {other}.k{place}"));
-        format!("FROM {rows} AS now WHERE {parts} AND now.key = {other}.key")
-    };
-    let if_recorded = |old: String| if old_values { old } else { "NULL".to_owned() };
-    let (old_key, new_key, old_row) =
-        (key_json(table, "OLD"), key_json(table, "NEW"), if_recorded(row_json(table, "OLD")));
-
-    let note_conflicts = join(&table.extra.0, "\n    ", |conflict| {
-        format!(
-            "INSERT INTO {noted} SELECT key, {}, {aliases} FROM {rows} WHERE ({aliases}) IN (SELECT {} FROM {target} WHERE {conflict})\n        \
-             ON CONFLICT (key) DO UPDATE SET json = excluded.json;",
-            if_recorded("json".into()),
-            key_of(target),
-        )
-    });
-    let record_displaced =
-        format!("INSERT INTO {rows} SELECT * FROM {noted} WHERE NOT EXISTS (SELECT 1 {});", same_key(&noted));
-    let record_old = format!("INSERT INTO {rows} SELECT {old_key}, {old_row}, {}", key_of("OLD"));
-    let forget_old = format!("DELETE FROM {noted} WHERE key = {old_key};");
-    let record_new = format!(
-        "INSERT INTO {rows} SELECT {new_key}, (SELECT json FROM {noted} WHERE key = {new_key}), {}",
-        key_of("NEW")
-    );
-    let trigger = |role: &str, when: &str, body: String| {
-        (name(role), format!("CREATE TRIGGER {} {when} BEGIN\n    {body}\nEND", name(role)))
-    };
-
-    let record = format!(
-        "UPDATE flowstore_meta SET version = version + 1;
-    INSERT INTO flowstore_log (version, store, key, codec, value, old_codec, old_value)
-        SELECT version, {store}, NEW.key, 'row', (SELECT now.json {current}), {}, NEW.json FROM flowstore_meta;
-    DELETE FROM flowstore_entries WHERE store = {store} AND key = NEW.key;
-    INSERT INTO flowstore_entries (store, key, version, codec)
-        SELECT {store}, NEW.key, version, 'row' FROM flowstore_meta WHERE EXISTS (SELECT 1 {current});",
-        if_recorded("'row'".into()),
-        current = same_key("NEW"),
-    );
-    let has_key = join(0..table.key.len(), " AND ", |place| format!("NEW.k{place} IS NOT NULL"));
-    let view = format!(
-        "CREATE VIEW {rows} (key, json, {aliases}) AS SELECT\n    {},\n    {},\n    {} FROM {target} AS t",
-        key_json(table, "t"),
-        row_json(table, "t"),
-        key_of("t"),
-    );
-    vec![
-        (noted.clone(), format!("CREATE TABLE {noted} (key TEXT PRIMARY KEY, json TEXT, {aliases})")),
-        (rows.clone(), view),
-        trigger("record", &format!("INSTEAD OF INSERT ON {rows} WHEN {has_key}"), record),
-        trigger("before_insert", &format!("BEFORE INSERT ON {target}"), note_conflicts.clone()),
-        trigger("before_update", &format!("BEFORE UPDATE ON {target}"), note_conflicts),
-        trigger(
-            "insert",
-            &format!("AFTER INSERT ON {target}"),
-            format!("{record_displaced}\n    {record_new};\n    DELETE FROM {noted};"),
+/// Logs the row that meets the condition, if there is one.
+fn log_maybe(table: &Table, logging: &Logging, condition: &str) -> String {
+    let (target, logged) = (&table.quoted, table.logged_columns(logging));
+    let old = match logging.old_values {
+        // Through `*`, the names stay as they are when a column is renamed.
+        true => format!(
+            "(SELECT {} FROM (SELECT * FROM {target} WHERE {condition}))",
+            row_json(&logged, "", Runs::Anywhere)
         ),
-        trigger(
-            "update",
-            &format!("AFTER UPDATE ON {target}"),
-            format!(
-                "{forget_old}\n    {record_displaced}\n    {record_old};\n    {record_new} WHERE {new_key} <> {old_key};\n    DELETE FROM {noted};"
-            ),
-        ),
-        trigger("delete", &format!("AFTER DELETE ON {target}"), format!("{forget_old}\n    {record_old};")),
-    ]
+        false => "NULL".into(),
+    };
+    let text = format!("{condition} {old}").to_lowercase();
+    let named = table.columns.iter().filter(|column| text.contains(&column.name.to_lowercase().replace('"', "\"\"")));
+    format!(
+        "    INSERT INTO flowstore_log (version, store, codec, value, old_codec, key, old_value)
+    SELECT version + 1, {store}, '{maybe}', x'', {old_codec}, k, was FROM flowstore_meta, (
+        SELECT (SELECT {key} FROM {target} WHERE {condition} AND {has_key}) AS k, {old} AS was
+        FROM (SELECT NULL{stand_ins}) AS NEW
+    ) WHERE k IS NOT NULL;
+    {NEXT_VERSION} AND changes();\n",
+        store = literal(&table.store),
+        maybe = marker::MAYBE,
+        old_codec = old_codec(table, logging),
+        key = key_json(table, "", Runs::Anywhere),
+        has_key = has_key(table, ""),
+        stand_ins = join(named, "", |column| format!(", NULL AS {}", column.quoted())),
+    )
+}
+
+fn old_codec(table: &Table, logging: &Logging) -> String {
+    if logging.old_values { literal(table.codec_of(&table.logged_columns(logging))) } else { "NULL".into() }
+}
+
+/// The rows that `NEW` would displace through this index.
+fn conflicts(index: &UniqueIndex) -> String {
+    let equal = join(&index.parts, " AND ", |(name, collation)| {
+        format!("{0} = NEW.{0} COLLATE {1}", quote_name(name), quote_name(collation))
+    });
+    index.condition.as_ref().map_or(equal.clone(), |condition| format!("{equal} AND ({condition}\n)"))
+}
+
+/// Spares most updates the look-ups. A generated column changes with columns that are not known here.
+fn of_columns(table: &Table, indexes: &[&UniqueIndex]) -> String {
+    let is_in = |name: &str, index: &&UniqueIndex| {
+        let in_condition = index
+            .condition
+            .as_ref()
+            .is_some_and(|condition| condition.to_lowercase().contains(&name.to_lowercase().replace('"', "\"\"")));
+        in_condition || index.parts.iter().any(|(part, _)| part == name)
+    };
+    let indexed: Vec<_> =
+        table.columns.iter().filter(|column| indexes.iter().any(|index| is_in(&column.name, index))).collect();
+    if indexed.iter().any(|column| column.generated) {
+        return String::new();
+    }
+    format!(" OF {}", join(indexed.iter().map(|column| &*column.name).chain(ROWID_NAMES), ", ", quote_name))
+}
+
+/// The statement that creates each trigger, by its name.
+fn definitions(table: &Table, logging: &Logging) -> Vec<(String, String)> {
+    let compare_key = |row: &str, how: &str, between: &str| {
+        join(&table.key, between, |column| format!("{row}{0} {how} OLD.{0} COLLATE BINARY", column.quoted()))
+    };
+    let indexes: Vec<&UniqueIndex> =
+        table.extra.iter().filter(|index| logging.old_values || !index.is_exact_key).collect();
+    let look_ups =
+        |but: &str| join(&indexes, "", |index| log_maybe(table, logging, &format!("{}{but}", conflicts(index))));
+    let old_row = if logging.old_values {
+        let same_key = join(&table.key, " AND ", |column| format!("{0} = OLD.{0}", column.quoted()));
+        log_maybe(table, logging, &same_key)
+    } else {
+        String::new()
+    };
+    let others = look_ups(&format!(" AND ({})", compare_key("", "IS NOT", " OR ")));
+    let of = if logging.old_values { String::new() } else { of_columns(table, &indexes) };
+    let before = |body: String| (!body.is_empty()).then(|| format!("BEGIN\n{body}END"));
+    let after = |row: &str, codec: &str| log_key(table, row, codec, &old_codec(table, logging));
+    let moved = after("OLD.", marker::KEY_REMOVED).replacen(
+        "WHEN ",
+        &format!("WHEN ({}) AND ", compare_key("NEW.", "IS NOT", " OR ")),
+        1,
+    );
+    let triggers = [
+        ("BEFORE INSERT".to_owned(), before(look_ups(""))),
+        (format!("BEFORE UPDATE{of}"), before(old_row.clone() + &others)),
+        ("BEFORE DELETE".into(), before(old_row)),
+        ("AFTER INSERT".into(), Some(after("NEW.", marker::KEY_ONLY))),
+        ("AFTER UPDATE".into(), Some(after("NEW.", marker::KEY_ONLY))),
+        ("AFTER UPDATE".into(), Some(moved)),
+        ("AFTER DELETE".into(), Some(after("OLD.", marker::KEY_REMOVED))),
+    ];
+    let named = TRIGGERS.into_iter().zip(triggers).filter_map(|(role, (event, action))| {
+        let name = object_name(&table.store, role);
+        let sql = format!("CREATE TRIGGER {name} {event} ON {} {}", table.quoted, action?);
+        Some((name, sql))
+    });
+    named.collect()
+}
+
+pub(super) fn capture_sql(table: &Table, logging: &Logging) -> String {
+    drop_all(&table.store) + &join(definitions(table, logging), "", |(_, sql)| sql + ";\n")
 }
 
 pub(super) fn drop_all(store: &str) -> String {
-    join(OBJECTS, "", |(kind, role)| format!("DROP {kind} IF EXISTS {};\n", object_name(store, role)))
+    let objects = TRIGGERS.into_iter().map(|role| ("TRIGGER", role)).chain(FORMAT_1);
+    join(objects, "", |(kind, role)| format!("DROP {kind} IF EXISTS {};\n", object_name(store, role)))
+}
+
+pub(super) async fn examine(connection: &mut SqliteConnection, table: &Table, logging: &Logging) -> Result<Triggers> {
+    let list = Query::new(
+        "SELECT name, sql FROM sqlite_schema WHERE type = 'trigger' AND tbl_name = $1 COLLATE NOCASE ORDER BY rowid",
+    );
+    let found = list.bind(&*table.store).all::<Sqlite>(connection).await?.into_iter();
+    let found = found.map(|mut row| Ok((row.text()?, row.text()?))).collect::<Result<Vec<_>>>()?;
+    let prefix = object_name(&table.store, "");
+    let is_ours = |(name, _): &&(String, String)| name.starts_with(&prefix);
+    let (ours, wanted): (Vec<_>, _) = (found.iter().filter(is_ours).collect(), definitions(table, logging));
+    let damaged = |why: String| Ok(Triggers::Damaged(why, Repair::Whole));
+
+    if ours.len() == 5 && ours.iter().all(|(_, sql)| sql.contains(&object_name(&table.store, "noted"))) {
+        return Ok(Triggers::Outdated(Repair::Whole));
+    }
+    if ours.is_empty() {
+        return damaged("its triggers are missing, as after the table is rebuilt".into());
+    }
+    if let Some((name, _)) = wanted.iter().find(|wanted| !ours.contains(wanted)) {
+        return damaged(format!(
+            "the trigger {name} is missing, or no longer fits the table's columns and unique indexes"
+        ));
+    }
+    // The newest trigger fires first, and one that raises keeps the rest from firing.
+    let mut newer = found.iter().skip_while(|trigger| !is_ours(trigger)).filter(|trigger| !is_ours(trigger)).peekable();
+    let is_outdated = newer.peek().is_some() || ours.len() > wanted.len();
+    match newer.find(|(_, sql)| sql.to_uppercase().contains("RAISE")) {
+        Some((name, _)) => {
+            damaged(format!("the trigger {name} fires before flowstore's, and can keep them from firing"))
+        }
+        None if is_outdated => Ok(Triggers::Outdated(Repair::Whole)),
+        None => Ok(Triggers::Current),
+    }
+}
+
+/// Changes with any DDL but a CREATE that has nothing to do with the table. `name` is SQL for the table's name.
+///
+/// `schema_version` counts DDL statements. What was dropped and made again shows in nothing else.
+pub(super) fn fingerprint(name: &str) -> String {
+    format!(
+        "(SELECT ((SELECT schema_version FROM pragma_schema_version) - count(*)) || '/' || total(s.tbl_name = {name} COLLATE NOCASE
+             AND (s.type <> 'index' OR s.sql LIKE 'CREATE UNIQUE%')) FROM sqlite_schema AS s WHERE s.name NOT LIKE 'sqlite\\_%' ESCAPE '\\')"
+    )
 }

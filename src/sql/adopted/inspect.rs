@@ -1,0 +1,162 @@
+//! What the catalog says of an adopted table now.
+//!
+//! A table's fingerprint changes with any DDL that can change its rows or let a write go unlogged.
+//! The database keeps a stamp: the last fingerprint for which the log is known to be whole. Where
+//! the two differ, someone has yet to log a reset. `mend` does that.
+
+use std::sync::{Arc, Weak};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+
+use super::fit::Fit;
+use super::{Logging, TableInfo, Triggers};
+use crate::error::Kind;
+use crate::sql::Dialect;
+use crate::sql::dialect::Home;
+use crate::sql::query::{Query, Row};
+use crate::{Error, Result};
+
+/// All that one quick statement tells. The rest of an inspection stays the same while this does.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct State {
+    pub store: String,
+    pub fingerprint: String,
+    /// `None` for a table of format 1.
+    pub stamp: Option<String>,
+    pub logging: Logging,
+    access: i64,
+}
+
+impl State {
+    /// Of those stores that are adopted. With no names, of all.
+    pub async fn of<DB: Dialect>(connection: &mut DB::Connection, home: &Home, stores: &[String]) -> Result<Vec<Self>> {
+        let sql = format!(
+            "SELECT st.name, {}, se.id, st.old_values, se.definition, {} FROM {}",
+            DB::fingerprint_sql(home, "st.name"),
+            DB::access_sql(home, "st.name"),
+            adopted_stores(home),
+        );
+        let query = match stores {
+            [] => Query::new(sql),
+            _ => Query::new(format!("{sql} AND st.name {}", DB::IS_LISTED)).bind(stores.to_vec()),
+        };
+        let read = |mut row: Row| {
+            let (store, fingerprint, stamp) = (row.text()?, row.text()?, row.optional_text()?);
+            Ok(Self { store, fingerprint, stamp, logging: Logging::read(&mut row)?, access: row.int()? })
+        };
+        query.all::<DB>(connection).await?.into_iter().map(read).collect()
+    }
+
+    pub fn is_stamped(&self) -> bool {
+        self.stamp.as_ref() == Some(&self.fingerprint)
+    }
+
+    /// DDL has run that no reset stands for yet.
+    pub fn needs_reset(&self) -> bool {
+        self.stamp.is_some() && !self.is_stamped()
+    }
+}
+
+/// For a FROM: the adopted stores as `st`, each with its stamp and settings as `se`.
+pub(super) fn adopted_stores(home: &Home) -> String {
+    format!(
+        "{home}.flowstore_stores AS st LEFT JOIN {home}.flowstore_schemas AS se \
+         ON se.store = st.name AND se.position = -1 WHERE st.adopted = 1"
+    )
+}
+
+/// A table that can be captured, and how its triggers are. Or else why it cannot.
+pub(super) type Capturable<Extra> = Result<(Arc<TableInfo<Extra>>, Triggers)>;
+
+pub(in crate::sql) struct Inspection<DB: Dialect> {
+    pub(super) state: State,
+    pub(super) table: Capturable<DB::Extra>,
+}
+
+/// The outer error is the database's.
+pub(super) async fn examine<DB: Dialect>(
+    connection: &mut DB::Connection,
+    home: &Home,
+    store: &str,
+    logging: &Logging,
+) -> Result<Capturable<DB::Extra>> {
+    let gone =
+        "the table is gone: it was dropped, renamed or moved. Give it its name back, or adopt it under the new one";
+    Ok(match DB::describe(connection, home, &DB::table_of(home, store)).await {
+        Ok(Some(table)) if table.store == store => {
+            let triggers = DB::examine(connection, &table, logging).await?;
+            Ok((Arc::new(table), triggers))
+        }
+        Ok(_) => Err(Error::invalid(gone)),
+        Err(refusal) if refusal.kind() == Kind::Invalid => Err(refusal),
+        Err(error) => return Err(error),
+    })
+}
+
+impl<DB: Dialect> Inspection<DB> {
+    /// The state was read first, so DDL that comes between the two shows in the next one.
+    async fn complete(connection: &mut DB::Connection, home: &Home, state: State) -> Result<Self> {
+        Ok(Self { table: examine::<DB>(connection, home, &state.store, &state.logging).await?, state })
+    }
+
+    /// `None` if the store is not adopted.
+    pub(super) async fn of(connection: &mut DB::Connection, home: &Home, store: &str) -> Result<Option<Self>> {
+        let Some(state) = State::of::<DB>(connection, home, &[store.to_owned()]).await?.pop() else { return Ok(None) };
+        Self::complete(connection, home, state).await.map(Some)
+    }
+
+    pub(super) fn is_damaged(&self) -> bool {
+        matches!(self.table, Ok((_, Triggers::Damaged(..))))
+    }
+
+    pub(super) fn needs_mending(&self) -> bool {
+        !self.state.is_stamped() || self.is_damaged()
+    }
+}
+
+/// A database's adopted tables, as this process last saw them.
+pub(in crate::sql) struct Tables<DB: Dialect> {
+    latest: Mutex<HashMap<String, Arc<Inspection<DB>>>>,
+    /// One for each open store.
+    fits: Mutex<Vec<Weak<Fit<DB>>>>,
+}
+
+impl<DB: Dialect> Tables<DB> {
+    pub fn new() -> Self {
+        Self { latest: Mutex::default(), fits: Mutex::default() }
+    }
+
+    pub(super) fn add(&self, fit: &Arc<Fit<DB>>) {
+        let mut fits = self.fits.lock();
+        fits.retain(|fit| fit.strong_count() > 0);
+        fits.push(Arc::downgrade(fit));
+    }
+
+    pub(super) fn fits(&self) -> Vec<Arc<Fit<DB>>> {
+        self.fits.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Inspects those of the stores that are adopted, reading the catalog only where their state has changed.
+    pub(super) async fn inspect(
+        &self,
+        connection: &mut DB::Connection,
+        home: &Home,
+        stores: &[String],
+    ) -> Result<Vec<Arc<Inspection<DB>>>> {
+        let mut found = Vec::new();
+        for state in State::of::<DB>(connection, home, stores).await? {
+            let known = self.latest.lock().get(&state.store).filter(|known| known.state == state).cloned();
+            found.push(match known {
+                Some(known) => known,
+                None => Arc::new(Inspection::complete(connection, home, state).await?),
+            });
+        }
+        Ok(found)
+    }
+
+    /// Not for what a caller's transaction sees, whose DDL may yet be rolled back.
+    pub(super) fn remember(&self, found: &Arc<Inspection<DB>>) {
+        self.latest.lock().insert(found.state.store.clone(), Arc::clone(found));
+    }
+}

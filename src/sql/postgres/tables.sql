@@ -1,0 +1,60 @@
+-- Adopted tables, as the catalog has them. None of these functions locks a user's table.
+
+-- A store's table. An unqualified name is in the schema of `log`.
+CREATE OR REPLACE FUNCTION flowstore_table(store text, log regclass) RETURNS oid LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    name text[] := parse_ident(store);
+BEGIN
+    RETURN (SELECT oid FROM pg_class WHERE relname = name[cardinality(name)]::name AND relnamespace =
+        CASE cardinality(name) WHEN 1 THEN (SELECT relnamespace FROM pg_class WHERE oid = log)
+                               ELSE (SELECT oid FROM pg_namespace WHERE nspname = name[1]::name) END);
+END
+$$;
+
+-- What the current role may select from a table: 2 for every column, 1 for at least its key, or 0.
+CREATE OR REPLACE FUNCTION flowstore_access(relation oid) RETURNS int LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN CASE WHEN relation IS NULL OR row_security_active(relation) THEN 0
+        WHEN has_table_privilege(relation, 'SELECT') THEN 2
+        WHEN (SELECT bool_and(has_column_privilege(relation, part, 'SELECT')) FROM pg_constraint, unnest(conkey) part
+              WHERE conrelid = relation AND contype = 'p') THEN 1
+        ELSE 0 END;
+END
+$$;
+
+-- Changes with any DDL that can change what a table's rows read as, or let a write go unlogged.
+-- A catalog row's xmin changes with the row, so a change that was undone since shows too.
+CREATE OR REPLACE FUNCTION flowstore_fingerprint(relation oid, log regclass, versions regclass) RETURNS text LANGUAGE plpgsql STABLE
+SET jit = off SET plan_cache_mode = force_generic_plan SET enable_seqscan = off AS $$
+BEGIN
+    RETURN (
+        WITH RECURSIVE tree (id) AS (
+            SELECT relation UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = id
+        ), types (id) AS (
+            SELECT atttypid FROM pg_attribute WHERE attrelid = relation AND atttypid >= 16384
+            UNION
+            SELECT inner_type FROM types JOIN pg_type t ON t.oid = id,
+                unnest(ARRAY[typelem, typbasetype] || ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid)) inner_type
+            WHERE inner_type >= 16384
+        ), facts (fact) AS (
+            -- A partition's file changes when it is truncated, which fires no trigger of its parent's.
+            SELECT concat_ws(',', id, relpersistence, relrowsecurity, nullif(relfilenode, CASE id WHEN relation THEN relfilenode END))
+            FROM tree JOIN pg_class c ON c.oid = id
+            UNION ALL SELECT concat_ws(',', attnum, xmin) FROM pg_attribute WHERE attrelid = relation AND attnum > 0
+            UNION ALL SELECT oid::text FROM pg_constraint WHERE conrelid = relation AND contype = 'p'
+            UNION ALL SELECT concat_ws(',', t.oid, t.xmin, f.xmin, has_table_privilege(proowner, log, 'INSERT'),
+                                       has_sequence_privilege(proowner, versions, 'USAGE, UPDATE'))
+            FROM tree JOIN pg_trigger t ON tgrelid = id JOIN pg_proc f ON f.oid = tgfoid WHERE starts_with(proname, 'flowstore_')
+            UNION ALL SELECT concat_ws(',', id, t.xmin, ARRAY(SELECT e.xmin FROM pg_enum e WHERE enumtypid = id ORDER BY e.oid),
+                                       ARRAY(SELECT a.xmin FROM pg_attribute a WHERE attrelid = typrelid ORDER BY attnum))
+            FROM types JOIN pg_type t ON t.oid = id
+        )
+        SELECT hashtextextended(coalesce(string_agg(fact, ' ' ORDER BY fact COLLATE "C"), ''), 0)::text FROM facts
+    );
+END
+$$;
+
+-- JSON that does not depend on the session's settings, as the triggers print it.
+CREATE OR REPLACE FUNCTION flowstore_json(anyelement) RETURNS text LANGUAGE plpgsql STABLE
+SET timezone = 'UTC' SET extra_float_digits = 3 SET bytea_output = 'hex' SET datestyle = 'ISO, YMD' SET intervalstyle = 'iso_8601'
+AS 'BEGIN RETURN pg_catalog.to_json($1); END';
