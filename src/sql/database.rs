@@ -12,7 +12,7 @@ use super::log::{self, Changes, Pruned};
 use super::pool::{self, SILENCE, side_pool, within};
 use super::query::Query;
 use super::shared::Shared;
-use super::{Adopted, DatabaseOptions, Dialect, Managed, SqlTx, adopted, setup};
+use super::{Adopted, DatabaseOptions, Dialect, Managed, SqlTx, TableCheck, adopted, setup};
 use crate::task::{self, Task};
 use crate::{AutoCommitTxContext, Error, Key, Result, StoreBuilder};
 
@@ -56,7 +56,7 @@ impl<DB: Dialect> Database<DB> {
 
     /// [`connect`](Self::connect) with settings.
     pub async fn connect_with(url: &str, options: DatabaseOptions) -> Result<Self> {
-        let (connect_options, keepsake) = DB::connect_options(url, options.transaction_pooler)?;
+        let (connect_options, keepsake) = DB::connect_options(url, &options)?;
         // A pool would retry for 30 seconds and then report only its timeout.
         let first = async { Ok(DB::Connection::connect_with(&connect_options).await?.close().await?) };
         within(3 * SILENCE, first).await.map_err(|error| error.context("cannot connect"))?;
@@ -70,7 +70,11 @@ impl<DB: Dialect> Database<DB> {
         let mut shared = Shared::new(pool.clone(), options, keepsake);
         setup::set_up(&mut shared).await?;
         let shared = Arc::new(shared);
-        let pruner = shared.options.retention.map(|age| task::spawn(log::keep_pruning(Arc::clone(&shared), age)));
+        let pruner = shared
+            .options
+            .retention
+            .filter(|_| shared.is_set_up)
+            .map(|age| task::spawn(log::keep_pruning(Arc::clone(&shared), age)));
         let doorbell = DB::carry_doorbell(move || side_pool(&pool), Arc::clone(&shared.doorbell));
         let tasks = Tasks { _pruner: pruner.transpose()?, _doorbell: task::spawn(doorbell)?, follower: None };
         Ok(Self(Arc::new(Handle { shared, tasks: Mutex::new(Some(tasks)) })))
@@ -154,6 +158,7 @@ impl<DB: Dialect> Database<DB> {
     /// # Errors
     /// The database's. It is safe to cancel or repeat.
     pub async fn prune(&self, older_than: Duration) -> Result<Pruned> {
+        self.shared().ensure_set_up()?;
         log::prune(self.shared(), older_than).await
     }
 
@@ -163,9 +168,12 @@ impl<DB: Dialect> Database<DB> {
     /// The database's.
     pub async fn overview(&self) -> Result<Overview> {
         let shared = self.shared();
+        let Some(format) = shared.format().await? else {
+            return Ok(Overview { format: 0, stores: Vec::new(), log_rows: 0 });
+        };
         let counts = shared.run(Query::new("SELECT count(*) FROM flowstore_log")).await?;
         let log_rows = counts.into_iter().map(|mut count| count.unsigned()).sum::<Result<u64>>()?;
-        Ok(Overview { format: setup::FORMAT, stores: self.stores().await?, log_rows })
+        Ok(Overview { format, stores: self.stores().await?, log_rows })
     }
 
     /// The stores in the database, by name.
@@ -173,8 +181,16 @@ impl<DB: Dialect> Database<DB> {
     /// # Errors
     /// The database's.
     pub async fn stores(&self) -> Result<Vec<StoreInfo>> {
-        let rows = self.shared().run(Query::new("SELECT name, adopted FROM flowstore_stores ORDER BY name")).await?;
-        rows.into_iter().map(|mut row| Ok(StoreInfo { name: row.text()?, adopted: row.flag()? })).collect()
+        self.shared().stores().await
+    }
+
+    /// Tells of each named table, or with no names of all, whether it can be adopted, what it
+    /// logs, and whether its capture is whole. This changes nothing.
+    ///
+    /// # Errors
+    /// The database's, or a named table is neither there nor adopted.
+    pub async fn check(&self, tables: &[&str]) -> Result<Vec<TableCheck>> {
+        adopted::check(self.shared(), tables).await
     }
 
     /// Stops the background tasks, and ends the streams of the stores that follow the log once
@@ -216,7 +232,7 @@ impl<DB: Dialect> Database<DB> {
 #[derive(Clone, Debug, serde::Serialize)]
 #[non_exhaustive]
 pub struct Overview {
-    /// The version of flowstore's tables.
+    /// The version of flowstore's tables, or 0 if there are none.
     pub format: i64,
     /// The stores, by name.
     pub stores: Vec<StoreInfo>,

@@ -8,6 +8,7 @@ use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use sqlx::{Connection, Pool};
 
+use super::DatabaseOptions;
 use super::adopted::Capture;
 use super::log::Doorbell;
 use super::query::{Query, Row};
@@ -146,7 +147,7 @@ pub trait Sql: sqlx::Database {
     /// where log rows know their transaction.
     const SEAL: Option<&str>;
 
-    fn connect_options(url: &str, through_pooler: bool) -> Result<(ConnectOptions<Self>, Keepsake)>;
+    fn connect_options(url: &str, options: &DatabaseOptions) -> Result<(ConnectOptions<Self>, Keepsake)>;
 
     /// Begins a transaction of ours, in which each statement may take as long as `limit`.
     fn begin_own(isolation: Isolation, limit: Duration) -> String;

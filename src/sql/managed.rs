@@ -75,6 +75,7 @@ impl<K: Key, V: Send + Sync + 'static, DB: Dialect, D> StoreBuilder<K, V, DB::Co
         let (name, shared) = (Arc::clone(&settings.name), database.shared());
         validate_name(&name)?;
         settings.validate()?;
+        shared.ensure_set_up()?;
         if codec.name().is_empty()
             || !codec.name().bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-+/".contains(&byte))
         {

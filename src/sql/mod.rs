@@ -23,7 +23,7 @@ mod shared;
 mod sqlite;
 mod upkeep;
 
-pub use adopted::{Adopted, AdoptedStore};
+pub use adopted::{Adopted, AdoptedStore, TableCheck, TableState};
 pub use database::{Database, Overview, StoreInfo};
 pub use dialect::Dialect;
 pub use log::{ChangeStream, Changes, LogEvent, LoggedCommit, Pruned};

@@ -10,6 +10,7 @@ pub struct DatabaseOptions {
     pub(super) poll_interval: Duration,
     pub(super) retention: Option<Duration>,
     pub(super) transaction_pooler: bool,
+    pub(super) set_up: bool,
 }
 
 impl Default for DatabaseOptions {
@@ -19,6 +20,7 @@ impl Default for DatabaseOptions {
             poll_interval: Duration::from_millis(100),
             retention: Some(Duration::from_secs(24 * 60 * 60)),
             transaction_pooler: false,
+            set_up: true,
         }
     }
 }
@@ -51,6 +53,13 @@ impl DatabaseOptions {
     /// `statement_cache_capacity(0)`.
     pub fn transaction_pooler(self, transaction_pooler: bool) -> Self {
         Self { transaction_pooler, ..self }
+    }
+
+    /// Whether opening creates or upgrades flowstore's tables, and a SQLite file. On by default.
+    /// Without it, a database that needs either can only be looked at: `overview`, `stores`,
+    /// `check`, and the SQL of an adoption.
+    pub fn set_up(self, set_up: bool) -> Self {
+        Self { set_up, ..self }
     }
 
     pub(super) fn validate(&self) -> Result<()> {

@@ -5,42 +5,67 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Dialect;
 use super::dialect::Home;
 use super::identity::address_of;
 use super::pool::{Pooled, SILENCE, within};
 use super::query::Query;
 use super::shared::Shared;
 use super::upkeep::Work;
+use super::{Dialect, StoreInfo};
 use crate::task::Backoff;
 use crate::{Error, Result};
 
 /// The format that this build reads and writes.
-pub(super) const FORMAT: i64 = 2;
+const FORMAT: i64 = 2;
 const LONGEST_NAME: usize = 255;
 
-/// The database's identity, if flowstore's tables are there and of this build's format.
-pub(super) async fn identify<DB: Dialect>(connection: &mut DB::Connection) -> Result<Option<u64>> {
+/// The format of flowstore's tables, if they are there. Fails if it is a later one than this build's.
+async fn format<DB: Dialect>(connection: &mut DB::Connection) -> Result<Option<i64>> {
     if Query::new(DB::HAS_META).optional::<DB>(connection).await?.is_none() {
         return Ok(None);
     }
     // A later format may have no other column in common with this one.
-    let Some(mut meta) = Query::new("SELECT format FROM flowstore_meta").optional::<DB>(connection).await? else {
-        return Ok(None);
-    };
-    match meta.int()? {
-        FORMAT => {
-            Query::new("SELECT database_id FROM flowstore_meta").one::<DB>(connection).await?.unsigned().map(Some)
-        }
-        // `Sql::SETUP` upgrades it.
-        1 => Ok(None),
-        other => Err(Error::invalid(format!(
+    let meta = Query::new("SELECT format FROM flowstore_meta").optional::<DB>(connection).await?;
+    match meta.map(|mut meta| meta.int()).transpose()? {
+        known @ (None | Some(1..=FORMAT)) => Ok(known),
+        Some(other) => Err(Error::invalid(format!(
             "the database has flowstore format {other}, and this build reads format {FORMAT}: use a newer flowstore"
         ))),
     }
 }
 
+/// The database's identity, if flowstore's tables are there and of this build's format.
+pub(super) async fn identify<DB: Dialect>(connection: &mut DB::Connection) -> Result<Option<u64>> {
+    if format::<DB>(connection).await? != Some(FORMAT) {
+        return Ok(None);
+    }
+    Query::new("SELECT database_id FROM flowstore_meta").one::<DB>(connection).await?.unsigned().map(Some)
+}
+
 pub(super) async fn set_up<DB: Dialect>(shared: &mut Shared<DB>) -> Result<()> {
+    let may_change = shared.options.set_up;
+    if may_change {
+        prepare(shared).await?;
+    }
+    let mut home = shared.transaction(Work::LookUp, async |look| Query::new(DB::HOME).one::<DB>(look).await).await?;
+    shared.home = Home { schema: home.text()?, role: home.text()? };
+    let id = match shared.transaction(Work::Quick, async |look| identify::<DB>(look).await).await? {
+        Some(id) => id,
+        None if may_change => {
+            let id = shared.alter(Work::Migration, async |tx| create_or_upgrade::<DB>(tx).await).await?;
+            super::adopted::upgrade_triggers(shared).await?;
+            id.ok_or_else(|| Error::invalid("cannot read flowstore_meta"))?
+        }
+        None => return Ok(()),
+    };
+    shared.database_id.store(id, Ordering::Relaxed);
+    shared.is_set_up = true;
+    let address = shared.transaction(Work::Quick, async |look| address_of::<DB>(look).await).await?;
+    shared.addresses.lock().insert(address, true);
+    Ok(())
+}
+
+async fn prepare<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
     // SQLite refuses at once, rather than wait, when several processes switch it to WAL together.
     let (started, mut backoff) = (Instant::now(), Backoff::new());
     let mut connection = Pooled::acquire(&shared.pool).await?;
@@ -50,25 +75,21 @@ pub(super) async fn set_up<DB: Dialect>(shared: &mut Shared<DB>) -> Result<()> {
         }
         backoff.wait().await;
     }
-    drop(connection);
-
-    let mut home = shared.transaction(Work::LookUp, async |look| Query::new(DB::HOME).one::<DB>(look).await).await?;
-    shared.home = Home { schema: home.text()?, role: home.text()? };
-    let mut id = shared.transaction(Work::Quick, async |look| identify::<DB>(look).await).await?;
-    if id.is_none() {
-        id = shared.alter(Work::Migration, async |tx| create_or_upgrade::<DB>(tx).await).await?;
-        super::adopted::upgrade_triggers(shared).await?;
-    }
-    shared.database_id.store(id.ok_or_else(|| Error::invalid("cannot read flowstore_meta"))?, Ordering::Relaxed);
-    let address = shared.transaction(Work::Quick, async |look| address_of::<DB>(look).await).await?;
-    shared.addresses.lock().insert(address, true);
     Ok(())
 }
 
 impl<DB: Dialect> Shared<DB> {
-    /// Whether flowstore's tables are there, in any format.
-    pub(super) async fn has_tables(&self) -> Result<bool> {
-        Ok(!self.run(Query::new(DB::HAS_META)).await?.is_empty())
+    pub(super) async fn format(&self) -> Result<Option<i64>> {
+        self.transaction(Work::Quick, async |look| format::<DB>(look).await).await
+    }
+
+    /// By name.
+    pub(super) async fn stores(&self) -> Result<Vec<StoreInfo>> {
+        if !self.is_set_up && self.format().await?.is_none() {
+            return Ok(Vec::new());
+        }
+        let rows = self.run(Query::new("SELECT name, adopted FROM flowstore_stores ORDER BY name")).await?;
+        rows.into_iter().map(|mut row| Ok(StoreInfo { name: row.text()?, adopted: row.flag()? })).collect()
     }
 }
 
@@ -83,7 +104,7 @@ async fn create_or_upgrade<DB: Dialect>(tx: &mut DB::Connection) -> Result<Optio
 }
 
 /// A subscriber stops at the first row of a table that it lacks.
-async fn refuse_to_stop_replication<DB: Dialect>(tx: &mut DB::Connection) -> Result<()> {
+pub(super) async fn refuse_to_stop_replication<DB: Dialect>(tx: &mut DB::Connection) -> Result<()> {
     let Some(sql) = DB::PUBLISHES_NEW_TABLES else { return Ok(()) };
     let is_upgrade = Query::new(DB::HAS_META).optional::<DB>(tx).await?.is_some();
     let Some(mut publication) = Query::new(sql).optional::<DB>(tx).await?.filter(|_| !is_upgrade) else {

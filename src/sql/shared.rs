@@ -21,6 +21,8 @@ pub(crate) struct Shared<DB: Dialect> {
     pub(super) pool: Pool<DB>,
     pub(super) options: DatabaseOptions,
     pub(super) home: Home,
+    /// flowstore's tables were there at the start, in this build's format.
+    pub(super) is_set_up: bool,
     pub(super) participant: ParticipantId,
     /// From `flowstore_meta`.
     pub(super) database_id: AtomicU64,
@@ -43,6 +45,7 @@ impl<DB: Dialect> Shared<DB> {
             pool,
             options,
             home: Home::default(),
+            is_set_up: false,
             participant: ParticipantId::new(),
             database_id: AtomicU64::new(0),
             stores: OpenStores::new(),
@@ -65,7 +68,13 @@ impl<DB: Dialect> Shared<DB> {
         Ok(waited.await.map_err(|_| Error::new(Kind::Retryable, "another transaction is still writing"))?.ok())
     }
 
+    pub(super) fn ensure_set_up(&self) -> Result<()> {
+        let why = "flowstore's tables are missing or of an older format, and set-up is off: run `flowstore sql`";
+        if self.is_set_up { Ok(()) } else { Err(Error::invalid(why)) }
+    }
+
     pub(crate) fn ensure_change_log(&self) -> Result<()> {
+        self.ensure_set_up()?;
         if self.options.change_log {
             Ok(())
         } else {

@@ -99,6 +99,7 @@ impl Drop for Tail {
 
 async fn values_are_put_got_tailed_and_pruned<DB: Engine>(place: Place<DB>) {
     let url = &place.url;
+    place.shell("CREATE TABLE unrelated (id bigint)");
     assert_says(run(url, &["get", "s", "k"]), 1, "no store");
     assert_says(run(url, &["put", "s", "k", "123456789012345678901234567890.10"]), 0, "");
     assert_eq!(run(url, &["get", "s", "k"]), (0, r#"{"value":123456789012345678901234567890.10,"version":1}"#.into()));

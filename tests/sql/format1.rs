@@ -21,7 +21,7 @@ fn stored<T: std::str::FromStr<Err = flowstore::Error>>(name: &str) -> T {
 }
 
 /// Fills the place from its fixture.
-fn load<DB: Engine>(place: &Place<DB>) {
+pub fn load<DB: Engine>(place: &Place<DB>) {
     match DB::pick("sqlite", "postgres") {
         "sqlite" => drop(std::fs::copy(fixture("sqlite.db"), place.file("test.db")).unwrap()),
         _ => drop(place.shell(&std::fs::read_to_string(fixture("postgres.sql")).unwrap())),

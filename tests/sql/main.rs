@@ -25,6 +25,8 @@ mod adopted;
 mod cli;
 #[cfg(feature = "cli")]
 mod cli_contract;
+#[cfg(feature = "cli")]
+mod cli_tables;
 mod column_types;
 #[cfg(feature = "postgres")]
 mod crashes;

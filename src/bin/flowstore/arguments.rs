@@ -40,21 +40,14 @@ pub enum DatabaseCommand {
         #[arg(long, value_parser = humantime::parse_duration)]
         older_than: Duration,
     },
-    /// Print the SQL that creates flowstore's tables, without connecting
+    /// Print the SQL that creates or upgrades flowstore's tables, without connecting
     Sql,
     /// Capture an existing table's changes with triggers
-    Adopt {
-        /// The table's name, as in SQL
-        table: String,
-        /// Only print the SQL, for review
-        #[arg(long)]
-        print: bool,
-        /// Log old rows too, for change sets
-        #[arg(long)]
-        old_values: bool,
-        /// Remove the triggers
-        #[arg(long, conflicts_with = "old_values")]
-        undo: bool,
+    Adopt(AdoptSettings),
+    /// Tell whether tables can be adopted, and whether capture is whole; exit with 1 on damage
+    Check {
+        /// By default, every table
+        tables: Vec<String>,
     },
     /// Publish the change log to a broker until interrupted
     Relay(RelaySettings),
@@ -88,6 +81,46 @@ pub enum EntriesCommand {
     Import { store: String },
     /// Print each change as a line of JSON until interrupted
     Tail { store: String },
+}
+
+impl DatabaseCommand {
+    /// Whether it must leave the database as it is, whatever its format.
+    pub fn only_looks(&self) -> bool {
+        matches!(self, Self::Status | Self::Check { .. } | Self::Adopt(AdoptSettings { print: true, .. }))
+    }
+
+    /// Those that follow may be started before the first writer.
+    pub fn may_create_database(&self) -> bool {
+        use EntriesCommand::{Import, Put, Tail};
+        matches!(self, Self::Entries(Put { .. } | Import { .. } | Tail { .. }) | Self::Relay(_))
+    }
+}
+
+#[derive(Args)]
+pub struct AdoptSettings {
+    /// The table's name, as in SQL
+    pub table: String,
+    /// Only print the SQL, for review or a migration file
+    #[arg(long)]
+    pub print: bool,
+    /// Log only these columns and the key, rather than all
+    #[arg(long, value_delimiter = ',', value_name = "A,B,…")]
+    pub columns: Option<Vec<String>>,
+    /// Log only the key of a row whose JSON is longer
+    #[arg(long, value_name = "BYTES", conflicts_with = "old_values")]
+    pub max_logged_value: Option<u64>,
+    /// Log old rows too, for change sets
+    #[arg(long)]
+    pub old_values: bool,
+    /// Allow row-level security, which this role must bypass
+    #[arg(long)]
+    pub sees_every_row: bool,
+    /// Make the triggers again, and keep what they log
+    #[arg(long, conflicts_with_all = ["columns", "max_logged_value", "old_values", "sees_every_row"])]
+    pub repair: bool,
+    /// Remove the triggers
+    #[arg(long, conflicts_with_all = ["columns", "max_logged_value", "old_values", "sees_every_row", "repair"])]
+    pub undo: bool,
 }
 
 #[derive(Args)]

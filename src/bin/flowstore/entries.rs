@@ -55,7 +55,9 @@ pub async fn run<DB: Dialect>(db: &Database<DB>, command: EntriesCommand) -> Out
         known.ok_or_else(|| format!("{name} is a table that is not adopted: run `flowstore adopt` first"))?;
     }
     match (known, &action) {
-        (Some(store), _) if store.adopted => act(db, &*db.adopt::<Value, Row>(&name).open().await?, action, true).await,
+        (Some(store), _) if store.adopted => {
+            act(db, &*db.adopt::<Value, Row>(&name).as_adopted().open().await?, action, true).await
+        }
         (None, Action::Get(_)) => {
             complain(format_args!("there is no store {name:?}"));
             Ok(ExitCode::from(ABSENT))

@@ -6,6 +6,7 @@ mod input;
 mod output;
 mod relay;
 mod schema;
+mod tables;
 
 use std::process::ExitCode;
 
@@ -13,9 +14,9 @@ use arguments::{Arguments, Command, DatabaseCommand};
 use clap::Parser;
 use flowstore::Database;
 use flowstore::sql::{DatabaseOptions, Dialect};
+use flowstore::sqlx::sqlite::SqliteConnectOptions;
 use flowstore::sqlx::{Postgres, Sqlite};
 use output::{complain, print_json, print_line};
-use serde_json::Value;
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 type Outcome = Result<ExitCode, Failure>;
@@ -47,11 +48,26 @@ async fn run(Arguments { url, transaction_pooler, command }: Arguments) -> Outco
     };
     let url = url.ok_or("name the database with --url or DATABASE_URL")?;
     // Retention is the service's to set.
-    let options = DatabaseOptions::new().retention(None).transaction_pooler(transaction_pooler);
+    let options =
+        DatabaseOptions::new().retention(None).transaction_pooler(transaction_pooler).set_up(!command.only_looks());
     match url.split(':').next() {
-        Some("sqlite") => run_on::<Sqlite>(&url, options, command).await,
+        Some("sqlite") => {
+            if !command.may_create_database() && !matches!(command, DatabaseCommand::Sql) {
+                ensure_file_exists(&url)?;
+            }
+            run_on::<Sqlite>(&url, options, command).await
+        }
         Some("postgres" | "postgresql") => run_on::<Postgres>(&url, options, command).await,
         _ => Err("the URL must start with `sqlite:` or `postgres://`".into()),
+    }
+}
+
+/// A mistyped path must not read as an empty database.
+fn ensure_file_exists(url: &str) -> Result<(), Failure> {
+    let options: SqliteConnectOptions = url.parse()?;
+    match options.get_filename() {
+        file if file.try_exists()? || url.ends_with(":memory:") => Ok(()),
+        file => Err(format!("there is no database file {}", file.display()).into()),
     }
 }
 
@@ -71,19 +87,8 @@ async fn dispatch<DB: Dialect>(db: &Database<DB>, command: DatabaseCommand) -> O
         DatabaseCommand::Entries(command) => return entries::run(db, command).await,
         DatabaseCommand::Status => print_json(&db.overview().await?)?,
         DatabaseCommand::Prune { older_than } => print_json(&db.prune(older_than).await?)?,
-        DatabaseCommand::Adopt { table, undo: true, print: true, .. } => {
-            print_line(db.undo_adoption_sql(&table).await?.trim_end())?
-        }
-        DatabaseCommand::Adopt { table, undo: true, .. } => db.undo_adoption(&table).await?,
-        DatabaseCommand::Adopt { table, print, old_values, .. } => {
-            let adoption = db.adopt::<Value, Value>(&table);
-            let adoption = if old_values { adoption.record_old_values() } else { adoption };
-            if print {
-                print_line(adoption.sql().await?.trim_end())?;
-            } else {
-                print_json(&serde_json::json!({ "adopted": adoption.open().await?.name() }))?;
-            }
-        }
+        DatabaseCommand::Adopt(settings) => tables::adopt(db, settings).await?,
+        DatabaseCommand::Check { tables } => return tables::check(db, &tables).await,
         DatabaseCommand::Relay(settings) => relay::run(db, settings).await?,
         DatabaseCommand::Sql => {}
     }

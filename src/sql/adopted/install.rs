@@ -2,7 +2,7 @@
 
 use super::inspect::{Inspection, State};
 use super::mend::{self, run_ddl, triggers_sql};
-use super::plan::{Needs, check_triggers};
+use super::plan::{Needs, Selection, check_triggers};
 use super::{Logging, Repair, TableInfo, Triggers};
 use crate::codec::row;
 use crate::sql::Dialect;
@@ -36,7 +36,9 @@ impl Request {
             cap: self.cap,
             sees_every_row: self.needs.sees_every_row,
         };
-        let Some(now) = now.filter(|_| !self.replaces) else { return Ok(asked) };
+        let Some(now) = now.filter(|_| !self.replaces || matches!(self.needs.selection, Selection::Logged)) else {
+            return Ok(asked);
+        };
         Ok(Logging {
             wanted: now.wanted.as_ref().zip(asked.wanted.as_ref()).map(|(now, asked)| now | asked),
             cap: asked.cap.or(now.cap),
@@ -46,17 +48,23 @@ impl Request {
     }
 }
 
-fn no_such_table() -> Error {
+pub(super) fn no_such_table() -> Error {
     Error::invalid("there is no such table")
 }
 
+pub(super) fn name_is_taken() -> Error {
+    Error::invalid("a managed store has this name; docs/tables.md tells how to drop one")
+}
+
 /// Finds a table as the user's own SQL would.
-pub(super) async fn describe<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<TableInfo<DB::Extra>> {
+pub(super) async fn find<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<Option<TableInfo<DB::Extra>>> {
     validate_name(name)?;
     let table = shared.transaction(Work::LookUp, async |look| DB::describe(look, &shared.home, name).await).await?;
-    let table = table.ok_or_else(no_such_table)?;
-    validate_name(&table.store)?;
-    Ok(table)
+    table.map(|table| validate_name(&table.store).map(|()| table)).transpose()
+}
+
+pub(super) async fn describe<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<TableInfo<DB::Extra>> {
+    find(shared, name).await?.ok_or_else(no_such_table)
 }
 
 /// The reset stands for whatever was written while the table had no triggers.
@@ -65,12 +73,10 @@ fn first_adoption_sql<DB: Dialect>(home: &Home, table: &TableInfo<DB::Extra>, lo
 }
 
 /// A script for a database in any state.
-pub(super) fn adoption_sql<DB: Dialect>(
-    home: &Home,
-    table: &TableInfo<DB::Extra>,
-    request: &Request,
-) -> Result<String> {
-    Ok(DB::set_up_sql(home) + "\n" + &first_adoption_sql::<DB>(home, table, &request.logging(table, None)?))
+pub(super) async fn adoption_sql<DB: Dialect>(shared: &Shared<DB>, name: &str, request: &Request) -> Result<String> {
+    let table = describe(shared, name).await?;
+    let logging = request.logging(&table, Logging::of(shared, &table.store).await?.as_ref())?;
+    Ok(DB::set_up_sql(&shared.home) + "\n" + &first_adoption_sql::<DB>(&shared.home, &table, &logging))
 }
 
 /// The SQL that the table still needs, if any.
@@ -82,7 +88,7 @@ async fn still_needed<DB: Dialect>(
 ) -> Result<Option<String>> {
     let Some(found) = Inspection::<DB>::of(tx, home, store).await? else {
         if Registration::query(store).optional::<DB>(tx).await?.is_some() {
-            return Err(Error::invalid("a managed store has this name; docs/tables.md tells how to drop one"));
+            return Err(name_is_taken());
         }
         let table = DB::describe(tx, home, &DB::table_of(home, store)).await?.ok_or_else(no_such_table)?;
         return Ok(Some(first_adoption_sql::<DB>(home, &table, &request.logging(&table, None)?)));
@@ -109,6 +115,7 @@ pub(super) async fn install<DB: Dialect>(
     table: &TableInfo<DB::Extra>,
     request: &Request,
 ) -> Result<()> {
+    shared.ensure_set_up()?;
     let (home, store) = (&shared.home, &*table.store);
     if shared
         .transaction(Work::Quick, async |look| still_needed::<DB>(look, home, store, request).await)
@@ -153,7 +160,7 @@ pub(in crate::sql) async fn upgrade_triggers<DB: Dialect>(shared: &Shared<DB>) -
 async fn store_of<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<String> {
     validate_name(name)?;
     let store = describe(shared, name).await.map_or_else(|_| name.to_owned(), |table| table.store);
-    if !shared.has_tables().await? || !Registration::find(shared, &store).await?.is_some_and(|found| found.adopted) {
+    if Logging::of(shared, &store).await?.is_none() {
         return Err(Error::invalid("it is not an adopted table; a renamed one goes by its old name").in_store(name));
     }
     Ok(store)
@@ -174,6 +181,7 @@ pub(crate) async fn undo_sql<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Re
 }
 
 pub(crate) async fn undo<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<()> {
+    shared.ensure_set_up()?;
     let (home, store) = (&shared.home, &store_of(shared, name).await?);
     let undo = async |tx: &mut DB::Connection| run_ddl::<DB>(tx, home, store, undo_store_sql::<DB>(home, store)).await;
     shared.alter(Work::Migration, undo).await.map_err(|error| error.in_store(name))?;

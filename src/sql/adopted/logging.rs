@@ -5,7 +5,10 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::TableInfo;
-use crate::sql::query::Row;
+use super::inspect::adopted_stores;
+use crate::sql::Dialect;
+use crate::sql::query::{Query, Row};
+use crate::sql::shared::Shared;
 use crate::{Error, Result};
 
 /// Kept as JSON in `flowstore_schemas`. Format 1 has no such row, and logs every column.
@@ -26,6 +29,15 @@ pub struct Logging {
 }
 
 impl Logging {
+    /// `None` if the store is not adopted.
+    pub(super) async fn of<DB: Dialect>(shared: &Shared<DB>, store: &str) -> Result<Option<Self>> {
+        if shared.format().await?.is_none() {
+            return Ok(None);
+        }
+        let sql = format!("SELECT st.old_values, se.definition FROM {} AND st.name = $1", adopted_stores(&shared.home));
+        shared.run(Query::new(sql).bind(store)).await?.first_mut().map(Self::read).transpose()
+    }
+
     /// Reads `old_values` and the JSON.
     pub(super) fn read(row: &mut Row) -> Result<Self> {
         let (old_values, json) = (row.flag()?, row.optional_text()?);

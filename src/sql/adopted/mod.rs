@@ -8,10 +8,12 @@
 //! |---|---|
 //! | Making the triggers | `install`, `logging`, and each dialect's `Capture` |
 //! | Following DDL | `inspect` reads the catalog, `tracker` polls it, `mend` repairs, `fit` and `plan` tell each store |
+//! | Reporting on tables | `check` |
 //! | Values that the log lacks | `fetch`, `own` |
 //! | Reads and writes | `store`, `table`, `keys`, `rows` |
 
 mod capture;
+mod check;
 mod fetch;
 mod fit;
 mod inspect;
@@ -30,6 +32,8 @@ mod tracker;
 
 pub use capture::{Capture, Column, Fields, Printing, Put, Repair, RowSecurity, TableInfo, Triggers};
 pub(super) use capture::{cannot_capture, join, object_name};
+pub(super) use check::check;
+pub use check::{TableCheck, TableState};
 pub(super) use fetch::{Fetcher, Purpose};
 pub(super) use inspect::Tables;
 pub(super) use install::{undo, undo_sql, upgrade_triggers};

@@ -116,11 +116,11 @@ impl Needs {
 pub(super) fn check_triggers(triggers: &Triggers) -> Result<()> {
     match triggers {
         Triggers::Current | Triggers::Outdated(_) => Ok(()),
-        Triggers::Damaged(why, _) => {
-            Err(Error::invalid(format!("{why}, so changes may be lost: the table's owner can run `flowstore adopt`")))
-        }
+        Triggers::Damaged(why, _) => Err(Error::invalid(format!(
+            "{why}, so changes may be lost: the table's owner can run `flowstore adopt --repair`"
+        ))),
         Triggers::Disabled(why) => {
-            Err(Error::invalid(format!("{why}, so changes may be lost: enable it, or run `flowstore adopt`")))
+            Err(Error::invalid(format!("{why}, so changes may be lost: enable it, or run `flowstore adopt --repair`")))
         }
     }
 }

@@ -56,8 +56,8 @@ where
         self
     }
 
-    /// Takes the adoption as it is, for a tool that only looks: `open` changes nothing, and a value
-    /// that takes any columns has those that are logged.
+    /// Takes the adoption as it is, for tools: `open` changes nothing, `install` only repairs, and a
+    /// value that takes any columns has those that are logged.
     pub fn as_adopted(mut self) -> Self {
         self.source.selection = Selection::Logged;
         self
@@ -103,9 +103,7 @@ where
     /// The database's, or the table is missing, cannot be captured or does not fit the types.
     pub async fn sql(self) -> Result<String> {
         let (shared, name) = (self.source.database.shared(), &self.settings.name);
-        let table = install::describe(shared, name).await;
-        let sql = table.and_then(|table| install::adoption_sql::<DB>(&shared.home, &table, &self.request(true)?));
-        sql.map_err(|error| error.in_store(name))
+        install::adoption_sql(shared, name, &self.request(true)?).await.map_err(|error| error.in_store(name))
     }
 
     /// Adopts the table or repairs its triggers, and gives the store's name. Unlike `open`, which only

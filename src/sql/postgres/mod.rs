@@ -16,12 +16,12 @@ use futures::{StreamExt, TryFutureExt};
 use sqlx::postgres::{PgArguments, PgConnectOptions, PgRow};
 use sqlx::{AssertSqlSafe, Executor, PgConnection, PgPool, Postgres, Row as _, TypeInfo, ValueRef};
 
-use super::Dialect;
 use super::dialect::{Access, Batch, ENTRY_COLUMNS, Home, Isolation, Keepsake, LogPage, LogRange, Span, Sql};
 use super::driver::transaction_ended;
 use super::log::{Doorbell, standby_refused};
 use super::pool::SILENCE;
 use super::query::{Cell, Param, Query, Row};
+use super::{DatabaseOptions, Dialect};
 use crate::error::Kind;
 use crate::{Error, Result};
 
@@ -97,11 +97,11 @@ impl Sql for Postgres {
             ORDER BY xid, version LIMIT 1000 FOR UPDATE SKIP LOCKED) l) batch, flowstore_delete(xids, versions) deleted";
     const SEAL: Option<&str> = None;
 
-    fn connect_options(url: &str, through_pooler: bool) -> Result<(PgConnectOptions, Keepsake)> {
+    fn connect_options(url: &str, options: &DatabaseOptions) -> Result<(PgConnectOptions, Keepsake)> {
         if !["postgres://", "postgresql://"].iter().any(|scheme| url.starts_with(scheme)) {
             return Err(Error::invalid("a PostgreSQL URL starts with `postgres://`"));
         }
-        let options: PgConnectOptions = url.parse()?;
+        let (through_pooler, options) = (options.transaction_pooler, url.parse::<PgConnectOptions>()?);
         Ok((if through_pooler { options.statement_cache_capacity(0).extra_float_digits(None) } else { options }, None))
     }
 

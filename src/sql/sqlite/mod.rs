@@ -13,10 +13,10 @@ use futures::{StreamExt, TryFutureExt};
 use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions, SqliteRow};
 use sqlx::{AssertSqlSafe, Executor, Row as _, Sqlite, SqliteConnection, TypeInfo, ValueRef};
 
-use super::Dialect;
 use super::dialect::{Access, Batch, ENTRY_COLUMNS, Home, Isolation, Keepsake, LogPage, LogRange, Sql};
 use super::driver::transaction_ended;
 use super::query::{Cell, Param, Query, Row};
+use super::{DatabaseOptions, Dialect};
 use crate::{Error, Result};
 
 /// Takes the write lock, for a transaction that began with a plain BEGIN.
@@ -95,13 +95,16 @@ impl Sql for Sqlite {
         "INSERT OR IGNORE INTO flowstore_commits SELECT version FROM flowstore_meta UNION ALL SELECT $1 WHERE $1 > 0",
     );
 
-    fn connect_options(url: &str, _: bool) -> Result<(SqliteConnectOptions, Keepsake)> {
+    fn connect_options(url: &str, options: &DatabaseOptions) -> Result<(SqliteConnectOptions, Keepsake)> {
         if url.split_once("://").is_some_and(|(scheme, _)| scheme != "sqlite") {
             return Err(Error::invalid("a SQLite URL starts with `sqlite:`"));
         }
-        let options =
-            url.parse::<SqliteConnectOptions>()?.create_if_missing(true).busy_timeout(Duration::from_secs(30));
-        if !url.ends_with(":memory:") {
+        let (is_temporary, create) = (url.ends_with(":memory:"), options.set_up);
+        let options = url
+            .parse::<SqliteConnectOptions>()?
+            .create_if_missing(create || is_temporary)
+            .busy_timeout(Duration::from_secs(30));
+        if !is_temporary {
             return Ok((options, None));
         }
         // In memory there is no WAL, so reads would wait for writers.
