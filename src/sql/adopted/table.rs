@@ -49,12 +49,14 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
         self.fit.plan_to_write(self.database.shared()).await
     }
 
-    /// Leaves out the keys that no row can have.
+    /// `None` for a key that no row can have.
+    fn key_fields(plan: &Plan<DB::Extra>, key: &K) -> Result<Option<Fields>> {
+        let key = plan.table.key_fields(&Json::to_text(key)?)?;
+        Ok(plan.table.key.iter().all(|column| DB::key_type_admits(column, key[&column.name].get())).then_some(key))
+    }
+
     fn keys_fields(plan: &Plan<DB::Extra>, keys: &[K]) -> Result<Vec<Fields>> {
-        let mut keys =
-            keys.iter().map(|key| plan.table.key_fields(&Json::to_text(key)?)).collect::<Result<Vec<_>>>()?;
-        keys.retain(|key| plan.table.key.iter().all(|column| DB::key_type_admits(column, key[&column.name].get())));
-        Ok(keys)
+        keys.iter().filter_map(|key| Self::key_fields(plan, key).transpose()).collect()
     }
 
     /// Runs a read. If that fails, the table may have changed: its new plan then gives the answer, or names the change.
@@ -231,9 +233,20 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> CacheLoader<K, V
     }
 
     async fn load_all(&self, keys: &[K]) -> Result<HashMap<K, Loaded<V>>> {
-        let select =
-            |plan: Arc<Plan<DB::Extra>>| async move { self.select(&plan, &Self::keys_fields(&plan, keys)?).await };
-        self.read_rows(self.with_plan(select).await?).await
+        self.with_plan(|plan| async move {
+            // A key of the wrong shape fails alone.
+            let (mut fields, mut failed) = (Vec::new(), Vec::new());
+            for key in keys {
+                match Self::key_fields(&plan, key) {
+                    Ok(key) => fields.extend(key),
+                    Err(error) => failed.push((key.clone(), Loaded::Failed(error))),
+                }
+            }
+            let mut found = self.read_rows(self.select(&plan, &fields).await?).await?;
+            found.extend(failed);
+            Ok(found)
+        })
+        .await
     }
 
     fn load_all_keys(&self) -> impl Stream<Item = Result<K>> + Send {

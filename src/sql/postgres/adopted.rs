@@ -33,8 +33,16 @@ fn input<'a>(columns: impl IntoIterator<Item = &'a Column>, rows: &[Fields]) -> 
     (format!("(SELECT {typed} FROM {function}($1::json) AS given ({given})) AS input"), json.unwrap_or_default())
 }
 
+/// A domain over an enum has no operators of its own. The cast costs nothing, and keeps the index.
+fn comparable(column: &Column, row: &str) -> String {
+    match format!("{row}.{}", column.quoted()) {
+        value if column.sql_type == column.base_type => value,
+        value => format!("{value}::{}", column.base_type),
+    }
+}
+
 fn key_of(table: &Table, row: &str) -> String {
-    join(&table.key, ", ", |column| format!("{row}.{}", column.quoted()))
+    join(&table.key, ", ", |column| comparable(column, row))
 }
 
 /// The function that prints these columns. Most print alike under any settings, and setting those is slow.
@@ -84,7 +92,12 @@ fn assign(column: &Column, source: &str) -> String {
 /// A statement about the rows `t` that have these keys.
 fn for_keys(table: &Table, keys: &[Fields], sql: impl Fn(&str) -> String) -> Query {
     let (input, json) = input(&table.key, keys);
-    let rows = format!("{} t WHERE ({}) IN (SELECT * FROM {input})", table.quoted, key_of(table, "t"));
+    let rows = format!(
+        "{} t WHERE ({}) IN (SELECT {} FROM {input})",
+        table.quoted,
+        key_of(table, "t"),
+        key_of(table, "input")
+    );
     Query::new(sql(&rows)).bind(json)
 }
 
@@ -190,7 +203,7 @@ impl Capture for Postgres {
         };
         let Some(after) = after else { return Query::new(page("")) };
         let (input, json) = input(&table.key, std::slice::from_ref(after));
-        let bounds = join(&table.key, ", ", |column| format!("(SELECT input.{} FROM {input})", column.quoted()));
+        let bounds = join(&table.key, ", ", |column| format!("(SELECT {} FROM {input})", comparable(column, "input")));
         Query::new(page(&format!("WHERE ({key}) > ({bounds})"))).bind(json)
     }
 
