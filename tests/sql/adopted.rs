@@ -1,16 +1,15 @@
 use std::sync::Arc;
-use std::time::Duration;
 
 use flowstore::listen::{ChangeSet, ChangeSetListener, Listener};
 use flowstore::sql::AdoptedStore;
-use flowstore::{Database, StoreEvent, TxContext, testkit};
+use flowstore::{Database, TxContext, testkit};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::log::{next_logged, stopped};
 use crate::place::{Engine, Place, sql};
-use crate::streams::{Mirror, assert_mentions, eventually, next_commit, next_event};
+use crate::streams::{Mirror, assert_mentions, next_commit};
 
 on_each_database!(
     conforms,
@@ -18,10 +17,8 @@ on_each_database!(
     own_sql_is_read_at_once_and_heard_before_commit,
     puts_publish_the_row_as_stored,
     a_put_restores_a_cached_row_that_has_gone,
-    a_users_trigger_that_rewrites_the_row_is_seen,
     odd_names_and_composite_keys_work,
     what_is_missing_or_cannot_be_captured_is_named,
-    columns_can_be_added_and_adoption_undone,
     a_large_table_is_scanned_in_pages,
     a_copy_of_the_database_is_another_database,
 );
@@ -181,20 +178,6 @@ async fn a_put_restores_a_cached_row_that_has_gone<DB: Engine>(place: Place<DB>)
     assert_eq!(people.get(&1).await.unwrap().as_deref(), Some(&person("second", 2)));
 }
 
-async fn a_users_trigger_that_rewrites_the_row_is_seen<DB: Engine>(place: Place<DB>) {
-    let db = place.connect().await;
-    let store = people(&db).await;
-    place.shell(DB::pick(
-        "CREATE TRIGGER cap AFTER INSERT ON people BEGIN UPDATE people SET age = 100 WHERE id = NEW.id; END",
-        r#"CREATE FUNCTION cap() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN UPDATE people SET age = 100 WHERE id = NEW.id; RETURN NULL; END';
-           CREATE TRIGGER "!first" AFTER INSERT ON people FOR EACH ROW EXECUTE FUNCTION cap()"#,
-    ));
-    let mut events = store.subscribe();
-    db.auto_commit().put(&store, &1, person("a", 500)).await.unwrap();
-    assert_eq!(next_commit(&mut events).await, [(1, Some(person("a", 100)))]);
-    assert_eq!(store.get(&1).await.unwrap().unwrap().age, 100);
-}
-
 async fn odd_names_and_composite_keys_work<DB: Engine>(place: Place<DB>) {
     let db = place.connect().await;
     let table = format!(r#"{}."it's $body$ ""odd"" \""#, DB::pick("main", r#""My Schema""#));
@@ -237,43 +220,6 @@ async fn what_is_missing_or_cannot_be_captured_is_named<DB: Engine>(place: Place
     assert_mentions(db.adopt::<i64, String>("ageless").open().await, &["struct or map"]);
     assert_mentions(db.store::<i64, Person>("people").open().await, &["adopted table"]);
     assert_eq!(db.stores().await.unwrap().len(), 1, "a refused table must be left alone");
-}
-
-async fn columns_can_be_added_and_adoption_undone<DB: Engine>(place: Place<DB>) {
-    let db = place.connect().await;
-    let objects = DB::pick(
-        "SELECT count(*) FROM sqlite_schema",
-        "SELECT (SELECT count(*) FROM pg_trigger) + (SELECT count(*) FROM pg_proc)",
-    );
-    place.shell("CREATE TABLE t (id bigint PRIMARY KEY, name text, age bigint)");
-    let before = place.shell(objects);
-    let store = db.adopt::<i64, Person>("t").open().await.unwrap();
-    let mut events = store.subscribe();
-    place.shell("ALTER TABLE t ADD COLUMN email text");
-    assert!(matches!(next_event(&mut events).await, StoreEvent::Reset));
-    place.shell("INSERT INTO t VALUES (1, 'a', 1, 'a@example.org')");
-    eventually(async || store.get(&1).await.unwrap().as_deref() == Some(&person("a", 1))).await;
-    let newer = place.connect().await.adopt::<i64, serde_json::Value>("t").open().await.unwrap();
-    newer
-        .wait_for(&db.auto_commit().put(&store, &1, person("a", 2)).await.unwrap(), Duration::from_secs(60))
-        .await
-        .unwrap();
-    assert_eq!(newer.get(&1).await.unwrap().unwrap()["email"], "a@example.org");
-
-    let mut events = store.subscribe();
-    db.undo_adoption("t").await.unwrap();
-    assert!(matches!(next_event(&mut events).await, StoreEvent::Reset));
-    assert!(store.get(&1).await.is_err(), "a store without triggers must not go on caching");
-    assert!(db.auto_commit().put(&store, &1, person("b", 9)).await.is_err(), "nor write what nobody would hear of");
-    assert_eq!(
-        (place.shell(objects), place.shell("UPDATE t SET age = 3; SELECT * FROM t")),
-        (before, "1|a|3|a@example.org".into())
-    );
-    assert_mentions(db.undo_adoption("t").await, &["not an adopted table"]);
-
-    db.adopt::<i64, Person>("t").open().await.unwrap();
-    assert!(matches!(next_event(&mut events).await, StoreEvent::Reset), "what was written meanwhile is a gap");
-    assert_eq!(store.get(&1).await.unwrap().unwrap().age, 3);
 }
 
 async fn a_large_table_is_scanned_in_pages<DB: Engine>(place: Place<DB>) {

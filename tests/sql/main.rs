@@ -1,10 +1,15 @@
 //! Real databases and brokers. With the default features only SQLite is used, so no server is needed.
 
 /// Makes a test of each generic function for each database.
+///
+/// A test that runs DDL through the shell needs `threaded`: the shell blocks its thread, and may wait for a
+/// lock that a background task holds.
 macro_rules! on_each_database {
-    ($($test:ident),* $(,)?) => {
+    (threaded: $($test:ident),* $(,)?) => { on_each_database!(@ "multi_thread", $($test),*); };
+    ($($test:ident),* $(,)?) => { on_each_database!(@ "current_thread", $($test),*); };
+    (@ $flavor:literal, $($test:ident),*) => {
         mod on_sqlite {
-            $(#[tokio::test]
+            $(#[tokio::test(flavor = $flavor)]
             async fn $test() {
                 super::$test::<flowstore::sqlx::Sqlite>(crate::place::Engine::place()).await;
             })*
@@ -12,7 +17,7 @@ macro_rules! on_each_database {
 
         #[cfg(feature = "postgres")]
         mod on_postgres {
-            $(#[tokio::test]
+            $(#[tokio::test(flavor = $flavor)]
             async fn $test() {
                 super::$test::<flowstore::sqlx::Postgres>(crate::place::Engine::place()).await;
             })*
@@ -21,6 +26,7 @@ macro_rules! on_each_database {
 }
 
 mod adopted;
+mod capture;
 #[cfg(feature = "cli")]
 mod cli;
 #[cfg(feature = "cli")]

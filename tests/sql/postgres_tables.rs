@@ -172,7 +172,7 @@ async fn triggers_use_the_keys_own_operator_and_no_function_of_the_users() {
     assert_eq!(next_commit(&mut events).await, [(("a.b".into(), 7), Some(row))]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn identity_columns_are_left_alone_and_a_moved_key_is_followed() {
     let place = Postgres::place();
     let db = place.connect().await;

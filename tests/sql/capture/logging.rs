@@ -1,0 +1,82 @@
+//! Only what is needed is logged, and what the log lacks is fetched or said to be unavailable.
+
+use serde_json::{Value, json};
+
+use super::{ITEMS, Item, item, items};
+use crate::log::next_logged;
+use crate::place::{Engine, Place, sql};
+use crate::streams::next_commit;
+
+on_each_database!(
+    threaded:
+    a_column_that_no_value_asks_for_stays_in_its_table,
+    a_later_store_adds_its_columns,
+    a_value_over_the_cap_is_fetched_or_unavailable,
+    a_value_with_named_columns_has_only_those,
+);
+
+/// Logs through a `TxContext`, since SQLite logs the values of those alone.
+async fn update<DB: Engine>(db: &flowstore::Database<DB>, statement: &str) {
+    let mut tx = db.begin().await.unwrap();
+    DB::run(tx.connection(), statement).await.unwrap();
+    tx.commit().await.unwrap();
+}
+
+fn logged<DB: Engine>(place: &Place<DB>) -> String {
+    let text = |column: &str| DB::pick(format!("CAST({column} AS TEXT)"), format!("convert_from({column}, 'UTF8')"));
+    place.shell(&format!("SELECT {}, {} FROM flowstore_log", text("value"), text("old_value")))
+}
+
+async fn a_column_that_no_value_asks_for_stays_in_its_table<DB: Engine>(place: Place<DB>) {
+    let (db, _) = items(&place).await;
+    update(&db, "UPDATE items SET name = 'first'").await;
+    let _audited = db.adopt::<i64, Item>("items").record_old_values().open().await.unwrap();
+    update(&db, "UPDATE items SET name = 'second'").await;
+    place.shell("DELETE FROM items");
+    let log = logged(&place);
+    assert!(log.contains("first") && log.contains("second") && !log.contains("secret"), "{log}");
+}
+
+async fn a_later_store_adds_its_columns<DB: Engine>(place: Place<DB>) {
+    let (db, narrow) = items(&place).await;
+    let wide = place.connect().await.adopt::<i64, Value>("items").open().await.unwrap();
+    let (mut narrow_events, mut wide_events) = (narrow.subscribe(), wide.subscribe());
+    update(&db, "UPDATE items SET qty = 2").await;
+    assert_eq!(next_commit(&mut narrow_events).await, [(1, Some(item("tea", 2)))]);
+    let row = json!({"id": 1, "name": "tea", "qty": 2, "note": "secret"});
+    assert_eq!(next_commit(&mut wide_events).await, [(1, Some(row))]);
+    assert!(logged(&place).contains("secret"));
+}
+
+async fn a_value_over_the_cap_is_fetched_or_unavailable<DB: Engine>(place: Place<DB>) {
+    place.shell(ITEMS);
+    let db = place.connect().await;
+    let store = db.adopt::<i64, Item>("items").max_logged_value(100).open().await.unwrap();
+    let (mut events, mut changes) = (store.subscribe(), db.changes().open().await.unwrap());
+    let long = "x".repeat(20_000);
+    place.shell(&format!("INSERT INTO items VALUES (1, '{long}', 0, '')"));
+    assert_eq!(next_commit(&mut events).await, [(1, Some(item(&long, 0)))]);
+    assert_eq!(next_logged(&mut changes).await.deltas(&store).await.unwrap().deltas().len(), 1);
+    for qty in 1..=2 {
+        update(&db, &format!("UPDATE items SET qty = {qty}")).await;
+        assert_eq!(next_commit(&mut events).await, [(1, Some(item(&long, qty)))]);
+    }
+    assert_eq!(sql(&db, "SELECT CAST(max(length(value)) AS bigint) FROM flowstore_log").await, [[0]]);
+
+    // The change stream comes too late for the first value. SQLite gives the two commits as one.
+    let mut late = next_logged(&mut changes).await.deltas(&store).await.unwrap();
+    if DB::pick(false, true) {
+        assert_eq!((late.deltas().len(), late.unavailable().len()), (0, 1));
+        late = next_logged(&mut changes).await.deltas(&store).await.unwrap();
+    }
+    assert_eq!((late.deltas()[0].value().unwrap().qty, late.unavailable().len()), (2, 0));
+}
+
+async fn a_value_with_named_columns_has_only_those<DB: Engine>(place: Place<DB>) {
+    let (db, _) = items(&place).await;
+    let store = db.adopt::<i64, Value>("items").columns(["qty"]).open().await.unwrap();
+    let mut events = store.subscribe();
+    assert_eq!(*store.get(&1).await.unwrap().unwrap(), json!({"id": 1, "qty": 1}));
+    place.shell("UPDATE items SET qty = 2");
+    assert_eq!(next_commit(&mut events).await, [(1, Some(json!({"id": 1, "qty": 2})))]);
+}

@@ -1,0 +1,53 @@
+//! Adoption does no harm to a table's owner, and stores follow the table's schema.
+
+mod logging;
+mod owner;
+#[cfg(feature = "postgres")]
+mod owner_postgres;
+#[cfg(feature = "postgres")]
+mod partitions;
+#[cfg(feature = "postgres")]
+mod rights;
+mod schema;
+mod values;
+
+use flowstore::sql::AdoptedStore;
+use flowstore::{Database, FlowStore, Health};
+use serde::{Deserialize, Serialize};
+
+use crate::place::{Engine, Place};
+use crate::streams::eventually;
+
+const ITEMS: &str = "CREATE TABLE items (id integer PRIMARY KEY, name text, qty integer, note text)";
+
+/// It leaves out `note`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Item {
+    name: Option<String>,
+    qty: i64,
+}
+
+fn item(name: &str, qty: i64) -> Item {
+    Item { name: Some(name.into()), qty }
+}
+
+/// Makes the table with one row, and a store that has cached it.
+async fn items<DB: Engine>(place: &Place<DB>) -> (Database<DB>, AdoptedStore<i64, Item, DB>) {
+    place.shell(&format!("{ITEMS}; INSERT INTO items VALUES (1, 'tea', 1, 'secret')"));
+    let db = place.connect().await;
+    let store = db.adopt("items").open().await.unwrap();
+    assert_eq!(store.get(&1).await.unwrap().as_deref(), Some(&item("tea", 1)));
+    (db, store)
+}
+
+/// Waits until the store is live and gives this quantity.
+async fn until_qty(store: &FlowStore<i64, Item>, id: i64, qty: Option<i64>) {
+    let has_it = async || store.get(&id).await.is_ok_and(|found| found.map(|item| item.qty) == qty);
+    eventually(async || has_it().await && store.status().health() == Health::Live).await;
+}
+
+/// Waits until reads fail with these words, and health says so.
+async fn until_refused(store: &FlowStore<i64, Item>, words: &str) {
+    eventually(async || store.get(&1).await.is_err_and(|error| error.to_string().contains(words))).await;
+    assert_ne!(store.status().health(), Health::Live);
+}

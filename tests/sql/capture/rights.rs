@@ -1,0 +1,133 @@
+//! Adoption gives nobody data or rights that they did not have.
+
+use flowstore::sqlx::Postgres;
+use flowstore::{Database, StoreEvent};
+use serde_json::{Value, json};
+
+use super::{ITEMS, Item, item, items, until_qty, until_refused};
+use crate::place::{Engine, Place};
+use crate::streams::{assert_mentions, eventually, next_commit, next_event};
+use crate::tenants::new_role;
+
+/// A role with the manual's grants, and these on `items`.
+fn service(place: &Place<Postgres>, on_items: &str) -> (String, Place<Postgres>) {
+    let (role, as_role) = new_role(place);
+    let manual = include_str!("../../../docs/tables.md");
+    let grants = manual.split("```sql").nth(1).unwrap().split("```").next().unwrap();
+    place.shell(&format!("{}; GRANT {on_items} ON items TO {role}", grants.replace("service", &role)));
+    (role, as_role)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_role_needs_only_its_values_columns_and_gets_no_others_from_the_log() {
+    let place = Postgres::place();
+    let (db, _) = items(&place).await;
+    let everything = db.adopt::<i64, Value>("items").open().await.unwrap();
+    let (_, as_service) = service(&place, "SELECT (id, name, qty), INSERT (id, name, qty), UPDATE (name, qty)");
+    let limited = as_service.connect().await;
+    let store = limited.adopt::<i64, Item>("items").open().await.unwrap();
+    let mut events = store.subscribe();
+    until_qty(&store, 1, Some(1)).await;
+    place.shell("UPDATE items SET qty = 2");
+    assert_eq!(next_commit(&mut events).await, [(1, Some(item("tea", 2)))]);
+    limited.auto_commit().put(&store, &1, item("tea", 3)).await.unwrap();
+    until_qty(&store, 1, Some(3)).await;
+    assert_eq!(everything.get(&1).await.unwrap().unwrap()["note"], "secret");
+
+    assert_mentions(limited.adopt::<i64, Value>("items").open().await, &["may not select", "note"]);
+    let secrets = |log: &str| format!("SELECT count(*) FROM {log} WHERE position('secret' IN value) > 0");
+    assert_eq!(
+        (&*place.shell(&secrets("flowstore_log")), &*as_service.shell(&secrets("flowstore_changes"))),
+        ("2", "0")
+    );
+    assert_eq!(as_service.shell("SELECT has_column_privilege('flowstore_log', 'value', 'SELECT')"), "f");
+    assert_eq!(new_role(&place).1.shell("SELECT count(*) FROM flowstore_changes"), "0");
+
+    // It still prunes, and writes managed stores.
+    let (_, numbers) = crate::place::with_numbers(limited.clone()).await;
+    crate::place::put(&limited, &numbers, "a", 1).await;
+    let version = store.get_versioned(&1).await.unwrap().unwrap().version();
+    assert!(limited.prune(std::time::Duration::ZERO).await.unwrap().log_rows >= 3);
+    store.invalidate_all();
+    assert_eq!(store.get_versioned(&1).await.unwrap().unwrap().version(), version);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_writers_cast_never_runs_with_the_adopters_rights() {
+    let place = Postgres::place();
+    let (writer, as_writer) = new_role(&place);
+    place.shell(&format!("GRANT ALL ON SCHEMA public TO {writer}"));
+    as_writer.shell(
+        "CREATE TYPE mood AS ENUM ('calm'); CREATE TABLE t (id int PRIMARY KEY, mood mood, moods mood[], later text);
+         CREATE FUNCTION planted(mood) RETURNS json LANGUAGE sql AS 'SELECT to_json(''ran as '' || current_user)'",
+    );
+    let store = place.connect().await.adopt::<i64, Value>("t").open().await.unwrap();
+    let mut events = store.subscribe();
+    as_writer
+        .shell("CREATE CAST (mood AS json) WITH FUNCTION planted(mood); INSERT INTO t VALUES (1, 'calm', '{calm}')");
+    let row = json!({"id": 1, "mood": "calm", "moods": ["calm"], "later": null});
+    assert_eq!(next_commit(&mut events).await, [(1, Some(row))]);
+    as_writer.shell("ALTER TABLE t ALTER later TYPE mood USING 'calm'; UPDATE t SET mood = 'calm'");
+    eventually(async || store.get(&1).await.unwrap().unwrap()["later"] == "calm").await;
+    assert_eq!(place.shell("SELECT count(*) FROM flowstore_log WHERE position('ran as' IN value) > 0"), "0");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_function_logs_nothing_of_another_table() {
+    let place = Postgres::place();
+    let (_db, store) = items(&place).await;
+    let (other, as_other) = new_role(&place);
+    let function = place.shell("SELECT DISTINCT tgfoid::regproc FROM pg_trigger WHERE tgrelid = 'items'::regclass");
+    let mut events = store.subscribe();
+    // As after a restore with --no-acl.
+    place.shell(&format!("GRANT ALL ON SCHEMA public TO {other}; GRANT EXECUTE ON FUNCTION {function} TO {other}"));
+    as_other.shell(&format!(
+        "{}; CREATE TRIGGER t AFTER INSERT ON forged FOR EACH ROW EXECUTE FUNCTION {function}();
+         INSERT INTO forged VALUES (1, 'forged', 666)",
+        ITEMS.replace("items", "forged")
+    ));
+    assert!(matches!(next_event(&mut events).await, StoreEvent::Reset));
+    assert_eq!(store.get(&1).await.unwrap().as_deref(), Some(&item("tea", 1)));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn row_security_is_refused_unless_the_code_allows_it_and_the_role_sees_every_row() {
+    let place = Postgres::place();
+    let (db, unaware) = items(&place).await;
+    place.shell("ALTER TABLE items ENABLE ROW LEVEL SECURITY; CREATE POLICY none ON items USING (false)");
+    until_refused(&unaware, "sees_every_row").await;
+    assert_mentions(db.adopt::<i64, Item>("items").open().await, &["sees_every_row"]);
+    until_qty(&db.adopt("items").sees_every_row().open().await.unwrap(), 1, Some(1)).await;
+
+    let (role, as_service) = service(&place, "SELECT");
+    let open = async |db: Database<Postgres>| db.adopt::<i64, Item>("items").sees_every_row().open().await;
+    assert_mentions(open(as_service.connect().await).await, &["hides rows", "BYPASSRLS"]);
+    place.shell(&format!("ALTER ROLE {role} BYPASSRLS"));
+    let store = open(as_service.connect().await).await.unwrap();
+    until_qty(&store, 1, Some(1)).await;
+    place.shell(&format!("ALTER ROLE {role} NOBYPASSRLS"));
+    store.invalidate_all();
+    assert_mentions(store.get(&1).await, &["hides rows"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_role_that_may_not_repair_names_the_remedy_and_recovers_after_it() {
+    let place = Postgres::place();
+    drop(items(&place).await);
+    let (role, as_service) = service(&place, "SELECT");
+    let store = as_service.connect().await.adopt::<i64, Item>("items").open().await.unwrap();
+    until_qty(&store, 1, Some(1)).await;
+
+    // The triggers log resets from now on, which is slow but right.
+    place.shell("ALTER TABLE items ALTER name TYPE int USING NULL, ALTER qty TYPE bigint USING 100");
+    until_qty(&store, 1, Some(100)).await;
+    place.shell("UPDATE items SET qty = 2");
+    until_qty(&store, 1, Some(2)).await;
+
+    place.shell(&format!(
+        "DROP TABLE items; {ITEMS}; INSERT INTO items VALUES (1, '', 3); GRANT SELECT ON items TO {role}"
+    ));
+    until_refused(&store, "flowstore adopt --repair").await;
+    place.connect().await.adopt::<Value, Value>("items").as_adopted().install().await.unwrap();
+    until_qty(&store, 1, Some(3)).await;
+}
