@@ -9,6 +9,7 @@ mod partitions;
 #[cfg(feature = "postgres")]
 mod rights;
 mod schema;
+mod twin;
 mod values;
 
 use flowstore::sql::AdoptedStore;
