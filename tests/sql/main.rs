@@ -39,6 +39,7 @@ mod crashes;
 #[cfg(feature = "postgres")]
 mod deadlines;
 mod format1;
+mod format2;
 mod isolation;
 mod lifetimes;
 mod log;
@@ -67,4 +68,6 @@ mod tenants;
 #[cfg(feature = "postgres")]
 mod test_support;
 mod transactions;
+#[cfg(feature = "postgres")]
+mod upgrade;
 mod vetoes;

@@ -1,0 +1,56 @@
+//! Data stored in format 2 must open whole in every later release. Never rewrite these fixtures.
+
+use flowstore::sql::{DatabaseOptions, LogEvent, TableState};
+use flowstore::{CacheLoader, Cursor, Loaded, Receipt};
+use futures::TryStreamExt;
+
+use crate::adopted::{Person, person};
+use crate::log::next_logged;
+use crate::place::{Engine, Place, get, put, with_numbers};
+use crate::streams::{PATIENCE, eventually, next};
+
+on_each_database!(threaded: opens_whole);
+
+fn fixture<DB: Engine>(extension: &str) -> String {
+    format!("{}/tests/fixtures/format2/{}.{extension}", env!("CARGO_MANIFEST_DIR"), DB::pick("sqlite", "postgres"))
+}
+
+async fn opens_whole<DB: Engine>(place: Place<DB>) {
+    let text = |extension: &str| std::fs::read_to_string(fixture::<DB>(extension)).unwrap();
+    match DB::NAME {
+        "SQLite" => drop(std::fs::copy(fixture::<DB>("db"), place.file("test.db")).unwrap()),
+        _ => drop(place.shell(&text("sql"))),
+    }
+    let (db, numbers) = with_numbers(place.connect_with(DatabaseOptions::new().retention(None)).await).await;
+    assert_eq!((get(&numbers, "pruned").await, get(&numbers, "kept").await), (Some(1), Some(2)));
+    assert!(matches!(numbers.loader().load(&"removed".into()).await, Ok(Loaded::Removed(_))));
+
+    let check = db.check(&["people"]).await.unwrap().remove(0);
+    assert_eq!(
+        (check.state, check.logged.join(" "), check.max_logged_value),
+        (TableState::Whole, "id name age".into(), Some(100))
+    );
+    let people = db.adopt::<i64, Person>("people").open().await.unwrap();
+    let loader = people.loader();
+    let rows = loader.scan().map_ok(|(id, row)| (id, Person::clone(row.value()), row.version().get()));
+    let long = person(&"long".repeat(50), 4);
+    let expected =
+        [(1, person("before", 1), 0), (2, person("pruned", 2), 3), (3, person("logged", 3), 6), (4, long.clone(), 7)];
+    assert_eq!(rows.try_collect::<Vec<_>>().await.unwrap(), expected);
+
+    let receipt: Receipt = text("receipt").parse().unwrap();
+    let mut changes = db.changes().after(text("cursor").parse::<Cursor>().unwrap()).open().await.unwrap();
+    if DB::NAME == "SQLite" {
+        numbers.wait_for(&receipt, PATIENCE).await.unwrap();
+        assert_eq!(next_logged(&mut changes).await.deltas(&numbers).await.unwrap().deltas()[0].key(), "removed");
+        assert_eq!(next_logged(&mut changes).await.deltas(&people).await.unwrap().deltas()[0].key(), &3);
+        assert_eq!(**next_logged(&mut changes).await.deltas(&people).await.unwrap().deltas()[0].value().unwrap(), long);
+    } else {
+        assert!(matches!(next(&mut changes).await, Ok(LogEvent::Reset(_))), "a dump restored elsewhere is a reset");
+    }
+
+    people.get(&1).await.unwrap();
+    place.shell("UPDATE people SET age = 9 WHERE id = 1");
+    eventually(async || people.get(&1).await.unwrap().unwrap().age == 9).await;
+    assert!(numbers.version_in(&put(&db, &numbers, "removed", 1).await, "removed").unwrap().get() > 7);
+}
