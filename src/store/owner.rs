@@ -41,8 +41,9 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Owner<K, V, C> {
         writes: &[Staged<K, V>],
         old: Vec<Option<Value>>,
     ) -> Result<()> {
-        let deltas = writes.iter().filter_map(|write| {
-            Some(Write::Delta(VersionedMapEvent::new(write.key.clone(), write.value.clone(), write.version?)))
+        let deltas = writes.iter().map(|write| match write.version {
+            Some(version) => Write::Delta(VersionedMapEvent::new(write.key.clone(), write.value.clone(), version)),
+            None => Write::AwaitingCapture(write.key.clone()),
         });
         self.enlist(tx).writes.extend(deltas);
         let Some(audience) = &self.audience else { return Ok(()) };
@@ -117,6 +118,8 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Owner<K, V, C> {
 enum Write<K, V> {
     Delta(VersionedMapEvent<K, V>),
     Unavailable((K, Version)),
+    /// A write to an adopted table, whose triggers should give its delta.
+    AwaitingCapture(K),
 }
 
 struct Enlisted<K, V, C> {
@@ -130,6 +133,7 @@ struct Enlisted<K, V, C> {
 struct Prepared<K, V> {
     commit: Commit<K, V>,
     versions: Arc<Versions<K>>,
+    uncaptured: Vec<K>,
     turn: Option<u64>,
 }
 
@@ -154,18 +158,20 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Participant<C> for Enl
 
     fn prepared(&mut self) {
         let mut versions = Versions::with_capacity_and_hasher(self.writes.len(), Default::default());
-        let (mut deltas, mut unavailable) = (Vec::new(), Vec::new());
+        let (mut deltas, mut unavailable, mut uncaptured) = (Vec::new(), Vec::new(), Vec::new());
         for write in self.writes.drain(..).rev() {
-            let (key, version) = match &write {
-                Write::Delta(delta) => (delta.key(), delta.version()),
-                Write::Unavailable((key, version)) => (key, *version),
-            };
-            if !versions.contains_key(key) {
-                versions.insert(key.clone(), version);
-                match write {
-                    Write::Delta(delta) => deltas.push(delta),
-                    Write::Unavailable(change) => unavailable.push(change),
+            match write {
+                Write::Delta(delta) if !versions.contains_key(delta.key()) => {
+                    versions.insert(delta.key().clone(), delta.version());
+                    deltas.push(delta);
                 }
+                Write::Unavailable((key, version)) if !versions.contains_key(&key) => {
+                    versions.insert(key.clone(), version);
+                    unavailable.push((key, version));
+                }
+                Write::AwaitingCapture(key) if !versions.contains_key(&key) => uncaptured.push(key),
+                // A later write has replaced it.
+                _ => {}
             }
         }
         deltas.reverse();
@@ -173,17 +179,17 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Participant<C> for Enl
         let commit = Commit::of(deltas, unavailable, Some(Instant::now()));
         let sequencer = self.owner.sequencer.as_ref().filter(|_| commit.len() > 0);
         let turn = sequencer.map(|sequencer| sequencer.take_turn(&commit));
-        self.prepared = Some(Prepared { commit, versions: Arc::new(versions), turn });
+        self.prepared = Some(Prepared { commit, versions: Arc::new(versions), uncaptured, turn });
     }
 
     fn finish(&mut self, ending: Ending, receipt: &mut Receipt) -> Option<Box<dyn Delivery>> {
-        let Prepared { commit, versions, turn } = self.prepared.take()?;
+        let Prepared { commit, versions, uncaptured, turn } = self.prepared.take()?;
         if ending == Ending::Committed {
             receipt.versions.push((self.owner.id, versions));
         }
         let (owner, runtime) = (Arc::clone(&self.owner), self.runtime.clone());
         let truncated = self.truncated && ending != Ending::RolledBack;
-        Some(Box::new(OwnCommit { owner, commit, turn, truncated, ending, runtime }))
+        Some(Box::new(OwnCommit { owner, commit, uncaptured, turn, truncated, ending, runtime }))
     }
 }
 
@@ -191,6 +197,8 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Participant<C> for Enl
 struct OwnCommit<K, V, C> {
     owner: Arc<Owner<K, V, C>>,
     commit: Commit<K, V>,
+    /// Written, and not logged: DDL may have removed the triggers. The writer must still read its write.
+    uncaptured: Vec<K>,
     /// Set when there is no feed.
     turn: Option<u64>,
     truncated: bool,
@@ -204,6 +212,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Delivery for OwnCommit
         if self.truncated {
             gate.hot_set.clear(Clear::Gap);
         }
+        self.uncaptured.iter().for_each(|key| gate.hot_set.invalidate(key, None));
         if self.ending == Ending::Committed {
             return gate.admit(commit);
         }
@@ -222,6 +231,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Delivery for OwnCommit
         if self.truncated {
             owner.gate.watchers.reread(None);
         }
+        self.uncaptured.iter().for_each(|key| owner.gate.watchers.reread(Some(key)));
         match self.ending {
             Ending::Committed => owner.gate.watchers.wake(commit.keys()),
             Ending::Unknown if self.turn.is_some() => {

@@ -15,6 +15,7 @@ on_each_database!(
     a_new_column_shows_in_a_value_that_takes_any,
     a_table_that_is_made_again_is_followed,
     a_renamed_table_is_named_until_it_is_back,
+    own_writes_are_read_before_the_store_has_noticed_ddl,
     a_users_trigger_that_rewrites_the_row_is_seen,
     columns_can_be_added_and_adoption_undone,
 );
@@ -53,6 +54,20 @@ async fn a_table_that_is_made_again_is_followed<DB: Engine>(place: Place<DB>) {
     until_qty(&store, 1, Some(2)).await;
     place.shell("UPDATE items SET qty = 3");
     until_qty(&store, 1, Some(3)).await;
+}
+
+async fn own_writes_are_read_before_the_store_has_noticed_ddl<DB: Engine>(place: Place<DB>) {
+    let (db, store) = items(&place).await;
+    let made_again = format!("DROP TABLE items; {ITEMS}; INSERT INTO items (id, qty) VALUES (1, 0)");
+    for (qty, ddl) in (2..).zip([&*made_again, "ALTER TABLE items RENAME note TO remark", &made_again]) {
+        // In the writer's own transaction, so that nothing can have repaired the triggers.
+        let mut tx = db.begin().await.unwrap();
+        DB::run(tx.connection(), ddl).await.unwrap();
+        store.put(&mut tx, &1, item("own", qty)).await.unwrap();
+        tx.commit().await.unwrap();
+        assert_eq!(store.get(&1).await.unwrap().as_deref(), Some(&item("own", qty)), "{ddl}");
+        until_qty(&store, 1, Some(qty)).await;
+    }
 }
 
 async fn a_renamed_table_is_named_until_it_is_back<DB: Engine>(place: Place<DB>) {
