@@ -27,6 +27,8 @@ pub enum Fault {
     SlowRestore,
     /// Every open connection to PostgreSQL goes silent, many in the middle of a load
     Silence,
+    /// The adopted table is altered, rewritten and rebuilt, under load
+    Migrate,
 }
 
 impl Fault {
@@ -42,6 +44,7 @@ impl Fault {
             Self::Restore => "restores",
             Self::SlowRestore => "slow restores",
             Self::Silence => "silences",
+            Self::Migrate => "migrations",
         }
     }
 
@@ -52,7 +55,7 @@ impl Fault {
 
     /// Whether the log's readers may get a reset.
     pub fn may_reset(self) -> bool {
-        self.restores() || matches!(self, Self::Crash | Self::IdleCrash)
+        self.restores() || matches!(self, Self::Crash | Self::IdleCrash | Self::Migrate)
     }
 
     /// The others share a round, in which any reset fails the soak.

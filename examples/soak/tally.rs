@@ -6,6 +6,9 @@ use std::time::{Duration, Instant};
 
 use crate::faults::{Fault, round_label};
 
+/// Stores look for DDL once a second, and a receipt does not wait for that.
+pub const TIME_TO_NOTICE_DDL: Duration = Duration::from_secs(3);
+
 const MUST_HAPPEN: [&str; 7] =
     ["commits", "reads", "cache hits", "evictions", "streamed changes", "cancelled commits", "cut connections"];
 
@@ -28,6 +31,8 @@ pub struct Tally {
     pub round: Option<Fault>,
     /// The death of the broker can lose messages, and so provoke a reset for a while.
     pub broker_killed_at: Option<Instant>,
+    /// Until a store has noticed DDL, `verify` can find what that changed.
+    pub migrated_at: Option<Instant>,
 }
 
 impl Tally {
@@ -39,7 +44,11 @@ impl Tally {
     pub fn add_report(&mut self, from: &str, what: &str, count: u64) {
         let provoked = self.round.is_some_and(Fault::may_reset)
             || self.broker_killed_at.is_some_and(|at| at.elapsed() < Duration::from_secs(15));
-        let what = if what == "resets" && !provoked { "unprovoked resets" } else { what };
+        let what = match what {
+            "resets" if !provoked => "unprovoked resets",
+            "repairs" if self.migrated_at.is_none_or(|at| at.elapsed() > TIME_TO_NOTICE_DDL) => "stale keys",
+            _ => what,
+        };
         if MUST_BE_ZERO.contains(&what) {
             eprintln!("a {from} had {count} {what} in a round of {}", round_label(self.round));
         }

@@ -26,7 +26,7 @@ impl<DB: PlainSql> Writer<'_, DB> {
         let adopted = self.settings.name("adopted");
         let plain_sql = match present {
             0 => format!("DELETE FROM {adopted} WHERE id = {id}"),
-            _ => format!("INSERT INTO {adopted} VALUES ({id}, {n}) ON CONFLICT (id) DO UPDATE SET n = {n}"),
+            _ => format!("INSERT INTO {adopted} (id, n) VALUES ({id}, {n}) ON CONFLICT (id) DO UPDATE SET n = {n}"),
         };
         match present {
             _ if store == ADOPTED && self.random.bool() => drop(DB::run(tx.connection(), &plain_sql).await?),
