@@ -1,7 +1,10 @@
 //! Prints `NAME RATIO` lines: flowstore against a peer, as the median of interleaved rounds. The
-//! figures behind each go to standard error. Arguments filter by name.
+//! figures behind each go to standard error. Arguments filter by the start of a name.
 
+mod adopted;
 mod cache;
+#[path = "../../tests/support/plain_sql.rs"]
+mod plain_sql;
 #[cfg(feature = "postgres")]
 mod postgres;
 #[cfg(all(feature = "postgres", feature = "nats"))]
@@ -17,7 +20,7 @@ use flowstore::sqlx::Sqlite;
 
 fn is_wanted(name: &str) -> bool {
     let filters: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    filters.is_empty() || filters.iter().any(|filter| name.contains(filter))
+    filters.is_empty() || filters.iter().any(|filter| name.starts_with(filter))
 }
 
 fn median(mut samples: Vec<f64>) -> f64 {
@@ -81,6 +84,9 @@ async fn main() {
     streams::fanout().await;
     #[cfg(feature = "postgres")]
     postgres::all().await;
+    adopted::sqlite().await;
+    #[cfg(feature = "postgres")]
+    adopted::postgres().await;
     #[cfg(all(feature = "postgres", feature = "nats"))]
     relay::backlog().await;
 }

@@ -16,7 +16,7 @@ use crate::{compare, is_wanted, median};
 
 /// Holds the database's URL in the process that follows.
 pub const FOLLOWER: &str = "FLOWSTORE_BENCH_FOLLOWER";
-const WRITERS: u32 = 16;
+pub const WRITERS: u32 = 16;
 const KEYS: i64 = 10_000;
 
 type Accounts = SqlStore<String, Account, Postgres>;
@@ -35,7 +35,7 @@ async fn upsert_json(connection: &mut PgConnection) {
         .unwrap();
 }
 
-async fn commits_a_second<F: Future<Output = ()> + Send>(commit: impl Fn() -> F + Clone + Send + 'static) -> f64 {
+pub async fn commits_a_second<F: Future<Output = ()> + Send>(commit: impl Fn() -> F + Clone + Send + 'static) -> f64 {
     let started = Instant::now();
     let writers = (0..WRITERS).map(|_| {
         let commit = commit.clone();

@@ -1,0 +1,111 @@
+//! What adoption costs a table's other writers. A store follows the adopted table meanwhile.
+
+use std::time::{Duration, Instant};
+
+use flowstore::Database;
+use flowstore::sql::AdoptedStore;
+use serde::{Deserialize, Serialize};
+
+use crate::plain_sql::PlainSql;
+use crate::{compare, is_wanted};
+
+const ROWS: i64 = 100_000;
+
+#[derive(Serialize, Deserialize)]
+struct Product {
+    name: String,
+    price: i64,
+    stock: i64,
+    vendor: String,
+}
+
+/// Gives the milliseconds that it took.
+async fn run<DB: PlainSql>(db: &Database<DB>, sql: &str) -> f64 {
+    let (mut connection, started) = (db.pool().acquire().await.unwrap(), Instant::now());
+    DB::run(&mut connection, sql).await.unwrap();
+    started.elapsed().as_secs_f64() * 1e3
+}
+
+/// Fills `plain` and `captured` alike, and adopts the second.
+async fn tables<DB: PlainSql>(db: &Database<DB>, rows: i64) -> AdoptedStore<i64, Product, DB> {
+    for table in ["plain", "captured"] {
+        let fill = format!(
+            "DROP TABLE IF EXISTS {table};
+             CREATE TABLE {table} (id integer PRIMARY KEY, name text, price bigint, stock bigint, vendor text);
+             WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {rows})
+             INSERT INTO {table} SELECT i, 'product ' || i, i, 0, 'vendor ' || i % 100 FROM n; ANALYZE {table}"
+        );
+        run(db, &fill).await;
+    }
+    db.adopt("captured").open().await.unwrap()
+}
+
+/// Waits until the store has read the log, which would otherwise slow the next round.
+async fn settle<DB: PlainSql>(db: &Database<DB>, store: &AdoptedStore<i64, Product, DB>) {
+    let receipt = db.auto_commit().remove(&db.store::<u8, u8>("marker").open().await.unwrap(), &0).await.unwrap();
+    store.wait_for(&receipt, Duration::from_secs(60)).await.unwrap();
+}
+
+async fn bulk<DB: PlainSql>(name: &str, db: &Database<DB>, vacuum: bool) {
+    let store = tables(db, ROWS).await;
+    let update = async |table: &str| {
+        let time = run(db, &format!("UPDATE {table} SET stock = stock + 1")).await;
+        settle(db, &store).await;
+        if vacuum {
+            run(db, &format!("VACUUM {table}")).await;
+        }
+        time
+    };
+    compare(name, "ms", 7, async || update("captured").await, async || update("plain").await).await;
+}
+
+pub async fn sqlite() {
+    if is_wanted("sqlite_bulk_vs_bare") {
+        let (_folder, db) = crate::sqlite().await;
+        bulk("sqlite_bulk_vs_bare", &db, false).await;
+    }
+}
+
+#[cfg(feature = "postgres")]
+pub async fn postgres() {
+    use flowstore::sqlx::{self, postgres::PgPoolOptions};
+
+    use crate::postgres::{WRITERS, commits_a_second};
+
+    let connect = async || {
+        let server = crate::servers::Server::postgres(true);
+        let pool = PgPoolOptions::new().max_connections(WRITERS).connect(&server.postgres_url("postgres")).await;
+        (Database::new(pool.unwrap()).await.unwrap(), server)
+    };
+    if is_wanted("bulk_vs_bare") {
+        let (db, _server) = connect().await;
+        bulk("bulk_vs_bare", &db, true).await;
+    }
+    if is_wanted("plain_write_vs_bare") {
+        let (db, _server) = connect().await;
+        let _store = tables(&db, ROWS).await;
+        let updates = async |update: &'static str| {
+            let pool = db.pool().clone();
+            commits_a_second(move || {
+                let pool = pool.clone();
+                async move { _ = sqlx::query(update).bind(fastrand::i32(1..=ROWS as i32)).execute(&pool).await.unwrap() }
+            })
+            .await
+        };
+        let ours = async || updates("UPDATE captured SET stock = stock + 1 WHERE id = $1").await;
+        let bare = async || updates("UPDATE plain SET stock = stock + 1 WHERE id = $1").await;
+        compare("plain_write_vs_bare", "commits a second", 11, ours, bare).await;
+    }
+    if is_wanted("behind_bulk_vs_update") {
+        let (db, _server) = connect().await;
+        let store = tables(&db, 3 * ROWS).await;
+        let delay = async || {
+            run(&db, "UPDATE captured SET stock = stock + 1").await;
+            let started = Instant::now();
+            settle(&db, &store).await;
+            started.elapsed().as_secs_f64() * 1e3
+        };
+        let update = async || run(&db, "UPDATE plain SET stock = stock + 1").await;
+        compare("behind_bulk_vs_update", "ms", 3, delay, update).await;
+    }
+}
