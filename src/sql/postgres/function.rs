@@ -17,8 +17,34 @@ use crate::sql::log::marker;
 type Table = TableInfo<Layout>;
 
 /// What decides how values are printed, so that every session gives the same JSON.
-pub(super) const PRINTING: &str = "SET timezone = 'UTC' SET extra_float_digits = 3 SET bytea_output = 'hex' \
-                                   SET datestyle = 'ISO, YMD' SET intervalstyle = 'iso_8601'";
+const PRINTING: &str = "SET timezone = 'UTC' SET extra_float_digits = 3 SET bytea_output = 'hex' \
+                        SET datestyle = 'ISO, YMD' SET intervalstyle = 'iso_8601'";
+
+/// The types whose JSON depends on none of those.
+const PLAIN_TYPES: [&str; 12] = [
+    "smallint",
+    "integer",
+    "bigint",
+    "numeric",
+    "boolean",
+    "text",
+    "character varying",
+    "uuid",
+    "json",
+    "jsonb",
+    "date",
+    "timestamp without time zone",
+];
+
+/// Whether the columns print alike under any settings. Changing those is slow, so it is done only where needed.
+pub(super) fn are_plain(columns: &[&Column]) -> bool {
+    columns.iter().all(|column| column.printing == Printing::Json && PLAIN_TYPES.contains(&&*column.base_type))
+}
+
+pub(super) fn settings(table: &Table, logging: &Logging) -> String {
+    let printing = if are_plain(&table.logged_columns(logging)) { String::new() } else { format!("\n    {PRINTING}") };
+    format!("SET search_path = pg_catalog, pg_temp SET jit = off{printing}")
+}
 
 /// As JSON, more text or bytes than this could pass PostgreSQL's limit of a gigabyte.
 const LARGEST_ROW: u64 = 128 << 20;
@@ -124,7 +150,8 @@ impl Source<'_> {
 pub(super) fn body(table: &Table, logging: &Logging, by_statement: bool) -> String {
     let source = Source { table, columns: table.logged_columns(logging), logging };
     let (Layout { home, schema, name, .. }, store) = (&table.extra, literal(&table.store));
-    let [log, versions, spare] = ["log", "version", "lastval"].map(|name| literal(&format!("{home}.flowstore_{name}")));
+    let [log, versions, spare] =
+        ["log", "version", "lastval"].map(|name| literal(&format!("{home}.flowstore_{name}")) + "::regclass");
     let mut is_the_table = format!("(TG_TABLE_SCHEMA, TG_TABLE_NAME) = ({}, {})", literal(schema), literal(name));
     if table.extra.is_partitioned {
         is_the_table = format!("{}::regclass IN (SELECT pg_partition_ancestors(TG_RELID))", literal(&table.quoted));
@@ -138,16 +165,30 @@ pub(super) fn body(table: &Table, logging: &Logging, by_statement: bool) -> Stri
     };
     let check_statement = statement_level(format!(
         "
-        ELSE
-            SELECT {} INTO types, fits FROM changed t LIMIT 1;
+        ELSIF TG_OP = 'UPDATE' THEN
+            SELECT {0},
+                NOT record_image_eq({1}, {2})
+            INTO types, fits, keys_moved FROM changed t LIMIT 1;
             IF NOT FOUND THEN RETURN NULL; END IF;
-            IF TG_OP = 'UPDATE' THEN
-                keys_moved := NOT record_image_eq({}, {});
-            END IF;",
+        ELSE
+            SELECT {0} INTO types, fits FROM changed t LIMIT 1;
+            IF NOT FOUND THEN RETURN NULL; END IF;",
         source.check("t"),
         keys("old_rows"),
         keys("changed"),
     ));
+    let check_types = match are_plain(&source.columns) {
+        true => format!(
+            "-- Other types would print by the writer's settings.
+        fits := fits AND types <@ '{{{}}}'::regtype[]::oid[];",
+            PLAIN_TYPES.join(", ")
+        ),
+        false => "-- A type's owner can give it a cast, which must not run with this function's rights.
+        IF fits AND 16384 <= ANY (types) THEN
+            fits := NOT EXISTS (SELECT FROM pg_type WHERE oid = ANY (types) AND oid >= 16384 AND NOT pg_has_role(typowner, current_user, 'MEMBER'));
+        END IF;"
+            .to_owned(),
+    };
     let key = source.key("t");
     let log_statement = statement_level(format!(
         "
@@ -169,7 +210,7 @@ pub(super) fn body(table: &Table, logging: &Logging, by_statement: bool) -> Stri
 #variable_conflict use_column
 {key_stamp}
 DECLARE
-    can_log boolean; fits boolean; keys_moved boolean; types oid[]; writers_lastval bigint;
+    can_log boolean; fits boolean; is_checked boolean; keys_moved boolean; types oid[]; writers_lastval bigint;
     old_key text; new_key text; old_row bytea; new_row bytea;
 BEGIN
     -- Checks that the table is still as this function expects.
@@ -180,10 +221,7 @@ BEGIN
         ELSIF TG_LEVEL = 'ROW' THEN
             SELECT {check_row} INTO types, fits;{check_statement}
         END IF;
-        -- A type's owner can give it a cast, which must not run with this function's rights.
-        IF fits AND 16384 <= ANY (types) THEN
-            fits := NOT EXISTS (SELECT FROM pg_type WHERE oid = ANY (types) AND oid >= 16384 AND NOT pg_has_role(typowner, current_user, 'MEMBER'));
-        END IF;
+        {check_types}
         IF fits AND TG_LEVEL = 'ROW' THEN
             IF TG_OP <> 'INSERT' THEN
                 old_key := {old_key};{old_row}
@@ -193,11 +231,12 @@ BEGIN
                 new_row := {new_row};
             END IF;
         END IF;
+        is_checked := true;
+        IF has_sequence_privilege({spare}, 'UPDATE') THEN writers_lastval := lastval(); END IF;
     EXCEPTION WHEN OTHERS THEN
-        fits := false;
+        fits := fits AND is_checked;
     END;
     IF can_log IS NOT TRUE THEN RETURN NULL; END IF;
-    BEGIN writers_lastval := lastval(); EXCEPTION WHEN OTHERS THEN NULL; END;
 
     IF fits IS NOT TRUE THEN
         -- A row with no key has the caches start over.
@@ -209,9 +248,7 @@ BEGIN
 
     -- Drawing versions has changed what `lastval()` gives. The last call clears the number for others.
     IF writers_lastval IS NOT NULL THEN
-        BEGIN
-            writers_lastval := nextval({spare}) * 0 + setval({spare}, writers_lastval) * 0 + setval({spare}, 0, false);
-        EXCEPTION WHEN OTHERS THEN NULL; END;
+        writers_lastval := nextval({spare}) * 0 + setval({spare}, writers_lastval) * 0 + setval({spare}, 0, false);
     END IF;
     RETURN NULL;
 END

@@ -7,6 +7,12 @@ CREATE SEQUENCE IF NOT EXISTS flowstore_version CACHE 1;
 -- Triggers put a writer's `lastval()` back through this. It keeps no number between statements.
 CREATE SEQUENCE IF NOT EXISTS flowstore_lastval MINVALUE -9223372036854775808 CYCLE;
 GRANT USAGE, UPDATE ON SEQUENCE flowstore_lastval TO PUBLIC;
+DO $$ BEGIN
+    IF current_setting('server_version_num')::int >= 150000
+        AND (SELECT relpersistence FROM pg_class WHERE oid = 'flowstore_lastval'::regclass) = 'p' THEN
+        EXECUTE 'ALTER SEQUENCE flowstore_lastval SET UNLOGGED';
+    END IF;
+END $$;
 
 CREATE TABLE IF NOT EXISTS flowstore_meta (
     only_row    boolean PRIMARY KEY CHECK (only_row),

@@ -3,7 +3,7 @@
 use sqlx::{PgConnection, Postgres};
 
 use super::catalog::Layout;
-use super::function::{self, PRINTING, literal};
+use super::function::{self, literal};
 use crate::Result;
 use crate::sql::adopted::{Logging, Repair, TableInfo, Triggers, join, object_name};
 use crate::sql::dialect::Home;
@@ -65,10 +65,10 @@ pub(super) fn capture_sql(table: &Table, logging: &Logging, repair: Repair) -> S
     let create_function = format!(
         "-- It runs with its owner's rights, so that the table's writers need no new grants.
 CREATE OR REPLACE FUNCTION {function} RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER
-    SET search_path = pg_catalog, pg_temp SET jit = off
-    {PRINTING}
+    {}
     AS {};
 REVOKE ALL ON FUNCTION {function} FROM PUBLIC;\n",
+        function::settings(table, logging),
         dollar_quoted(&function::body(table, logging, is_by_statement(table, logging))),
     );
     // A restore may be about to create the lost triggers under their old names.
