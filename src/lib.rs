@@ -43,6 +43,7 @@ pub mod memory;
 #[cfg(any(feature = "nats", feature = "kafka"))]
 pub mod relay;
 mod route;
+mod run_scope;
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 pub mod sql;
 mod store;
@@ -62,7 +63,7 @@ pub use event::VersionedMapEvent;
 pub use feed::{Feed, FeedItem, Health, Status, WhenStale};
 pub use loader::{CacheLoader, Key, Loaded};
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
-pub use sql::Database;
+pub use sql::{Database, Reads};
 /// The sqlx that this crate is built on.
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 pub use sqlx;

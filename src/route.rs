@@ -27,3 +27,15 @@ impl Delivery for Box<dyn Delivery> {
         (**self).announce();
     }
 }
+
+impl<A: Delivery, B: Delivery> Delivery for (A, B) {
+    fn apply(&mut self) {
+        self.0.apply();
+        self.1.apply();
+    }
+
+    fn announce(&mut self) {
+        self.0.announce();
+        self.1.announce();
+    }
+}

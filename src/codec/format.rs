@@ -91,7 +91,7 @@ impl<V: 'static, D: Codec<V>> DynCodec<V> for D {
 pub(crate) struct Format<K, V> {
     pub store: Arc<str>,
     codec: Arc<dyn DynCodec<V>>,
-    parse_key: fn(&str, &str) -> Result<K>,
+    pub parse_key: fn(&str, &str) -> Result<K>,
     /// Set for an adopted table. It changes with the table's schema.
     pub columns: Arc<ArcSwapOption<Columns>>,
 }

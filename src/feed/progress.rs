@@ -9,7 +9,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Health, Status};
 use crate::cursor::LogPosition;
-use crate::{Checkpoint, Error, Result};
+use crate::error::Kind;
+use crate::{Checkpoint, Error, Receipt, Result, task};
 
 /// The feed has not started, has failed or has ended.
 const NEVER: i64 = i64::MIN;
@@ -197,7 +198,14 @@ impl Progress {
         passed.flatten().ok_or_else(|| Error::invalid("the feed has ended"))
     }
 
-    pub async fn wait_for(&self, commit: LogPosition) -> Result<()> {
+    pub async fn wait_for_receipt(&self, receipt: &Receipt, timeout: Duration) -> Result<()> {
+        let commit =
+            receipt.position.ok_or_else(|| Error::invalid("the receipt has no place in a change log to wait for"))?;
+        let late = |_| Err(Error::new(Kind::Retryable, format!("the commit did not arrive within {timeout:?}")));
+        task::timeout(timeout, self.wait_for(commit)).await.unwrap_or_else(late)
+    }
+
+    async fn wait_for(&self, commit: LogPosition) -> Result<()> {
         let is_foreign = |checkpoint: &Checkpoint| !checkpoint.cursor.is_in_log_of(commit);
         let checkpoint = self.wait_until(|at| is_foreign(at) || at.covers(commit)).await?;
         if is_foreign(&checkpoint) { Err(Error::invalid("the receipt is from another database")) } else { Ok(()) }

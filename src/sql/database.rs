@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use sqlx::pool::PoolOptions;
 use sqlx::{Connection, Pool};
 
+use super::derived::{self, Derived, DerivedBuilder, Reads};
 use super::dialect::Keepsake;
 use super::enlistment::Enlistment;
 use super::log::{self, Changes, Pruned};
@@ -13,7 +14,9 @@ use super::pool::{self, SILENCE, side_pool, within};
 use super::query::Query;
 use super::shared::Shared;
 use super::{Adopted, DatabaseOptions, Dialect, Managed, SqlTx, TableCheck, adopted, setup};
+use crate::run_scope::RunScope;
 use crate::task::{self, Task};
+use crate::tx::ParticipantId;
 use crate::{AutoCommitTxContext, Error, Key, Result, StoreBuilder};
 
 /// A SQLite or PostgreSQL database that holds stores: `Database<Sqlite>` or `Database<Postgres>`.
@@ -45,7 +48,7 @@ impl<DB: Dialect> Database<DB> {
 
     /// [`new`](Self::new) with settings.
     pub async fn new_with(pool: Pool<DB>, options: DatabaseOptions) -> Result<Self> {
-        Self::start(pool, options, None).await
+        Self::start(pool, options, None, ParticipantId::new()).await
     }
 
     /// Connects a pool of ten, then does as [`new`](Self::new). A SQLite file is created if
@@ -61,13 +64,22 @@ impl<DB: Dialect> Database<DB> {
         let first = async { Ok(DB::Connection::connect_with(&connect_options).await?.close().await?) };
         within(3 * SILENCE, first).await.map_err(|error| error.context("cannot connect"))?;
         // A ping finds a dropped server connection; a file cannot drop one.
-        let pool = PoolOptions::new().test_before_acquire(DB::IS_REMOTE).connect_lazy_with(connect_options);
-        Self::start(pool, options, keepsake).await
+        let (pool, id) = (PoolOptions::new().test_before_acquire(DB::IS_REMOTE), ParticipantId::new());
+        let pool = pool
+            .before_acquire(move |_, _| {
+                RunScope::note_use_of_pool(id);
+                Box::pin(async { Ok(true) })
+            })
+            .after_connect(move |_, _| {
+                RunScope::note_use_of_pool(id);
+                Box::pin(async { Ok(()) })
+            });
+        Self::start(pool.connect_lazy_with(connect_options), options, keepsake, id).await
     }
 
-    async fn start(pool: Pool<DB>, options: DatabaseOptions, keepsake: Keepsake) -> Result<Self> {
+    async fn start(pool: Pool<DB>, options: DatabaseOptions, keepsake: Keepsake, id: ParticipantId) -> Result<Self> {
         options.validate()?;
-        let mut shared = Shared::new(pool.clone(), options, keepsake);
+        let mut shared = Shared::new(pool.clone(), options, keepsake, id);
         setup::set_up(&mut shared).await?;
         let shared = Arc::new(shared);
         let pruner = shared
@@ -107,6 +119,38 @@ impl<DB: Dialect> Database<DB> {
         table: &str,
     ) -> StoreBuilder<K, V, DB::Connection, Adopted<DB>> {
         StoreBuilder::new(table, Adopted::new(self.clone()))
+    }
+
+    /// Starts to open a cached function of the database. Whatever the function reads through its
+    /// [`Reads`] is found, and a result is dropped when any of that changes.
+    ///
+    /// Each run is one read-only snapshot. A query on a captured pool is outside it, and is not followed.
+    ///
+    /// ```
+    /// # use flowstore::{Database, sqlx::{self, Sqlite}};
+    /// # #[derive(serde::Serialize, serde::Deserialize)] struct Like { post_id: i64 }
+    /// # #[tokio::main] async fn main() -> flowstore::Result<()> {
+    /// # let db = Database::<Sqlite>::connect("sqlite::memory:").await?;
+    /// # sqlx::query("CREATE TABLE likes (id INTEGER PRIMARY KEY, post_id INTEGER)").execute(db.pool()).await?;
+    /// let likes = db.adopt::<i64, Like>("likes").open().await?;
+    /// let counts = db.derive("like_counts", |cx, post: i64| async move {
+    ///     let count = sqlx::query_scalar::<_, i64>("SELECT count(*) FROM likes WHERE post_id = $1");
+    ///     Ok(count.bind(post).fetch_one(&cx).await?)
+    /// }).open().await?;
+    /// assert_eq!(*counts.get(&7).await?, 0);
+    ///
+    /// db.auto_commit().put(&likes, &1, Like { post_id: 7 }).await?;
+    /// assert_eq!(*counts.get(&7).await?, 1);
+    /// # Ok(()) }
+    /// ```
+    pub fn derive<K, V, F, Fut>(&self, name: &str, function: F) -> DerivedBuilder<Derived<K, V>>
+    where
+        K: Key,
+        V: Send + Sync + 'static,
+        F: FnOnce(Reads<DB>, K) -> Fut + Clone + Send + Sync + 'static,
+        Fut: Future<Output = Result<V>> + Send + 'static,
+    {
+        derived::derive(self.clone(), name, function)
     }
 
     /// Removes what adoption added, and leaves the table as it was. Stores still open on it get a

@@ -10,12 +10,13 @@ use sqlx::{Connection, Pool};
 
 use super::DatabaseOptions;
 use super::adopted::Capture;
+use super::derived::ReadTracking;
 use super::log::Doorbell;
 use super::query::{Query, Row};
 use crate::Result;
 
 /// A database that flowstore supports: `sqlx::Sqlite` or `sqlx::Postgres`. Sealed.
-pub trait Dialect: sqlx::Database + Sql + Capture {}
+pub trait Dialect: sqlx::Database + Sql + Capture + ReadTracking {}
 
 pub type ConnectOptions<DB> = <<DB as sqlx::Database>::Connection as Connection>::Options;
 
@@ -202,6 +203,7 @@ pub trait Sql: sqlx::Database {
     fn read_page(page: LogPage) -> Query;
 
     /// Gives this transaction's number, the time and `ENTRY_COLUMNS` for its log rows above a version, in order.
+    /// No names stand for every adopted table.
     fn own_entries(home: &Home, above: i64, stores: Vec<String>) -> Query;
 
     /// Carries the doorbell to and from other processes, where the database can.

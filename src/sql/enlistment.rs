@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use futures::future::BoxFuture;
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::derived::OwnChanges;
 use super::dialect::Access;
 use super::log::{Entry, by_store};
 use super::pool::dedicated_connection;
@@ -42,6 +43,8 @@ pub(super) struct Enlistment<DB: Dialect> {
     /// It is known to have written log rows.
     pub wrote: bool,
     pub logged_as: LoggedAs,
+    /// For indexes and derived values.
+    pub changes: OwnChanges,
     /// The last version that other transactions logged, if a single writer has had to find out.
     began_after: i64,
     /// The last version, and the count of the connection's uses, at the last collection.
@@ -56,6 +59,7 @@ impl<DB: Dialect> Enlistment<DB> {
             turn: None,
             wrote: false,
             logged_as: LoggedAs::default(),
+            changes: OwnChanges::new(&shared.derived),
             began_after: 0,
             collected: (0, 0),
             has_fired_deferred: false,
@@ -96,8 +100,11 @@ impl<DB: Dialect> Enlistment<DB> {
 
     async fn collect(shared: &Arc<Shared<DB>>, tx: &mut SqlTx<'_, DB>) -> Result<()> {
         let (mut above, uses) = Self::of(shared, tx).collected;
-        let stores = if uses == tx.uses() || !tx.may_fire_triggers { Vec::new() } else { shared.stores.adopted() };
-        if stores.is_empty() {
+        if uses == tx.uses() || !tx.may_fire_triggers {
+            return Ok(());
+        }
+        let (stores, wants_every_table) = (shared.stores.adopted(), shared.derived.wants_every_table().is_some());
+        if stores.is_empty() && !wants_every_table {
             return Ok(());
         }
         let access = Self::take_our_role(shared, tx).await?;
@@ -113,7 +120,7 @@ impl<DB: Dialect> Enlistment<DB> {
             above = above.max(committed);
             Self::of(shared, tx).began_after = committed;
         }
-        let names = stores.iter().map(|store| store.name().to_owned()).collect();
+        let names = stores.iter().filter(|_| !wants_every_table).map(|store| store.name().to_owned()).collect();
         let (mut entries, mut logged_as) = (Vec::new(), None);
         for mut row in DB::own_entries(&shared.home, above, names).all::<DB>(tx.statement()).await? {
             logged_as = Some(LoggedAs::read(&mut row)?);
@@ -132,6 +139,7 @@ impl<DB: Dialect> Enlistment<DB> {
             for store in stores.iter().filter(|store| store.name() == entries[0].store()) {
                 store.capture(tx, &entries).await?;
             }
+            Self::of(shared, tx).changes.add(entries);
         }
         Ok(())
     }
@@ -174,6 +182,14 @@ impl<DB: Dialect> Shared<DB> {
 }
 
 impl<DB: Dialect> Participant<DB::Connection> for Enlistment<DB> {
+    fn recorded(&self) -> usize {
+        self.changes.count()
+    }
+
+    fn roll_back_to(&mut self, recorded: usize) {
+        self.changes.roll_back_to(recorded);
+    }
+
     fn step(&mut self, stage: Stage) -> Option<Step<DB::Connection>> {
         let has_work = match stage {
             Stage::Collect | Stage::Seal => true,
@@ -207,7 +223,8 @@ impl<DB: Dialect> Participant<DB::Connection> for Enlistment<DB> {
             receipt.position = Some(LogPosition { database, transaction, time });
         }
         let may_have_logged = ending != Ending::RolledBack && transaction != 0;
-        may_have_logged.then(|| Box::new(Arc::clone(&self.shared.doorbell)) as _)
+        let delivery = || (self.changes.take_delivery(ending == Ending::Committed), Arc::clone(&self.shared.doorbell));
+        may_have_logged.then(delivery).map(|delivery| Box::new(delivery) as _)
     }
 }
 
@@ -215,7 +232,8 @@ impl<DB: Dialect> Observer<DB::Connection> for Shared<DB> {
     fn join<'t>(self: Arc<Self>, tx: &'t mut SqlTx<'_, DB>) -> BoxFuture<'t, Result<()>> {
         Box::pin(async move {
             // Without listeners at stake, a handle that began the transaction is its only one.
-            let is_unclaimed = tx.was_lent() && !tx.has_database && !self.stores.adopted().is_empty();
+            let is_unclaimed =
+                tx.was_lent() && !tx.has_database && (self.derived.is_open() || !self.stores.adopted().is_empty());
             if tx.is_enlisted(self.participant) || !(is_unclaimed || self.stores.any_adopted_is_listened()) {
                 return Ok(());
             }

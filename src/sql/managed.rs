@@ -12,9 +12,10 @@ use serde::de::DeserializeOwned;
 
 use super::dialect::Batch;
 use super::enlistment::{Enlistment, LoggedAs};
-use super::open_store::{self, Parts};
+use super::log::Entry;
+use super::open_store::{self, Parts, StoredRows};
 use super::pool::Loads;
-use super::query::{Query, Row};
+use super::query::{Query, Row, Statements};
 use super::schemas::SchemaTable;
 use super::setup::{Registration, validate_name};
 use super::{Database, Dialect, SqlStore, SqlTx};
@@ -92,7 +93,12 @@ impl<K: Key, V: Send + Sync + 'static, DB: Dialect, D> StoreBuilder<K, V, DB::Co
             let format = Arc::new(Format::new(Arc::clone(&name), Arc::clone(&codec)));
             let loads = Loads::new(&database, settings.load_timeout);
             let table = Table { database: database.clone(), loads, format: Arc::clone(&format), codec, with_old };
-            let parts = Parts { loader: Arc::new(table.clone()), backend: Box::new(table), format, adopted: false };
+            let parts = Parts {
+                loader: Arc::new(table.clone()),
+                backend: Box::new(table.clone()),
+                table: Box::new(table),
+                format,
+            };
             open_store::open(&database, settings, parts).await
         };
         opened.await.map_err(|error| error.in_store(&name))
@@ -203,8 +209,20 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Tab
             if let Ok(place) = piece.binary_search_by(|write| write.text.cmp(&key)) {
                 piece[place].staged.version = Some(version);
             }
+            enlistment.changes.add(std::iter::once_with(|| Entry::key_only(store, key, codec, version)));
         }
         Ok(())
+    }
+
+    fn select_one(&self, key: &str) -> Query {
+        let home = &self.database.shared().home;
+        let sql = format!("SELECT version, codec, value FROM {home}.flowstore_entries WHERE store = $1 AND key = $2");
+        Query::new(sql).bind(&*self.format.store).bind(key)
+    }
+
+    async fn read_one(&self, key: &str, row: Option<Row>) -> Result<Loaded<V>> {
+        let Some(row) = row else { return Ok(Loaded::Absent) };
+        self.read_value(key, row).await
     }
 
     /// Reads version, codec and value.
@@ -260,14 +278,8 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Tab
 
 impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> CacheLoader<K, V> for Table<K, V, DB, D> {
     async fn load(&self, key: &K) -> Result<Loaded<V>> {
-        let (key, home) = (Json::to_text(key)?, &self.database.shared().home);
-        let query = Query::new(format!(
-            "SELECT version, codec, value FROM {home}.flowstore_entries WHERE store = $1 AND key = $2"
-        ));
-        match self.loads.one(query.bind(&*self.format.store).bind(&*key)).await? {
-            Some(row) => self.read_value(&key, row).await,
-            None => Ok(Loaded::Absent),
-        }
+        let key = Json::to_text(key)?;
+        self.read_one(&key, self.loads.one(self.select_one(&key)).await?).await
     }
 
     async fn load_all(&self, keys: &[K]) -> Result<HashMap<K, Loaded<V>>> {
@@ -326,6 +338,26 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Bac
             let mut tx = self.database.begin().await?;
             self.lock(&mut tx, keys).await?;
             tx.rollback().await
+        })
+    }
+}
+
+impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> StoredRows<K, V, DB>
+    for Table<K, V, DB, D>
+{
+    fn database(&self) -> &Database<DB> {
+        &self.database
+    }
+
+    fn is_adopted(&self) -> bool {
+        false
+    }
+
+    fn get_in<'a>(&'a self, via: &'a dyn Statements, key: &'a K) -> BoxFuture<'a, Result<Option<Arc<V>>>> {
+        Box::pin(async move {
+            let key = Json::to_text(key)?;
+            let loaded = self.read_one(&key, via.all(self.select_one(&key)).await?.pop()).await?;
+            Ok(loaded.into_entry()?.map(|entry| entry.value))
         })
     }
 }

@@ -2,6 +2,7 @@
 
 mod adopted;
 mod database;
+mod derived;
 mod dialect;
 mod driver;
 mod enlistment;
@@ -25,6 +26,7 @@ mod upkeep;
 
 pub use adopted::{Adopted, AdoptedStore, TableCheck, TableState};
 pub use database::{Database, Overview, StoreInfo};
+pub use derived::{Derived, DerivedBuilder, Group, Index, IndexColumns, Reads};
 pub use dialect::Dialect;
 pub use log::{ChangeStream, Changes, LogEvent, LoggedCommit, Pruned};
 #[cfg(any(feature = "nats", feature = "kafka"))]

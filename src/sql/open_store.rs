@@ -7,9 +7,10 @@ use foldhash::HashMap;
 use futures::future::BoxFuture;
 use parking_lot::RwLock;
 use serde_json::Value;
-use tokio::time::Instant;
 
+use super::derived::{KeySource, Source};
 use super::log::{Entry, Follows, Inbox, split_at_reset};
+use super::query::Statements;
 use super::{Database, Dialect, SqlStore};
 use crate::codec::format::{Age, Format, RawValue};
 use crate::error::Kind;
@@ -119,52 +120,71 @@ struct Typed<K, V, C> {
 }
 
 /// Lives as long as the store's handles do.
-struct Attachment<K, V> {
-    format: Arc<Format<K, V>>,
+pub(super) struct Attachment<K, V> {
+    pub format: Arc<Format<K, V>>,
+    pub key_source: Arc<dyn Source>,
+    /// A `Box<dyn StoredRows<K, V, DB>>`.
+    table: Box<dyn Any + Send + Sync>,
     _registered: Arc<dyn Any + Send + Sync>,
 }
 
-pub(super) fn format_of<K: Key, V: Send + Sync + 'static>(store: &FlowStore<K, V>) -> Result<&Format<K, V>> {
-    let attachment = store.attachment().get().and_then(|any| any.downcast_ref::<Attachment<K, V>>());
-    let not_ours = || Error::invalid("it was not opened from a `Database`").in_store(store.name());
-    attachment.map(|attachment| &*attachment.format).ok_or_else(not_ours)
+pub(super) fn attachment_of<K: Key, V: Send + Sync + 'static>(store: &FlowStore<K, V>) -> Result<&Attachment<K, V>> {
+    let attachment = store.attachment().get().and_then(|any| any.downcast_ref());
+    attachment.ok_or_else(|| Error::invalid("it was not opened from a `Database`").in_store(store.name()))
+}
+
+/// A store's rows, read past its cache.
+pub(super) trait StoredRows<K, V, DB: Dialect>: Send + Sync {
+    fn database(&self) -> &Database<DB>;
+
+    fn is_adopted(&self) -> bool;
+
+    fn get_in<'a>(&'a self, via: &'a dyn Statements, key: &'a K) -> BoxFuture<'a, Result<Option<Arc<V>>>>;
+}
+
+/// Fails unless the store was opened from this database.
+pub(super) fn table_of<'s, K: Key, V: Send + Sync + 'static, DB: Dialect>(
+    store: &'s FlowStore<K, V>,
+    database: &Database<DB>,
+) -> Result<&'s dyn StoredRows<K, V, DB>> {
+    let table = attachment_of(store)?.table.downcast_ref::<Box<dyn StoredRows<K, V, DB>>>();
+    let table = table.filter(|table| Arc::ptr_eq(table.database().shared(), database.shared()));
+    table
+        .map(|table| &**table)
+        .ok_or_else(|| Error::invalid("it was opened from another `Database`").in_store(store.name()))
 }
 
 /// A store's pieces, as its kind of table makes them.
-pub(super) struct Parts<K, V, C> {
+pub(super) struct Parts<K, V, DB: Dialect> {
     pub loader: Arc<dyn DynLoader<K, V>>,
-    pub backend: Box<dyn Backend<K, V, C>>,
+    pub backend: Box<dyn Backend<K, V, DB::Connection>>,
+    pub table: Box<dyn StoredRows<K, V, DB>>,
     pub format: Arc<Format<K, V>>,
-    pub adopted: bool,
 }
 
 /// Builds the store, and returns once the log's reader has taken it on.
 pub(super) async fn open<K: Key, V: Send + Sync + 'static, DB: Dialect>(
     database: &Database<DB>,
     mut settings: Settings<K, V, DB::Connection>,
-    parts: Parts<K, V, DB::Connection>,
+    parts: Parts<K, V, DB>,
 ) -> Result<SqlStore<K, V, DB>> {
     let shared = database.shared();
-    let Parts { loader, backend, format, adopted } = parts;
+    let Parts { loader, backend, table, format } = parts;
     let to_json = settings.old_values.take();
     let progress = (shared.options.change_log && settings.feed.is_none()).then(|| Arc::new(shared.progress.child()));
     let store = settings.into_owner(loader, backend, progress.clone())?;
     let inbox = |progress| Arc::new(Inbox::new(Arc::clone(&store.owner.gate), Arc::clone(&format), progress));
     let inbox = progress.clone().map(inbox);
     let typed = Arc::new(Typed { owner: Arc::clone(&store.owner), format: Arc::clone(&format), to_json, inbox });
-    let registered = Registered { store: Arc::downgrade(&typed) as _, adopted };
+    let registered = Registered { store: Arc::downgrade(&typed) as _, adopted: table.is_adopted() };
     shared.stores.add(Arc::clone(&format.store), registered, !shared.options.change_log)?;
-    let _ = store.attachment().set(Box::new(Attachment { format, _registered: typed }));
+    let key_source = KeySource::of(&format);
+    shared.derived.add_source(&key_source);
+    let _ =
+        store.attachment().set(Box::new(Attachment { format, key_source, table: Box::new(table), _registered: typed }));
     if let Some(progress) = progress {
         database.start_following()?;
-        // A read of the log that began before now may leave this store out.
-        let now = Instant::now();
-        let caught_up = progress.wait_until(|at| at.as_of > now);
-        let late = |_| {
-            let cause = store.status().last_error().cloned();
-            cause.unwrap_or_else(|| Error::new(Kind::Retryable, "timed out")).context("cannot follow the change log")
-        };
-        tokio::time::timeout(shared.pool.options().get_acquire_timeout(), caught_up).await.map_err(late)??;
+        shared.until_followed(&progress).await?;
     }
     Ok(store)
 }

@@ -4,6 +4,7 @@
 use std::borrow::Cow;
 
 use futures::TryStreamExt;
+use futures::future::BoxFuture;
 
 use super::Dialect;
 use crate::{Error, Result};
@@ -12,6 +13,11 @@ use crate::{Error, Result};
 pub struct Query {
     pub sql: Cow<'static, str>,
     pub params: Vec<Param>,
+}
+
+/// Somewhere to read from: the pool, or one transaction. A statement that fails leaves it usable.
+pub(super) trait Statements: Sync {
+    fn all(&self, query: Query) -> BoxFuture<'_, Result<Vec<Row>>>;
 }
 
 pub enum Param {

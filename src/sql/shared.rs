@@ -3,11 +3,14 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::time::Duration;
 
 use sqlx::Pool;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
 
 use super::adopted::Tables;
+use super::derived::Receiver;
 use super::dialect::{Home, Keepsake};
 use super::log::Doorbell;
 use super::open_store::OpenStores;
@@ -28,6 +31,7 @@ pub(crate) struct Shared<DB: Dialect> {
     pub(super) database_id: AtomicU64,
     pub(super) stores: OpenStores<DB::Connection>,
     pub(super) tables: Tables<DB>,
+    pub(super) derived: Arc<Receiver>,
     pub(crate) progress: Arc<Progress>,
     pub(super) doorbell: Arc<Doorbell>,
     /// Queues this process's writers fairly, where the database would have them poll for its lock.
@@ -40,13 +44,19 @@ pub(crate) struct Shared<DB: Dialect> {
 }
 
 impl<DB: Dialect> Shared<DB> {
-    pub(super) fn new(pool: Pool<DB>, options: DatabaseOptions, keepsake: Keepsake) -> Self {
+    pub(super) fn new(
+        pool: Pool<DB>,
+        options: DatabaseOptions,
+        keepsake: Keepsake,
+        participant: ParticipantId,
+    ) -> Self {
         Self {
+            derived: Receiver::new(pool.options().get_max_connections()),
             pool,
             options,
             home: Home::default(),
             is_set_up: false,
-            participant: ParticipantId::new(),
+            participant,
             database_id: AtomicU64::new(0),
             stores: OpenStores::new(),
             tables: Tables::new(),
@@ -66,6 +76,17 @@ impl<DB: Dialect> Shared<DB> {
         let waited =
             tokio::time::timeout(self.pool.options().get_acquire_timeout(), Arc::clone(&self.writers).acquire_owned());
         Ok(waited.await.map_err(|_| Error::new(Kind::Retryable, "another transaction is still writing"))?.ok())
+    }
+
+    /// Waits for a read of the log that began after now. An earlier one may leave out what has just been opened.
+    pub(super) async fn until_followed(&self, progress: &Progress) -> Result<()> {
+        let now = Instant::now();
+        let late = |_| {
+            let cause = progress.status(Duration::MAX).last_error;
+            cause.unwrap_or_else(|| Error::new(Kind::Retryable, "timed out")).context("cannot follow the change log")
+        };
+        let followed = progress.wait_until(|at| at.as_of > now);
+        tokio::time::timeout(self.pool.options().get_acquire_timeout(), followed).await.map_err(late)?.map(drop)
     }
 
     pub(super) fn ensure_set_up(&self) -> Result<()> {

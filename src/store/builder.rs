@@ -21,7 +21,7 @@ use crate::task::StoreTasks;
 use crate::tx::ParticipantId;
 use crate::{CacheLoader, CacheLoaderWriter, Error, Feed, Key, MutableFlowStore, Result, WhenStale, task};
 
-const DEFAULT_MAX_STALENESS: Duration = Duration::from_secs(5);
+pub(crate) const DEFAULT_MAX_STALENESS: Duration = Duration::from_secs(5);
 const LONGEST_TIME: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 
 /// A store's settings. `S` is where its data lives, and `C` the driver's connection.
@@ -252,10 +252,10 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
             ("replica_lag", Some(self.bounds.replica_lag).filter(|lag| !lag.is_zero())),
             ("verify_every", self.verify.map(|(period, ..)| period)),
         ];
-        match times.iter().find(|(_, time)| time.is_some_and(|time| time.is_zero() || time > LONGEST_TIME)) {
-            Some((setting, _)) => refuse(setting, "above zero and at most 100 years"),
-            None => Ok(()),
-        }
+        times
+            .into_iter()
+            .try_for_each(|(setting, time)| validate_time(setting, time))
+            .map_err(|error| error.in_store(&self.name))
     }
 
     /// `log` is the progress of a change log that will feed the store's gate directly.
@@ -310,5 +310,12 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
 impl<K, V, C, S> fmt::Debug for StoreBuilder<K, V, C, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("StoreBuilder").field("name", &self.settings.name).finish_non_exhaustive()
+    }
+}
+
+pub(crate) fn validate_time(setting: &str, time: Option<Duration>) -> Result<()> {
+    match time.is_some_and(|time| time.is_zero() || time > LONGEST_TIME) {
+        true => Err(Error::invalid(format!("`{setting}` must be above zero and at most 100 years"))),
+        false => Ok(()),
     }
 }

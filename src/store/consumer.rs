@@ -12,10 +12,10 @@ use super::owner::Versions;
 use super::reader::Reader;
 use super::scan;
 use super::verify::{self, Verification};
-use crate::error::Kind;
 use crate::feed::Freshness;
 use crate::hot_set::Clear;
 use crate::loader::DynLoader;
+use crate::run_scope::RunScope;
 use crate::stream::{view, watch};
 use crate::task::{self, Task};
 use crate::tx::ParticipantId;
@@ -60,6 +60,11 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         &self.0.reader.gate.name
     }
 
+    #[inline]
+    fn refuse_inside_run(&self) -> Result<()> {
+        RunScope::refuse_read_of(|| Arc::clone(&self.0.reader.gate.name))
+    }
+
     /// A key's committed value, from the hot set or else the loader. Concurrent misses share one
     /// load. Absence is cached too; errors are not.
     ///
@@ -74,6 +79,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
+        self.refuse_inside_run()?;
         match self.0.reader.hit(key) {
             Some(known) => Ok(known.value),
             None => Ok(self.0.reader.load(key.to_owned()).await?.value),
@@ -91,6 +97,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         K: Borrow<Q>,
         Q: Hash + Eq + ?Sized,
     {
+        self.refuse_inside_run().ok()?;
         self.0.reader.hit(key).map(|known| known.value)
     }
 
@@ -103,6 +110,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
+        self.refuse_inside_run()?;
         match self.0.reader.hit(key) {
             Some(known) => Ok(known.into_entry()),
             None => Ok(self.0.reader.load(key.to_owned()).await?.into_entry()),
@@ -116,6 +124,9 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized + 'q,
     {
+        if let Err(refusal) = self.refuse_inside_run() {
+            return keys.into_iter().map(|_| Err(refusal.clone())).collect();
+        }
         let reader = &self.0.reader;
         let (mut missing, mut results) = (Vec::new(), Vec::new());
         for key in keys {
@@ -214,15 +225,10 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// A retryable one on timeout. At once, if the receipt is not from this store's change log,
     /// or the store follows plain deltas or nothing.
     pub async fn wait_for(&self, receipt: &Receipt, timeout: Duration) -> Result<()> {
-        let result = match (&self.0.reader.freshness, receipt.position) {
+        let result = match &self.0.reader.freshness {
             _ if receipt.versions_of(self.0.id).is_some() => Ok(()),
-            (_, None) => Err(Error::invalid("the receipt has no place in a change log to wait for")),
-            (None, _) => Err(Error::invalid("the store follows no feed, so it cannot wait for a receipt")),
-            (Some(Freshness { progress, .. }), Some(commit)) => {
-                let late =
-                    |_| Err(Error::new(Kind::Retryable, format!("the commit did not arrive within {timeout:?}")));
-                task::timeout(timeout, progress.wait_for(commit)).await.unwrap_or_else(late)
-            }
+            None => Err(Error::invalid("the store follows no feed, so it cannot wait for a receipt")),
+            Some(Freshness { progress, .. }) => progress.wait_for_receipt(receipt, timeout).await,
         };
         result.map_err(|error| error.in_store(self.name()))
     }

@@ -13,7 +13,7 @@ const GRACE: Duration = Duration::from_secs(5);
 
 /// The failure of the latest load, if it failed.
 #[derive(Default)]
-pub(super) struct LoadHealth(Mutex<Option<(Instant, Error)>>);
+pub(crate) struct LoadHealth(Mutex<Option<(Instant, Error)>>);
 
 impl LoadHealth {
     pub fn record(&self, failure: Option<&Error>) {

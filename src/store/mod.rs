@@ -19,9 +19,11 @@ pub use backend::Staged;
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 pub(crate) use backend::{Backend, Expect};
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
-pub(crate) use builder::Settings;
+pub(crate) use builder::{DEFAULT_MAX_STALENESS, Settings, validate_time};
 pub use builder::{FromLoader, FromLoaderWriter, StoreBuilder};
 pub use consumer::FlowStore;
+#[cfg(any(feature = "sqlite", feature = "postgres"))]
+pub(crate) use load_health::LoadHealth;
 pub use mutable::MutableFlowStore;
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 pub(crate) use owner::Owner;

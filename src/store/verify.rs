@@ -14,8 +14,8 @@ use crate::{Error, Key, Result, StoreEvent};
 /// What [`verify`](crate::FlowStore::verify) found.
 #[derive(Clone, Debug)]
 pub struct Verification<K> {
-    checked: usize,
-    stale: Vec<K>,
+    pub(crate) checked: usize,
+    pub(crate) stale: Vec<K>,
 }
 
 impl<K> Verification<K> {

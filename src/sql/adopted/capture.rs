@@ -38,8 +38,8 @@ pub struct Column {
     pub not_null: bool,
     /// This role may select it.
     pub readable: bool,
-    /// Its collation takes only the very same text as equal.
-    pub compares_bytes: bool,
+    /// SQL takes two of its values as equal only if they print alike.
+    pub is_exact: bool,
     pub printing: Printing,
 }
 
@@ -163,8 +163,17 @@ pub trait Capture: sqlx::Database {
     /// False if the column surely cannot hold this value.
     fn key_type_admits(column: &Column, json: &str) -> bool;
 
-    /// Only converts a key to its columns' types, where that can fail.
-    fn convert_key(table: &TableInfo<Self::Extra>, key: &Fields) -> Option<Query>;
+    /// Only converts a value to these columns' types, where that can fail.
+    fn convert(columns: &[&Column], value: &Fields) -> Option<Query>;
+
+    /// The rows that have this value `by` some columns, in key order. Each has those as JSON in place of its version.
+    fn select_group(
+        table: &TableInfo<Self::Extra>,
+        columns: &[&Column],
+        by: &[&Column],
+        value: &Fields,
+        limit: Option<usize>,
+    ) -> Query;
 
     /// Locks the rows, and keeps others who lock an absent key waiting. Unless that takes in every
     /// row, gives one for each that it locked.

@@ -59,6 +59,10 @@ impl<'a, DB: Dialect> Fetcher<'a, DB> {
         Self { shared, purpose, needed }
     }
 
+    fn is_for_stores_alone(&self) -> bool {
+        self.purpose == Purpose::Caches || self.purpose == Purpose::Writer && !DB::SINGLE_WRITER
+    }
+
     fn needed_of<'s>(&'s self, store: &'s str) -> impl Iterator<Item = &'s Columns> {
         self.needed.iter().filter(move |(name, _)| name == store).map(|(_, columns)| &**columns)
     }
@@ -69,7 +73,8 @@ impl<'a, DB: Dialect> Fetcher<'a, DB> {
         let may_lack = delta.codec == row::PARTIAL || delta.codec == row::NAME && self.purpose != Purpose::Stream;
         match &delta.value {
             RawValue::Bytes(json) if may_lack => self.needed_of(store).any(|columns| !columns.are_in(json)),
-            _ => missing.is_some(),
+            // Derived values hear of tables that no store has open, and need only their keys.
+            _ => missing.is_some() && (!self.is_for_stores_alone() || self.needed_of(store).next().is_some()),
         }
     }
 

@@ -46,7 +46,7 @@ pub(super) struct Fit<DB: Dialect> {
     pub max_staleness: Duration,
     /// What the store's `Format` takes from the log.
     pub columns: Arc<ArcSwapOption<Columns>>,
-    needs: Needs,
+    pub needs: Needs,
     /// Otherwise nothing in this process watches the table, and a reset from its feed is the only sign of DDL.
     follows_log: bool,
     cache: OnceLock<Weak<dyn Cache>>,
@@ -147,13 +147,12 @@ impl<DB: Dialect> Fit<DB> {
             let (began, epoch) = (Instant::now(), self.epoch());
             let inspect = async |tx: &mut DB::Connection| Inspection::of(tx, &shared.home, &self.store).await;
             let found = shared.transaction(Work::Quick, inspect).await?.map(Arc::new);
-            found.iter().for_each(|found| shared.tables.remember(found));
-            shared
-                .tables
-                .fits()
-                .iter()
-                .filter(|fit| fit.store == self.store)
-                .for_each(|fit| fit.update(found.as_ref()));
+            shared.tables.announce(
+                &shared.derived,
+                &shared.tables.fits(),
+                std::slice::from_ref(&self.store),
+                found.as_slice(),
+            );
             (*looked, self.current.lock().epoch) = (began, epoch);
         }
         self.plan()

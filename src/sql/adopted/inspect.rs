@@ -10,11 +10,14 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::fit::Fit;
+use super::plan::check_triggers;
 use super::{Logging, TableInfo, Triggers};
 use crate::error::Kind;
 use crate::sql::Dialect;
+use crate::sql::derived::Receiver;
 use crate::sql::dialect::Home;
 use crate::sql::query::{Query, Row};
+use crate::sql::shared::Shared;
 use crate::{Error, Result};
 
 /// All that one quick statement tells. The rest of an inspection stays the same while this does.
@@ -46,6 +49,10 @@ impl State {
             Ok(Self { store, fingerprint, stamp, logging: Logging::read(&mut row)?, access: row.int()? })
         };
         query.all::<DB>(connection).await?.into_iter().map(read).collect()
+    }
+
+    fn reads_like(&self, other: &Self) -> bool {
+        (&self.fingerprint, self.access) == (&other.fingerprint, other.access)
     }
 
     pub fn is_stamped(&self) -> bool {
@@ -106,6 +113,11 @@ impl<DB: Dialect> Inspection<DB> {
         Self::complete(connection, home, state).await.map(Some)
     }
 
+    /// Fails if changes to the table may be missing from the log.
+    fn ensure_captured(&self) -> Result<()> {
+        self.table.as_ref().map_err(Error::clone).and_then(|(_, triggers)| check_triggers(triggers))
+    }
+
     pub(super) fn is_damaged(&self) -> bool {
         matches!(self.table, Ok((_, Triggers::Damaged(..))))
     }
@@ -118,13 +130,15 @@ impl<DB: Dialect> Inspection<DB> {
 /// A database's adopted tables, as this process last saw them.
 pub(in crate::sql) struct Tables<DB: Dialect> {
     latest: Mutex<HashMap<String, Arc<Inspection<DB>>>>,
-    /// One for each open store.
+    /// What stores, indexes and derived values were last told.
+    announced: Mutex<HashMap<String, Arc<Inspection<DB>>>>,
+    /// One for each open store and index.
     fits: Mutex<Vec<Weak<Fit<DB>>>>,
 }
 
 impl<DB: Dialect> Tables<DB> {
     pub fn new() -> Self {
-        Self { latest: Mutex::default(), fits: Mutex::default() }
+        Self { latest: Mutex::default(), announced: Mutex::default(), fits: Mutex::default() }
     }
 
     pub(super) fn add(&self, fit: &Arc<Fit<DB>>) {
@@ -155,8 +169,63 @@ impl<DB: Dialect> Tables<DB> {
         Ok(found)
     }
 
+    /// Tells those that use these stores, or with no names any, what was `found`. A store that was not is not adopted.
+    pub(super) fn announce(
+        &self,
+        derived: &Receiver,
+        fits: &[Arc<Fit<DB>>],
+        stores: &[String],
+        found: &[Arc<Inspection<DB>>],
+    ) {
+        let is_meant = |store: &String| stores.is_empty() || stores.contains(store);
+        let by_name: HashMap<&String, _> = found.iter().map(|found| (&found.state.store, found)).collect();
+        found.iter().for_each(|found| self.remember(found));
+        fits.iter().filter(|fit| is_meant(&fit.store)).for_each(|fit| fit.update(by_name.get(&fit.store).copied()));
+
+        // Last, so that whatever is run again finds the new plans.
+        let mut announced = self.announced.lock();
+        let gone = announced.extract_if(|store, _| is_meant(store) && !by_name.contains_key(store));
+        let mut changed: Vec<String> = gone.map(|(store, _)| store).collect();
+        for (store, now) in by_name {
+            if announced
+                .insert(store.clone(), Arc::clone(now))
+                .is_none_or(|before| !before.state.reads_like(&now.state))
+            {
+                changed.push(store.clone());
+            }
+        }
+        drop(announced);
+        changed.iter().for_each(|store| derived.reset_table(store));
+    }
+
     /// Not for what a caller's transaction sees, whose DDL may yet be rolled back.
     pub(super) fn remember(&self, found: &Arc<Inspection<DB>>) {
         self.latest.lock().insert(found.state.store.clone(), Arc::clone(found));
     }
+}
+
+/// The first of these stores that is adopted, for a query that has read it. Fails unless its capture is whole.
+pub(in crate::sql) async fn captured_one_of<DB: Dialect>(
+    shared: &Shared<DB>,
+    connection: &mut DB::Connection,
+    stores: &[String],
+) -> Result<String> {
+    // If that is out of date, the next announcement outdates the query's result.
+    let is_whole = |store: &&String| {
+        shared.tables.announced.lock().get(*store).is_some_and(|known| known.ensure_captured().is_ok())
+    };
+    if let Some(store) = stores.iter().find(is_whole) {
+        return Ok(store.clone());
+    }
+    for store in stores {
+        if let Some(found) = Inspection::<DB>::of(connection, &shared.home, store).await? {
+            let unfit = |error: Error| error.context(format_args!("a query reads the table {store}"));
+            return found.ensure_captured().map(|()| store.clone()).map_err(unfit);
+        }
+    }
+    let table = stores.last().map_or("", String::as_str);
+    Err(Error::invalid(format!(
+        "a query reads the table {table}, which is not adopted, so its changes cannot be followed: \
+         run `flowstore adopt {table}`, or call `Database::adopt`"
+    )))
 }

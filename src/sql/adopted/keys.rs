@@ -1,30 +1,38 @@
 //! Turns the user's keys into columns.
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
 use super::rows::for_column;
 use super::{Column, Fields, TableInfo, join};
-use crate::codec::row;
 use crate::codec::shape::Shape;
+use crate::codec::{Json, row};
 use crate::{Error, Result};
 
 const A_UUID: &str = r#""0a0a0a0a-0a0a-4a0a-8a0a-0a0a0a0a0a0a""#;
 
+/// Takes one column's value, or an array for several.
+pub(super) fn fields_of(columns: &[&Column], json: &str) -> Result<Fields> {
+    let parts: Option<Vec<Box<RawValue>>> = match columns.len() {
+        1 => serde_json::from_str(json).ok().map(|only| vec![only]),
+        _ => serde_json::from_str(json).ok(),
+    };
+    let parts =
+        parts.filter(|parts| parts.len() == columns.len()).ok_or_else(|| wrong_shape(columns.iter().copied(), json))?;
+    Ok(columns.iter().zip(parts).map(|(column, part)| (column.name.clone(), for_column(column, part))).collect())
+}
+
+fn wrong_shape<'a>(columns: impl IntoIterator<Item = &'a Column>, json: &str) -> Error {
+    let columns = join(columns, ", ", |column| column.name.clone());
+    Error::invalid(format!("the key must have one value for each of the columns ({columns})")).at_key(json)
+}
+
 impl<Extra> TableInfo<Extra> {
     /// The columns of a key given as JSON.
     pub(super) fn key_fields(&self, key: &str) -> Result<Fields> {
-        let parts: Option<Vec<Box<RawValue>>> = match self.key.len() {
-            1 => serde_json::from_str(key).ok().map(|only| vec![only]),
-            _ => serde_json::from_str(key).ok(),
-        };
-        let parts =
-            parts.filter(|parts| parts.len() == self.key.len() && parts.iter().all(|part| part.get() != "null"));
-        let parts = parts.ok_or_else(|| {
-            let columns = join(&self.key, ", ", |column| column.name.clone());
-            Error::invalid(format!("the key must have one value for each of the columns ({columns})")).at_key(key)
-        })?;
-        Ok(self.key.iter().zip(parts).map(|(column, part)| (column.name.clone(), for_column(column, part))).collect())
+        let fields = fields_of(&self.key.iter().collect::<Vec<_>>(), key)?;
+        if fields.values().any(|part| part.get() == "null") { Err(wrong_shape(&self.key, key)) } else { Ok(fields) }
     }
 
     /// Whether SQL finds only the row whose key is spelled just so. It does not with `citext`, say, or `"007"` for 7.
@@ -33,7 +41,7 @@ impl<Extra> TableInfo<Extra> {
             let json = key[&column.name].get();
             match &*column.base_type {
                 "smallint" | "integer" | "bigint" | "INTEGER" | "INT" | "BIGINT" => json.parse::<i64>().is_ok(),
-                "text" | "character varying" => column.compares_bytes && json.starts_with('"'),
+                "text" | "character varying" => column.is_exact && json.starts_with('"'),
                 "uuid" => json.len() == A_UUID.len() && json.bytes().zip(A_UUID.bytes()).all(is_alike),
                 _ => false,
             }
@@ -58,31 +66,82 @@ fn samples(column: &Column) -> (&'static str, Option<&'static str>) {
     }
 }
 
+/// The same, and stricter than keys are: those of a release may be numbers in a text column.
+fn index_samples(column: &Column) -> (&'static str, Option<&'static str>) {
+    let declared = column.base_type.to_lowercase();
+    match samples(column) {
+        known @ (_, Some(_)) => known,
+        _ if column.binary => (r#""\\x0a0a0a0a0a0a4a0a8a0a0a0a0a0a0a0a""#, Some("1")),
+        _ if ["text", "char", "clob"].iter().any(|word| declared.contains(word)) && !declared.ends_with(']') => {
+            (A_UUID, Some("1"))
+        }
+        _ if declared.starts_with("bool") => ("true", Some(A_UUID)),
+        _ if ["int", "integer", "bigint", "smallint"].contains(&&*declared) => ("1", Some(A_UUID)),
+        unknown => unknown,
+    }
+}
+
+type Samples = fn(&Column) -> (&'static str, Option<&'static str>);
+
+fn has_shape_of<K: DeserializeOwned>(columns: &[&Column]) -> bool {
+    match (Shape::of::<K>(), columns.len()) {
+        (_, 0) => false,
+        (Shape::Any, _) | (Shape::Other | Shape::Struct(..), 1) => true,
+        (Shape::Tuple(parts), count) => parts == count || (count == 1 && columns[0].binary),
+        _ => false,
+    }
+}
+
+/// Decodes each column's own sample, but for the `wrong` one.
+fn decode_samples<K: DeserializeOwned>(columns: &[&Column], samples: Samples, wrong: Option<&Column>) -> Option<K> {
+    let parts = join(columns, ",", |column| match samples(column) {
+        (_, Some(other)) if wrong == Some(column) => other.to_owned(),
+        (own, _) => own.to_owned(),
+    });
+    row::decode(if columns.len() == 1 { parts } else { format!("[{parts}]") }.as_bytes()).ok()
+}
+
+/// A type may refuse a sample for a rule of its own. Only taking another type's sample proves it wrong.
+fn misfit<'c, K: DeserializeOwned>(columns: &[&'c Column], samples: Samples) -> Option<&'c Column> {
+    let decodes = |wrong| decode_samples::<K>(columns, samples, wrong).is_some();
+    columns.iter().copied().find(|column| !decodes(None) && decodes(Some(column)))
+}
+
 /// Fails if `K` has the wrong shape for this primary key, or a part of it is of another type than its column.
 pub(super) fn check_type<K: DeserializeOwned>(key: &[Column]) -> Result<()> {
-    match (Shape::of::<K>(), key.len()) {
-        (Shape::Any, _) | (Shape::Other | Shape::Struct(..), 1) => {}
-        (Shape::Tuple(parts), columns) if parts == columns || (columns == 1 && key[0].binary) => {}
-        _ => {
-            let columns = join(key, ", ", |column| column.name.clone());
-            return Err(Error::invalid(format!(
-                "the primary key is ({columns}): the key type must be its value, or a tuple if composite"
-            )));
-        }
+    let key: Vec<&Column> = key.iter().collect();
+    if !has_shape_of::<K>(&key) {
+        let columns = join(key, ", ", |column| column.name.clone());
+        return Err(Error::invalid(format!(
+            "the primary key is ({columns}): the key type must be its value, or a tuple if composite"
+        )));
     }
-    let decodes_with = |wrong: Option<&Column>| {
-        let parts = join(key, ",", |column| match samples(column) {
-            (_, Some(other)) if wrong == Some(column) => other.to_owned(),
-            (own, _) => own.to_owned(),
-        });
-        row::decode::<K>(if key.len() == 1 { parts } else { format!("[{parts}]") }.as_bytes()).is_ok()
+    let cannot_hold = |column: &Column| {
+        format!("the key column {:?} is of type {}, which the key type cannot hold", column.name, column.sql_type)
     };
-    // A type may refuse the sample for a rule of its own. Only taking another type's sample proves it wrong.
-    match key.iter().find(|column| !decodes_with(None) && decodes_with(Some(column))) {
+    misfit::<K>(&key, samples).map_or(Ok(()), |column| Err(Error::invalid(cannot_hold(column))))
+}
+
+/// The same for an index's value type.
+pub(super) fn check_index_type<I: Serialize + DeserializeOwned>(columns: &[&Column]) -> Result<()> {
+    if !has_shape_of::<I>(columns) {
+        return Err(Error::invalid("an index's type must be its one column's, or a tuple of its several columns'"));
+    }
+    // Any column reads as a `String`, but "7" is not how its users compare a number.
+    let as_written = decode_samples::<I>(columns, index_samples, None).and_then(|sample| Json::to_text(&sample).ok());
+    let as_written = as_written.and_then(|json| fields_of(columns, &json).ok()).unwrap_or_default();
+    let is_text_for_number = |column: &&Column| {
+        index_samples(column).1 == Some(A_UUID)
+            && as_written.get(&column.name).is_some_and(|part| part.get().starts_with('"'))
+    };
+    let unfit = columns.iter().copied().find(|column| column.is_json() || is_text_for_number(column));
+    match unfit.or_else(|| misfit::<I>(columns, index_samples)) {
         None => Ok(()),
         Some(column) => Err(Error::invalid(format!(
-            "the key column {:?} is of type {}, which the key type cannot hold",
-            column.name, column.sql_type
+            "the column {:?} is of type {}, which does not fit the index's type {}",
+            column.name,
+            column.sql_type,
+            std::any::type_name::<I>()
         ))),
     }
 }

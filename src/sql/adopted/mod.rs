@@ -10,12 +10,13 @@
 //! | Following DDL | `inspect` reads the catalog, `tracker` polls it, `mend` repairs, `fit` and `plan` tell each store |
 //! | Reporting on tables | `check` |
 //! | Values that the log lacks | `fetch`, `own` |
-//! | Reads and writes | `store`, `table`, `keys`, `rows` |
+//! | Reads and writes | `store`, `table`, `groups`, `keys`, `rows` |
 
 mod capture;
 mod check;
 mod fetch;
 mod fit;
+mod groups;
 mod inspect;
 mod install;
 mod keys;
@@ -35,7 +36,8 @@ pub(super) use capture::{cannot_capture, join, object_name};
 pub(super) use check::check;
 pub use check::{TableCheck, TableState};
 pub(super) use fetch::{Fetcher, Purpose};
-pub(super) use inspect::Tables;
+pub(super) use groups::{GroupRows, Groups, value_in};
+pub(super) use inspect::{Tables, captured_one_of};
 pub(super) use install::{undo, undo_sql, upgrade_triggers};
 pub use logging::Logging;
 pub(super) use own::complete_own;

@@ -156,7 +156,12 @@ where
 
         let loads = Loads::new(&database, settings.load_timeout);
         let table = Table { database: database.clone(), loads, fit, format: Arc::clone(&format) };
-        let parts = Parts { loader: Arc::new(table.clone()), backend: Box::new(table.clone()), format, adopted: true };
+        let parts = Parts {
+            loader: Arc::new(table.clone()),
+            backend: Box::new(table.clone()),
+            table: Box::new(table.clone()),
+            format,
+        };
         let store = open_store::open(&database, settings, parts).await?;
         table.fit.attach(Arc::downgrade(&store.owner.gate) as _);
         Ok(AdoptedStore { store, table })
@@ -166,10 +171,14 @@ where
 /// A store over a table of your own. It dereferences to a [`MutableFlowStore`](crate::MutableFlowStore).
 pub struct AdoptedStore<K, V, DB: Dialect> {
     store: SqlStore<K, V, DB>,
-    table: Table<K, V, DB>,
+    pub(super) table: Table<K, V, DB>,
 }
 
 impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> AdoptedStore<K, V, DB> {
+    pub(in crate::sql) fn database(&self) -> &Database<DB> {
+        &self.table.database
+    }
+
     /// Inserts a row, and gives its key and value as stored. `row` is any struct of columns: leave
     /// out those that the database should fill, or leave the key null.
     ///

@@ -11,15 +11,16 @@ use serde::de::DeserializeOwned;
 
 use super::fit::Fit;
 use super::plan::Plan;
-use super::{Fields, Put, join, rows, skipped, timestamps};
+use super::{Column, Fields, Put, join, rows, skipped, timestamps};
 use crate::codec::format::Format;
 use crate::codec::{Json, Stored, row};
 use crate::error::Kind;
 use crate::sql::driver::code_of;
 use crate::sql::enlistment::Enlistment;
 use crate::sql::managed::PAGE;
+use crate::sql::open_store::StoredRows;
 use crate::sql::pool::Loads;
-use crate::sql::query::{Query, Row};
+use crate::sql::query::{Query, Row, Statements};
 use crate::sql::{Database, Dialect, SqlTx};
 use crate::store::{Backend, Expect};
 use crate::{CacheLoader, Error, Key, Loaded, Result, SavepointStep, Staged, Version, Versioned};
@@ -33,8 +34,23 @@ fn is_hidden(error: &Error) -> bool {
 }
 
 /// A hidden row must not read as absent.
-fn none_hidden(rows: Vec<Row>) -> Result<Vec<Row>> {
+pub(super) fn none_hidden(rows: Vec<Row>) -> Result<Vec<Row>> {
     if rows.iter().any(Row::starts_with_null) { Err(Error::caused_by(Kind::Invalid, RowsHidden)) } else { Ok(rows) }
+}
+
+fn is_bad_data(error: &Error) -> bool {
+    code_of(error).is_some_and(|code| code.len() == 5 && ["22", "23"].contains(&&code[..2]))
+}
+
+/// Whether a look-up failed only because its columns' types refuse the value, which no row can then have.
+pub(super) async fn is_refused_value<DB: Dialect>(
+    via: &dyn Statements,
+    error: &Error,
+    columns: &[&Column],
+    value: &Fields,
+) -> bool {
+    let Some(convert) = DB::convert(columns, value).filter(|_| is_bad_data(error)) else { return false };
+    via.all(convert).await.is_err_and(|error| is_bad_data(&error))
 }
 
 pub(super) struct Table<K, V, DB: Dialect> {
@@ -60,7 +76,10 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
     }
 
     /// Runs a read. If that fails, the table may have changed: its new plan then gives the answer, or names the change.
-    async fn with_plan<T, F: Future<Output = Result<T>>>(&self, read: impl Fn(Arc<Plan<DB::Extra>>) -> F) -> Result<T> {
+    pub async fn with_plan<T, F: Future<Output = Result<T>>>(
+        &self,
+        read: impl Fn(Arc<Plan<DB::Extra>>) -> F,
+    ) -> Result<T> {
         let shared = self.database.shared();
         match read(self.fit.plan_to_load(shared).await?).await {
             Err(error) if is_hidden(&error) || code_of(&error).is_some() && !error.is_retryable() => {
@@ -71,23 +90,17 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
     }
 
     /// A key that its columns' types refuse is absent, and must not fail the others.
-    async fn select(&self, plan: &Plan<DB::Extra>, keys: &[Fields]) -> Result<Vec<Row>> {
-        let is_bad_data =
-            |error: &Error| code_of(error).is_some_and(|code| code.len() == 5 && ["22", "23"].contains(&&code[..2]));
+    async fn select(via: &dyn Statements, plan: &Plan<DB::Extra>, keys: &[Fields]) -> Result<Vec<Row>> {
+        let key_columns: Vec<&Column> = plan.table.key.iter().collect();
         let (mut rows, mut batches) = (Vec::new(), vec![keys]);
         while let Some(keys) = batches.pop() {
             for query in DB::select(&plan.table, &plan.columns(), keys) {
-                match (self.loads.all(query).await, keys) {
+                match (via.all(query).await, keys) {
                     (Ok(found), _) => rows.extend(found),
                     (Err(error), [_, _, ..]) if is_bad_data(&error) => {
                         batches.extend(keys.chunks(keys.len().div_ceil(2)))
                     }
-                    (Err(error), [key]) if is_bad_data(&error) => {
-                        let Some(convert) = DB::convert_key(&plan.table, key) else { return Err(error) };
-                        if !self.loads.all(convert).await.is_err_and(|error| is_bad_data(&error)) {
-                            return Err(error);
-                        }
-                    }
+                    (Err(error), [key]) if is_refused_value::<DB>(via, &error, &key_columns, key).await => {}
                     (Err(error), _) => return Err(error),
                 }
             }
@@ -242,7 +255,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> CacheLoader<K, V
                     Err(error) => failed.push((key.clone(), Loaded::Failed(error))),
                 }
             }
-            let mut found = self.read_rows(self.select(&plan, &fields).await?).await?;
+            let mut found = self.read_rows(Self::select(&*self.loads, &plan, &fields).await?).await?;
             found.extend(failed);
             Ok(found)
         })
@@ -364,6 +377,26 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
     /// Never waited for: an adopted table always has a feed.
     fn wait_until_settled<'a>(&'a self, _: &'a [K]) -> BoxFuture<'a, Result<()>> {
         Box::pin(async { Ok(()) })
+    }
+}
+
+impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> StoredRows<K, V, DB> for Table<K, V, DB> {
+    fn database(&self) -> &Database<DB> {
+        &self.database
+    }
+
+    fn is_adopted(&self) -> bool {
+        true
+    }
+
+    fn get_in<'a>(&'a self, via: &'a dyn Statements, key: &'a K) -> BoxFuture<'a, Result<Option<Arc<V>>>> {
+        Box::pin(async move {
+            // From memory, since a new look would wait for a second connection.
+            let plan = self.fit.plan()?;
+            let rows = Self::select(via, &plan, Self::key_fields(&plan, key)?.as_slice()).await?;
+            let found = self.read_rows(rows).await?.remove(key).unwrap_or(Loaded::Absent);
+            Ok(found.into_entry()?.map(|entry| entry.value))
+        })
     }
 }
 

@@ -45,13 +45,15 @@ impl Tracker {
 
     /// The stores to check, if it is time. No names stand for all.
     pub fn due<DB: Dialect>(&self, shared: &Shared<DB>, wanted: &Wanted) -> Option<Vec<String>> {
-        let fits = shared.tables.fits();
-        let periods =
-            fits.iter().map(|fit| fit.max_staleness / 2).chain([shared.options.poll_interval.saturating_mul(10)]);
-        if self.checked.is_some_and(|then| then.elapsed() < periods.fold(LONGEST_PERIOD, Duration::min)) {
+        let (fits, of_functions) = (shared.tables.fits(), shared.derived.wants_every_table());
+        let bounds = fits.iter().map(|fit| fit.max_staleness).chain(of_functions);
+        let period = bounds.map(|bound| bound / 2).fold(shared.options.poll_interval.saturating_mul(10), Duration::min);
+        let is_new = matches!(wanted, Wanted::Open) && of_functions.is_some() && !shared.derived.knows_catalog();
+        if !is_new && self.checked.is_some_and(|then| then.elapsed() < period.min(LONGEST_PERIOD)) {
             return None;
         }
         match wanted {
+            Wanted::Open if of_functions.is_some() => Some(Vec::new()),
             Wanted::Open if fits.is_empty() => None,
             Wanted::Open => Some(fits.iter().map(|fit| fit.store.clone()).collect()),
             Wanted::Named(stores) | Wanted::Relayed(stores) => Some(stores.clone()),
@@ -69,10 +71,7 @@ impl Tracker {
         // A store that opens from now on may know more than this check will.
         let (began, fits) = (Instant::now(), shared.tables.fits());
         let found = shared.tables.inspect(tx, &shared.home, stores).await?;
-        found.iter().for_each(|found| shared.tables.remember(found));
-        for fit in fits.iter().filter(|fit| stores.is_empty() || stores.contains(&fit.store)) {
-            fit.update(found.iter().find(|found| found.state.store == fit.store));
-        }
+        shared.tables.announce(&shared.derived, &fits, stores, &found);
         self.checked = Some(began);
         self.tables.retain(|store, _| found.iter().any(|found| found.state.store == *store));
         Ok(found.iter().filter(|found| self.step(shared, found)).map(|found| found.state.store.clone()).collect())

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use super::{Entry, Tail, TailCommit, TailStep, Wanted, split_at_reset};
 use crate::codec::format::Age;
 use crate::listen::{ChangeFilter, ChangeSet, Listener};
-use crate::sql::open_store::{OpenStore, format_of};
+use crate::sql::open_store::{OpenStore, attachment_of};
 use crate::sql::setup::validate_name;
 use crate::sql::shared::Shared;
 use crate::sql::{Database, Dialect};
@@ -212,7 +212,7 @@ impl<DB: Dialect> LoggedCommit<DB> {
     /// A key does not decode, or the codec fails for a cause that may pass.
     pub async fn deltas<K: Key, V: Send + Sync + 'static>(&self, store: &FlowStore<K, V>) -> Result<Commit<K, V>> {
         let entries = self.entries.iter().filter(|entry| entry.store() == store.name());
-        let decoded = format_of(store)?.commit(split_at_reset(entries).1, Age::Past).await?;
+        let decoded = attachment_of(store)?.format.commit(split_at_reset(entries).1, Age::Past).await?;
         decoded.error.filter(|_| decoded.incomplete).map_or(Ok(decoded.commit), Err)
     }
 

@@ -105,6 +105,11 @@ impl Entry {
         Ok(Self::Change { store, delta, old, missing })
     }
 
+    pub(in crate::sql) fn key_only(store: &str, key: String, codec: &str, version: Version) -> Self {
+        let delta = RawDelta { key, version, codec: codec.into(), value: RawValue::Withheld };
+        Self::Change { store: store.into(), delta, old: None, missing: Some(Missing::Value) }
+    }
+
     pub(in crate::sql) fn change(&self) -> Option<(&RawDelta, Option<Missing>)> {
         let Self::Change { delta, missing, .. } = self else { return None };
         Some((delta, *missing))

@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::inbox::Share;
 use super::{Entry, Tail, TailStep, Wanted, by_store};
-use crate::route;
+use crate::route::{self, Delivery};
 use crate::sql::Dialect;
 use crate::sql::shared::Shared;
 use crate::task::Backoff;
@@ -17,8 +17,15 @@ pub(crate) async fn follow<DB: Dialect>(shared: Arc<Shared<DB>>) {
     let (mut backoff, mut last_end) = (Backoff::new(), None);
     while !shared.pool.is_closed() {
         match tail.next().await {
-            Ok(TailStep::Restarted) => shared.stores.all().iter().for_each(|store| store.reread()),
-            Ok(TailStep::Reset(_)) => shared.stores.following().iter().for_each(|store| store.reset()),
+            Ok(TailStep::Restarted) => {
+                shared.derived.reset();
+                shared.stores.all().iter().for_each(|store| store.reread());
+            }
+            Ok(TailStep::Reset(_)) => {
+                // First, since a store tells its subscribers at once.
+                shared.derived.reset();
+                shared.stores.following().iter().for_each(|store| store.reset());
+            }
             Ok(TailStep::Commit(commit)) => {
                 deliver(&shared, commit.entries, last_end);
                 // Lets subscribers keep up with a backlog.
@@ -26,6 +33,7 @@ pub(crate) async fn follow<DB: Dialect>(shared: Arc<Shared<DB>>) {
             }
             Ok(TailStep::End(checkpoint)) => {
                 (backoff, last_end) = (Backoff::new(), Some(checkpoint.as_of));
+                shared.derived.reach(checkpoint.as_of);
                 shared.progress.reach(checkpoint.clone());
                 shared.stores.following().iter().for_each(|store| store.reach(checkpoint.clone()));
                 tokio::select! {
@@ -52,10 +60,14 @@ impl<DB: Dialect> Drop for Ending<'_, DB> {
 }
 
 fn deliver<DB: Dialect>(shared: &Shared<DB>, entries: Vec<Entry>, not_before: Option<Instant>) {
-    let mut commit = Vec::new();
-    for entries in by_store(entries) {
-        let share = Share { entries: entries.into(), not_before };
-        let stores = shared.stores.following_named(share.entries[0].store());
+    let shares: Vec<Arc<[Entry]>> = by_store(entries).into_iter().map(Arc::from).collect();
+    let mut commit: Vec<Box<dyn Delivery>> = Vec::new();
+    if shared.derived.is_open() {
+        commit.push(Box::new(shared.derived.take(shares.clone())));
+    }
+    for entries in shares {
+        let stores = shared.stores.following_named(entries[0].store());
+        let share = Share { entries, not_before };
         commit.extend(stores.into_iter().map(|store| store.take(share.clone())));
     }
     route::deliver(&mut commit);

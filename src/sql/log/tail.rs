@@ -31,6 +31,7 @@ use super::{Doorbell, Entry, era};
 use crate::cursor::Position;
 use crate::sql::Dialect;
 use crate::sql::adopted::{Fetcher, Purpose, Tracker};
+use crate::sql::derived::Catalog;
 use crate::sql::query::{Query, Row};
 use crate::sql::shared::Shared;
 use crate::{Checkpoint, Cursor, Result, Version};
@@ -174,7 +175,13 @@ impl<DB: Dialect> Tail<DB> {
 
     async fn check_tables(&mut self) -> Result<()> {
         let Some(stores) = self.tracker.due(&self.shared, &self.wanted) else { return Ok(()) };
-        let check = async |tx: &mut DB::Connection| self.tracker.check(tx, &self.shared, &stores).await;
+        let reads_catalog = matches!(self.wanted, Wanted::Open) && self.shared.derived.wants_every_table().is_some();
+        let check = async |tx: &mut DB::Connection| {
+            if reads_catalog {
+                self.shared.derived.update_catalog(Catalog::read::<DB>(tx).await?);
+            }
+            self.tracker.check(tx, &self.shared, &stores).await
+        };
         let unlogged = self.connection.in_snapshot(check).await?;
         if let Some(cursor) = self.cursor.clone().filter(|_| !unlogged.is_empty()) {
             let entries = unlogged.into_iter().map(|store| Entry::Reset {
@@ -210,6 +217,7 @@ impl<DB: Dialect> Tail<DB> {
         let as_of = Instant::now();
         let stores = match &self.wanted {
             Wanted::Named(stores) | Wanted::Relayed(stores) => stores.clone(),
+            Wanted::Open if self.shared.derived.wants_every_table().is_some() => Vec::new(),
             Wanted::Open => self.shared.stores.filter(),
         };
         let from = self.cursor.clone();

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use sqlx::{Connection, Pool};
 use tokio::sync::{Mutex, Semaphore};
 use tokio::time::Instant;
 
 use super::{Pooled, SILENCE, dedicated_connection, within};
 use crate::Result;
-use crate::sql::query::{Query, Row};
+use crate::sql::query::{Query, Row, Statements};
 use crate::sql::{Database, Dialect};
 
 /// Runs a store's reads. Their callers time them out, and this cleans up after those that were dropped.
@@ -85,6 +86,12 @@ impl<DB: Dialect> Loads<DB> {
             })
         }));
         Ok(connection)
+    }
+}
+
+impl<DB: Dialect> Statements for Loads<DB> {
+    fn all(&self, query: Query) -> BoxFuture<'_, Result<Vec<Row>>> {
+        Box::pin(self.all(query))
     }
 }
 

@@ -84,18 +84,46 @@ pub(super) struct Pooled<DB: Dialect> {
     abandon_at: Option<Instant>,
     /// Runs once the connection is back in the pool (`true`) or closed (`false`).
     afterwards: Option<Box<dyn FnOnce(bool) -> BoxFuture<'static, ()> + Send>>,
+    /// It may be in a transaction that sqlx does not know of.
+    is_in_transaction: bool,
     runtime: Runtime,
 }
 
 impl<DB: Dialect> Pooled<DB> {
     pub async fn acquire(pool: &Pool<DB>) -> Result<Self> {
         let connection = acquire(pool).await?;
-        Ok(Self { connection, pool: pool.clone(), abandon_at: None, afterwards: None, runtime: Runtime::current() })
+        Ok(Self {
+            connection,
+            pool: pool.clone(),
+            abandon_at: None,
+            afterwards: None,
+            is_in_transaction: false,
+            runtime: Runtime::current(),
+        })
+    }
+
+    pub fn hold_until_returned(&mut self, permit: impl Send + 'static) {
+        self.afterwards = Some(Box::new(move |_| Box::pin(async move { drop(permit) })));
+    }
+
+    /// Call it before a plain BEGIN. Until `transaction_ended`, dropping the connection closes it.
+    pub fn close_unless_ended(&mut self) {
+        self.is_in_transaction = true;
+    }
+
+    pub fn transaction_ended(&mut self) {
+        self.is_in_transaction = false;
     }
 }
 
 impl<DB: Dialect> Drop for Pooled<DB> {
     fn drop(&mut self) {
+        if self.is_in_transaction {
+            if DB::IS_REMOTE {
+                close_silent(&self.pool);
+            }
+            return self.connection.close_on_drop();
+        }
         if !DB::IS_REMOTE {
             return;
         }

@@ -5,11 +5,9 @@ use sqlx::{PgConnection, Postgres};
 
 use super::THIS_TRANSACTION;
 use super::catalog::{self, Layout};
-use super::function::{literal, printable, record};
+use super::function::{are_plain, literal, printable, record};
 use super::triggers;
-use crate::sql::adopted::{
-    Capture, Column, Fields, Logging, Printing, Put, Repair, RowSecurity, TableInfo, Triggers, join,
-};
+use crate::sql::adopted::{Capture, Column, Fields, Logging, Put, Repair, RowSecurity, TableInfo, Triggers, join};
 use crate::sql::dialect::{Home, Sql};
 use crate::sql::managed::PAGE;
 use crate::sql::query::Query;
@@ -45,11 +43,9 @@ fn key_of(table: &Table, row: &str) -> String {
     join(&table.key, ", ", |column| comparable(column, row))
 }
 
-/// The function that prints these columns. Most print alike under any settings, and setting those is slow.
+/// Prints `value`, which is made of these columns.
 fn to_json(table: &Table, columns: &[&Column], value: &str) -> String {
-    let plain =
-        ["smallint", "integer", "bigint", "text", "character varying", "uuid", "boolean", "numeric", "json", "jsonb"];
-    match columns.iter().all(|column| column.printing == Printing::Json && plain.contains(&&*column.base_type)) {
+    match are_plain(columns) {
         true => format!("pg_catalog.to_json({value})::text"),
         false => format!("{}.flowstore_json({value})", table.extra.home),
     }
@@ -60,6 +56,14 @@ fn key_and_row(table: &Table, columns: &[&Column]) -> String {
     format!("{key}, (SELECT {} FROM {})", to_json(table, columns, "r.*"), record("t", columns))
 }
 
+/// A connection's role can change, and a hidden row must not read as absent.
+fn if_hidden(table: &Table) -> String {
+    match table.row_security {
+        RowSecurity::Off => String::new(),
+        _ => format!("UNION ALL SELECT NULL, NULL, NULL WHERE row_security_active({})", literal(&table.quoted)),
+    }
+}
+
 fn select_from(table: &Table, columns: &[&Column], source: &str) -> String {
     let home = &table.extra.home;
     let versions = format!(
@@ -67,15 +71,11 @@ fn select_from(table: &Table, columns: &[&Column], source: &str) -> String {
         literal(&home.schema),
         literal(&table.store)
     );
-    // A connection's role can change, and a hidden row must not read as absent.
-    let if_hidden = match table.row_security {
-        RowSecurity::Off => String::new(),
-        _ => format!("UNION ALL SELECT NULL, NULL, NULL WHERE row_security_active({})", literal(&table.quoted)),
-    };
     format!(
         "WITH found (key, json) AS MATERIALIZED (SELECT {} FROM {source})
-         SELECT key, json, (SELECT {versions})[row_number() OVER ()] FROM found {if_hidden}",
-        key_and_row(table, columns)
+         SELECT key, json, (SELECT {versions})[row_number() OVER ()] FROM found {}",
+        key_and_row(table, columns),
+        if_hidden(table),
     )
 }
 
@@ -227,9 +227,27 @@ impl Capture for Postgres {
         }
     }
 
-    fn convert_key(table: &Table, key: &Fields) -> Option<Query> {
-        let (input, json) = input(&table.key, std::slice::from_ref(key));
-        Some(Query::new(format!("SELECT num_nulls({}) FROM {input}", key_of(table, "input"))).bind(json))
+    fn convert(columns: &[&Column], value: &Fields) -> Option<Query> {
+        let (input, json) = input(columns.iter().copied(), std::slice::from_ref(value));
+        Some(Query::new(format!("SELECT num_nulls(input.*) FROM {input}")).bind(json))
+    }
+
+    fn select_group(table: &Table, columns: &[&Column], by: &[&Column], value: &Fields, limit: Option<usize>) -> Query {
+        let (input, json) = input(by.iter().copied(), std::slice::from_ref(value));
+        let has_value = join(by, " AND ", |column| {
+            format!("{} = (SELECT {} FROM {input})", comparable(column, "t"), comparable(column, "input"))
+        });
+        let sql = format!(
+            "(SELECT {}, (SELECT {} FROM {}) FROM {} t WHERE {has_value} ORDER BY {}{}) {}",
+            key_and_row(table, columns),
+            to_json(table, by, "r.*"),
+            record("t", by),
+            table.quoted,
+            key_of(table, "t"),
+            limit.map_or_else(String::new, |limit| format!(" LIMIT {limit}")),
+            if_hidden(table),
+        );
+        Query::new(sql).bind(json)
     }
 
     fn lock_rows(table: &Table, keys: &[Fields]) -> Vec<Query> {

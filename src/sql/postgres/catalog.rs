@@ -59,7 +59,8 @@ const COLUMNS: &str = "
     SELECT a.attname::text, declared.full_name, base.full_name,
         (a.attgenerated <> '' OR a.attidentity = 'a' AND a.attnum <> ALL (pk.conkey))::int, a.attnotnull::int,
         has_column_privilege(a.attrelid, a.attnum, 'SELECT')::int,
-        coalesce((SELECT collisdeterministic FROM pg_collation WHERE oid = a.attcollation), true)::int,
+        (coalesce((SELECT collisdeterministic FROM pg_collation WHERE oid = a.attcollation), true) AND (base.typtype = 'e' OR base.oid = ANY (
+            '{int2, int4, int8, bool, text, varchar, name, bytea, uuid, date, time, timestamp, timestamptz, inet}'::regtype[])))::int,
         EXISTS (SELECT FROM types t WHERE t.attnum = a.attnum AND t.oid >= 16384 AND t.typtype <> 'd' AND NOT pg_has_role(t.typowner,
             coalesce((SELECT proowner FROM pg_proc WHERE proname = $2::name AND pronamespace::regnamespace::text = $3),
                      (SELECT oid FROM pg_roles WHERE rolname = current_user)), 'MEMBER'))::int,
@@ -95,7 +96,7 @@ pub(super) async fn describe(
     let list = Query::new(COLUMNS).bind(&*quoted).bind(object_name(&store, "capture")).bind(&*home.schema);
     for mut row in list.all::<Postgres>(connection).await? {
         let (name, sql_type, base_type) = (row.text()?, row.text()?, row.text()?);
-        let (generated, not_null, readable, compares_bytes) = (row.flag()?, row.flag()?, row.flag()?, row.flag()?);
+        let (generated, not_null, readable, is_exact) = (row.flag()?, row.flag()?, row.flag()?, row.flag()?);
         let printing = match (row.flag()?, row.flag()?) {
             (false, _) => Printing::Json,
             (true, false) => Printing::Text,
@@ -104,8 +105,7 @@ pub(super) async fn describe(
         // A cast can fail, and only the row trigger turns every failure into a reset.
         layout.needs_row_trigger |= row.flag()? && printing == Printing::Json;
         let binary = base_type == "bytea";
-        let column =
-            Column { name, sql_type, base_type, binary, generated, not_null, readable, compares_bytes, printing };
+        let column = Column { name, sql_type, base_type, binary, generated, not_null, readable, is_exact, printing };
         key.extend(row.optional_int()?.map(|place| (place, column.clone())));
         columns.push(column);
     }

@@ -4,6 +4,7 @@ mod adopted;
 mod catalog;
 mod doorbell;
 mod function;
+mod reads;
 mod roles;
 mod triggers;
 

@@ -134,7 +134,7 @@ $$;
 -- The rest also run in callers' transactions, with any search path: `home` is the schema of the log.
 -- There a scan of a small log would make SERIALIZABLE transactions conflict.
 
--- The rows that this transaction has logged.
+-- The rows that this transaction has logged for these stores, or with no names, for every adopted table.
 CREATE OR REPLACE FUNCTION flowstore_own(home text, above bigint, stores text[])
 RETURNS TABLE (version bigint, store text, key text, codec text, value bytea, old_codec text, old_value bytea)
 LANGUAGE plpgsql STABLE
@@ -142,7 +142,8 @@ SET search_path = '' SET enable_seqscan = off SET enable_bitmapscan = off SET ji
 BEGIN
     PERFORM set_config('search_path', home, true);
     RETURN QUERY SELECT c.version, c.store, c.key, c.codec, c.value, c.old_codec, c.old_value FROM flowstore_changes c
-    WHERE c.xid = pg_current_xact_id_if_assigned() AND c.version > above AND c.store = ANY (stores) ORDER BY c.version;
+    WHERE c.xid = pg_current_xact_id_if_assigned() AND c.version > above
+        AND (c.store = ANY (stores) OR stores = '{}' AND split_part(c.codec, ':', 1) = 'row') ORDER BY c.version;
 END
 $$;
 

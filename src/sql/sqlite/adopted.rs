@@ -54,6 +54,11 @@ fn key_of(table: &Table, row: &str) -> String {
     join(&table.key, ", ", |column| format!("{row}.{}", column.quoted()))
 }
 
+/// SQLite allows null in a primary key. No key can name such a row.
+fn has_key(table: &Table) -> String {
+    join(&table.key, " AND ", |column| format!("t.{} IS NOT NULL", column.quoted()))
+}
+
 fn select_where(table: &Table, columns: &[&Column], condition: &str) -> String {
     let (store, logged_key) = (literal(&table.store), key_json(table, "t.", Runs::Anywhere));
     // Format 1 kept versions under the other form of the key, which differs if it has control characters.
@@ -149,8 +154,7 @@ impl Capture for Sqlite {
 
     fn page(table: &Table, columns: &[&Column], after: Option<&Fields>) -> Query {
         let key = key_of(table, "t");
-        // SQLite allows null in a primary key. No key can name such a row.
-        let mut condition = join(&table.key, " AND ", |column| format!("t.{} IS NOT NULL", column.quoted()));
+        let mut condition = has_key(table);
         if after.is_some() {
             condition += &format!(" AND ({key}) > ({})", placeholders(table.key.len()));
         }
@@ -172,8 +176,22 @@ impl Capture for Sqlite {
         true
     }
 
-    fn convert_key(_: &Table, _: &Fields) -> Option<Query> {
+    fn convert(_: &[&Column], _: &Fields) -> Option<Query> {
         None
+    }
+
+    fn select_group(table: &Table, columns: &[&Column], by: &[&Column], value: &Fields, limit: Option<usize>) -> Query {
+        let sql = format!(
+            "SELECT {}, {} FROM {} AS t WHERE {} AND {} ORDER BY {}{}",
+            key_and_row(table, columns, "t."),
+            row_json(by, "t.", Runs::Here),
+            table.quoted,
+            join(by, " AND ", |column| format!("t.{} = ?", column.quoted())),
+            has_key(table),
+            key_of(table, "t"),
+            limit.map_or_else(String::new, |limit| format!(" LIMIT {limit}")),
+        );
+        bind(sql, by.iter().copied(), std::slice::from_ref(value))
     }
 
     fn lock_rows(_: &Table, _: &[Fields]) -> Vec<Query> {

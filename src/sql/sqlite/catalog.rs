@@ -50,6 +50,7 @@ pub(super) async fn describe(
     for mut row in list.all::<Sqlite>(connection).await? {
         let (name, sql_type, place_in_key, generated) = (row.text()?, row.text()?, row.int()?, row.flag()?);
         let mut column = Column {
+            is_exact: compares_bytes(connection, &quoted, &name).await,
             name,
             binary: sql_type.contains("BLOB"),
             base_type: if sql_type.starts_with("JSON") { "json".into() } else { sql_type.clone() },
@@ -57,7 +58,6 @@ pub(super) async fn describe(
             generated,
             not_null: row.flag()?,
             readable: true,
-            compares_bytes: false,
             printing: Printing::Json,
         };
         if place_in_key > 0 {
@@ -94,6 +94,14 @@ pub(super) async fn describe(
     let indexes = indexes.drain(..).map(|(index, _)| index).chain(rowid).collect();
     let key = key.into_iter().map(|(_, column)| column).collect();
     Ok(Some(TableInfo { store, quoted, columns, key, row_security: RowSecurity::Off, extra: indexes }))
+}
+
+/// No pragma tells a column's collation, but a compound query takes on that of its first part.
+async fn compares_bytes(connection: &mut SqliteConnection, table: &str, column: &str) -> bool {
+    let sample = format!("SELECT {} AS c FROM {table} WHERE 0 UNION ALL SELECT 'a' LIMIT 1", quote_name(column));
+    let differs = Query::new(format!("SELECT 1 FROM ({sample}) WHERE c <> 'A' AND c <> 'a '"));
+    // A collation that this connection lacks is an error.
+    differs.optional::<Sqlite>(connection).await.is_ok_and(|row| row.is_some())
 }
 
 pub(super) const ROWID_NAMES: [&str; 3] = ["rowid", "_rowid_", "oid"];

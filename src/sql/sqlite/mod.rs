@@ -3,6 +3,7 @@
 mod adopted;
 mod catalog;
 mod json;
+mod reads;
 mod triggers;
 
 use std::time::Duration;

@@ -1,0 +1,246 @@
+//! Caches one index's or derived value's results, and runs each key once at a time.
+//!
+//! A reader that finds a run going must not take a result that is older than the reader's own
+//! commit. So it takes that result only if nothing has outdated it. Otherwise it takes the next
+//! run's, which began after the reader did. A read thus waits for two runs at most.
+
+use std::borrow::Borrow;
+use std::hash::Hash;
+use std::panic::AssertUnwindSafe;
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::{Arc, Weak};
+
+use foldhash::HashMap;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::sync::SetOnce;
+use tokio::time::Instant;
+use tracing::Instrument;
+
+use super::builder::Settings;
+use super::dependency::{Dependencies, Dependency};
+use super::graph::{Graph, Notes, Registration};
+use crate::error::Kind;
+use crate::feed::Freshness;
+use crate::hot_set::{Bounds, HotSet, Known, Weigher};
+use crate::store::LoadHealth;
+use crate::task::{Runtime, StoreTasks};
+use crate::telemetry::Telemetry;
+use crate::{Error, Key, Result, Version, WhenStale};
+
+/// Makes an index's or a derived value's results.
+pub(super) trait Compute<K, V>: Send + Sync {
+    /// Reads one snapshot. `notes` were started before; restart them after a long wait.
+    fn run<'a>(&'a self, key: &'a K, notes: &'a mut Notes) -> BoxFuture<'a, Result<Ran<V>>>;
+
+    /// Why no run can succeed for now.
+    fn refusal(&self) -> Option<Error> {
+        None
+    }
+}
+
+/// A run that the database answered.
+pub(super) struct Ran<V> {
+    /// An error here is about this key alone, and says nothing of health.
+    pub value: Result<V>,
+    pub read: Dependencies,
+    pub may_be_cached: bool,
+}
+
+/// One run's result.
+pub(super) struct Computed<V> {
+    pub value: Result<Arc<V>>,
+    pub began: Instant,
+    pub registration: Registration,
+}
+
+/// `None` if the run was stopped.
+type Run<V> = SetOnce<Option<Arc<Computed<V>>>>;
+
+pub(super) struct Cache<K, V> {
+    pub settings: Settings,
+    pub hot_set: HotSet<K, Computed<V>>,
+    pub freshness: Freshness,
+    pub telemetry: Telemetry,
+    pub load_health: LoadHealth,
+    pub tasks: StoreTasks,
+    id: u64,
+    graph: Arc<Graph>,
+    /// The handles own it. Watches hold the cache, and must not keep a database running.
+    compute: Weak<dyn Compute<K, V>>,
+    running: Mutex<HashMap<K, Arc<Run<V>>>>,
+    /// The hot set orders a key's results by a version.
+    runs: AtomicI64,
+}
+
+impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
+    /// Without `weigh`, each result counts as one.
+    pub fn new(
+        settings: Settings,
+        graph: Arc<Graph>,
+        freshness: Freshness,
+        compute: Weak<dyn Compute<K, V>>,
+        weigh: Option<fn(&V) -> u32>,
+    ) -> Self {
+        let weigher = weigh.map(|weigh| -> Weigher<K, Computed<V>> {
+            Box::new(move |_, computed| computed.and_then(|computed| computed.value.as_deref().ok()).map_or(1, weigh))
+        });
+        let bounds =
+            Bounds { capacity: settings.capacity, weigher, max_age: settings.max_age, replica_lag: Default::default() };
+        Self {
+            hot_set: HotSet::new(bounds),
+            freshness,
+            telemetry: Telemetry::new(&settings.name),
+            load_health: LoadHealth::default(),
+            tasks: StoreTasks::default(),
+            id: fastrand::u64(..),
+            graph,
+            compute,
+            running: Mutex::default(),
+            runs: AtomicI64::new(1),
+            settings,
+        }
+    }
+
+    #[inline]
+    fn is_trusted(&self) -> bool {
+        self.settings.when_stale == WhenStale::Serve || self.freshness.is_fresh()
+    }
+
+    #[inline]
+    pub fn hit<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<Arc<Computed<V>>>
+    where
+        K: Borrow<Q>,
+    {
+        let found = self.is_trusted().then(|| self.hot_set.get(key)?.value)??;
+        // It is marked before it is evicted.
+        (!found.registration.is_outdated()).then(|| self.telemetry.hit())?;
+        Some(found)
+    }
+
+    /// Boxed, so that the future of a `get` that hits stays small.
+    pub fn miss(self: &Arc<Self>, key: K) -> BoxFuture<'_, Result<Arc<Computed<V>>>> {
+        self.telemetry.misses.add(1);
+        Box::pin(async move {
+            if self.settings.when_stale == WhenStale::Fail && !self.is_trusted() {
+                return Err(Error::new(Kind::Retryable, "the feed is down or behind, so the cache may be stale"));
+            }
+            let asked = Instant::now();
+            let (first, is_ours) = self.join_or_start(&key).await?;
+            // While the feed is down nothing outdates a result, so its age must be within the bound.
+            let is_recent = self.is_trusted() || asked.duration_since(first.began) <= self.freshness.max_staleness;
+            if is_ours || is_recent && !first.registration.is_outdated() {
+                return Ok(first);
+            }
+            Ok(self.join_or_start(&key).await?.0)
+        })
+    }
+
+    /// Also tells whether the result is as good as that of a run which this call began.
+    async fn join_or_start(self: &Arc<Self>, key: &K) -> Result<(Arc<Computed<V>>, bool)> {
+        let (run, is_new) = {
+            let mut running = self.running.lock();
+            match (running.get(key), self.cached(key).filter(|_| self.is_trusted())) {
+                (Some(run), _) => (Arc::clone(run), false),
+                // A run has ended since this read missed.
+                (None, Some(cached)) => return Ok((cached, true)),
+                (None, None) => (Arc::clone(running.entry(key.clone()).or_default()), true),
+            }
+        };
+        if is_new {
+            // On a task, so that it ends and frees its connection whatever its readers do.
+            let lead = Lead { cache: Arc::clone(self), key: key.clone(), run: Arc::clone(&run), result: None };
+            Runtime::current().detach(self.tasks.until_stopped(lead.run()).map(drop));
+        }
+        Ok((run.wait().await.clone().ok_or_else(StoreTasks::stopped_error)?, is_new))
+    }
+
+    /// Does not count as a use.
+    pub fn cached(&self, key: &K) -> Option<Arc<Computed<V>>> {
+        self.hot_set.settled_entry(key)?.value.filter(|cached| !cached.registration.is_outdated())
+    }
+
+    /// One run, which leaves the hot set as it is. Also tells whether its result may be cached.
+    pub async fn compute(self: &Arc<Self>, key: &K) -> (Computed<V>, bool) {
+        let (began, mut notes, name) = (Instant::now(), self.graph.start_notes(), &*self.settings.name);
+        let run = async { self.compute.upgrade().ok_or_else(StoreTasks::stopped_error)?.run(key, &mut notes).await };
+        let run = AssertUnwindSafe(run).catch_unwind().instrument(tracing::debug_span!("run", store = name));
+        let ran = match tokio::time::timeout(self.settings.load_timeout, run).await {
+            Ok(ran) => ran.unwrap_or_else(|_| Err(Error::new(Kind::Other, "its function panicked"))),
+            Err(_) => {
+                let why = format!(
+                    "the run timed out after {:?}, counting its wait for a connection",
+                    self.settings.load_timeout
+                );
+                Err(Error::new(Kind::Retryable, why))
+            }
+        };
+        self.telemetry.loaded_in(began.elapsed());
+        // A refusal, such as of a table that is not adopted, is no fault of the key.
+        self.load_health.record(ran.as_ref().err().map(|error| error.clone().with_kind(Kind::Other)).as_ref());
+
+        let Ran { value, mut read, may_be_cached } =
+            ran.unwrap_or_else(|error| Ran { value: Err(error), read: Dependencies::default(), may_be_cached: false });
+        read.add(Dependency::entry(self.id, key));
+        read.add(Dependency::cache(self.id));
+        if value.is_err() {
+            self.telemetry.load_errors.add(1);
+            read.add(Dependency::any_commit());
+        }
+        let (cache, key, may_be_cached) = (Arc::downgrade(self), key.clone(), may_be_cached && value.is_ok());
+        let evict =
+            move || cache.upgrade().filter(|_| may_be_cached).iter().for_each(|cache| cache.evict_if_outdated(&key));
+        let value = value.map(Arc::new).map_err(|error| error.in_store(name));
+        (Computed { value, began, registration: notes.register(read, evict) }, may_be_cached)
+    }
+
+    /// A watch can keep an older result of the key registered, whose hit says nothing of this one.
+    fn evict_if_outdated(&self, key: &K) {
+        if self.cached(key).is_none() {
+            self.hot_set.invalidate(key, None);
+        }
+    }
+
+    pub fn invalidate(&self, key: &K) {
+        self.graph.hit(&[Dependency::entry(self.id, key)]);
+    }
+
+    pub fn invalidate_all(&self) {
+        self.graph.hit(&[Dependency::cache(self.id)]);
+    }
+}
+
+/// The one run of a key that is going. However it ends, its readers are told.
+struct Lead<K: Key, V> {
+    cache: Arc<Cache<K, V>>,
+    key: K,
+    run: Arc<Run<V>>,
+    result: Option<Arc<Computed<V>>>,
+}
+
+impl<K: Key, V: Send + Sync + 'static> Lead<K, V> {
+    async fn run(mut self) {
+        let (cache, key) = (&self.cache, &self.key);
+        // Once a stale cache has read through, its older entry must not be served again.
+        cache.hot_set.invalidate(key, None);
+        let (computed, may_be_cached) = cache.compute(key).await;
+        let computed = Arc::new(computed);
+        if may_be_cached && !computed.registration.is_outdated() {
+            let version = Version::new(cache.runs.fetch_add(1, Ordering::Relaxed));
+            cache.hot_set.pin(key);
+            cache.hot_set.unpin(key, Some(&Known { value: Some(Arc::clone(&computed)), version: Some(version) }));
+            // A hit that came just before found nothing to evict.
+            cache.evict_if_outdated(key);
+        }
+        self.result = Some(computed);
+    }
+}
+
+impl<K: Key, V> Drop for Lead<K, V> {
+    fn drop(&mut self) {
+        // In this order, so that a reader that needs the next run does not find this one again.
+        self.cache.running.lock().remove(&self.key);
+        let _ = self.run.set(self.result.take());
+    }
+}

@@ -1,0 +1,169 @@
+//! Runs a derived value's function in a snapshot, and finds what it read.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use sqlx::Connection;
+use tokio::sync::Semaphore;
+
+use super::cache::{Compute, Ran};
+use super::dependency::{Dependencies, Dependency};
+use super::graph::Notes;
+use super::session::{Session, Transaction};
+use super::{Derived, DerivedBuilder, Reads};
+use crate::error::Kind;
+use crate::run_scope::RunScope;
+use crate::sql::pool::{Pooled, SILENCE, within};
+use crate::sql::setup::validate_name;
+use crate::sql::{Database, Dialect, adopted};
+use crate::task::Runtime;
+use crate::tx::observers;
+use crate::{Error, Key, Result};
+
+/// How often one run starts again because DDL came in between.
+const ATTEMPTS: usize = 4;
+
+pub(in crate::sql) fn derive<DB, K, V, F, Fut>(
+    database: Database<DB>,
+    name: &str,
+    function: F,
+) -> DerivedBuilder<Derived<K, V>>
+where
+    DB: Dialect,
+    K: Key,
+    V: Send + Sync + 'static,
+    F: FnOnce(Reads<DB>, K) -> Fut + Clone + Send + Sync + 'static,
+    Fut: Future<Output = Result<V>> + Send + 'static,
+{
+    DerivedBuilder::new(name, |settings| async move {
+        validate_name(&settings.name)?;
+        let shared = database.shared();
+        observers::register(Arc::downgrade(shared) as _);
+        let (interest, most) =
+            (shared.derived.add_interest(Some(settings.max_staleness)), shared.derived.most_connections);
+        let function = Function {
+            database: database.clone(),
+            call: Box::new(move |cx, key| {
+                let function = function.clone();
+                // Called inside the future, so that all of it runs in the run's scope.
+                Box::pin(async move { function(cx, key).await })
+            }),
+            connections: Arc::new(Semaphore::new((most - most.div_ceil(4)).max(1))),
+            time_limit: settings.load_timeout,
+            memory: Arc::default(),
+        };
+        Derived::open(&database, settings, interest, Arc::new(function), None).await
+    })
+}
+
+type Call<DB, K, V> = Box<dyn Fn(Reads<DB>, K) -> BoxFuture<'static, Result<V>> + Send + Sync>;
+
+struct Function<DB: Dialect, K, V> {
+    database: Database<DB>,
+    call: Call<DB, K, V>,
+    /// Fewer than all functions may hold together, so that one that hangs leaves some to the others.
+    connections: Arc<Semaphore>,
+    time_limit: Duration,
+    memory: Arc<DB::Memory>,
+}
+
+impl<DB: Dialect, K: Key, V: Send + Sync + 'static> Compute<K, V> for Function<DB, K, V> {
+    fn run<'a>(&'a self, key: &'a K, notes: &'a mut Notes) -> BoxFuture<'a, Result<Ran<V>>> {
+        Box::pin(async move {
+            let own = Arc::clone(&self.connections).acquire_owned().await;
+            let common = Arc::clone(&self.database.shared().derived.connections).acquire_owned().await;
+            let mut connection = Pooled::acquire(self.database.pool()).await?;
+            connection.hold_until_returned((own, common));
+            for attempt in 1.. {
+                notes.restart();
+                let open = self.begin(connection).await?;
+                let value = open.0.scope.enter((self.call)(Reads(Arc::clone(&open.0)), key.clone())).await;
+                let is_last = attempt == ATTEMPTS;
+                if let Some(ran) = open.conclude(value, is_last).await? {
+                    return Ok(ran);
+                }
+                if is_last {
+                    break;
+                }
+                // The same connection, since each of the others may have outdated statements too.
+                connection = open.end().await?;
+                connection.clear_cached_statements().await?;
+            }
+            Err(Error::new(Kind::Retryable, "a table that it reads was rewritten during every attempt"))
+        })
+    }
+}
+
+impl<DB: Dialect, K, V> Function<DB, K, V> {
+    async fn begin(&self, mut connection: Pooled<DB>) -> Result<OpenRun<DB>> {
+        let shared = self.database.shared();
+        connection.close_unless_ended();
+        let run = DB::begin_run(&mut connection, shared.derived.catalog(), self.time_limit).await?;
+        let session = Session {
+            database: self.database.clone(),
+            memory: Arc::clone(&self.memory),
+            scope: RunScope::new(shared.participant),
+            seen: Default::default(),
+            is_over: false.into(),
+            transaction: Some(Transaction { connection, run }).into(),
+        };
+        Ok(OpenRun(Arc::new(session), Runtime::current()))
+    }
+}
+
+/// Ends its transaction when dropped, on a task, so that the readers do not wait for that.
+struct OpenRun<DB: Dialect>(Arc<Session<DB>>, Runtime);
+
+impl<DB: Dialect> OpenRun<DB> {
+    /// `None` if the run must start again.
+    async fn conclude<V>(&self, value: Result<V>, is_last: bool) -> Result<Option<Ran<V>>> {
+        let (session, shared) = (&*self.0, self.0.database.shared());
+        // Held to the end, so that no clone of `cx` reads after the tables have been listed.
+        let Transaction { connection, run } = &mut *session.take_turn().await?;
+        session.is_over.store(true, Ordering::Relaxed);
+        let seen = std::mem::take(&mut *session.seen.lock());
+        if let Some(failure) = session.scope.failure() {
+            // The function's own copy of a query's error has its cause.
+            let is_copy =
+                |error: &Error| failure.kind() == Kind::Other && error.to_string().contains(&failure.to_string());
+            return match seen.has_outdated_statement && !is_last {
+                true => Ok(None),
+                false => Err(value.err().filter(is_copy).unwrap_or_else(|| failure.clone())),
+            };
+        }
+        let Some(tables) = DB::tables_read(connection, run, &shared.home, seen.maybe_rewritten).await? else {
+            return Ok(None);
+        };
+        let mut read: Dependencies = seen.read;
+        for table in tables {
+            read.add_read_by_sql(&adopted::captured_one_of(shared, connection, &table).await?);
+        }
+        if seen.has_queries {
+            read.add(Dependency::catalog());
+        }
+        Ok(Some(Ran { value, read, may_be_cached: true }))
+    }
+
+    async fn end(&self) -> Result<Pooled<DB>> {
+        end(&self.0).await
+    }
+}
+
+async fn end<DB: Dialect>(session: &Session<DB>) -> Result<Pooled<DB>> {
+    let ended = || Error::invalid("the run has ended");
+    let Transaction { mut connection, run } = session.transaction.lock().await.take().ok_or_else(ended)?;
+    // A statement that was given up on may never answer. The connection is then closed.
+    within(SILENCE / 10, DB::end_run(&mut connection, run)).await?;
+    connection.transaction_ended();
+    Ok(connection)
+}
+
+impl<DB: Dialect> Drop for OpenRun<DB> {
+    fn drop(&mut self) {
+        let session = Arc::clone(&self.0);
+        session.is_over.store(true, Ordering::Relaxed);
+        self.1.detach(async move { drop(end(&session).await) });
+    }
+}

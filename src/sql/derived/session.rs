@@ -1,0 +1,75 @@
+//! The transaction of one run, which the function's reads take turns on.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::sync::MappedMutexGuard;
+
+use super::dependency::Dependencies;
+use crate::run_scope::RunScope;
+use crate::sql::pool::Pooled;
+use crate::sql::query::{Query, Row, Statements};
+use crate::sql::{Database, Dialect};
+use crate::{Error, Result};
+
+pub(super) struct Session<DB: Dialect> {
+    pub database: Database<DB>,
+    pub memory: Arc<DB::Memory>,
+    pub scope: Arc<RunScope>,
+    pub seen: Mutex<Seen>,
+    /// Set once the result is known. The transaction ends a little later.
+    pub is_over: AtomicBool,
+    /// Taken out when the run ends, since a clone of `Reads` can outlive it.
+    pub transaction: tokio::sync::Mutex<Option<Transaction<DB>>>,
+}
+
+pub(super) struct Transaction<DB: Dialect> {
+    pub connection: Pooled<DB>,
+    pub run: DB::Run,
+}
+
+#[derive(Default)]
+pub(super) struct Seen {
+    pub read: Dependencies,
+    pub has_queries: bool,
+    /// A prepared statement may predate a change of its table.
+    pub has_outdated_statement: bool,
+    /// The stores in which a read of ours may have missed rows, if the table was rewritten.
+    pub maybe_rewritten: Vec<String>,
+}
+
+impl<DB: Dialect> Session<DB> {
+    pub async fn take_turn(&self) -> Result<MappedMutexGuard<'_, Transaction<DB>>> {
+        let turn = self.transaction.lock().await;
+        tokio::sync::MutexGuard::try_map(turn, |open| open.as_mut().filter(|_| !self.is_over.load(Ordering::Relaxed)))
+            .map_err(|_| Error::invalid("`cx` was used after its run had ended"))
+    }
+
+    /// Does a read of ours for the function. A failure fails the run, whatever the function makes of it.
+    pub async fn on_behalf<T>(&self, read: impl Future<Output = Result<T>>) -> Result<T> {
+        RunScope::leave(read).await.map_err(|error| self.scope.fail(error))
+    }
+
+    pub fn may_have_missed_rows_of(&self, store: &str) {
+        let stores = &mut self.seen.lock().maybe_rewritten;
+        if !stores.iter().any(|known| known == store) {
+            stores.push(store.to_owned());
+        }
+    }
+}
+
+impl<DB: Dialect> Statements for Session<DB> {
+    fn all(&self, query: Query) -> BoxFuture<'_, Result<Vec<Row>>> {
+        Box::pin(async move {
+            let Transaction { connection, run } = &mut *self.take_turn().await?;
+            DB::before_ours(connection, run).await?;
+            let rows = query.all::<DB>(connection).await;
+            if rows.is_err() && !DB::SINGLE_WRITER {
+                DB::script(connection, "ROLLBACK TO flowstore_ours".into()).await?;
+            }
+            rows
+        })
+    }
+}
