@@ -38,6 +38,7 @@ mod column_types;
 mod crashes;
 #[cfg(feature = "postgres")]
 mod deadlines;
+mod derived;
 mod format1;
 mod format2;
 mod isolation;

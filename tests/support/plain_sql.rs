@@ -1,12 +1,16 @@
 //! The user's own SQL, on either database.
 #![allow(dead_code, reason = "each user needs some of it")]
 
+use flowstore::Reads;
 use flowstore::sql::Dialect;
 use flowstore::sqlx::{self, AssertSqlSafe, Executor, Row};
 
 pub trait PlainSql: Dialect {
     /// Runs statements, and gives their rows, which must be of 64-bit integers.
     fn run(connection: &mut Self::Connection, sql: &str) -> impl Future<Output = sqlx::Result<Vec<Vec<i64>>>> + Send;
+
+    /// Runs a query in a derived value's function, and gives its first number.
+    fn number(cx: &Reads<Self>, sql: &str) -> impl Future<Output = sqlx::Result<i64>> + Send;
 }
 
 macro_rules! implement {
@@ -15,6 +19,10 @@ macro_rules! implement {
             async fn run(connection: &mut Self::Connection, sql: &str) -> sqlx::Result<Vec<Vec<i64>>> {
                 let rows = connection.fetch_all(sqlx::raw_sql(AssertSqlSafe(sql))).await?;
                 rows.iter().map(|row| (0..row.len()).map(|column| row.try_get(column)).collect()).collect()
+            }
+
+            async fn number(cx: &Reads<Self>, sql: &str) -> sqlx::Result<i64> {
+                sqlx::query_scalar(AssertSqlSafe(sql)).fetch_one(cx).await
             }
         }
     };

@@ -1,0 +1,286 @@
+//! Random writes and reads from two processes and an outsider, against the list of states that the database has had.
+//!
+//! The seed decides each step. How far the runs and the log's readers have got by then is up to the database.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use flowstore::sql::{AdoptedStore, Derived, Index};
+use flowstore::{Database, Receipt};
+use futures::FutureExt;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+
+use super::settle;
+use crate::place::{Engine, Place, sql};
+use crate::streams::PATIENCE;
+
+on_each_database!(every_result_is_a_state_that_the_reader_may_see);
+
+const TEAMS: i64 = 4;
+const MEMBERS: i64 = 8;
+
+#[derive(Serialize, Deserialize)]
+struct Team {
+    fund: i64,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Member {
+    team: i64,
+    points: i64,
+}
+
+/// Funds and points always add up to 0.
+#[derive(Clone, Default)]
+struct State {
+    funds: [i64; TEAMS as usize],
+    members: BTreeMap<i64, Member>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Question {
+    /// The index's group.
+    Members(i64),
+    /// By `cx.get` and `cx.find`.
+    Worth(i64),
+    /// By narrowed SQL.
+    Points(i64),
+    /// By SQL on each table.
+    Totals,
+}
+
+impl State {
+    fn answer(&self, question: Question) -> Vec<i64> {
+        let of = |team| self.members.iter().filter(move |(_, member)| member.team == team);
+        let points = |team| of(team).map(|(_, member)| member.points).sum();
+        match question {
+            Question::Members(team) => of(team).flat_map(|(id, member)| [*id, member.points]).collect(),
+            Question::Worth(team) => vec![self.funds[team as usize], points(team)],
+            Question::Points(team) => vec![points(team)],
+            Question::Totals => vec![self.funds.iter().sum(), (0..TEAMS).map(points).sum()],
+        }
+    }
+}
+
+/// Runs that have begun to read, and wait. `None` lets all pass.
+type Held = Arc<Mutex<Option<Vec<oneshot::Sender<()>>>>>;
+
+async fn pause(held: &Held) {
+    let (release, released) = oneshot::channel();
+    match &mut *held.lock() {
+        Some(held) => held.push(release),
+        None => return,
+    }
+    let _ = released.await;
+}
+
+#[derive(Clone)]
+struct Caches {
+    by_team: Index<i64, i64, Member>,
+    answers: Derived<Question, Vec<i64>>,
+}
+
+impl Caches {
+    async fn ask(self, question: Question) -> Vec<i64> {
+        let Question::Members(team) = question else { return self.answers.get(&question).await.unwrap().to_vec() };
+        self.by_team.get(&team).await.unwrap().iter().flat_map(|(id, member)| [*id, member.points]).collect()
+    }
+}
+
+struct Process<DB: Engine> {
+    db: Database<DB>,
+    teams: AdoptedStore<i64, Team, DB>,
+    members: AdoptedStore<i64, Member, DB>,
+    caches: Caches,
+    /// The last state that it made or waited for.
+    floor: usize,
+    /// The earliest state that each last answer can stand for.
+    answered: HashMap<Question, usize>,
+}
+
+impl<DB: Engine> Process<DB> {
+    async fn open(place: &Place<DB>, held: Held) -> Self {
+        let db = place.connect().await;
+        let teams = db.adopt::<i64, Team>("teams").open().await.unwrap();
+        let members = db.adopt::<i64, Member>("members").open().await.unwrap();
+        let by_team = members.index("team").max_capacity(6).open().await.unwrap();
+        let (store, index) = (teams.clone(), by_team.clone());
+        let answers = db.derive("answers", move |cx, question| async move {
+            Ok(match question {
+                Question::Worth(team) | Question::Members(team) => {
+                    let fund = cx.get(&store, &team).await?.unwrap().fund;
+                    pause(&held).await;
+                    vec![fund, cx.find(&index, &team).await?.iter().map(|(_, member)| member.points).sum()]
+                }
+                Question::Points(team) => {
+                    cx.narrow(&index, &team).await?;
+                    pause(&held).await;
+                    vec![DB::number(&cx, &sum("points", &format!("members WHERE team = {team}"))).await?]
+                }
+                Question::Totals => {
+                    let funds = DB::number(&cx, &sum("fund", "teams")).await?;
+                    pause(&held).await;
+                    vec![funds, DB::number(&cx, &sum("points", "members")).await?]
+                }
+            })
+        });
+        let answers = answers.max_capacity(7).load_timeout(PATIENCE).open().await.unwrap();
+        Self { db, teams, members, caches: Caches { by_team, answers }, floor: 0, answered: HashMap::new() }
+    }
+}
+
+fn sum(column: &str, rows: &str) -> String {
+    format!("SELECT CAST(coalesce(sum({column}), 0) AS bigint) FROM {rows}")
+}
+
+struct Model<DB: Engine> {
+    random: fastrand::Rng,
+    processes: [Process<DB>; 2],
+    states: Vec<State>,
+    /// Each with the state that it made.
+    receipts: Vec<(Receipt, usize)>,
+    held: Held,
+    /// Each gives its process, question, floor and answer.
+    reads: JoinSet<(usize, Question, usize, Vec<i64>)>,
+    overtaken_runs: usize,
+}
+
+impl<DB: Engine> Model<DB> {
+    /// Moves a member to a team and has that pay them, or dissolves a team and founds it again.
+    async fn write(&mut self) {
+        let (mut state, random) = (self.states[self.states.len() - 1].clone(), &mut self.random);
+        let (id, team, pay, way) = (random.i64(0..MEMBERS), random.i64(0..TEAMS), random.i64(1..1000), random.u8(..8));
+        let (made, process) = (self.states.len(), &mut self.processes[random.usize(..2)]);
+        let fund = &mut state.funds[team as usize];
+        let points = state.members.get(&id).map_or(0, |member| member.points) + pay;
+        let plain = if way < 2 {
+            *fund += state
+                .members
+                .extract_if(.., |_, member| member.team == team)
+                .map(|(_, member)| member.points)
+                .sum::<i64>();
+            format!("DELETE FROM teams WHERE id = {team}; INSERT INTO teams VALUES ({team}, {fund})")
+        } else {
+            *fund -= pay;
+            state.members.insert(id, Member { team, points });
+            format!(
+                "UPDATE teams SET fund = {fund} WHERE id = {team};
+                 INSERT INTO members VALUES ({id}, {team}, {points}) ON CONFLICT (id) DO UPDATE SET team = {team}, points = {points}"
+            )
+        };
+        if way % 4 == 0 {
+            sql(&process.db, &format!("{}; {plain}; COMMIT", DB::pick("BEGIN IMMEDIATE", "BEGIN"))).await;
+        } else {
+            let mut tx = process.db.begin().await.unwrap();
+            if way < 4 {
+                DB::run(tx.connection(), &plain).await.unwrap();
+            } else {
+                process.teams.put(&mut tx, &team, Team { fund: *fund }).await.unwrap();
+                process.members.put(&mut tx, &id, Member { team, points }).await.unwrap();
+            }
+            self.receipts.push((tx.commit().await.unwrap(), made));
+            process.floor = made;
+        }
+        self.states.push(state);
+        self.overtaken_runs += self.held.lock().iter().flatten().count();
+    }
+
+    fn start_read(&mut self, place: usize, question: Question) {
+        let process = &self.processes[place];
+        let floor = process.floor.max(process.answered.get(&question).copied().unwrap_or(0));
+        self.reads.spawn(process.caches.clone().ask(question).map(move |answer| (place, question, floor, answer)));
+    }
+
+    fn check(&mut self, (place, question, floor, answer): (usize, Question, usize, Vec<i64>)) {
+        let state = (floor..self.states.len()).find(|state| self.states[*state].answer(question) == answer);
+        let state = state.unwrap_or_else(|| {
+            panic!("process {place} gave {question:?} as {answer:?}, which no state from {floor} on had")
+        });
+        let answered = self.processes[place].answered.entry(question).or_default();
+        *answered = state.max(*answered);
+    }
+
+    fn questions() -> Vec<Question> {
+        let of_teams =
+            (0..TEAMS).flat_map(|team| [Question::Members(team), Question::Worth(team), Question::Points(team)]);
+        of_teams.chain([Question::Totals]).collect()
+    }
+
+    async fn step(&mut self) {
+        let place = self.random.usize(..2);
+        match self.random.u8(..100) {
+            0..12 => self.write().await,
+            12..16 => {
+                if let Some((receipt, state)) = self.receipts.pop() {
+                    self.processes[place].caches.answers.wait_for(&receipt, PATIENCE).await.unwrap();
+                    self.processes[place].floor = state.max(self.processes[place].floor);
+                }
+            }
+            16..50 => {
+                self.held
+                    .lock()
+                    .iter_mut()
+                    .for_each(|held| drop((!held.is_empty()).then(|| held.remove(self.random.usize(..held.len())))));
+                // Gives the run about the time of one query.
+                sql(&self.processes[place].db, "SELECT 1 WHERE 1 = 0").await;
+            }
+            _ => {
+                let question = self.random.choice(Self::questions()).unwrap();
+                self.start_read(place, question);
+            }
+        }
+        tokio::task::yield_now().await;
+        while let Some(read) = self.reads.try_join_next() {
+            self.check(read.unwrap());
+        }
+    }
+
+    /// At rest, only the last state will do.
+    async fn come_to_rest(&mut self) {
+        *self.held.lock() = None;
+        for read in std::mem::take(&mut self.reads).join_all().await {
+            self.check(read);
+        }
+        for process in &self.processes {
+            settle(&process.db).await;
+            for question in Self::questions() {
+                assert_eq!(
+                    process.caches.clone().ask(question).await,
+                    self.states[self.states.len() - 1].answer(question),
+                    "{question:?}"
+                );
+            }
+        }
+        *self.held.lock() = Some(Vec::new());
+    }
+}
+
+async fn every_result_is_a_state_that_the_reader_may_see<DB: Engine>(place: Place<DB>) {
+    place.shell(
+        "CREATE TABLE teams (id bigint PRIMARY KEY, fund bigint); INSERT INTO teams VALUES (0, 0), (1, 0), (2, 0), (3, 0);
+         CREATE TABLE members (id bigint PRIMARY KEY, team bigint REFERENCES teams ON DELETE CASCADE, points bigint)",
+    );
+    let held = Held::default();
+    let mut model = Model {
+        random: fastrand::Rng::with_seed(1),
+        processes: [Process::open(&place, held.clone()).await, Process::open(&place, held.clone()).await],
+        states: vec![State::default()],
+        receipts: Vec::new(),
+        held,
+        reads: JoinSet::new(),
+        overtaken_runs: 0,
+    };
+    for _ in 0..20 {
+        model.come_to_rest().await;
+        for _ in 0..100 {
+            model.step().await;
+        }
+    }
+    model.come_to_rest().await;
+    let Caches { by_team, answers } = &model.processes[0].caches;
+    let seen = [model.overtaken_runs as u64, by_team.stats().hits, answers.stats().hits, answers.stats().loads];
+    assert!(seen.iter().all(|count| *count > 20), "too little happened to prove anything: {seen:?}");
+}
