@@ -232,9 +232,16 @@ BEGIN
             END IF;
         END IF;
         is_checked := true;
+        -- Last, since it fails in a session that has drawn no number.
         IF has_sequence_privilege({spare}, 'UPDATE') THEN writers_lastval := lastval(); END IF;
     EXCEPTION WHEN OTHERS THEN
-        fits := fits AND is_checked;
+        IF is_checked IS NULL THEN
+            fits := false;
+            BEGIN
+                IF has_sequence_privilege({spare}, 'UPDATE') THEN writers_lastval := lastval(); END IF;
+            EXCEPTION WHEN OTHERS THEN
+            END;
+        END IF;
     END;
     IF can_log IS NOT TRUE THEN RETURN NULL; END IF;
 
