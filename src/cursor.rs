@@ -14,7 +14,11 @@ use crate::Error;
 /// A place in a change log. Store it as text (`to_string`, `parse`) or through serde.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct Cursor(Arc<Position>);
+pub struct Cursor {
+    position: Arc<Position>,
+    /// Set by a stream with snapshots: a hash of the stores of which its consumer has every row up to here.
+    pub(crate) copy_of: Option<u64>,
+}
 
 /// Where one commit lies in a change log.
 #[derive(Clone, Copy, Debug)]
@@ -40,22 +44,27 @@ pub(crate) struct ServerClock {
 
 impl Cursor {
     pub(crate) fn is_in_log_of(&self, commit: LogPosition) -> bool {
-        self.0.database == commit.database
+        self.position.database == commit.database
     }
 
     pub(crate) fn has_passed(&self, commit: LogPosition) -> bool {
-        self.0.read.contains(commit.transaction)
+        self.position.read.contains(commit.transaction)
+    }
+
+    #[cfg(any(feature = "sqlite", feature = "postgres"))]
+    pub(crate) fn as_copy_of(&self, copy_of: Option<u64>) -> Self {
+        Self { position: Arc::clone(&self.position), copy_of }
     }
 
     #[cfg(any(feature = "sqlite", feature = "postgres"))]
     pub(crate) fn position(&self) -> &Position {
-        &self.0
+        &self.position
     }
 }
 
 impl From<Position> for Cursor {
     fn from(position: Position) -> Self {
-        Self(Arc::new(position))
+        Self { position: Arc::new(position), copy_of: None }
     }
 }
 
@@ -116,6 +125,7 @@ impl Snapshot {
 }
 
 const FORMAT: &str = "c1";
+const COPY_OF: &str = ".s";
 
 impl fmt::Display for Snapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -126,10 +136,11 @@ impl fmt::Display for Snapshot {
 
 impl fmt::Display for Cursor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Position { database, era, read, witness, partway } = &*self.0;
+        let Position { database, era, read, witness, partway } = &*self.position;
         let Witness { transaction, version, token } = witness;
         write!(f, "{FORMAT}.{database}.{era}.{read}.{transaction}.{version}.{token}")?;
-        partway.iter().try_for_each(|(target, version)| write!(f, ".{target}.{version}"))
+        partway.iter().try_for_each(|(target, version)| write!(f, ".{target}.{version}"))?;
+        self.copy_of.iter().try_for_each(|stores| write!(f, "{COPY_OF}{stores}"))
     }
 }
 
@@ -146,7 +157,7 @@ fn parse_snapshot(text: &str) -> Option<Snapshot> {
 }
 
 fn parse_position(text: &str) -> Option<Position> {
-    let parts: Vec<&str> = text.trim().split('.').collect();
+    let parts: Vec<&str> = text.split('.').collect();
     let [FORMAT, database, era, read, transaction, version, token, rest @ ..] = parts.as_slice() else {
         return None;
     };
@@ -167,11 +178,20 @@ fn parse_position(text: &str) -> Option<Position> {
     })
 }
 
+fn parse_cursor(text: &str) -> Option<Cursor> {
+    match text.split_once(COPY_OF) {
+        None => parse_position(text).map(Cursor::from),
+        Some((position, stores)) => {
+            Some(Cursor { copy_of: Some(stores.parse().ok()?), ..parse_position(position)?.into() })
+        }
+    }
+}
+
 impl FromStr for Cursor {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        parse_position(text).map(Self::from).ok_or_else(|| Error::invalid(format!("\"{text:.80}\" is not a cursor")))
+        parse_cursor(text.trim()).ok_or_else(|| Error::invalid(format!("\"{text:.80}\" is not a cursor")))
     }
 }
 

@@ -139,6 +139,11 @@ pub(super) trait StoredRows<K, V, DB: Dialect>: Send + Sync {
 
     fn is_adopted(&self) -> bool;
 
+    /// Fails if the table, as it was last seen, does not fit the store's types.
+    fn ensure_fits(&self) -> Result<()> {
+        Ok(())
+    }
+
     fn get_in<'a>(&'a self, via: &'a dyn Statements, key: &'a K) -> BoxFuture<'a, Result<Option<Arc<V>>>>;
 }
 

@@ -156,6 +156,12 @@ pub trait Capture: sqlx::Database {
     /// The next `PAGE` rows in key order.
     fn page(table: &TableInfo<Self::Extra>, columns: &[&Column], after: Option<&Fields>) -> Query;
 
+    /// Every row, in any order, and with 0 for its version.
+    fn scan(table: &TableInfo<Self::Extra>, columns: &[&Column]) -> Query;
+
+    /// Gives a row if one of these tables was rewritten after the snapshot was taken, and so looks empty in it.
+    fn any_rewritten(home: &Home, stores: Vec<String>) -> Option<Query>;
+
     /// For each of these changes whose key was logged again, gives its version, then the next change's
     /// old codec and old value, and whether that value is as a SQLite trigger wrote it.
     fn next_changes(table: &TableInfo<Self::Extra>, changes: &[(&str, Version)]) -> Query;

@@ -11,7 +11,7 @@ use foldhash::{HashMap, HashSet};
 use serde_json::value::RawValue as RawJson;
 
 use super::inspect::Inspection;
-use super::{Fields, TableInfo};
+use super::{Column, Fields, TableInfo};
 use crate::codec::columns::Columns;
 use crate::codec::format::{RawDelta, RawValue};
 use crate::codec::row;
@@ -28,6 +28,8 @@ pub(in crate::sql) enum Purpose {
     Caches,
     /// A change stream, for which a row with all the columns of its day is whole.
     Stream,
+    /// The same, for a copy, which must learn of every value that it did not get.
+    Copy,
     /// A broker, which gets only the columns that the table logs.
     Broker,
     /// The transaction that made the changes.
@@ -70,7 +72,8 @@ impl<'a, DB: Dialect> Fetcher<'a, DB> {
     /// Whether its value is not logged, or is logged without a column that an open store needs.
     pub fn wants(&self, entry: &Entry) -> bool {
         let Entry::Change { store, delta, missing, .. } = entry else { return false };
-        let may_lack = delta.codec == row::PARTIAL || delta.codec == row::NAME && self.purpose != Purpose::Stream;
+        let may_lack = delta.codec == row::PARTIAL
+            || delta.codec == row::NAME && !matches!(self.purpose, Purpose::Stream | Purpose::Copy);
         match &delta.value {
             RawValue::Bytes(json) if may_lack => self.needed_of(store).any(|columns| !columns.are_in(json)),
             // Derived values hear of tables that no store has open, and need only their keys.
@@ -81,6 +84,11 @@ impl<'a, DB: Dialect> Fetcher<'a, DB> {
     /// Fills in what it can. A table that cannot be read leaves its entries as they are.
     pub async fn fill(&self, tx: &mut DB::Connection, entries: &mut [Entry]) -> Result<()> {
         let mut wanted: Vec<&mut Entry> = entries.iter_mut().filter(|entry| self.wants(entry)).collect();
+        for entry in wanted.iter_mut().filter(|_| self.purpose == Purpose::Copy) {
+            if let Entry::Change { missing, .. } = entry {
+                missing.get_or_insert(Missing::Value);
+            }
+        }
         wanted.sort_by(|a, b| a.store().cmp(b.store()));
         let stores: BTreeSet<String> = wanted.iter().map(|entry| entry.store().to_owned()).collect();
         if stores.is_empty() {
@@ -113,6 +121,20 @@ impl<'a, DB: Dialect> Fetcher<'a, DB> {
         Ok(())
     }
 
+    /// Those that are logged or that an open store needs, as far as this role may read them.
+    pub(super) fn columns_of<'t>(
+        &self,
+        inspected: &Inspection<DB>,
+        table: &'t TableInfo<DB::Extra>,
+    ) -> Vec<&'t Column> {
+        let logged = table.logged_columns(&inspected.state.logging);
+        let is_needed =
+            |name: &str| self.needed_of(&table.store).any(|columns| columns.names.iter().any(|needed| needed == name));
+        let mut columns = table.key_and(|name| is_needed(name) || logged.iter().any(|column| column.name == name));
+        columns.retain(|column| column.readable);
+        columns
+    }
+
     async fn find(
         &self,
         tx: &mut DB::Connection,
@@ -120,12 +142,7 @@ impl<'a, DB: Dialect> Fetcher<'a, DB> {
         table: &TableInfo<DB::Extra>,
         changes: &[(&RawDelta, Option<Missing>)],
     ) -> Result<Found> {
-        let logged = table.logged_columns(&inspected.state.logging);
-        let is_needed =
-            |name: &str| self.needed_of(&table.store).any(|columns| columns.names.iter().any(|needed| needed == name));
-        let mut columns = table.key_and(|name| is_needed(name) || logged.iter().any(|column| column.name == name));
-        columns.retain(|column| column.readable);
-
+        let columns = self.columns_of(inspected, table);
         let keys: HashSet<&str> = changes.iter().map(|(delta, _)| &*delta.key).collect();
         let keys = keys.into_iter().map(|key| table.key_fields(key)).collect::<Result<Vec<_>>>()?;
         let mut found =

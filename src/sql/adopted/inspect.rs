@@ -51,7 +51,7 @@ impl State {
         query.all::<DB>(connection).await?.into_iter().map(read).collect()
     }
 
-    fn reads_like(&self, other: &Self) -> bool {
+    pub fn reads_like(&self, other: &Self) -> bool {
         (&self.fingerprint, self.access) == (&other.fingerprint, other.access)
     }
 
@@ -114,7 +114,7 @@ impl<DB: Dialect> Inspection<DB> {
     }
 
     /// Fails if changes to the table may be missing from the log.
-    fn ensure_captured(&self) -> Result<()> {
+    pub(super) fn ensure_captured(&self) -> Result<()> {
         self.table.as_ref().map_err(Error::clone).and_then(|(_, triggers)| check_triggers(triggers))
     }
 

@@ -10,7 +10,7 @@
 //! | Following DDL | `inspect` reads the catalog, `tracker` polls it, `mend` repairs, `fit` and `plan` tell each store |
 //! | Reporting on tables | `check` |
 //! | Values that the log lacks | `fetch`, `own` |
-//! | Reads and writes | `store`, `table`, `groups`, `keys`, `rows` |
+//! | Reads and writes | `store`, `table`, `groups`, `scan`, `keys`, `rows` |
 
 mod capture;
 mod check;
@@ -25,6 +25,7 @@ mod mend;
 mod own;
 mod plan;
 mod rows;
+mod scan;
 mod skipped;
 mod store;
 mod table;
@@ -41,5 +42,6 @@ pub(super) use inspect::{Tables, captured_one_of};
 pub(super) use install::{undo, undo_sql, upgrade_triggers};
 pub use logging::Logging;
 pub(super) use own::complete_own;
+pub(super) use scan::{Scan, Schemas};
 pub use store::{Adopted, AdoptedStore};
 pub(super) use tracker::Tracker;

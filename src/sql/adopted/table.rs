@@ -34,8 +34,17 @@ fn is_hidden(error: &Error) -> bool {
 }
 
 /// A hidden row must not read as absent.
+pub(super) fn ensure_not_hidden(row: &Row) -> Result<()> {
+    if row.starts_with_null() { Err(Error::caused_by(Kind::Invalid, RowsHidden)) } else { Ok(()) }
+}
+
 pub(super) fn none_hidden(rows: Vec<Row>) -> Result<Vec<Row>> {
-    if rows.iter().any(Row::starts_with_null) { Err(Error::caused_by(Kind::Invalid, RowsHidden)) } else { Ok(rows) }
+    rows.iter().try_for_each(ensure_not_hidden).map(|()| rows)
+}
+
+/// A scan would otherwise read one page for ever.
+pub(super) fn ensure_page_moved(has_moved: bool) -> Result<()> {
+    if has_moved { Ok(()) } else { Err(Error::invalid("a key column holds blobs, and is not declared BLOB")) }
 }
 
 fn is_bad_data(error: &Error) -> bool {
@@ -277,9 +286,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> CacheLoader<K, V
                 };
                 let rows = self.with_plan(page).await?;
                 let last = rows.get(PAGE - 1).map(|last| last.clone().text()).transpose()?;
-                if last.is_some() && last == after {
-                    Err(Error::invalid("a key column holds blobs, and is not declared BLOB"))?;
-                }
+                ensure_page_moved(last.is_none() || last != after)?;
                 after = last;
                 for row in rows {
                     let entry = self.read_row(row).await.and_then(|(key, loaded)| Ok(Some(key).zip(loaded.into_entry()?)));
@@ -387,6 +394,10 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> StoredRows<K, V,
 
     fn is_adopted(&self) -> bool {
         true
+    }
+
+    fn ensure_fits(&self) -> Result<()> {
+        self.fit.plan().map(drop)
     }
 
     fn get_in<'a>(&'a self, via: &'a dyn Statements, key: &'a K) -> BoxFuture<'a, Result<Option<Arc<V>>>> {

@@ -56,7 +56,7 @@ impl Tracker {
             Wanted::Open if of_functions.is_some() => Some(Vec::new()),
             Wanted::Open if fits.is_empty() => None,
             Wanted::Open => Some(fits.iter().map(|fit| fit.store.clone()).collect()),
-            Wanted::Named(stores) | Wanted::Relayed(stores) => Some(stores.clone()),
+            Wanted::Named(stores) | Wanted::Relayed(stores) | Wanted::Copied(stores) => Some(stores.clone()),
         }
     }
 

@@ -28,6 +28,7 @@ pub struct Changes<DB: Dialect> {
     database: Database<DB>,
     stores: Vec<String>,
     after: Option<Cursor>,
+    with_snapshot: bool,
 }
 
 /// Whole commits, in order, at least once. Store each item's cursor once you have handled it.
@@ -48,6 +49,8 @@ pub enum LogEvent<DB: Dialect> {
     Checkpoint(Cursor),
     /// The log was pruned past your cursor, or the database was restored or replaced. The stream goes on
     /// from this place. Rebuild from this `Database`'s stores, which are no older than that.
+    ///
+    /// [With a snapshot](Changes::with_snapshot), clear your copy: every row comes next.
     Reset(Cursor),
 }
 
@@ -61,7 +64,7 @@ impl<DB: Dialect> LogEvent<DB> {
 
 impl<DB: Dialect> Changes<DB> {
     pub(in crate::sql) fn new(database: Database<DB>) -> Self {
-        Self { database, stores: Vec::new(), after: None }
+        Self { database, stores: Vec::new(), after: None, with_snapshot: false }
     }
 
     /// Only this store, and those named by other calls. By default, all.
@@ -75,19 +78,52 @@ impl<DB: Dialect> Changes<DB> {
         Self { after: cursor.into(), ..self }
     }
 
+    /// Starts with every row, unless it resumes after a cursor of its own for the same stores. That is all
+    /// that a search index or any other copy needs.
+    ///
+    /// A snapshot is a [`Reset`](LogEvent::Reset), and then the rows as the parts of one commit. The stream takes
+    /// a new one in place of any reset, `TRUNCATE` or change of schema. At each
+    /// [`Checkpoint`](LogEvent::Checkpoint) the copy is a state that the database had.
+    ///
+    /// The rows wait in a temporary file, so a slow consumer holds no transaction open.
+    ///
+    /// ```
+    /// # use flowstore::{Database, sql::LogEvent, sqlx::Sqlite};
+    /// # use futures::TryStreamExt;
+    /// # #[tokio::main] async fn main() -> flowstore::Result<()> {
+    /// # let db = Database::<Sqlite>::connect("sqlite::memory:").await?;
+    /// let scores = db.store::<String, u32>("scores").open().await?;
+    /// db.auto_commit().put(&scores, "alice", 7).await?;
+    ///
+    /// let mut changes = db.changes().store("scores").with_snapshot().open().await?;
+    /// assert!(matches!(changes.try_next().await?, Some(LogEvent::Reset(_))));
+    /// let Some(LogEvent::Commit(rows)) = changes.try_next().await? else { panic!() };
+    /// assert_eq!(rows.deltas(&scores).await?.deltas()[0].key(), "alice");
+    /// # Ok(()) }
+    /// ```
+    pub fn with_snapshot(self) -> Self {
+        Self { with_snapshot: true, ..self }
+    }
+
     /// Opens the stream. It has every commit made after this returns.
     ///
     /// # Errors
-    /// The database's, a bad store name, or the change log is off.
+    /// The database's, a bad store name, or the change log is off. With a snapshot, a store that does not exist,
+    /// or a table whose capture is damaged.
     pub async fn open(self) -> Result<ChangeStream<DB>> {
-        let Self { database, stores, after } = self;
+        let Self { database, stores, after, with_snapshot } = self;
         database.shared().ensure_change_log()?;
         stores.iter().try_for_each(|name| validate_name(name))?;
-        let mut tail = Tail::new(Arc::clone(database.shared()), Wanted::Named(stores), after.clone());
-        tail.place().await?;
         let ended = database.shared().progress.ended.clone();
-        let reader = Reader { database, tail, announced: after, pause: Pause::None, backoff: Backoff::new() };
-        Ok(ChangeStream(futures::stream::unfold(reader, Reader::next).take_until(ended.cancelled_owned()).boxed()))
+        let events = if with_snapshot {
+            super::with_snapshot::open(database, stores, after).await?
+        } else {
+            let mut tail = Tail::new(Arc::clone(database.shared()), Wanted::Named(stores), after.clone());
+            tail.place().await?;
+            let reader = Reader { database, tail, announced: after, pause: Pause::None, backoff: Backoff::new() };
+            futures::stream::unfold(reader, Reader::next).boxed()
+        };
+        Ok(ChangeStream(events.take_until(ended.cancelled_owned()).boxed()))
     }
 }
 
@@ -131,12 +167,12 @@ impl<DB: Dialect> Reader<DB> {
                     bring_up_to_date(self.database.shared().stores.all()).await;
                     LogEvent::Reset(cursor)
                 }
-                Ok(TailStep::Commit(TailCommit { entries, part, is_last_part, cursor })) => {
+                Ok(TailStep::Commit(commit)) => {
                     let shared = Arc::clone(self.database.shared());
-                    let resets = entries.iter().filter(|entry| matches!(entry, Entry::Reset { .. }));
+                    let resets = commit.entries.iter().filter(|entry| matches!(entry, Entry::Reset { .. }));
                     let reset: BTreeSet<&str> = resets.map(Entry::store).collect();
                     bring_up_to_date(reset.into_iter().flat_map(|name| shared.stores.named(name)).collect()).await;
-                    LogEvent::Commit(LoggedCommit { shared, entries, part, is_last_part, cursor })
+                    LogEvent::Commit(LoggedCommit::new(shared, commit))
                 }
                 Ok(TailStep::End(end)) => {
                     (self.pause, self.backoff) = (Pause::UntilCommit, Backoff::new());
@@ -181,6 +217,10 @@ pub struct LoggedCommit<DB: Dialect> {
 }
 
 impl<DB: Dialect> LoggedCommit<DB> {
+    pub(super) fn new(shared: Arc<Shared<DB>>, TailCommit { entries, part, is_last_part, cursor }: TailCommit) -> Self {
+        Self { shared, entries, part, is_last_part, cursor }
+    }
+
     /// Where to resume once this is handled. Until the last part, that is before the commit.
     pub fn cursor(&self) -> &Cursor {
         &self.cursor

@@ -3,6 +3,7 @@
 mod backlog;
 mod changes;
 mod connection;
+mod copier;
 mod doorbell;
 mod entry;
 mod era;
@@ -11,9 +12,13 @@ mod head;
 mod inbox;
 mod merge;
 mod retention;
+mod snapshot;
+mod spool;
 mod tail;
+mod with_snapshot;
 
 pub use changes::{ChangeStream, Changes, LogEvent, LoggedCommit};
+pub(super) use copier::{Copier, CopyStep};
 pub use doorbell::Doorbell;
 pub(crate) use entry::Entry;
 pub(super) use entry::{Missing, OldValue, escape_controls, marker};
@@ -24,4 +29,5 @@ pub(super) use head::standby_refused;
 pub(super) use inbox::{Follows, Inbox};
 pub use retention::Pruned;
 pub(super) use retention::{keep_pruning, mark, prune};
+pub(super) use snapshot::Snapshot;
 pub(crate) use tail::{Tail, TailCommit, TailStep, Wanted};

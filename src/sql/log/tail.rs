@@ -63,6 +63,8 @@ pub(crate) enum Wanted {
     /// The same, for a broker.
     #[cfg_attr(not(any(feature = "nats", feature = "kafka")), expect(dead_code))]
     Relayed(Vec<String>),
+    /// The same, for a copy of them.
+    Copied(Vec<String>),
     /// The stores that are open. Their changes too large to deliver come as resets.
     Open,
 }
@@ -72,6 +74,7 @@ impl Wanted {
         match self {
             Self::Named(_) => Purpose::Stream,
             Self::Relayed(_) => Purpose::Broker,
+            Self::Copied(_) => Purpose::Copy,
             Self::Open => Purpose::Caches,
         }
     }
@@ -96,7 +99,7 @@ struct Round {
 pub(crate) struct Tail<DB: Dialect> {
     shared: Arc<Shared<DB>>,
     wanted: Wanted,
-    connection: LogConnection<DB>,
+    pub(super) connection: LogConnection<DB>,
     state: State,
     tracker: Tracker,
     merger: Merger,
@@ -121,7 +124,7 @@ impl<DB: Dialect> Tail<DB> {
             tracker: Tracker::new(),
             merger: Merger::default(),
             ready: VecDeque::new(),
-            cursor,
+            cursor: cursor.map(|cursor| cursor.as_copy_of(None)),
             server_start: None,
             doorbell: shared.doorbell.readers.subscribe(),
             commits_last_round: 0,
@@ -137,6 +140,12 @@ impl<DB: Dialect> Tail<DB> {
             }
             self.next().await?;
         }
+    }
+
+    /// Drops what it has read, and goes on from this place.
+    pub(super) fn skip_to(&mut self, cursor: Cursor) {
+        (self.state, self.merger, self.ready, self.cursor) =
+            (State::Idle, Merger::default(), VecDeque::new(), Some(cursor));
     }
 
     /// Whether reading from `start` skips nothing that comes after `later`, in the log as it is now.
@@ -216,7 +225,7 @@ impl<DB: Dialect> Tail<DB> {
         // Taken before the names, so that a checkpoint later than a store's opening includes it.
         let as_of = Instant::now();
         let stores = match &self.wanted {
-            Wanted::Named(stores) | Wanted::Relayed(stores) => stores.clone(),
+            Wanted::Named(stores) | Wanted::Relayed(stores) | Wanted::Copied(stores) => stores.clone(),
             Wanted::Open if self.shared.derived.wants_every_table().is_some() => Vec::new(),
             Wanted::Open => self.shared.stores.filter(),
         };

@@ -207,6 +207,14 @@ impl Capture for Postgres {
         Query::new(page(&format!("WHERE ({key}) > ({bounds})"))).bind(json)
     }
 
+    fn scan(table: &Table, columns: &[&Column]) -> Query {
+        Query::new(format!("SELECT {}, 0 FROM {} t {}", key_and_row(table, columns), table.quoted, if_hidden(table)))
+    }
+
+    fn any_rewritten(home: &Home, stores: Vec<String>) -> Option<Query> {
+        (!stores.is_empty()).then(|| super::reads::any_rewritten(home, stores))
+    }
+
     fn next_changes(table: &Table, changes: &[(&str, Version)]) -> Query {
         let (keys, versions): (Vec<_>, Vec<_>) =
             changes.iter().map(|(key, version)| ((*key).to_owned(), version.to_string())).unzip();

@@ -92,7 +92,7 @@ fn locked(home: &Home, scanned: &BTreeSet<i64>) -> Query {
     ))
 }
 
-fn any_rewritten(home: &Home, mut stores: Vec<String>) -> Query {
+pub(super) fn any_rewritten(home: &Home, mut stores: Vec<String>) -> Query {
     stores.sort();
     let tables = join(&stores, " UNION ", |store| {
         format!("SELECT to_regclass({})::oid", literal(&Postgres::table_of(home, store)))

@@ -162,6 +162,19 @@ impl Capture for Sqlite {
         bind(sql, &table.key, after.map(std::slice::from_ref).unwrap_or_default())
     }
 
+    fn scan(table: &Table, columns: &[&Column]) -> Query {
+        Query::new(format!(
+            "SELECT {}, 0 FROM {} AS t WHERE {}",
+            key_and_row(table, columns, "t."),
+            table.quoted,
+            has_key(table)
+        ))
+    }
+
+    fn any_rewritten(_: &Home, _: Vec<String>) -> Option<Query> {
+        None
+    }
+
     fn next_changes(_: &Table, changes: &[(&str, Version)]) -> Query {
         let sql = format!(
             "SELECT this.version, next.old_codec, next.old_value, next.codec = '{MAYBE}' FROM json_each($1) AS wanted
