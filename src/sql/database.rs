@@ -13,7 +13,7 @@ use super::log::{self, Changes, Pruned};
 use super::pool::{self, SILENCE, side_pool, within};
 use super::query::Query;
 use super::shared::Shared;
-use super::{Adopted, DatabaseOptions, Dialect, Managed, SqlTx, TableCheck, adopted, setup};
+use super::{Adopted, DatabaseOptions, Dialect, Managed, MirrorBuilder, SqlTx, TableCheck, adopted, setup};
 use crate::run_scope::RunScope;
 use crate::task::{self, Task};
 use crate::tx::ParticipantId;
@@ -151,6 +151,30 @@ impl<DB: Dialect> Database<DB> {
         Fut: Future<Output = Result<V>> + Send + 'static,
     {
         derived::derive(self.clone(), name, function)
+    }
+
+    /// Starts to open a copy in memory of whole tables, which agree with each other and are read with no `await`.
+    ///
+    /// ```
+    /// # use flowstore::{Database, sqlx::Sqlite};
+    /// # #[tokio::main] async fn main() -> flowstore::Result<()> {
+    /// # let db = Database::<Sqlite>::connect("sqlite::memory:").await?;
+    /// let store = db.store::<String, u32>("prices").open().await?;
+    /// let mut builder = db.mirror();
+    /// let prices = builder.table(&store);
+    /// let by_price = builder.index(&prices, |price| *price);
+    /// let mirror = builder.open().await?;
+    ///
+    /// let receipt = db.auto_commit().put(&store, "basic", 12).await?;
+    /// mirror.wait_for(&receipt, std::time::Duration::from_secs(5)).await?;
+    ///
+    /// let now = mirror.snapshot()?;
+    /// assert_eq!(now.get(&prices, "basic"), Some(&12));
+    /// assert_eq!((now.range(&by_price, 10..50).count(), now.range(&by_price, 50..).count()), (1, 0));
+    /// # Ok(()) }
+    /// ```
+    pub fn mirror(&self) -> MirrorBuilder<DB> {
+        MirrorBuilder::new(self.clone())
     }
 
     /// Removes what adoption added, and leaves the table as it was. Stores still open on it get a

@@ -9,6 +9,7 @@ mod enlistment;
 mod identity;
 mod log;
 mod managed;
+mod mirror;
 mod open_store;
 mod options;
 mod pool;
@@ -32,6 +33,7 @@ pub use log::{ChangeStream, Changes, LogEvent, LoggedCommit, Pruned};
 #[cfg(any(feature = "nats", feature = "kafka"))]
 pub(crate) use log::{Entry, Tail, TailCommit, TailStep, Wanted, by_store, split_at_reset};
 pub use managed::Managed;
+pub use mirror::{Mirror, MirrorBuilder, MirrorIndex, MirrorSnapshot, MirrorTable};
 pub use options::DatabaseOptions;
 #[cfg(any(feature = "nats", feature = "kafka"))]
 pub(crate) use setup::validate_name;

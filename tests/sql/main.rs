@@ -45,6 +45,7 @@ mod isolation;
 mod lifetimes;
 mod log;
 mod managed;
+mod mirrors;
 mod place;
 #[path = "../support/plain_sql.rs"]
 mod plain_sql;
@@ -61,6 +62,7 @@ mod relay;
 mod schemas;
 #[path = "../support/servers.rs"]
 mod servers;
+mod snapshots;
 mod sqlite;
 #[path = "../support/streams.rs"]
 mod streams;

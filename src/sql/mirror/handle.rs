@@ -1,0 +1,151 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwapOption;
+use async_stream::stream;
+use futures::Stream;
+use tokio::sync::watch;
+
+use super::MirrorSnapshot;
+use super::snapshot::State;
+use crate::error::Kind;
+use crate::feed::Progress;
+use crate::run_scope::RunScope;
+use crate::task::{self, Task};
+use crate::{Error, Health, Receipt, Result, Status};
+
+/// Whole tables in memory, all at one point of the database's history, from [`Database::mirror`](crate::Database::mirror).
+///
+/// Clones share everything. Dropping the last one stops it.
+#[derive(Clone)]
+pub struct Mirror {
+    published: Arc<Published>,
+    _follower: Arc<Task>,
+}
+
+/// What the follower tells readers.
+pub(super) struct Published {
+    /// The tables' names.
+    name: Arc<str>,
+    /// `None` while there is an error. It is a copy of `outcome`, which readers can take with no lock.
+    state: ArcSwapOption<State>,
+    outcome: watch::Sender<Result<Arc<State>>>,
+    pub progress: Progress,
+    max_staleness: Duration,
+}
+
+impl Published {
+    pub fn new(name: String, max_staleness: Duration) -> Self {
+        let outcome = watch::Sender::new(Err(Error::invalid("the mirror is not loaded yet")));
+        Self { name: name.into(), state: ArcSwapOption::empty(), outcome, progress: Progress::new(true), max_staleness }
+    }
+
+    pub fn set(&self, outcome: Result<State>) {
+        let outcome = outcome.map(Arc::new);
+        // Under the channel's lock, so that a reader who finds no state finds its error or a later state.
+        self.outcome.send_modify(|latest| {
+            self.state.store(outcome.as_ref().ok().cloned());
+            *latest = outcome;
+        });
+    }
+
+    #[inline]
+    pub fn latest(&self) -> Result<Arc<State>> {
+        self.state.load_full().map_or_else(|| self.outcome.borrow().clone(), Ok)
+    }
+
+    #[inline]
+    fn snapshot(&self) -> Result<MirrorSnapshot> {
+        // In this order, so that the state is no older than the bound says.
+        let is_fresh = self.progress.is_within(self.max_staleness);
+        let state = self.latest()?;
+        if is_fresh { Ok(MirrorSnapshot(state)) } else { Err(self.too_stale()) }
+    }
+
+    #[cold]
+    fn too_stale(&self) -> Error {
+        let Status { health, last_error, .. } = self.progress.status(self.max_staleness);
+        let behind = format!("the mirror of {} is more than {:?} behind the database", self.name, self.max_staleness);
+        match last_error {
+            _ if health == Health::Ended => {
+                Error::invalid(format!("the mirror of {} has stopped following the database", self.name))
+            }
+            Some(cause) => cause.context(behind).with_kind(Kind::Retryable),
+            None => Error::new(Kind::Retryable, behind),
+        }
+    }
+
+    fn status(&self) -> Status {
+        match (self.progress.status(self.max_staleness), self.latest()) {
+            (feed, Err(error)) if feed.health != Health::Ended => {
+                Status { health: Health::LoadsFailing, last_error: Some(error), ..feed }
+            }
+            (feed, _) => feed,
+        }
+    }
+}
+
+impl Mirror {
+    pub(super) fn new(published: Arc<Published>, follower: Task) -> Self {
+        Self { published, _follower: Arc::new(follower) }
+    }
+
+    /// The latest state. It never waits, and needs no runtime.
+    ///
+    /// # Errors
+    /// The mirror is further behind than `max_staleness`, which is retryable; it has more rows than `max_rows`; a
+    /// row does not decode, or makes an index function panic; a table no longer fits. It recovers from each by itself.
+    #[inline]
+    pub fn snapshot(&self) -> Result<MirrorSnapshot> {
+        RunScope::refuse_read_of(|| Arc::clone(&self.published.name))?;
+        self.published.snapshot()
+    }
+
+    /// What [`snapshot`](Self::snapshot) gives now, and again whenever that changes. A slow reader skips
+    /// states. It goes on after an error, and ends when the mirror stops.
+    pub fn snapshots(&self) -> impl Stream<Item = Result<MirrorSnapshot>> + Send + Unpin + use<> {
+        let published = Arc::clone(&self.published);
+        task::stream_in_runtime(stream! {
+            let (mut changes, mut given) = (published.outcome.subscribe(), None);
+            while !published.progress.ended.is_cancelled() {
+                let now = published.snapshot();
+                if given.replace(now.clone()).is_none_or(|given| !are_alike(&given, &now)) {
+                    yield now;
+                }
+                // Staleness comes and goes with no change of state.
+                let changed = tokio::time::timeout(published.max_staleness / 4, changes.changed());
+                published.progress.ended.run_until_cancelled(changed).await;
+            }
+        })
+    }
+
+    /// Waits until snapshots have this commit. That is needed for this process's own commits too.
+    ///
+    /// # Errors
+    /// A retryable one on timeout. At once, if the receipt is not from this database's change log.
+    pub async fn wait_for(&self, receipt: &Receipt, timeout: Duration) -> Result<()> {
+        // A mirror that has been refused makes no progress, and the refusal tells why.
+        let waited = self.published.progress.wait_for_receipt(receipt, timeout).await;
+        waited.map_err(|late| self.published.latest().err().unwrap_or(late))
+    }
+
+    /// The health of its feed. While `snapshot` fails for another cause than staleness, that is [`LoadsFailing`](Health::LoadsFailing).
+    pub fn status(&self) -> Status {
+        self.published.status()
+    }
+}
+
+fn are_alike(a: &Result<MirrorSnapshot>, b: &Result<MirrorSnapshot>) -> bool {
+    match (a, b) {
+        (Ok(a), Ok(b)) => Arc::ptr_eq(&a.0, &b.0),
+        (Err(a), Err(b)) => a.to_string() == b.to_string(),
+        _ => false,
+    }
+}
+
+impl fmt::Debug for Mirror {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Mirror").field(&self.published.name).finish()
+    }
+}
