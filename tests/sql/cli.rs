@@ -8,6 +8,7 @@ use crate::place::{Engine, Place};
 
 on_each_database!(
     values_are_put_got_tailed_and_pruned,
+    tail_can_start_with_a_snapshot,
     an_import_is_all_or_nothing,
     tables_are_adopted_and_released,
     keys_that_are_not_text_are_refused,
@@ -139,6 +140,24 @@ async fn the_printed_undo_can_be_run_by_hand<DB: Engine>(place: Place<DB>) {
     assert_says(run(&place.url, &["status"]), 0, r#""adopted":true"#);
     place.shell(&format!("BEGIN; {undo} DROP TABLE t; ALTER TABLE other RENAME TO renamed; COMMIT"));
     assert_says(run(&place.url, &["status"]), 0, r#""stores":[]"#);
+}
+
+async fn tail_can_start_with_a_snapshot<DB: Engine>(place: Place<DB>) {
+    place.shell("CREATE TABLE items (id integer PRIMARY KEY, n integer); INSERT INTO items VALUES (1, 1)");
+    assert_says(run(&place.url, &["adopt", "items"]), 0, "items");
+    let mut tail = command(&place.url, &["tail", "items", "--snapshot"]);
+    let mut lines = BufReader::new(tail.stdout.take().unwrap()).lines();
+    let mut expect = |expected: &[Value]| {
+        expected.iter().for_each(|line| assert_prints((0, lines.next().unwrap().unwrap()), line.clone()))
+    };
+    let [reset, ready] = ["reset", "ready"].map(|kind| json!({ "type": kind }));
+    expect(&[reset.clone(), json!({"type": "upsert", "key": 1, "value": {"n": 1}, "version": 0}), ready.clone()]);
+    place.shell("UPDATE items SET n = 2");
+    expect(&[json!({"type": "upsert", "key": 1, "value": {"n": 2}})]);
+    place.shell("ALTER TABLE items ADD m integer DEFAULT 3");
+    expect(&[reset, json!({"type": "upsert", "key": 1, "value": {"n": 2, "m": 3}}), ready]);
+    tail.kill().unwrap();
+    tail.wait().unwrap();
 }
 
 async fn an_import_is_all_or_nothing<DB: Engine>(place: Place<DB>) {

@@ -80,7 +80,12 @@ pub enum EntriesCommand {
     /// Write lines of {"key":…,"value":…} from standard input, all or none
     Import { store: String },
     /// Print each change as a line of JSON until interrupted
-    Tail { store: String },
+    Tail {
+        store: String,
+        /// Print every row first, and again after each reset
+        #[arg(long)]
+        snapshot: bool,
+    },
 }
 
 impl DatabaseCommand {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::process::ExitCode;
 
-use flowstore::sql::{Dialect, LogEvent, SqlStore};
+use flowstore::sql::{Dialect, SqlStore};
 use flowstore::{CacheLoader, Database, FlowStore, Version, Versioned};
 use futures::StreamExt;
 use indicatif::ProgressBar;
@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use crate::arguments::EntriesCommand;
 use crate::input::{self, Line};
 use crate::output::{complain, print_json};
-use crate::{Failure, Outcome};
+use crate::{Failure, Outcome, tail};
 
 /// Kept as text, so that numbers stay exact.
 type Json = Box<RawValue>;
@@ -30,7 +30,7 @@ enum Action {
     Get(String),
     Remove(String),
     Import(Vec<Line>),
-    Tail,
+    Tail { snapshot: bool },
 }
 
 pub async fn run<DB: Dialect>(db: &Database<DB>, command: EntriesCommand) -> Outcome {
@@ -44,7 +44,7 @@ pub async fn run<DB: Dialect>(db: &Database<DB>, command: EntriesCommand) -> Out
         EntriesCommand::Get { store, key } => (store, Action::Get(key)),
         EntriesCommand::Remove { store, key } => (store, Action::Remove(key)),
         EntriesCommand::Import { store } => (store, Action::Import(input::read_lines(std::io::stdin())?)),
-        EntriesCommand::Tail { store } => (store, Action::Tail),
+        EntriesCommand::Tail { store, snapshot } => (store, Action::Tail { snapshot }),
     };
     let stores = db.stores().await?;
     let mut known = stores.iter().find(|store| store.name == name);
@@ -68,7 +68,7 @@ pub async fn run<DB: Dialect>(db: &Database<DB>, command: EntriesCommand) -> Out
         }
         _ => {
             let store = db.store::<Value, Json>(&name).open().await?;
-            if !matches!(action, Action::Tail) {
+            if !matches!(action, Action::Tail { .. }) {
                 ensure_text_keys(&store).await?;
             }
             act(db, &store, action, false).await
@@ -145,8 +145,8 @@ where
             return print_version(store.version_in(&db.auto_commit().remove(store, &key).await?, &key));
         }
         Action::Import(lines) => import(db, store, &lines).await?,
-        Action::Tail => tokio::select! {
-            ended = tail(db, store) => ended?,
+        Action::Tail { snapshot } => tokio::select! {
+            ended = tail::run(db, store, snapshot) => ended?,
             interrupted = tokio::signal::ctrl_c() => interrupted?,
         },
     }
@@ -180,32 +180,4 @@ where
     tx.commit().await?;
     progress.finish_and_clear();
     print_json(&json!({ "imported": lines.len() }))
-}
-
-/// Reads the log itself rather than subscribe, so that a slow reader loses nothing.
-async fn tail<V, DB: Dialect>(db: &Database<DB>, store: &SqlStore<Value, V, DB>) -> Result<(), Failure>
-where
-    V: Serialize + Send + Sync + 'static,
-{
-    let reset = json!({ "type": "reset" });
-    let mut events = db.changes().store(store.name()).open().await?;
-    print_json(&json!({ "type": "ready" }))?;
-    while let Some(event) = events.next().await {
-        match event {
-            Ok(LogEvent::Commit(logged)) => {
-                let commit = logged.deltas(store).await?;
-                for (key, _) in commit.unavailable() {
-                    complain(format_args!("the value of {key} is not JSON"));
-                }
-                if logged.resets(store.name()) || !commit.unavailable().is_empty() {
-                    print_json(&reset)?;
-                }
-                commit.deltas().iter().try_for_each(print_json)?;
-            }
-            Ok(LogEvent::Reset(_)) => print_json(&reset)?,
-            Ok(_) => {}
-            Err(error) => complain(format_args!("retrying: {error}")),
-        }
-    }
-    Ok(())
 }

@@ -7,6 +7,7 @@ mod output;
 mod relay;
 mod schema;
 mod tables;
+mod tail;
 
 use std::process::ExitCode;
 
