@@ -64,6 +64,16 @@ impl Error {
         Self::caused_by(Kind::Undecodable, cause).context("does not decode")
     }
 
+    /// Like [`Error::other`], for a write that found another version than it expected.
+    pub fn conflict(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self::caused_by(Kind::Conflict, cause)
+    }
+
+    /// The call, a setting or a value is wrong, or past a limit. The same call would fail again.
+    pub fn is_invalid(&self) -> bool {
+        self.details.kind == Kind::Invalid
+    }
+
     /// A compare-and-set found another version. Read again before trying again.
     pub fn is_conflict(&self) -> bool {
         self.details.kind == Kind::Conflict

@@ -14,6 +14,7 @@ use refusal::Refusal;
 #[cfg(any(feature = "nats", feature = "kafka"))]
 pub(crate) use source::Signal;
 pub use source::{Feed, FeedItem};
+pub(crate) use status::Monitored;
 pub use status::{Health, Status, WhenStale};
 
 /// A followed commit with more changes than this is a reset, which bounds a follower's memory.

@@ -2,7 +2,8 @@ use std::time::Duration;
 
 use serde::{Serialize, Serializer};
 
-use crate::{Cursor, Error};
+use super::Progress;
+use crate::{Cursor, Error, Stats};
 
 /// The state of a store's feed and loader.
 ///
@@ -83,4 +84,17 @@ impl Status {
     pub fn cursor(&self) -> Option<&Cursor> {
         self.cursor.as_ref()
     }
+}
+
+/// A store, an index, a derived value or a mirror, as its database reports on it.
+pub(crate) trait Monitored: Send + Sync {
+    fn name(&self) -> &str;
+
+    fn status(&self) -> Status;
+
+    /// `None` if it keeps no counts.
+    fn stats(&self) -> Option<Stats>;
+
+    /// `None` if it follows nothing.
+    fn progress(&self) -> Option<&Progress>;
 }

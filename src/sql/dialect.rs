@@ -184,7 +184,7 @@ pub trait Sql: sqlx::Database {
     /// Whether this error from COMMIT proves that nothing was committed.
     fn proves_rollback(code: &str) -> bool;
 
-    /// Gives each key, its version, the transaction's number if known, and the time.
+    /// Gives each key, its version, the transaction's number if known, and the time. Gives none if the store was dropped.
     fn write(batch: Batch<'_>) -> Query;
 
     /// Locks the keys, absent ones too, and gives key, version, codec and value of those with a row.

@@ -48,6 +48,15 @@ pub(super) fn code_of(error: &Error) -> Option<String> {
     Some(error.downcast_ref::<sqlx::Error>()?.as_database_error()?.code()?.into_owned())
 }
 
+/// Whether the database ended a transaction for a deadlock or a serialization failure.
+pub(super) fn is_lost_race(error: &(dyn std::error::Error + 'static)) -> bool {
+    let causes = || std::iter::successors(Some(error), |error| error.source());
+    let is_unknown = causes().any(|cause| cause.downcast_ref().is_some_and(Error::is_outcome_unknown));
+    let code = causes().find_map(|cause| cause.downcast_ref::<sqlx::Error>()?.as_database_error()?.code());
+    // SQLite's is BUSY_SNAPSHOT.
+    !is_unknown && code.is_some_and(|code| ["40001", "40P01", "517"].contains(&&*code))
+}
+
 pub(super) fn is_lock_timeout(error: &Error) -> bool {
     code_of(error).is_some_and(|code| code == "55P03")
 }

@@ -18,7 +18,8 @@ use super::pool::Loads;
 use super::query::{Query, Row, Statements};
 use super::schemas::SchemaTable;
 use super::setup::{Registration, validate_name};
-use super::{Database, Dialect, SqlStore, SqlTx};
+use super::upkeep::Work;
+use super::{Database, Dialect, SqlStore, SqlTx, drop_store};
 use crate::codec::format::{Format, in_time};
 use crate::codec::{Codec, Json, Opening, Stored};
 use crate::error::Kind;
@@ -114,7 +115,11 @@ async fn register<DB: Dialect>(database: &Database<DB>, name: &str, old_values: 
             "INSERT INTO flowstore_stores (name, adopted, old_values) VALUES ($1, 0, $2) ON CONFLICT (name) \
              DO UPDATE SET old_values = flowstore_stores.old_values | excluded.old_values RETURNING adopted, old_values",
         );
-        found = Registration::read(shared.run(upsert.bind(name).bind(i64::from(old_values))).await?.pop())?;
+        let create = async |tx: &mut DB::Connection| {
+            drop_store::remove_mark(name).all::<DB>(tx).await?;
+            upsert.bind(name).bind(i64::from(old_values)).optional::<DB>(tx).await
+        };
+        found = Registration::read(shared.transaction(Work::Quick, create).await?)?;
     }
     match found {
         Some(Registration { adopted: false, old_values }) => Ok(old_values && shared.options.change_log),
@@ -201,6 +206,10 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Tab
         let rows = DB::write(Batch { home: &shared.home, store, codec, keys, values, logged, with_old: self.with_old })
             .all::<DB>(connection)
             .await?;
+        if rows.is_empty() {
+            tx.end_statement(Ok(()))?;
+            return Err(Error::invalid("the store has been dropped: open it again to create it afresh"));
+        }
         let enlistment = Enlistment::of(shared, tx);
         enlistment.wrote = true;
         for mut row in rows {

@@ -1,12 +1,15 @@
 //! Stores in SQLite and PostgreSQL, through sqlx. Start at [`Database`].
 
 mod adopted;
+mod catch_up;
 mod database;
 mod derived;
 mod dialect;
 mod driver;
+mod drop_store;
 mod enlistment;
 mod identity;
+mod in_transaction;
 mod log;
 mod managed;
 mod mirror;
@@ -23,6 +26,8 @@ mod setup;
 mod shared;
 #[cfg(feature = "sqlite")]
 mod sqlite;
+mod status;
+mod transact;
 mod upkeep;
 
 pub use adopted::{Adopted, AdoptedStore, TableCheck, TableState};
@@ -37,6 +42,7 @@ pub use mirror::{Mirror, MirrorBuilder, MirrorIndex, MirrorSnapshot, MirrorTable
 pub use options::DatabaseOptions;
 #[cfg(any(feature = "nats", feature = "kafka"))]
 pub(crate) use setup::validate_name;
+pub use status::{CacheKind, CacheStatus, DatabaseStatus};
 
 /// A store that a [`Database`] opened.
 pub type SqlStore<K, V, DB> = crate::MutableFlowStore<K, V, <DB as sqlx::Database>::Connection>;

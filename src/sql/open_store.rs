@@ -11,14 +11,14 @@ use serde_json::Value;
 use super::derived::{KeySource, Source};
 use super::log::{Entry, Follows, Inbox, split_at_reset};
 use super::query::Statements;
-use super::{Database, Dialect, SqlStore};
+use super::{CacheKind, Database, Dialect, SqlStore, status};
 use crate::codec::format::{Age, Format, RawValue};
 use crate::error::Kind;
 use crate::hot_set::Clear;
 use crate::listen::{RawChange, Recorded, ToJson};
 use crate::loader::DynLoader;
 use crate::store::{Backend, Owner, Settings};
-use crate::{Error, FlowStore, Key, Result, TxContext};
+use crate::{Error, FlowStore, Key, Result, StoreEvent, TxContext};
 
 pub(super) trait OpenStore<C>: Any + Send + Sync {
     fn name(&self) -> &str;
@@ -36,6 +36,9 @@ pub(super) trait OpenStore<C>: Any + Send + Sync {
 
     /// Has everything that was read from the database read again.
     fn reread(&self);
+
+    /// The same, and tells subscribers, for a store that has no feed to do that.
+    fn reset(&self);
 }
 
 struct Registered<C> {
@@ -144,6 +147,11 @@ pub(super) trait StoredRows<K, V, DB: Dialect>: Send + Sync {
         Ok(())
     }
 
+    /// Whether the database may fail a look-up for the key's sake, as it does for a malformed UUID.
+    fn may_refuse(&self, _key: &K) -> bool {
+        false
+    }
+
     fn get_in<'a>(&'a self, via: &'a dyn Statements, key: &'a K) -> BoxFuture<'a, Result<Option<Arc<V>>>>;
 }
 
@@ -152,11 +160,23 @@ pub(super) fn table_of<'s, K: Key, V: Send + Sync + 'static, DB: Dialect>(
     store: &'s FlowStore<K, V>,
     database: &Database<DB>,
 ) -> Result<&'s dyn StoredRows<K, V, DB>> {
+    let table = stored_rows_of::<K, V, DB>(store)?;
+    if Arc::ptr_eq(table.database().shared(), database.shared()) {
+        Ok(table)
+    } else {
+        Err(of_another_database(store.name()))
+    }
+}
+
+pub(super) fn stored_rows_of<K: Key, V: Send + Sync + 'static, DB: Dialect>(
+    store: &FlowStore<K, V>,
+) -> Result<&dyn StoredRows<K, V, DB>> {
     let table = attachment_of(store)?.table.downcast_ref::<Box<dyn StoredRows<K, V, DB>>>();
-    let table = table.filter(|table| Arc::ptr_eq(table.database().shared(), database.shared()));
-    table
-        .map(|table| &**table)
-        .ok_or_else(|| Error::invalid("it was opened from another `Database`").in_store(store.name()))
+    table.map(|table| &**table).ok_or_else(|| of_another_database(store.name()))
+}
+
+fn of_another_database(store: &str) -> Error {
+    Error::invalid("it was opened from another `Database`").in_store(store)
 }
 
 /// A store's pieces, as its kind of table makes them.
@@ -187,6 +207,11 @@ pub(super) async fn open<K: Key, V: Send + Sync + 'static, DB: Dialect>(
     shared.derived.add_source(&key_source);
     let _ =
         store.attachment().set(Box::new(Attachment { format, key_source, table: Box::new(table), _registered: typed }));
+    shared.caches.add(
+        CacheKind::Store,
+        store.monitored(),
+        if progress.is_some() { status::Follows::Log } else { status::Follows::Other },
+    );
     if let Some(progress) = progress {
         database.start_following()?;
         shared.until_followed(&progress).await?;
@@ -270,5 +295,9 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> OpenStore<C> for Typed
 
     fn reread(&self) {
         self.owner.gate.reread_all(Clear::Reset);
+    }
+
+    fn reset(&self) {
+        self.owner.gate.follow(&StoreEvent::Reset);
     }
 }

@@ -14,6 +14,7 @@ use super::derived::Receiver;
 use super::dialect::{Home, Keepsake};
 use super::log::Doorbell;
 use super::open_store::OpenStores;
+use super::status::OpenCaches;
 use super::{DatabaseOptions, Dialect};
 use crate::error::Kind;
 use crate::feed::Progress;
@@ -30,6 +31,7 @@ pub(crate) struct Shared<DB: Dialect> {
     /// From `flowstore_meta`.
     pub(super) database_id: AtomicU64,
     pub(super) stores: OpenStores<DB::Connection>,
+    pub(super) caches: OpenCaches,
     pub(super) tables: Tables<DB>,
     pub(super) derived: Arc<Receiver>,
     pub(crate) progress: Arc<Progress>,
@@ -59,6 +61,7 @@ impl<DB: Dialect> Shared<DB> {
             participant,
             database_id: AtomicU64::new(0),
             stores: OpenStores::new(),
+            caches: OpenCaches::default(),
             tables: Tables::new(),
             progress: Arc::new(Progress::new(true)),
             doorbell: Arc::new(Doorbell::new()),

@@ -3,7 +3,7 @@ use std::borrow::Borrow;
 use std::collections::HashMap;
 use std::fmt;
 use std::hash::Hash;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures::{Stream, StreamExt};
@@ -12,7 +12,7 @@ use super::owner::Versions;
 use super::reader::Reader;
 use super::scan;
 use super::verify::{self, Verification};
-use crate::feed::Freshness;
+use crate::feed::{Freshness, Monitored, Progress};
 use crate::hot_set::Clear;
 use crate::loader::DynLoader;
 use crate::run_scope::RunScope;
@@ -68,7 +68,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// A key's committed value, from the hot set or else the loader. Concurrent misses share one
     /// load. Absence is cached too; errors are not.
     ///
-    /// Inside a transaction use [`get_for_update`](crate::MutableFlowStore::get_for_update). This
+    /// Inside a transaction use `get_in`, or [`get_for_update`](crate::MutableFlowStore::get_for_update). This
     /// does not see the transaction's writes, and a miss waits for a second connection.
     ///
     /// # Errors
@@ -256,17 +256,12 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
 
     /// The store's counts so far.
     pub fn stats(&self) -> Stats {
-        let gate = &self.0.reader.gate;
-        let mut stats = gate.telemetry.stats();
-        gate.hot_set.add_to(&mut stats);
-        stats
+        self.0.counts()
     }
 
     /// The health of the store's feed and loader.
     pub fn status(&self) -> Status {
-        let reader = &self.0.reader;
-        let feed = reader.freshness.as_ref().map_or(Status::WITHOUT_FEED, Freshness::status);
-        reader.load_health.add_to(reader.gate.refusal.add_to(feed), reader.load_timeout)
+        self.0.status()
     }
 
     /// This store's loader, without its cache, to build another store on.
@@ -277,6 +272,38 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     #[cfg(any(feature = "sqlite", feature = "postgres"))]
     pub(crate) fn attachment(&self) -> &std::sync::OnceLock<Box<dyn Any + Send + Sync>> {
         &self.0.attachment
+    }
+
+    pub(crate) fn monitored(&self) -> Weak<dyn Monitored> {
+        Arc::downgrade(&self.0) as _
+    }
+}
+
+impl<K: Key, V: Send + Sync + 'static> Handle<K, V> {
+    fn counts(&self) -> Stats {
+        let mut stats = self.reader.gate.telemetry.stats();
+        self.reader.gate.hot_set.add_to(&mut stats);
+        stats
+    }
+}
+
+impl<K: Key, V: Send + Sync + 'static> Monitored for Handle<K, V> {
+    fn name(&self) -> &str {
+        &self.reader.gate.name
+    }
+
+    fn status(&self) -> Status {
+        let reader = &self.reader;
+        let feed = reader.freshness.as_ref().map_or(Status::WITHOUT_FEED, Freshness::status);
+        reader.load_health.add_to(reader.gate.refusal.add_to(feed), reader.load_timeout)
+    }
+
+    fn stats(&self) -> Option<Stats> {
+        Some(self.counts())
+    }
+
+    fn progress(&self) -> Option<&Progress> {
+        Some(&self.reader.freshness.as_ref()?.progress)
     }
 }
 

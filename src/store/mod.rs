@@ -27,4 +27,6 @@ pub(crate) use load_health::LoadHealth;
 pub use mutable::MutableFlowStore;
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 pub(crate) use owner::Owner;
+#[cfg(any(feature = "sqlite", feature = "postgres"))]
+pub(crate) use reader::POOL_ADVICE;
 pub use verify::Verification;

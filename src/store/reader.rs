@@ -21,6 +21,9 @@ use crate::stream::Read;
 use crate::task::{StoreTasks, timeout};
 use crate::{Error, Key, Loaded, Result, WhenStale};
 
+pub(crate) const POOL_ADVICE: &str = "is the pool exhausted? A miss needs a connection of its own, and an open transaction may hold \
+                                      the last: inside one, read with `get_in` or `get_for_update`";
+
 pub(super) struct Reader<K, V> {
     pub gate: Arc<Gate<K, V>>,
     /// The store's handles own it. Streams hold the reader, and must not keep a database running.
@@ -211,8 +214,7 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
         timeout(self.load_timeout, work).await.unwrap_or_else(|_| {
             shared.into_iter().for_each(|key| self.gate.hot_set.give_up_on_load(key));
             self.gate.telemetry.load_errors.add(1);
-            let advice = "is the pool exhausted? Inside a transaction, read with `get_for_update`";
-            let message = format!("the load timed out after {:?}; {advice}", self.load_timeout);
+            let message = format!("the load timed out after {:?}; {POOL_ADVICE}", self.load_timeout);
             let error = Error::new(Kind::Retryable, message).in_store(&self.gate.name);
             self.load_health.record(Some(&error));
             Err(error)

@@ -79,6 +79,15 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
         self.handle.connection()
     }
 
+    /// Lends the transaction itself, unless it is borrowed.
+    pub(crate) fn lend_transaction(&mut self) -> Option<&mut dyn Any> {
+        self.connection();
+        match &mut self.handle {
+            Handle::Owned(transaction) => Some(&mut **transaction),
+            Handle::Borrowed(_) => None,
+        }
+    }
+
     /// Runs `hook` after the commit, once caches have it. Its panic is caught.
     pub fn on_commit(&mut self, hook: impl FnOnce() + Send + 'static) {
         self.add_hook(Ending::Committed, Box::new(hook));
@@ -197,6 +206,11 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
         self.failure.get_or_insert_with(|| error.clone());
     }
 
+    /// Why it can only roll back, if a statement of ours has failed.
+    pub(crate) fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
+    }
+
     pub(crate) fn uses(&self) -> u64 {
         self.uses
     }
@@ -225,7 +239,7 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
     }
 }
 
-impl<C> Handle<'_, C> {
+impl<C: 'static> Handle<'_, C> {
     fn connection(&mut self) -> &mut C {
         match self {
             Self::Owned(transaction) => transaction.connection(),

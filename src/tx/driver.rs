@@ -1,3 +1,5 @@
+use std::any::Any;
+
 use futures::future::BoxFuture;
 
 use crate::{Error, Result};
@@ -66,7 +68,7 @@ pub trait Transaction: Send + Sized + 'static {
 }
 
 /// [`Transaction`] behind a pointer.
-pub(super) trait DynTransaction<C>: Send {
+pub(super) trait DynTransaction<C>: Any + Send {
     fn connection(&mut self) -> &mut C;
     fn commit(self: Box<Self>) -> BoxFuture<'static, Outcome>;
     fn rollback(self: Box<Self>) -> BoxFuture<'static, Result<()>>;

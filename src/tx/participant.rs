@@ -113,6 +113,12 @@ impl<C> Roster<C> {
     }
 
     pub fn finish(&mut self) -> Receipt {
+        if self.ending == Ending::Unknown && !self.prepared {
+            tracing::warn!(
+                "a borrowed TxContext was dropped without `prepare` or `rollback`, so reads may lack its writes until the feed \
+                 brings them: end it with `prepare`, or call `Database::catch_up` after the commit"
+            );
+        }
         if self.ending != Ending::RolledBack {
             self.prepare();
         }

@@ -251,3 +251,10 @@ fn minimal_codec() -> impl Codec<()> {
     }
     Minimal
 }
+
+#[test]
+fn a_back_end_can_make_a_conflict_and_tell_invalid_input() {
+    let conflict = flowstore::Error::conflict("the row has moved on");
+    assert!(conflict.is_conflict() && !conflict.is_invalid() && conflict.to_string() == "the row has moved on");
+    assert!("no receipt".parse::<flowstore::Receipt>().unwrap_err().is_invalid());
+}

@@ -38,6 +38,12 @@ async fn tracing_tells_of_commits_loads_and_resets_but_no_values() {
     feed.unbounded_send(Ok(flowstore::StoreEvent::Reset)).unwrap();
     run_tasks().await;
 
+    let warnings = || String::from_utf8_lossy(&output.lock()).matches("Database::catch_up").count();
+    let (mut connection, before) = (db.transaction(), warnings());
+    drop(flowstore::TxContext::borrowed(&mut connection));
+    // Other tests share the subscriber, and may add to the count.
+    assert!(warnings() > before);
+
     let output = String::from_utf8(output.lock().clone()).unwrap();
     for expected in
         ["committed", r#"load{store="vault" keys=1}"#, r#"reset store="vault""#, "feed interrupted", "feed reconnected"]

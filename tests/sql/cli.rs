@@ -10,6 +10,7 @@ on_each_database!(
     values_are_put_got_tailed_and_pruned,
     tail_can_start_with_a_snapshot,
     an_import_is_all_or_nothing,
+    an_import_of_many_batches_is_one_commit_and_can_be_dropped,
     tables_are_adopted_and_released,
     keys_that_are_not_text_are_refused,
     the_printed_undo_can_be_run_by_hand
@@ -160,6 +161,21 @@ async fn tail_can_start_with_a_snapshot<DB: Engine>(place: Place<DB>) {
     tail.wait().unwrap();
 }
 
+async fn an_import_of_many_batches_is_one_commit_and_can_be_dropped<DB: Engine>(place: Place<DB>) {
+    let (db, numbers) = place.numbers().await;
+    let mut changes = db.changes().open().await.unwrap();
+    let lines: String = (0..5001).map(|n| format!("{{\"key\":\"{n}\",\"value\":{n}}}\n\n")).collect();
+    let too_long = format!(r#"{lines}{{"key":"{}","value":1}}"#, "k".repeat(3000));
+    assert_says(run_with(&place.url, &["import", "numbers"], too_long.as_bytes()), 2, "line 10003");
+    assert_prints(run_with(&place.url, &["import", "numbers"], lines.as_bytes()), json!({"imported": 5001}));
+    crate::place::put(&db, &numbers, "later", 1).await;
+    assert_eq!(crate::log::next_logged(&mut changes).await.deltas(&numbers).await.unwrap().deltas().len(), 5001);
+
+    assert_prints(run(&place.url, &["drop", "numbers"]), json!({"dropped": "numbers"}));
+    assert_says(run(&place.url, &["get", "numbers", "1"]), 1, "no store");
+    assert_says(run(&place.url, &["drop", "numbers"]), 2, "no such store");
+}
+
 async fn an_import_is_all_or_nothing<DB: Engine>(place: Place<DB>) {
     let good = "{\"key\":\"a\",\"value\":1}\n\n";
     let long_key = format!(r#"{{"key":"{}","value":1}}"#, "k".repeat(3000));
@@ -263,4 +279,26 @@ async fn relay_publishes_to_nats() {
     assert_eq!(crate::streams::next_commit(&mut events).await, crate::place::one("a", 1));
     assert_eq!(interrupt(&mut relay), Some(0));
     assert_eq!(place.shell("SELECT expires_at FROM flowstore_relays"), "0", "the lease must be handed over");
+}
+
+#[test]
+fn schema_check_takes_files_as_javas_tools_do() {
+    let place = Sqlite::place();
+    std::fs::create_dir_all(place.file("types/shop/common")).unwrap();
+    let write = |name: &str, text: &str| std::fs::write(place.file(name), text).map(|()| place.file(name)).unwrap();
+    write(
+        "types/shop/common/failure.avsc",
+        r#"/* Licence. */ {"type": "error", "name": "Failure", "fields": []} // The end."#,
+    );
+    let order =
+        r#"{"type": "record", "name": "Order", "doc": "http://x/*", "fields": [{"name": "why", "type": "Failure"}]}"#;
+    let renamed = order.replace(r#""Order""#, r#""Purchase", "aliases": ["Order"]"#);
+    let check = |new: String, mode: &str| {
+        let (old, new) = (write("old", &format!("// A list.\n[{order}]")), write("new", &new));
+        run("", &["schema", "check", &old, &new, "--mode", mode, "--include", &place.file("types")])
+    };
+    assert_says(check(format!("[{order}]"), "full"), 0, "compatible");
+    assert_says(check(format!("[{order}, {}]", order.replace("Order", "OrderV2")), "backward"), 0, "compatible");
+    assert_says(check(format!("[{renamed}]"), "backward"), 1, "renamed from Order to Purchase");
+    assert_says(check(format!("/* never closed [{order}]"), "full"), 2, "not JSON");
 }

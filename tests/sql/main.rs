@@ -39,6 +39,7 @@ mod crashes;
 #[cfg(feature = "postgres")]
 mod deadlines;
 mod derived;
+mod existing_code;
 mod format1;
 mod format2;
 mod isolation;
@@ -46,6 +47,7 @@ mod lifetimes;
 mod log;
 mod managed;
 mod mirrors;
+mod operating;
 mod place;
 #[path = "../support/plain_sql.rs"]
 mod plain_sql;

@@ -40,6 +40,8 @@ pub enum DatabaseCommand {
         #[arg(long, value_parser = humantime::parse_duration)]
         older_than: Duration,
     },
+    /// Delete a managed store, with its entries and schemas
+    Drop { store: String },
     /// Print the SQL that creates or upgrades flowstore's tables, without connecting
     Sql,
     /// Capture an existing table's changes with triggers
@@ -153,7 +155,7 @@ pub enum SchemaCommand {
         files: Vec<PathBuf>,
         #[arg(long, value_enum, default_value_t = Mode::Full)]
         mode: Mode,
-        /// A file, or a folder of .avsc files, that the schemas refer to; may be repeated
+        /// A file, or a folder with .avsc files at any depth, that the schemas refer to; may be repeated
         #[arg(long)]
         include: Vec<PathBuf>,
         /// The same for the old schemas, where what they refer to has changed too

@@ -1,4 +1,4 @@
-//! `put`, `get`, `remove`, `import` and `tail`.
+//! The commands on one store: finding it, and `put`, `get` and `remove`.
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
@@ -6,30 +6,28 @@ use std::process::ExitCode;
 use flowstore::sql::{Dialect, SqlStore};
 use flowstore::{CacheLoader, Database, FlowStore, Version, Versioned};
 use futures::StreamExt;
-use indicatif::ProgressBar;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::arguments::EntriesCommand;
-use crate::input::{self, Line};
+use crate::input::{self, Lines};
 use crate::output::{complain, print_json};
-use crate::{Failure, Outcome, tail};
+use crate::{Failure, Outcome, import, tail};
 
 /// Kept as text, so that numbers stay exact.
 type Json = Box<RawValue>;
 type Row = BTreeMap<String, Json>;
 
 const ABSENT: u8 = 1;
-const BATCH: usize = 5000;
 
 /// A command with its input read.
 enum Action {
     Put(String, Json),
     Get(String),
     Remove(String),
-    Import(Vec<Line>),
+    Import(Lines),
     Tail { snapshot: bool },
 }
 
@@ -43,7 +41,7 @@ pub async fn run<DB: Dialect>(db: &Database<DB>, command: EntriesCommand) -> Out
         }
         EntriesCommand::Get { store, key } => (store, Action::Get(key)),
         EntriesCommand::Remove { store, key } => (store, Action::Remove(key)),
-        EntriesCommand::Import { store } => (store, Action::Import(input::read_lines(std::io::stdin())?)),
+        EntriesCommand::Import { store } => (store, Action::Import(Lines::check(std::io::stdin())?)),
         EntriesCommand::Tail { store, snapshot } => (store, Action::Tail { snapshot }),
     };
     let stores = db.stores().await?;
@@ -63,8 +61,8 @@ pub async fn run<DB: Dialect>(db: &Database<DB>, command: EntriesCommand) -> Out
             Ok(ExitCode::from(ABSENT))
         }
         (None, Action::Remove(_)) => Err(format!("there is no store {name:?}").into()),
-        (_, Action::Import(lines)) if let Some(line) = lines.iter().find(|line| !line.key.is_string()) => {
-            Err(format!("line {}: the key must be a string", line.number).into())
+        (_, Action::Import(Lines { first_other_key: Some(number), .. })) => {
+            Err(format!("line {number}: the key must be a string").into())
         }
         _ => {
             let store = db.store::<Value, Json>(&name).open().await?;
@@ -144,40 +142,11 @@ where
             let Some(key) = key else { return print_version(None) };
             return print_version(store.version_in(&db.auto_commit().remove(store, &key).await?, &key));
         }
-        Action::Import(lines) => import(db, store, &lines).await?,
+        Action::Import(lines) => import::run(db, store, lines, adopted).await?,
         Action::Tail { snapshot } => tokio::select! {
             ended = tail::run(db, store, snapshot) => ended?,
             interrupted = tokio::signal::ctrl_c() => interrupted?,
         },
     }
     Ok(ExitCode::SUCCESS)
-}
-
-async fn import<V, DB: Dialect>(
-    db: &Database<DB>,
-    store: &SqlStore<Value, V, DB>,
-    lines: &[Line],
-) -> Result<(), Failure>
-where
-    V: DeserializeOwned + Send + Sync + 'static,
-{
-    let progress = ProgressBar::new(lines.len() as u64);
-    let mut tx = db.begin().await?;
-    for batch in lines.chunks(BATCH) {
-        let entries = batch.iter().map(|line| match serde_json::from_str(line.value.get()) {
-            Ok(value) => Ok((line.key.clone(), value)),
-            Err(error) => Err(format!("line {}: {error}", line.number)),
-        });
-        store.put_all(&mut tx, entries.collect::<Result<Vec<_>, _>>()?).await.map_err(|error| {
-            let key = error.key().and_then(|key| serde_json::from_str::<Value>(key).ok());
-            match batch.iter().rfind(|line| key.as_ref() == Some(&line.key)) {
-                Some(line) => format!("line {}: {error}", line.number),
-                None => format!("lines {} to {}: {error}", batch[0].number, batch[batch.len() - 1].number),
-            }
-        })?;
-        progress.inc(batch.len() as u64);
-    }
-    tx.commit().await?;
-    progress.finish_and_clear();
-    print_json(&json!({ "imported": lines.len() }))
 }

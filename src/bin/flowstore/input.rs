@@ -1,11 +1,12 @@
 //! Reads users' files.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, BufWriter, Read, Seek, Write};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
+use tempfile::SpooledTempFile;
 
 use crate::Failure;
 
@@ -40,30 +41,69 @@ struct Fields {
     value: Box<RawValue>,
 }
 
-/// Every line, so that a bad one is found before anything is written. Blank lines are skipped.
-pub fn read_lines(source: impl Read) -> Result<Vec<Line>, Failure> {
-    let (mut source, mut lines) = (decoded(source), Vec::new());
-    for number in 1.. {
-        let mut text = String::new();
-        let read =
-            source.by_ref().take(LONGEST_TEXT).read_line(&mut text).map_err(Failure::from).and_then(within_limit);
-        if read.map_err(|failure| format!("line {number}: {failure}"))? == 0 {
-            break;
+/// Checked lines, kept in a temporary file. So a bad one is found before anything is written, in flat memory.
+pub struct Lines {
+    file: BufReader<SpooledTempFile>,
+    pub count: u64,
+    /// The number of the first line whose key is not a string.
+    pub first_other_key: Option<usize>,
+    read: usize,
+}
+
+/// A batch ends at whichever of these it reaches first.
+const BATCH_LINES: usize = 5000;
+const BATCH_BYTES: usize = 8 << 20;
+
+impl Lines {
+    pub fn check(source: impl Read) -> Result<Self, Failure> {
+        let (mut source, mut file) = (decoded(source), BufWriter::new(SpooledTempFile::new(BATCH_BYTES)));
+        let cannot_keep =
+            |error: std::io::Error| format!("cannot keep the input in {}: {error}", std::env::temp_dir().display());
+        let (mut count, mut first_other_key, mut text) = (0, None, String::new());
+        for number in 1.. {
+            let Some(line) = read_line(&mut source, &mut text, number)? else { break };
+            count += u64::from(line.is_some());
+            first_other_key = first_other_key.or(line.filter(|line| !line.key.is_string()).map(|_| number));
+            // Blank lines stay, so that the numbers do.
+            writeln!(file, "{}", text.trim_end()).map_err(cannot_keep)?;
         }
-        // Files joined with `cat` have a byte-order mark at each seam.
-        let text = text.trim_start_matches('\u{feff}').trim();
-        if text.is_empty() {
-            continue;
-        }
-        if !text.starts_with('{') {
-            return Err(format!(r#"line {number}: expected one {{"key":…,"value":…}} on each line"#).into());
-        }
-        if text.contains("}\r{") {
-            return Err(format!("line {number}: lines must end in LF or CRLF, not CR alone").into());
-        }
-        let Fields { key, value } = serde_json::from_str(text)
-            .map_err(|error| format!("line {number}: {}", error.to_string().replace("line 1 ", "")))?;
-        lines.push(Line { number, key, value });
+        let mut file = file.into_inner().map_err(|error| cannot_keep(error.into_error()))?;
+        file.rewind().map_err(cannot_keep)?;
+        Ok(Self { file: BufReader::new(file), count, first_other_key, read: 0 })
     }
-    Ok(lines)
+
+    /// Empty at the end.
+    pub fn next_batch(&mut self) -> Result<Vec<Line>, Failure> {
+        let (mut batch, mut bytes, mut text) = (Vec::new(), 0, String::new());
+        while batch.len() < BATCH_LINES && bytes < BATCH_BYTES {
+            self.read += 1;
+            let Some(line) = read_line(&mut self.file, &mut text, self.read)? else { break };
+            bytes += line.iter().map(|_| text.len()).sum::<usize>();
+            batch.extend(line);
+        }
+        Ok(batch)
+    }
+}
+
+/// `None` at the end, and `Some(None)` for a blank line.
+fn read_line(source: &mut impl BufRead, text: &mut String, number: usize) -> Result<Option<Option<Line>>, Failure> {
+    text.clear();
+    let read = source.take(LONGEST_TEXT).read_line(text).map_err(Failure::from).and_then(within_limit);
+    if read.map_err(|failure| format!("line {number}: {failure}"))? == 0 {
+        return Ok(None);
+    }
+    // Files joined with `cat` have a byte-order mark at each seam.
+    let text = text.trim_start_matches('\u{feff}').trim();
+    if text.is_empty() {
+        return Ok(Some(None));
+    }
+    if !text.starts_with('{') {
+        return Err(format!(r#"line {number}: expected one {{"key":…,"value":…}} on each line"#).into());
+    }
+    if text.contains("}\r{") {
+        return Err(format!("line {number}: lines must end in LF or CRLF, not CR alone").into());
+    }
+    let Fields { key, value } = serde_json::from_str(text)
+        .map_err(|error| format!("line {number}: {}", error.to_string().replace("line 1 ", "")))?;
+    Ok(Some(Some(Line { number, key, value })))
 }

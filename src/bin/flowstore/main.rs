@@ -2,6 +2,7 @@
 
 mod arguments;
 mod entries;
+mod import;
 mod input;
 mod output;
 mod relay;
@@ -88,6 +89,10 @@ async fn dispatch<DB: Dialect>(db: &Database<DB>, command: DatabaseCommand) -> O
         DatabaseCommand::Entries(command) => return entries::run(db, command).await,
         DatabaseCommand::Status => print_json(&db.overview().await?)?,
         DatabaseCommand::Prune { older_than } => print_json(&db.prune(older_than).await?)?,
+        DatabaseCommand::Drop { store } => {
+            db.drop_store(&store).await?;
+            print_json(&serde_json::json!({ "dropped": store }))?;
+        }
         DatabaseCommand::Adopt(settings) => tables::adopt(db, settings).await?,
         DatabaseCommand::Check { tables } => return tables::check(db, &tables).await,
         DatabaseCommand::Relay(settings) => relay::run(db, settings).await?,

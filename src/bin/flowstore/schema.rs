@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use flowstore::codec::avro::{AvroSchema, Compatibility};
+use json_comments::StripComments;
+use walkdir::WalkDir;
 
 use crate::arguments::{Mode, SchemaCommand};
 use crate::input::read_text;
@@ -21,7 +23,8 @@ fn read(path: &Path) -> Result<String, Failure> {
     let text = in_file(path, read_text(in_file(path, File::open(path))?))?;
     in_file(
         path,
-        serde_json::from_str::<serde::de::IgnoredAny>(&text).map_err(|error| format!("it is not JSON: {error}")),
+        serde_json::from_reader::<_, serde::de::IgnoredAny>(StripComments::new(text.as_bytes()))
+            .map_err(|error| format!("it is not JSON: {error}")),
     )?;
     Ok(text)
 }
@@ -30,14 +33,14 @@ fn read_includes(paths: &[PathBuf]) -> Result<Vec<String>, Failure> {
     let mut files = Vec::new();
     for path in paths {
         if path.is_dir() {
-            let listed = in_file(path, path.read_dir().and_then(Iterator::collect::<Result<Vec<_>, _>>))?;
-            let mut schemas: Vec<_> = listed
-                .iter()
-                .map(|entry| entry.path())
-                .filter(|file| file.extension().is_some_and(|end| end == "avsc"))
-                .collect();
-            schemas.sort();
-            files.extend(schemas);
+            let mut listed =
+                in_file(path, WalkDir::new(path).follow_links(true).into_iter().collect::<Result<Vec<_>, _>>())?;
+            listed.retain(|entry| {
+                entry.file_type().is_file() && entry.path().extension().is_some_and(|end| end == "avsc")
+            });
+            // Where two files define one name, the nearer wins.
+            listed.sort_by_key(|entry| (entry.depth(), entry.path().to_owned()));
+            files.extend(listed.into_iter().map(walkdir::DirEntry::into_path));
         } else {
             files.push(path.clone());
         }

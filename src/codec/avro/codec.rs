@@ -102,7 +102,8 @@ impl Avro {
         // A build that is rolled back to must still open, whatever came after it.
         let place = stored.iter().position(|old| old.means_the_same_as(&self.schema));
         let earlier = stored[..place.unwrap_or(stored.len())].iter();
-        self.schema.check(earlier.filter(|old| !store.migrated.contains(&old.fingerprint())), self.compatibility)?;
+        let earlier = earlier.filter(|old| !store.migrated.contains(&old.fingerprint()));
+        super::compatibility::check(&self.schema, earlier, self.compatibility, place.is_none())?;
         Ok(place.is_none())
     }
 

@@ -20,14 +20,27 @@ pub enum Compatibility {
     Full,
 }
 
+/// The top type's name, or in a list of schemas, each one's.
+fn top_names(schema: &AvroSchema, in_lists: bool) -> Vec<&Name> {
+    match schema.root() {
+        Schema::Union(list) if in_lists => list.variants().iter().filter_map(Schema::name).collect(),
+        top => top.name().into_iter().collect(),
+    }
+}
+
+/// Without `is_new`, lists may have renamed types: a release stored such schemas, and their stores must open.
 pub(super) fn check<'a>(
     new: &AvroSchema,
     earlier: impl IntoIterator<Item = &'a AvroSchema>,
     mode: Compatibility,
+    is_new: bool,
 ) -> Result<()> {
     let mut breaks = Vec::new();
     for old in earlier {
-        if let Some((was, is)) = old.root().name().zip(new.root().name()).filter(|(was, is)| was != is) {
+        let (before, now) = (top_names(old, is_new), top_names(new, is_new));
+        let (lost, gained) =
+            (before.iter().find(|name| !now.contains(name)), now.iter().find(|name| !before.contains(name)));
+        if let Some((was, is)) = lost.zip(gained) {
             breaks.push(format!(
                 "{}: the top type was renamed from {was} to {is}, and consumers that pick their class by that name would break. \
                  Keep the name and the namespace.",

@@ -43,7 +43,7 @@ fn namespace_of(full_name: &str) -> &str {
 
 /// The full name that a schema defines, if it defines one.
 pub(super) fn defined_name(schema: &Value, enclosing: &str) -> Option<String> {
-    matches!(schema["type"].as_str()?, "record" | "enum" | "fixed").then_some(())?;
+    matches!(schema["type"].as_str()?, "record" | "error" | "enum" | "fixed").then_some(())?;
     Some(qualify(schema["name"].as_str()?, schema["namespace"].as_str().unwrap_or(enclosing)))
 }
 
@@ -135,6 +135,8 @@ impl<'a> Expansion<'a> {
         for (attribute, value) in attributes {
             let value = match (attribute.as_str(), value) {
                 _ if attribute == "namespace" || !self.keep.attribute(attribute) => continue,
+                // A protocol's error type is a record in all but name.
+                ("type", Value::String(kind)) if name.is_some() && kind == "error" => "record".into(),
                 ("type", Value::String(kind)) if name.is_some() || kind == "array" || kind == "map" => value.clone(),
                 ("type" | "items" | "values", inner) => self.expand(inner, namespace, depth)?,
                 ("fields", Value::Array(fields)) => {

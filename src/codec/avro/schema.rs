@@ -7,6 +7,7 @@ use apache_avro::rabin::Rabin;
 use apache_avro::reader::datum::GenericDatumReader;
 use apache_avro::schema::{Name, ResolvedSchema};
 use apache_avro::writer::datum::GenericDatumWriter;
+use json_comments::StripComments;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -30,7 +31,9 @@ struct Parsed {
 }
 
 fn parse_json(files: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Vec<Value>> {
-    let parse = |text: &str| serde_json::from_str(text.trim_start_matches('\u{feff}'));
+    // Java's parser allows comments, so real files have them.
+    let parse =
+        |text: &str| serde_json::from_reader(StripComments::new(text.trim_start_matches('\u{feff}').as_bytes()));
     let parsed = files.into_iter().map(|file| parse(file.as_ref())).collect::<Result<_, _>>();
     parsed.map_err(|error| Error::caused_by(Kind::Invalid, error).context("the schema is not JSON"))
 }
@@ -97,7 +100,7 @@ impl AvroSchema {
     /// # Errors
     /// One that lists each break: the field's path, who would break, and the mend.
     pub fn check<'a>(&self, earlier: impl IntoIterator<Item = &'a Self>, mode: Compatibility) -> Result<()> {
-        compatibility::check(self, earlier, mode)
+        compatibility::check(self, earlier, mode, true)
     }
 
     /// Encodes a value as a bare datum, with no header.

@@ -53,7 +53,7 @@ pub(super) fn no_such_table() -> Error {
 }
 
 pub(super) fn name_is_taken() -> Error {
-    Error::invalid("a managed store has this name; docs/tables.md tells how to drop one")
+    Error::invalid("a managed store has this name; `drop_store` or `flowstore drop` deletes it")
 }
 
 /// Finds a table as the user's own SQL would.

@@ -400,13 +400,31 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> StoredRows<K, V,
         self.fit.plan().map(drop)
     }
 
+    fn may_refuse(&self, key: &K) -> bool {
+        let is_plain =
+            |plan: Arc<Plan<DB::Extra>>| Some(plan.table.matches_exactly(&Self::key_fields(&plan, key).ok()??));
+        !DB::SINGLE_WRITER && self.fit.plan().ok().and_then(is_plain) == Some(false)
+    }
+
     fn get_in<'a>(&'a self, via: &'a dyn Statements, key: &'a K) -> BoxFuture<'a, Result<Option<Arc<V>>>> {
         Box::pin(async move {
             // From memory, since a new look would wait for a second connection.
             let plan = self.fit.plan()?;
-            let rows = Self::select(via, &plan, Self::key_fields(&plan, key)?.as_slice()).await?;
-            let found = self.read_rows(rows).await?.remove(key).unwrap_or(Loaded::Absent);
-            Ok(found.into_entry()?.map(|entry| entry.value))
+            let (Some(fields), by) = (Self::key_fields(&plan, key)?, Vec::from_iter(&plan.table.key)) else {
+                return Ok(None);
+            };
+            // As a group, since that leaves out the version and so reads none of our tables.
+            let rows = match via.all(DB::select_group(&plan.table, &plan.columns(), &by, &fields, None)).await {
+                Err(error) if is_refused_value::<DB>(via, &error, &by, &fields).await => Vec::new(),
+                rows => none_hidden(rows?)?,
+            };
+            for mut row in rows {
+                let (text, json) = (row.text()?, row.bytes()?.unwrap_or_default());
+                if self.format.key(&text, row::NAME)? == *key {
+                    return Ok(Some(Arc::new(self.format.value(&text, Stored::new(row::NAME, &json)).await?)));
+                }
+            }
+            Ok(None)
         })
     }
 }

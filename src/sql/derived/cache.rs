@@ -27,7 +27,7 @@ use crate::hot_set::{Bounds, HotSet, Known, Weigher};
 use crate::store::LoadHealth;
 use crate::task::{Runtime, StoreTasks};
 use crate::telemetry::Telemetry;
-use crate::{Error, Key, Result, Version, WhenStale};
+use crate::{Error, Key, Result, Stats, Version, WhenStale};
 
 /// Makes an index's or a derived value's results.
 pub(super) trait Compute<K, V>: Send + Sync {
@@ -200,6 +200,12 @@ impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
         if self.cached(key).is_none() {
             self.hot_set.invalidate(key, None);
         }
+    }
+
+    pub fn stats(&self) -> Stats {
+        let mut stats = self.telemetry.stats();
+        self.hot_set.add_to(&mut stats);
+        stats
     }
 
     pub fn invalidate(&self, key: &K) {

@@ -17,7 +17,7 @@ use crate::error::Kind;
 use crate::run_scope::RunScope;
 use crate::sql::pool::{Pooled, SILENCE, within};
 use crate::sql::setup::validate_name;
-use crate::sql::{Database, Dialect, adopted};
+use crate::sql::{CacheKind, Database, Dialect, adopted};
 use crate::task::Runtime;
 use crate::tx::observers;
 use crate::{Error, Key, Result};
@@ -54,7 +54,7 @@ where
             time_limit: settings.load_timeout,
             memory: Arc::default(),
         };
-        Derived::open(&database, settings, interest, Arc::new(function), None).await
+        Derived::open(&database, CacheKind::Derived, settings, interest, Arc::new(function), None).await
     })
 }
 

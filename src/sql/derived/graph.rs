@@ -20,8 +20,13 @@ use crate::sync::Mutex;
 /// A run during which more was hit is not clean.
 const MOST_NOTES: usize = 100_000;
 
-#[derive(Default)]
 pub(super) struct Graph(Mutex<State>);
+
+impl Default for Graph {
+    fn default() -> Self {
+        Self(Mutex::new(State::default()))
+    }
+}
 
 #[derive(Default)]
 struct State {

@@ -13,9 +13,10 @@ use super::builder::Settings;
 use super::cache::{Cache, Compute};
 use super::receiver::Interest;
 use crate::error::Kind;
-use crate::feed::Freshness;
+use crate::feed::{Freshness, Monitored, Progress};
 use crate::run_scope::RunScope;
-use crate::sql::{Database, Dialect};
+use crate::sql::status::Follows;
+use crate::sql::{CacheKind, Database, Dialect};
 use crate::task::{self, StoreTasks};
 use crate::{Error, Health, Key, Receipt, Result, Stats, Status, Verification};
 
@@ -43,6 +44,7 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
     /// Returns once the log's reader has taken it on.
     pub(super) async fn open<DB: Dialect>(
         database: &Database<DB>,
+        kind: CacheKind,
         settings: Settings,
         interest: Interest,
         compute: Arc<dyn Compute<K, V>>,
@@ -60,7 +62,9 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
             Freshness::of_log(Arc::clone(&shared.progress), settings.max_staleness),
         );
         let cache = Arc::new(Cache::new(settings, graph, freshness, Arc::downgrade(&compute), weigh));
-        Ok(Self(Arc::new(Handle { tasks: cache.tasks.clone(), cache, compute, _interest: interest })))
+        let handle = Arc::new(Handle { tasks: cache.tasks.clone(), cache, compute, _interest: interest });
+        shared.caches.add(kind, Arc::downgrade(&handle) as _, Follows::Log);
+        Ok(Self(handle))
     }
 
     /// Its name, as errors and metrics show it.
@@ -165,20 +169,35 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
 
     /// Its counts so far. A run counts as a load.
     pub fn stats(&self) -> Stats {
-        let mut stats = self.0.cache.telemetry.stats();
-        self.0.cache.hot_set.add_to(&mut stats);
-        stats
+        self.0.cache.stats()
     }
 
     /// The health of the change log, and of its runs. An error of the function's own does not count.
     pub fn status(&self) -> Status {
-        let cache = &self.0.cache;
-        match (cache.freshness.status(), self.0.compute.refusal()) {
+        self.0.status()
+    }
+}
+
+impl<K: Key, V: Send + Sync + 'static> Monitored for Handle<K, V> {
+    fn name(&self) -> &str {
+        &self.cache.settings.name
+    }
+
+    fn status(&self) -> Status {
+        match (self.cache.freshness.status(), self.compute.refusal()) {
             (feed, last_error @ Some(_)) if feed.health == Health::Live => {
                 Status { health: Health::LoadsFailing, last_error, ..feed }
             }
-            (feed, _) => cache.load_health.add_to(feed, cache.settings.load_timeout),
+            (feed, _) => self.cache.load_health.add_to(feed, self.cache.settings.load_timeout),
         }
+    }
+
+    fn stats(&self) -> Option<Stats> {
+        Some(self.cache.stats())
+    }
+
+    fn progress(&self) -> Option<&Progress> {
+        Some(&self.cache.freshness.progress)
     }
 }
 

@@ -23,7 +23,7 @@ use crate::error::Kind;
 use crate::sql::adopted::{GroupRows, Groups, value_in};
 use crate::sql::open_store::attachment_of;
 use crate::sql::query::Statements;
-use crate::sql::{AdoptedStore, Dialect};
+use crate::sql::{AdoptedStore, CacheKind, Dialect};
 use crate::tx::ParticipantId;
 use crate::{Error, Key, Result};
 
@@ -112,7 +112,8 @@ async fn open<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send
     let look_up = Arc::new(LookUp { name, database: shared.participant, rows, keys, values });
     let weigh = |group: &Group<K, V>| u32::try_from(group.len()).unwrap_or(u32::MAX);
     let interest = shared.derived.add_interest(None);
-    let groups = Derived::open(&database, settings, interest, Arc::clone(&look_up) as _, Some(weigh)).await?;
+    let groups =
+        Derived::open(&database, CacheKind::Index, settings, interest, Arc::clone(&look_up) as _, Some(weigh)).await?;
     Ok(Index { groups, look_up })
 }
 

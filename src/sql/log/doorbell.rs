@@ -31,9 +31,14 @@ impl Doorbell {
     }
 
     pub(in crate::sql) fn ring(&self) {
+        self.ring_elsewhere();
+        self.readers.send_replace(());
+    }
+
+    /// Wakes only other processes' readers.
+    pub(in crate::sql) fn ring_elsewhere(&self) {
         self.rings.fetch_add(1, Ordering::Relaxed);
         self.changed.notify_one();
-        self.readers.send_replace(());
     }
 
     pub(in crate::sql) fn has_rung(&self) -> bool {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures::FutureExt;
 use tokio::time::Instant;
 
 use super::inbox::Share;
@@ -34,12 +35,14 @@ pub(crate) async fn follow<DB: Dialect>(shared: Arc<Shared<DB>>) {
             Ok(TailStep::End(checkpoint)) => {
                 (backoff, last_end) = (Backoff::new(), Some(checkpoint.as_of));
                 shared.derived.reach(checkpoint.as_of);
-                shared.progress.reach(checkpoint.clone());
                 shared.stores.following().iter().for_each(|store| store.reach(checkpoint.clone()));
+                shared.progress.reach(checkpoint);
                 tokio::select! {
                     () = tail.rest() => {}
                     () = shared.progress.wanted.notified() => {}
                 }
+                // The next round serves all who have asked by now.
+                shared.progress.wanted.notified().now_or_never();
             }
             Err(error) => {
                 shared.progress.interrupt(error);

@@ -61,6 +61,7 @@ impl<DB: Dialect> Follower<DB> {
         if ended.is_cancelled() {
             return Err(Error::invalid("the database has been shut down"));
         }
+        let shared = Arc::clone(database.shared());
         let mut follower = Self {
             database,
             id,
@@ -80,7 +81,7 @@ impl<DB: Dialect> Follower<DB> {
             let _ =
                 tokio::time::timeout(limits.max_staleness, published.progress.wait_until(|at| at.as_of > now)).await;
         }
-        Ok(Mirror::new(published, task))
+        Ok(Mirror::new(published, task, &shared.caches))
     }
 
     async fn follow(mut self) {

@@ -10,18 +10,21 @@ use tokio::sync::watch;
 use super::MirrorSnapshot;
 use super::snapshot::State;
 use crate::error::Kind;
-use crate::feed::Progress;
+use crate::feed::{Monitored, Progress};
 use crate::run_scope::RunScope;
+use crate::sql::status::{CacheKind, Follows, OpenCaches};
 use crate::task::{self, Task};
-use crate::{Error, Health, Receipt, Result, Status};
+use crate::{Error, Health, Receipt, Result, Stats, Status};
 
 /// Whole tables in memory, all at one point of the database's history, from [`Database::mirror`](crate::Database::mirror).
 ///
 /// Clones share everything. Dropping the last one stops it.
 #[derive(Clone)]
-pub struct Mirror {
+pub struct Mirror(Arc<Handle>);
+
+struct Handle {
     published: Arc<Published>,
-    _follower: Arc<Task>,
+    _follower: Task,
 }
 
 /// What the follower tells readers.
@@ -75,20 +78,36 @@ impl Published {
             None => Error::new(Kind::Retryable, behind),
         }
     }
+}
+
+impl Monitored for Handle {
+    fn name(&self) -> &str {
+        &self.published.name
+    }
 
     fn status(&self) -> Status {
-        match (self.progress.status(self.max_staleness), self.latest()) {
+        match (self.published.progress.status(self.published.max_staleness), self.published.latest()) {
             (feed, Err(error)) if feed.health != Health::Ended => {
                 Status { health: Health::LoadsFailing, last_error: Some(error), ..feed }
             }
             (feed, _) => feed,
         }
     }
+
+    fn stats(&self) -> Option<Stats> {
+        None
+    }
+
+    fn progress(&self) -> Option<&Progress> {
+        Some(&self.published.progress)
+    }
 }
 
 impl Mirror {
-    pub(super) fn new(published: Arc<Published>, follower: Task) -> Self {
-        Self { published, _follower: Arc::new(follower) }
+    pub(super) fn new(published: Arc<Published>, follower: Task, caches: &OpenCaches) -> Self {
+        let handle = Arc::new(Handle { published, _follower: follower });
+        caches.add(CacheKind::Mirror, Arc::downgrade(&handle) as _, Follows::Log);
+        Self(handle)
     }
 
     /// The latest state. It never waits, and needs no runtime.
@@ -98,14 +117,14 @@ impl Mirror {
     /// row does not decode, or makes an index function panic; a table no longer fits. It recovers from each by itself.
     #[inline]
     pub fn snapshot(&self) -> Result<MirrorSnapshot> {
-        RunScope::refuse_read_of(|| Arc::clone(&self.published.name))?;
-        self.published.snapshot()
+        RunScope::refuse_read_of(|| Arc::clone(&self.0.published.name))?;
+        self.0.published.snapshot()
     }
 
     /// What [`snapshot`](Self::snapshot) gives now, and again whenever that changes. A slow reader skips
     /// states. It goes on after an error, and ends when the mirror stops.
     pub fn snapshots(&self) -> impl Stream<Item = Result<MirrorSnapshot>> + Send + Unpin + use<> {
-        let published = Arc::clone(&self.published);
+        let published = Arc::clone(&self.0.published);
         task::stream_in_runtime(stream! {
             let (mut changes, mut given) = (published.outcome.subscribe(), None);
             while !published.progress.ended.is_cancelled() {
@@ -126,13 +145,13 @@ impl Mirror {
     /// A retryable one on timeout. At once, if the receipt is not from this database's change log.
     pub async fn wait_for(&self, receipt: &Receipt, timeout: Duration) -> Result<()> {
         // A mirror that has been refused makes no progress, and the refusal tells why.
-        let waited = self.published.progress.wait_for_receipt(receipt, timeout).await;
-        waited.map_err(|late| self.published.latest().err().unwrap_or(late))
+        let waited = self.0.published.progress.wait_for_receipt(receipt, timeout).await;
+        waited.map_err(|late| self.0.published.latest().err().unwrap_or(late))
     }
 
     /// The health of its feed. While `snapshot` fails for another cause than staleness, that is [`LoadsFailing`](Health::LoadsFailing).
     pub fn status(&self) -> Status {
-        self.published.status()
+        self.0.status()
     }
 }
 
@@ -146,6 +165,6 @@ fn are_alike(a: &Result<MirrorSnapshot>, b: &Result<MirrorSnapshot>) -> bool {
 
 impl fmt::Debug for Mirror {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Mirror").field(&self.published.name).finish()
+        f.debug_tuple("Mirror").field(&self.0.published.name).finish()
     }
 }

@@ -12,6 +12,7 @@ use super::{Pooled, SILENCE, dedicated_connection, within};
 use crate::Result;
 use crate::sql::query::{Query, Row, Statements};
 use crate::sql::{Database, Dialect};
+use crate::store::POOL_ADVICE;
 
 /// Runs a store's reads. Their callers time them out, and this cleans up after those that were dropped.
 pub(in crate::sql) struct Loads<DB: Dialect> {
@@ -68,12 +69,19 @@ impl<DB: Dialect> Loads<DB> {
         row
     }
 
+    async fn acquire(&self) -> Result<Pooled<DB>> {
+        Pooled::acquire(self.database.pool()).await.map_err(|error| match error.downcast_ref() {
+            Some(sqlx::Error::PoolTimedOut) => error.context(POOL_ADVICE),
+            _ => error,
+        })
+    }
+
     async fn start(&self, query: &mut Query) -> Result<Pooled<DB>> {
         if !DB::IS_REMOTE {
-            return Pooled::acquire(self.database.pool()).await;
+            return self.acquire().await;
         }
         let permit = Arc::clone(&self.connections).acquire_owned().await;
-        let mut connection = Pooled::acquire(self.database.pool()).await?;
+        let mut connection = self.acquire().await?;
         let overdue = Arc::clone(&self.overdue);
         query.sql = [overdue.tag.as_str(), &query.sql].concat().into();
         connection.abandon_at = Some(Instant::now() + overdue.timeout);

@@ -3,6 +3,7 @@
 //! Its statements have the caller's timeouts. When the caller gives up on one, this frees the
 //! connection's place in the pool, even if the connection is silent.
 
+use std::any::Any;
 use std::sync::{Arc, Weak};
 
 use sqlx_core::transaction::TransactionManager;
@@ -21,6 +22,13 @@ pub(in crate::sql) async fn begin<DB: Dialect>(shared: &Arc<Shared<DB>>) -> Resu
     }
     let open = within(SILENCE, async { Ok(begun.await?) }).await.inspect_err(|_| close_silent(&shared.pool))?;
     Ok(TxContext::new(Guarded { open: Some(open), shared: Arc::downgrade(shared), runtime: Runtime::current() }))
+}
+
+/// The sqlx transaction inside one that a `TxContext` owns.
+pub(in crate::sql) fn sqlx_transaction<DB: Dialect>(
+    owned: &mut dyn Any,
+) -> Option<&mut sqlx::Transaction<'static, DB>> {
+    if owned.is::<Guarded<DB>>() { owned.downcast_mut().map(Guarded::open) } else { owned.downcast_mut() }
 }
 
 struct Guarded<DB: Dialect> {

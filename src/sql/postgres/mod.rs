@@ -19,6 +19,7 @@ use sqlx::{AssertSqlSafe, Executor, PgConnection, PgPool, Postgres, Row as _, Ty
 
 use super::dialect::{Access, Batch, ENTRY_COLUMNS, Home, Isolation, Keepsake, LogPage, LogRange, Span, Sql};
 use super::driver::transaction_ended;
+use super::drop_store::is_not_dropped;
 use super::log::{Doorbell, standby_refused};
 use super::pool::SILENCE;
 use super::query::{Cell, Param, Query, Row};
@@ -188,14 +189,15 @@ impl Sql for Postgres {
             1 => ("(VALUES ($3, $4))", Param::Text(batch.keys.remove(0)), Param::Bytes(batch.values.remove(0))),
             _ => ("unnest($3, $4)", Param::Texts(batch.keys), Param::ByteArrays(batch.values)),
         };
-        let (home, next_version) = (batch.home, function::next_version(batch.home));
+        let (home, next_version, is_not_dropped) =
+            (batch.home, function::next_version(batch.home), is_not_dropped(batch.home));
         // An update draws its version once it has the row's lock. An insert draws it earlier, so
         // it first takes a transaction number, by which pruning knows that it is running.
         let upsert = format!(
             "INSERT INTO {home}.flowstore_entries (store, key, version, codec, value, removed_in)
              SELECT $1, key, CASE WHEN pg_current_xact_id() IS NOT NULL THEN {next_version} END,
                  $2, value, CASE WHEN value IS NULL THEN {THIS_TRANSACTION} END
-             FROM {input} AS input (key, value)
+             FROM {input} AS input (key, value) WHERE {is_not_dropped}
              ON CONFLICT (store, key) DO UPDATE SET version = {next_version},
                  codec = excluded.codec, value = excluded.value, removed_in = excluded.removed_in
              RETURNING key, version"

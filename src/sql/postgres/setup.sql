@@ -74,6 +74,7 @@ CREATE TABLE IF NOT EXISTS flowstore_marks (
 );
 
 -- A store's Avro schemas. At position -1, an adopted table's fingerprint and what its triggers log.
+-- At -2, the mark of a dropped store.
 CREATE TABLE IF NOT EXISTS flowstore_schemas (
     store      text COLLATE "C",
     position   bigint,

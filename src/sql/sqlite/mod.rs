@@ -16,6 +16,7 @@ use sqlx::{AssertSqlSafe, Executor, Row as _, Sqlite, SqliteConnection, TypeInfo
 
 use super::dialect::{Access, Batch, ENTRY_COLUMNS, Home, Isolation, Keepsake, LogPage, LogRange, Sql};
 use super::driver::transaction_ended;
+use super::drop_store::is_not_dropped;
 use super::query::{Cell, Param, Query, Row};
 use super::{DatabaseOptions, Dialect};
 use crate::{Error, Result};
@@ -186,9 +187,11 @@ impl Sql for Sqlite {
                 (key.as_str(), start, value.as_ref().map(Vec::len))
             })
             .collect();
-        let input = "(SELECT part.value ->> 0 AS key, meta.version - $5 + part.key + 1 AS version, \
-                      part.value ->> 1 AS start, part.value ->> 2 AS length \
-                      FROM flowstore_meta AS meta, json_each($3) AS part) AS input";
+        let input = format!(
+            "(SELECT part.value ->> 0 AS key, meta.version - $5 + part.key + 1 AS version, part.value ->> 1 AS start, \
+              part.value ->> 2 AS length FROM flowstore_meta AS meta, json_each($3) AS part WHERE {}) AS input",
+            is_not_dropped(batch.home)
+        );
         let value = "substr($4, input.start, input.length)";
         let log = match (batch.logged, batch.with_old) {
             (false, _) => String::new(),
