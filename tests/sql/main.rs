@@ -42,6 +42,7 @@ mod derived;
 mod existing_code;
 mod format1;
 mod format2;
+mod forum;
 mod isolation;
 mod lifetimes;
 mod log;

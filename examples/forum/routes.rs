@@ -1,0 +1,88 @@
+//! The forum's HTTP routes, which answer in JSON.
+
+use std::sync::Arc;
+
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use flowstore::sqlx;
+use futures::StreamExt;
+
+use super::queries::{Comment, Forum, Like, Post};
+
+pub fn routes(forum: Forum) -> Router {
+    Router::new()
+        .route("/", get(front_page))
+        .route("/posts/{slug}", get(show_post))
+        .route("/posts/{slug}/thread", get(live_thread))
+        .route("/users/{id}", get(profile))
+        .route("/comments", post(comment))
+        .route("/likes", post(like))
+        .route("/health", get(async |State(forum): State<Forum>| Json(forum.db.status())))
+        .with_state(forum)
+}
+
+enum Refusal {
+    NotFound,
+    Failed(flowstore::Error),
+}
+
+impl From<flowstore::Error> for Refusal {
+    fn from(error: flowstore::Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let Self::Failed(error) = self else {
+            return (StatusCode::NOT_FOUND, "There is no such page.").into_response();
+        };
+        match error.downcast_ref().and_then(sqlx::Error::as_database_error) {
+            Some(refusal) if refusal.is_foreign_key_violation() => {
+                (StatusCode::UNPROCESSABLE_ENTITY, "There is no such post or user.").into_response()
+            }
+            _ => (StatusCode::SERVICE_UNAVAILABLE, error.to_string()).into_response(),
+        }
+    }
+}
+
+async fn front_page(State(forum): State<Forum>) -> Result<impl IntoResponse, Refusal> {
+    Ok(Json(forum.front_page.get(&()).await?))
+}
+
+async fn show_post(State(forum): State<Forum>, Path(slug): Path<String>) -> Result<Json<Arc<Post>>, Refusal> {
+    forum.by_slug.get_one(&slug).await?.map(Json).ok_or(Refusal::NotFound)
+}
+
+async fn profile(State(forum): State<Forum>, Path(id): Path<i64>) -> Result<impl IntoResponse, Refusal> {
+    let profile = forum.profiles.get(&id).await?;
+    if profile.is_some() { Ok(Json(profile)) } else { Err(Refusal::NotFound) }
+}
+
+async fn live_thread(State(forum): State<Forum>, Path(slug): Path<String>) -> Result<impl IntoResponse, Refusal> {
+    let post = forum.by_slug.get_one(&slug).await?.ok_or(Refusal::NotFound)?;
+    let events = forum.threads.watch(&post.id).map(|thread| match thread {
+        Ok(replies) => Event::default().json_data(replies),
+        Err(error) => Event::default().event("failure").json_data(error.to_string()),
+    });
+    Ok(Sse::new(events).keep_alive(KeepAlive::default()))
+}
+
+/// A write through a store.
+async fn comment(State(forum): State<Forum>, Json(comment): Json<Comment>) -> Result<StatusCode, Refusal> {
+    forum.db.transact(async |tx| forum.comments.insert(tx, &comment).await).await?;
+    Ok(StatusCode::CREATED)
+}
+
+/// A write in plain SQL.
+async fn like(State(forum): State<Forum>, Json(like): Json<Like>) -> Result<StatusCode, Refusal> {
+    let mut tx = forum.db.begin().await?;
+    let insert = sqlx::query("INSERT OR IGNORE INTO likes VALUES ($1, $2)").bind(like.post_id).bind(like.user_id);
+    insert.execute(tx.connection()).await.map_err(flowstore::Error::from)?;
+    tx.commit().await?;
+    Ok(StatusCode::CREATED)
+}
