@@ -59,6 +59,13 @@ pub async fn run<DB: PlainSql>(settings: Settings) -> Result<(), Failure> {
     }
 }
 
+/// Renames it into place, since SIGKILL can come at any moment.
+pub fn save_whole(file: &Path, state: &impl Serialize) -> Result<(), Failure> {
+    let draft = file.with_extension("draft");
+    std::fs::write(&draft, serde_json::to_vec(state)?)?;
+    Ok(std::fs::rename(draft, file)?)
+}
+
 impl<'a, DB: PlainSql> Consumer<'a, DB> {
     async fn open(db: &Database<DB>, settings: &'a Settings) -> Result<Self, Failure> {
         let file = settings.state_file.as_deref().ok_or("a consumer needs --state-file")?;
@@ -78,11 +85,8 @@ impl<'a, DB: PlainSql> Consumer<'a, DB> {
     }
 
     fn save(&mut self) -> Result<(), Failure> {
-        // Renamed into place, since SIGKILL can come at any moment.
-        let draft = self.file.with_extension("draft");
-        std::fs::write(&draft, serde_json::to_vec(&self.state)?)?;
         self.saved_at = Instant::now();
-        Ok(std::fs::rename(draft, self.file)?)
+        save_whole(self.file, &self.state)
     }
 
     async fn follow_until<T>(&mut self, end: impl Future<Output = T>) -> Result<T, Failure> {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 pub enum Fault {
     /// SIGKILL to a writer
     KillWriter,
-    /// SIGKILL to the change stream's consumer, whose successor resumes from the saved cursor
+    /// SIGKILL to the change streams' consumers, whose successors resume from the saved cursors
     KillConsumer,
     /// PostgreSQL ends some sessions
     TerminateBackends,
@@ -29,6 +29,8 @@ pub enum Fault {
     Silence,
     /// The adopted table is altered, rewritten and rebuilt, under load
     Migrate,
+    /// The log is pruned past the cursor of a copy that is kept by snapshots
+    Prune,
 }
 
 impl Fault {
@@ -45,6 +47,7 @@ impl Fault {
             Self::SlowRestore => "slow restores",
             Self::Silence => "silences",
             Self::Migrate => "migrations",
+            Self::Prune => "prunings",
         }
     }
 
@@ -55,7 +58,7 @@ impl Fault {
 
     /// Whether the log's readers may get a reset.
     pub fn may_reset(self) -> bool {
-        self.restores() || matches!(self, Self::Crash | Self::IdleCrash | Self::Migrate)
+        self.restores() || matches!(self, Self::Crash | Self::IdleCrash | Self::Migrate | Self::Prune)
     }
 
     /// The others share a round, in which any reset fails the soak.

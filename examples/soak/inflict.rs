@@ -23,7 +23,7 @@ impl<DB: PlainSql> Supervisor<DB> {
             Fault::KillWriter | Fault::KillConsumer | Fault::Migrate => true,
             Fault::TerminateBackends => DB::NAME != "SQLite",
             Fault::KillRelay | Fault::RestartBroker => self.broker.is_some(),
-            Fault::Restore => self.throwaway.is_some(),
+            Fault::Restore | Fault::Prune => self.throwaway.is_some(),
             Fault::Crash | Fault::IdleCrash | Fault::SlowRestore | Fault::Silence => {
                 self.throwaway.as_ref().is_some_and(|own| own.postgres.is_some())
             }
@@ -54,7 +54,11 @@ impl<DB: PlainSql> Supervisor<DB> {
         match fault {
             // One writer lives throughout.
             Fault::KillWriter => self.replace_one_of(&self.places_of(Role::Writer)[1..]).await?,
-            Fault::KillConsumer => self.replace_one_of(&self.places_of(Role::Consumer)).await?,
+            Fault::KillConsumer => {
+                self.replace_one_of(&self.places_of(Role::Consumer)).await?;
+                self.replace_one_of(&self.places_of(Role::Copier)).await?;
+            }
+            Fault::Prune => self.prune_past_copier().await?,
             Fault::KillRelay => self.replace_one_of(&self.places_of(Role::Relay)).await?,
             Fault::TerminateBackends => count = self.terminate_backends().await?,
             Fault::RestartBroker => self.restart_broker().await?,
@@ -78,6 +82,15 @@ impl<DB: PlainSql> Supervisor<DB> {
         let ours = format!("application_name = '{}' AND random() < 0.3", self.settings.name("child"));
         let terminate = format!("SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE {ours}");
         Ok(self.sql(&terminate).await?[0][0] as u64)
+    }
+
+    async fn prune_past_copier(&mut self) -> Result<(), Failure> {
+        self.start_writing(Fault::Prune).await?;
+        let copier = self.places_of(Role::Copier)[0];
+        self.children[copier].kill().await?;
+        self.let_writers_commit().await?;
+        retry(async || self.db.prune(Duration::ZERO).await).await?;
+        self.replace(copier).await
     }
 
     async fn restart_broker(&mut self) -> Result<(), Failure> {

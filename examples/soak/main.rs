@@ -10,9 +10,11 @@
 //! Use a scratch database: the soak leaves tables and stores named `soak_…` behind.
 
 mod consumer;
+mod copier;
 mod faults;
 mod heard;
 mod inflict;
+mod ledger;
 mod observed;
 mod oracle;
 mod orders;
@@ -86,6 +88,7 @@ enum Role {
     Writer,
     Follower,
     Consumer,
+    Copier,
     Relay,
 }
 
@@ -114,6 +117,7 @@ async fn run<DB: PlainSql>(settings: Settings) -> Result<ExitCode, Failure> {
     match settings.role {
         None => return supervisor::run::<DB>(settings).await,
         Some(Role::Consumer) => consumer::run::<DB>(settings).await?,
+        Some(Role::Copier) => copier::run::<DB>(settings).await?,
         Some(Role::Relay) => relay::run::<DB>(settings).await?,
         Some(role) => replica::run::<DB>(settings, role).await?,
     }

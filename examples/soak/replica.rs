@@ -13,6 +13,7 @@ use tokio::task::JoinSet;
 
 use crate::faults::Fault;
 use crate::heard::Heard;
+use crate::ledger::Ledger;
 use crate::observed::{Observed, in_view};
 use crate::oracle::{ADOPTED, Count, Slot, Truth, contents_of, now};
 use crate::orders::{Marker, Order, Orders, RECOVERY_TIME, report};
@@ -25,6 +26,7 @@ struct Replica<DB: PlainSql> {
     db: Database<DB>,
     stores: [SqlStore<i64, Count, DB>; 2],
     observed: [Mutex<Observed>; 2],
+    ledger: Ledger<DB>,
     /// The stores' hits, evictions and repairs that the supervisor has been told of.
     reported: Mutex<[u64; 3]>,
     paused: AtomicBool,
@@ -40,7 +42,9 @@ pub async fn run<DB: PlainSql>(settings: Settings, role: Role) -> Result<(), Fai
                 for observed in &replica.observed {
                     observed.lock().heard.restoring = fault.is_some_and(Fault::restores);
                 }
+                replica.ledger.is_restoring.store(fault.is_some_and(Fault::restores), SeqCst);
                 replica.paused.store(false, SeqCst);
+                tasks.spawn(Arc::clone(&replica).use_ledger(random.fork(), writes && role == Role::Writer, fault));
                 tasks.spawn(Arc::clone(&replica).read(random.fork()));
                 for _ in 0..if writes && role == Role::Writer { 2 } else { 0 } {
                     tasks.spawn(Arc::clone(&replica).write(random.fork(), fault));
@@ -77,7 +81,8 @@ impl<DB: PlainSql> Replica<DB> {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         let (observed, reported, paused) = Default::default();
-        let replica = Arc::new(Self { settings, db, stores, observed, reported, paused });
+        let ledger = Ledger::open(&db, &settings).await?;
+        let replica = Arc::new(Self { settings, db, stores, observed, ledger, reported, paused });
         for (place, store) in replica.stores.iter().enumerate() {
             let events = store.subscribe();
             replica.observed[place].lock().heard = Heard::starting_now();
@@ -123,6 +128,21 @@ impl<DB: PlainSql> Replica<DB> {
             }
             report("reads", 100);
             self.report_stats();
+        }
+    }
+
+    async fn use_ledger(self: Arc<Self>, mut random: fastrand::Rng, writes: bool, fault: Option<Fault>) {
+        while !self.paused.load(SeqCst) {
+            if writes
+                && random.u8(..3) == 0
+                && let Err(error) = self.ledger.write(&mut random, fault == Some(Fault::Silence)).await
+                && !(error.is_retryable() || error.is_outcome_unknown())
+            {
+                eprintln!("a transfer failed for good: {error}");
+                report("unexpected errors", 1);
+            }
+            self.ledger.read(Ledger::<DB>::pick_team(&mut random)).await;
+            tokio::time::sleep(Duration::from_millis(30)).await;
         }
     }
 
@@ -213,6 +233,6 @@ impl<DB: PlainSql> Replica<DB> {
             observed.lock().end_round();
         }
         self.report_stats();
-        Ok(())
+        self.ledger.compare().await
     }
 }

@@ -16,7 +16,7 @@ use crate::process::Process;
 use crate::servers::Server;
 use crate::tally::Tally;
 use crate::throwaway::Throwaway;
-use crate::{Failure, PATIENCE, Role, Settings, Via, retry};
+use crate::{Failure, PATIENCE, Role, Settings, Via, ledger, retry};
 
 pub struct Supervisor<DB: PlainSql> {
     /// First, so that they are gone before their servers.
@@ -48,6 +48,10 @@ impl<DB: PlainSql> Supervisor<DB> {
         let db = Database::<DB>::connect(throwaway.as_ref().map_or(&settings.url, |own| &own.url)).await?;
         DB::run(&mut *db.pool().acquire().await?, &oracle::create_tables(&settings)).await?;
         db.adopt::<i64, Count>(&settings.name("adopted")).open().await?;
+        DB::run(&mut *db.pool().acquire().await?, &ledger::create_tables(&settings)).await?;
+        for table in ledger::table_names(&settings) {
+            db.adopt::<i64, serde_json::Value>(&table).install().await?;
+        }
         let markers = db.store(&settings.name("marker")).open().await?;
         let broker = (settings.via == Via::Nats).then(Server::nats);
         settings.broker = broker.as_ref().map(Server::nats_url);
@@ -58,7 +62,7 @@ impl<DB: PlainSql> Supervisor<DB> {
 
         let (tally, mut random) = (Arc::default(), fastrand::Rng::with_seed(settings.seed));
         let relays = broker.iter().flat_map(|_| [Role::Relay; 2]);
-        let roles = relays.chain([Role::Follower; 2]).chain([Role::Writer; 3]).chain([Role::Consumer]);
+        let roles = relays.chain([Role::Follower; 2]).chain([Role::Writer; 3]).chain([Role::Consumer, Role::Copier]);
         let children = roles.map(|role| Process::start(&settings, role, random.u64(..), &tally));
         let (children, standing_order) = (children.collect::<Result<_, _>>()?, Order::Pause);
         let mut supervisor = Self { children, settings, tally, random, broker, db, markers, standing_order, throwaway };

@@ -9,16 +9,30 @@ use crate::faults::{Fault, round_label};
 /// Stores look for DDL once a second, and a receipt does not wait for that.
 pub const TIME_TO_NOTICE_DDL: Duration = Duration::from_secs(3);
 
-const MUST_HAPPEN: [&str; 7] =
-    ["commits", "reads", "cache hits", "evictions", "streamed changes", "cancelled commits", "cut connections"];
+const MUST_HAPPEN: [&str; 11] = [
+    "commits",
+    "reads",
+    "cache hits",
+    "evictions",
+    "streamed changes",
+    "cancelled commits",
+    "cut connections",
+    "transfers",
+    "derived reads",
+    "mirror reads",
+    "snapshots",
+];
 
-const MUST_BE_ZERO: [&str; 9] = [
+const MUST_BE_ZERO: [&str; 12] = [
     "unexpected errors",
     "hangs",
     "unhealthy stores",
     "unprovoked resets",
     "missed resets",
     "uncommitted deltas",
+    "wrong totals",
+    "wrong indexes",
+    "missed own commits",
     "stale keys",
     "backwards reads",
     "lost changes",
