@@ -12,22 +12,22 @@ use crate::{compare, is_wanted};
 const ROWS: i64 = 100_000;
 
 #[derive(Serialize, Deserialize)]
-struct Product {
-    name: String,
-    price: i64,
-    stock: i64,
-    vendor: String,
+pub struct Product {
+    pub name: String,
+    pub price: i64,
+    pub stock: i64,
+    pub vendor: String,
 }
 
 /// Gives the milliseconds that it took.
-async fn run<DB: PlainSql>(db: &Database<DB>, sql: &str) -> f64 {
+pub async fn run<DB: PlainSql>(db: &Database<DB>, sql: &str) -> f64 {
     let (mut connection, started) = (db.pool().acquire().await.unwrap(), Instant::now());
     DB::run(&mut connection, sql).await.unwrap();
     started.elapsed().as_secs_f64() * 1e3
 }
 
 /// Fills `plain` and `captured` alike, and adopts the second.
-async fn tables<DB: PlainSql>(db: &Database<DB>, rows: i64) -> AdoptedStore<i64, Product, DB> {
+pub async fn tables<DB: PlainSql>(db: &Database<DB>, rows: i64) -> AdoptedStore<i64, Product, DB> {
     for table in ["plain", "captured"] {
         let fill = format!(
             "DROP TABLE IF EXISTS {table};
@@ -41,16 +41,15 @@ async fn tables<DB: PlainSql>(db: &Database<DB>, rows: i64) -> AdoptedStore<i64,
 }
 
 /// Waits until the store has read the log, which would otherwise slow the next round.
-async fn settle<DB: PlainSql>(db: &Database<DB>, store: &AdoptedStore<i64, Product, DB>) {
-    let receipt = db.auto_commit().remove(&db.store::<u8, u8>("marker").open().await.unwrap(), &0).await.unwrap();
-    store.wait_for(&receipt, Duration::from_secs(60)).await.unwrap();
+async fn settle<DB: PlainSql>(db: &Database<DB>) {
+    db.catch_up(Duration::from_secs(60)).await.unwrap();
 }
 
 async fn bulk<DB: PlainSql>(name: &str, db: &Database<DB>, vacuum: bool) {
-    let store = tables(db, ROWS).await;
+    let _store = tables(db, ROWS).await;
     let update = async |table: &str| {
         let time = run(db, &format!("UPDATE {table} SET stock = stock + 1")).await;
-        settle(db, &store).await;
+        settle(db).await;
         if vacuum {
             run(db, &format!("VACUUM {table}")).await;
         }
@@ -98,11 +97,11 @@ pub async fn postgres() {
     }
     if is_wanted("behind_bulk_vs_update") {
         let (db, _server) = connect().await;
-        let store = tables(&db, 3 * ROWS).await;
+        let _store = tables(&db, 3 * ROWS).await;
         let delay = async || {
             run(&db, "UPDATE captured SET stock = stock + 1").await;
             let started = Instant::now();
-            settle(&db, &store).await;
+            settle(&db).await;
             started.elapsed().as_secs_f64() * 1e3
         };
         let update = async || run(&db, "UPDATE plain SET stock = stock + 1").await;

@@ -24,7 +24,7 @@ fn moka<K: Key>(capacity: u64) -> Moka<K> {
 }
 
 /// Zipf 0.99, with the ranks scattered over the keys.
-fn zipf(count: usize, seed: u64) -> Vec<u64> {
+pub fn zipf(count: usize, seed: u64) -> Vec<u64> {
     let weights = (1..=KEYS).map(|rank| (rank as f64).powf(-0.99));
     let cumulative: Vec<f64> =
         weights.scan(0.0, |sum, weight| Some(std::mem::replace(sum, *sum + weight) + weight)).collect();

@@ -3,6 +3,8 @@
 
 mod adopted;
 mod cache;
+mod derived;
+mod mirrors;
 #[path = "../../tests/support/plain_sql.rs"]
 mod plain_sql;
 #[cfg(feature = "postgres")]
@@ -80,6 +82,11 @@ async fn main() {
     cache::hit_ratio().await;
     cache::misses().await;
     cache::memory();
+    derived::hits().await;
+    derived::commits().await;
+    #[cfg(feature = "postgres")]
+    derived::postgres().await;
+    mirrors::all().await;
     streams::watchers().await;
     streams::fanout().await;
     #[cfg(feature = "postgres")]
