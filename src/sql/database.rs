@@ -208,10 +208,10 @@ impl<DB: Dialect> Database<DB> {
         Ok(tx)
     }
 
-    /// A transaction for one write.
+    /// A transaction for one write. On PostgreSQL, for a managed store with no listener, it is one statement.
     pub fn auto_commit(&self) -> AutoCommitTxContext<DB::Connection> {
         let database = self.clone();
-        AutoCommitTxContext(Box::pin(async move { database.begin().await }))
+        AutoCommitTxContext::beginning(Some(self.shared().participant), async move { database.begin().await })
     }
 
     /// Starts to open a resumable stream of whole commits.

@@ -6,15 +6,16 @@ use std::sync::Arc;
 
 use async_stream::try_stream;
 use futures::future::BoxFuture;
-use futures::{Stream, StreamExt, TryStreamExt};
+use futures::{FutureExt, Stream, StreamExt, TryStreamExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::dialect::Batch;
+use super::driver::code_of;
 use super::enlistment::{Enlistment, LoggedAs};
 use super::log::Entry;
 use super::open_store::{self, Parts, StoredRows};
-use super::pool::Loads;
+use super::pool::{self, Loads};
 use super::query::{Query, Row, Statements};
 use super::schemas::SchemaTable;
 use super::setup::{Registration, validate_name};
@@ -25,6 +26,7 @@ use crate::codec::{Codec, Json, Opening, Stored};
 use crate::error::Kind;
 use crate::listen::ToJson;
 use crate::store::{Backend, Expect};
+use crate::tx::ParticipantId;
 use crate::{CacheLoader, Error, Key, Loaded, Result, Staged, StoreBuilder, Version, Versioned};
 
 const LONGEST_KEY: usize = 2 * 1024;
@@ -348,6 +350,30 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Bac
             self.lock(&mut tx, keys).await?;
             tx.rollback().await
         })
+    }
+
+    fn without_transaction(&self, database: ParticipantId) -> Option<BoxFuture<'_, Result<SqlTx<'static, DB>>>> {
+        let shared = self.database.shared();
+        // Old values, and SQLite's writes, take several statements. A pooler needs a transaction to keep one on a server.
+        let is_one_statement = !DB::SINGLE_WRITER && !self.with_old && !shared.options.transaction_pooler;
+        (is_one_statement && shared.options.change_log && shared.participant == database).then(|| {
+            async move {
+                let mut tx = pool::without_transaction(shared).await?;
+                Enlistment::of(shared, &mut tx);
+                Ok(tx)
+            }
+            .boxed()
+        })
+    }
+
+    fn proves_rollback(&self, error: &Error) -> bool {
+        // The last is a statement that was cancelled or timed out. That cannot happen once it commits.
+        code_of(error).is_some_and(|code| DB::proves_rollback(&code) || code == "57014")
+    }
+
+    fn may_have_written(&self) {
+        self.database.shared().derived.reset_table(&self.format.store);
+        self.database.shared().doorbell.ring();
     }
 }
 

@@ -1,20 +1,40 @@
+//! One write and its commit.
+//!
+//! Where the back end allows, that is one statement, with no BEGIN or COMMIT. The statement then commits before
+//! its version is known. So the key is pinned before it is sent, and a newer change that arrives meanwhile wins.
+
 use std::borrow::Borrow;
 use std::fmt;
 
 use futures::future::BoxFuture;
 
+use super::owner::Owner;
+use crate::error::Kind;
+use crate::tx::{ParticipantId, finish_on_drop};
 use crate::{Key, MutableFlowStore, Receipt, Result, Transaction, TxContext};
 
 /// A transaction for exactly one write, which commits it. Each method consumes the context.
 ///
-/// Errors and cancel safety are those of the write and of [`TxContext::commit`].
+/// Errors and cancel safety are those of the write and of [`TxContext::commit`]. A write that is cancelled
+/// may still commit.
 #[must_use = "nothing is written until `put` or `remove`"]
-pub struct AutoCommitTxContext<C: 'static>(pub(crate) BoxFuture<'static, Result<TxContext<'static, C>>>);
+pub struct AutoCommitTxContext<C: 'static> {
+    begin: BoxFuture<'static, Result<TxContext<'static, C>>>,
+    /// The database that made it, if one did.
+    database: Option<ParticipantId>,
+}
 
 impl<C: Send + 'static> AutoCommitTxContext<C> {
     /// Takes over an open transaction. Databases have `auto_commit`, which begins one.
     pub fn new(transaction: impl Transaction<Connection = C>) -> Self {
-        Self(Box::pin(async { Ok(TxContext::new(transaction)) }))
+        Self::beginning(None, async { Ok(TxContext::new(transaction)) })
+    }
+
+    pub(crate) fn beginning(
+        database: Option<ParticipantId>,
+        begin: impl Future<Output = Result<TxContext<'static, C>>> + Send + 'static,
+    ) -> Self {
+        Self { begin: Box::pin(begin), database }
     }
 
     /// Writes one value and commits.
@@ -24,9 +44,7 @@ impl<C: Send + 'static> AutoCommitTxContext<C> {
         V: Send + Sync + 'static,
         Q: ToOwned<Owned = K> + ?Sized,
     {
-        let mut tx = self.0.await?;
-        store.put(&mut tx, key, value).await?;
-        tx.commit().await
+        self.write(store, key.to_owned(), Some(value)).await
     }
 
     /// Removes one key and commits.
@@ -36,9 +54,78 @@ impl<C: Send + 'static> AutoCommitTxContext<C> {
         V: Send + Sync + 'static,
         Q: ToOwned<Owned = K> + ?Sized,
     {
-        let mut tx = self.0.await?;
-        store.remove(&mut tx, key).await?;
+        self.write(store, key.to_owned(), None).await
+    }
+
+    async fn write<K: Key, V: Send + Sync + 'static>(
+        self,
+        store: &MutableFlowStore<K, V, C>,
+        key: K,
+        value: Option<V>,
+    ) -> Result<Receipt> {
+        // Listeners need a transaction, in which to read the old value and to refuse.
+        let database = self.database.filter(|_| store.owner.audience.is_none());
+        if let Some(connect) = database.and_then(|database| store.owner.backend.without_transaction(database)) {
+            return finish_on_drop(write_in_one_statement(connect.await?, store.clone(), key, value)).await;
+        }
+        let mut tx = self.begin.await?;
+        put_or_remove(&mut tx, store, &key, value).await?;
         tx.commit().await
+    }
+}
+
+async fn put_or_remove<K: Key, V: Send + Sync + 'static, C: Send + 'static>(
+    tx: &mut TxContext<'_, C>,
+    store: &MutableFlowStore<K, V, C>,
+    key: &K,
+    value: Option<V>,
+) -> Result<()> {
+    match value {
+        Some(value) => store.put(tx, key, value).await.map(drop),
+        None => store.remove(tx, key).await.map(drop),
+    }
+}
+
+async fn write_in_one_statement<K: Key, V: Send + Sync + 'static, C: Send + 'static>(
+    mut tx: TxContext<'static, C>,
+    store: MutableFlowStore<K, V, C>,
+    key: K,
+    value: Option<V>,
+) -> Result<Receipt> {
+    let mut pinned = PinnedKey::new(&store.owner, &key);
+    let written = put_or_remove(&mut tx, &store, &key, value).await;
+    pinned.is_outcome_known = tx.failure().is_none_or(|failure| store.owner.backend.proves_rollback(failure));
+    match written {
+        Ok(()) => tx.commit().await,
+        Err(error) if pinned.is_outcome_known => Err(error),
+        Err(error) => {
+            tracing::warn!("the outcome of a commit is unknown");
+            Err(error.with_kind(Kind::OutcomeUnknown).context("the outcome of the commit is unknown"))
+        }
+    }
+}
+
+/// If the outcome is still unknown when this is dropped, the key is read again. The log brings a write that lands later.
+struct PinnedKey<'a, K: Key, V: Send + Sync + 'static, C> {
+    owner: &'a Owner<K, V, C>,
+    key: &'a K,
+    is_outcome_known: bool,
+}
+
+impl<'a, K: Key, V: Send + Sync + 'static, C> PinnedKey<'a, K, V, C> {
+    fn new(owner: &'a Owner<K, V, C>, key: &'a K) -> Self {
+        owner.gate.hot_set.pin(key);
+        Self { owner, key, is_outcome_known: false }
+    }
+}
+
+impl<K: Key, V: Send + Sync + 'static, C> Drop for PinnedKey<'_, K, V, C> {
+    fn drop(&mut self) {
+        self.owner.gate.hot_set.unpin(self.key, None);
+        if !self.is_outcome_known {
+            self.owner.backend.may_have_written();
+            self.owner.gate.invalidate(self.key);
+        }
     }
 }
 

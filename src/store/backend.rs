@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 
+use crate::tx::ParticipantId;
 use crate::{CacheWriter, Error, Key, Loaded, Result, TxContext, Version};
 
 /// A write made in a transaction that has not committed yet.
@@ -58,6 +59,19 @@ pub(crate) trait Backend<K, V, C>: Send + Sync {
     fn ensure_open<'a>(&'a self, _tx: &'a mut TxContext<'_, C>) -> BoxFuture<'a, Result<()>> {
         Box::pin(async { Ok(()) })
     }
+
+    /// A context with no transaction, if one statement makes a whole write on this database, and a log brings it back.
+    fn without_transaction(&self, _database: ParticipantId) -> Option<BoxFuture<'_, Result<TxContext<'static, C>>>> {
+        None
+    }
+
+    /// Whether such a statement's error shows that it did not commit.
+    fn proves_rollback(&self, _error: &Error) -> bool {
+        false
+    }
+
+    /// Such a statement's outcome is unknown.
+    fn may_have_written(&self) {}
 }
 
 pub(super) struct Custom<W>(pub Arc<W>);

@@ -33,8 +33,7 @@ impl<C: Send + 'static> TxContext<'static, C> {
     /// Once polled, the commit runs to its end: on a task, if this future is dropped. That task
     /// gives up after 25 seconds, as on a silent connection, and caches then find out the outcome.
     pub async fn commit(self) -> Result<Receipt> {
-        let commit = self.commit_inline().instrument(tracing::debug_span!("commit")).boxed();
-        FinishOnDrop(Some(commit), Runtime::current()).await
+        finish_on_drop(self.commit_inline().instrument(tracing::debug_span!("commit"))).await
     }
 
     async fn commit_inline(mut self) -> Result<Receipt> {
@@ -159,7 +158,13 @@ impl<C> fmt::Debug for PendingCommit<C> {
     }
 }
 
-/// Runs inline, which saves a task switch, and moves to a task only if dropped early.
+/// Runs a commit inline, which saves a task switch, and moves it to a task only if it is dropped early.
+pub(crate) fn finish_on_drop(
+    commit: impl Future<Output = Result<Receipt>> + Send + 'static,
+) -> impl Future<Output = Result<Receipt>> {
+    FinishOnDrop(Some(commit.boxed()), Runtime::current())
+}
+
 struct FinishOnDrop(Option<BoxFuture<'static, Result<Receipt>>>, Runtime);
 
 impl Future for FinishOnDrop {

@@ -8,6 +8,7 @@ mod participant;
 mod receipt;
 
 pub use commit::PendingCommit;
+pub(crate) use commit::finish_on_drop;
 pub use context::TxContext;
 pub use driver::{Outcome, SavepointStep, Transaction};
 pub(crate) use participant::{Ending, Participant, ParticipantId, Stage, Step};

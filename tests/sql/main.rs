@@ -48,6 +48,8 @@ mod lifetimes;
 mod log;
 mod managed;
 mod mirrors;
+#[cfg(feature = "postgres")]
+mod one_statement;
 mod operating;
 mod place;
 #[path = "../support/plain_sql.rs"]

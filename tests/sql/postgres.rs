@@ -33,7 +33,8 @@ async fn a_lost_reply_to_commit_is_an_unknown_outcome_and_the_cache_finds_out() 
         put(&db, &numbers, "a", 1).await;
         next_commit(&mut events).await;
         faults.swallow_commit.store(true, SeqCst);
-        assert!(assert_mentions(db.auto_commit().put(&numbers, "a", 2).await, &["unknown"]).is_outcome_unknown());
+        let lost = db.transact(async |tx| numbers.put(tx, "a", 2).await).await;
+        assert!(assert_mentions(lost, &["unknown"]).is_outcome_unknown());
         assert_eq!(get(&numbers, "a").await, Some(2));
         assert_eq!(matches!(next_event(&mut events).await, StoreEvent::Commit(_)), change_log);
         eventually(async || get(&numbers, "a").await == Some(2) && numbers.stats().entries == 1).await;

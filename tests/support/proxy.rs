@@ -14,6 +14,8 @@ use tokio_util::sync::CancellationToken;
 pub struct Proxy {
     /// Passes the next COMMIT on, and drops its connection in place of the reply.
     pub swallow_commit: AtomicBool,
+    /// Does the same for the next statement that has this text in a parameter.
+    pub swallow_reply_to: Mutex<Option<&'static str>>,
     /// Drops each connection that sends LISTEN.
     pub refuse_listen: AtomicBool,
     pub cut_listeners: Notify,
@@ -105,7 +107,8 @@ impl Proxy {
                     if self.fires_trigger(request) {
                         return Ok(Ending::Silent);
                     }
-                    if contains(request, "COMMIT\0") && self.swallow_commit.swap(false, SeqCst) {
+                    let is_named = self.swallow_reply_to.lock().take_if(|text| contains(request, text)).is_some();
+                    if is_named || contains(request, "COMMIT\0") && self.swallow_commit.swap(false, SeqCst) {
                         return server.read(&mut down).await.map(|_| Ending::Closed);
                     }
                 }

@@ -196,6 +196,12 @@ impl Server {
         server.launch("nats-server", &["-a", "127.0.0.1", "-p", &port, "-js", "-sd", "data"])
     }
 
+    pub fn redis() -> Self {
+        let server = Self::new("KILL");
+        let port = server.port.to_string();
+        server.launch("redis-server", &["--bind", "127.0.0.1", "--port", &port, "--save", ""])
+    }
+
     pub fn postgres_url(&self, database: &str) -> String {
         format!("postgres://postgres@127.0.0.1:{}/{database}?sslmode=disable", self.port)
     }

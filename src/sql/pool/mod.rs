@@ -18,7 +18,7 @@ use sqlx::pool::PoolConnection;
 use tokio::time::Instant;
 
 pub(super) use self::loads::Loads;
-pub(super) use self::transaction::{begin, sqlx_transaction};
+pub(super) use self::transaction::{begin, sqlx_transaction, without_transaction};
 use super::Dialect;
 use crate::error::Kind;
 use crate::task::{self, Runtime};

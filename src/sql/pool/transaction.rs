@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 
 use sqlx_core::transaction::TransactionManager;
 
-use super::{SILENCE, acquire, close_silent, dedicated_connection, within};
+use super::{Pooled, SILENCE, acquire, close_silent, dedicated_connection, within};
 use crate::sql::driver::outcome_of;
 use crate::sql::shared::Shared;
 use crate::sql::{Dialect, SqlTx};
@@ -22,6 +22,29 @@ pub(in crate::sql) async fn begin<DB: Dialect>(shared: &Arc<Shared<DB>>) -> Resu
     }
     let open = within(SILENCE, async { Ok(begun.await?) }).await.inspect_err(|_| close_silent(&shared.pool))?;
     Ok(TxContext::new(Guarded { open: Some(open), shared: Arc::downgrade(shared), runtime: Runtime::current() }))
+}
+
+/// A context whose one statement commits by itself.
+pub(in crate::sql) async fn without_transaction<DB: Dialect>(shared: &Shared<DB>) -> Result<SqlTx<'static, DB>> {
+    Ok(TxContext::new(NoTransaction(Pooled::acquire(&shared.pool).await?)))
+}
+
+struct NoTransaction<DB: Dialect>(Pooled<DB>);
+
+impl<DB: Dialect> Transaction for NoTransaction<DB> {
+    type Connection = DB::Connection;
+
+    fn connection(&mut self) -> &mut DB::Connection {
+        &mut self.0
+    }
+
+    async fn commit(self) -> Outcome {
+        Outcome::Committed
+    }
+
+    async fn rollback(self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// The sqlx transaction inside one that a `TxContext` owns.
