@@ -96,6 +96,8 @@ pub enum Put {
     Upsert,
     /// The same, but gives no row for a key that someone else inserts meanwhile.
     UpsertUnlessRaced,
+    /// Gives no row if the key has none. It fires a third of the triggers that an upsert does.
+    Update,
     /// Gives no row if the key is taken.
     IfAbsent,
     /// The database may generate the key.

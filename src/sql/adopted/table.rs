@@ -323,6 +323,7 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
             // A short answer can also be a trigger's doing, so the last try takes what it gets.
             let how = |tries| match expect {
                 Expect::Absent => Put::IfAbsent,
+                Expect::Anything if rows.len() == 1 && tries == 0 && !DB::SINGLE_WRITER => Put::Update,
                 Expect::Anything if rows.len() > 1 && tries < 3 => Put::UpsertUnlessRaced,
                 Expect::Anything => Put::Upsert,
             };
@@ -330,8 +331,9 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
                 let alike = rows.chunk_by(|a, b| a.keys().eq(b.keys()));
                 vec![alike.flat_map(|rows| DB::put(&plan.table, &plan.columns(), rows, how(tries))).collect()]
             };
-            let is_whole =
-                |tries, stored: &[Vec<Row>]| how(tries) != Put::UpsertUnlessRaced || stored[0].len() == rows.len();
+            let is_whole = |tries, stored: &[Vec<Row>]| {
+                matches!(how(tries), Put::IfAbsent | Put::Upsert) || stored[0].len() == rows.len()
+            };
             let stored = self.in_key_order(tx, rows.len(), attempt, is_whole).await?;
             if stored.is_empty() && expect == Expect::Absent {
                 tx.end_statement(Ok(()))?;

@@ -233,7 +233,7 @@ impl Capture for Sqlite {
             Put::Insert if columns.is_empty() => format!("INSERT INTO {target} DEFAULT VALUES {returning}"),
             Put::Insert => format!("INSERT INTO {target} ({names}) VALUES ({values}) {returning}"),
             Put::IfAbsent => format!("{insert_if_absent} {returning}"),
-            Put::Upsert | Put::UpsertUnlessRaced => {
+            Put::Update | Put::Upsert | Put::UpsertUnlessRaced => {
                 let changes = join(columns.iter().copied().filter(|column| !table.is_key(column)), ", ", assign);
                 let update = if changes.is_empty() {
                     String::new()
