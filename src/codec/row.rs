@@ -30,7 +30,9 @@ type Result<T> = serde_json::Result<T>;
 
 pub(crate) fn decode<T: DeserializeOwned>(json: &[u8]) -> crate::Result<T> {
     let json: &RawValue = serde_json::from_slice(json).map_err(Error::undecodable)?;
-    serde_path_to_error::deserialize(Cell::new(json, 0)).map_err(Error::undecodable)
+    // Tracking the path costs as much as the rest, so only a row that fails is read with it.
+    T::deserialize(Cell::new(json, 0))
+        .or_else(|_| serde_path_to_error::deserialize(Cell::new(json, 0)).map_err(Error::undecodable))
 }
 
 /// Serde would read a column that is left out as `None`, and a map cannot tell that one is.
@@ -42,6 +44,33 @@ pub(crate) fn decode_partial<T: DeserializeOwned>(json: &[u8]) -> crate::Result<
             Some(name) => Err(Error::undecodable(format!("the column {name:?} is not logged"))),
         },
         _ => Err(Error::undecodable("only some of the row's columns are logged")),
+    }
+}
+
+/// An object's names and values, unparsed. Of equal names the last stays, as it does in `jsonb`.
+struct RawFields<'a>(Vec<(&'a RawValue, &'a RawValue)>);
+
+impl<'de> de::Deserialize<'de> for RawFields<'de> {
+    fn deserialize<D: de::Deserializer<'de>>(object: D) -> std::result::Result<Self, D::Error> {
+        object.deserialize_map(Self(Vec::with_capacity(8)))
+    }
+}
+
+impl<'de> Visitor<'de> for RawFields<'de> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(mut self, mut fields: A) -> std::result::Result<Self, A::Error> {
+        while let Some(field) = fields.next_entry()? {
+            self.0.push(field);
+        }
+        self.0.reverse();
+        self.0.sort_by_key(|(name, _)| name.get().trim_end_matches('"'));
+        self.0.dedup_by_key(|(name, _)| name.get());
+        Ok(self)
     }
 }
 
@@ -67,13 +96,12 @@ impl<'a> Cell<'a> {
         self.json.starts_with(|first: char| first == '-' || first.is_ascii_digit())
     }
 
-    fn is_string(&self) -> bool {
-        self.json.starts_with('"')
-    }
-
     /// A string's contents, or anything else as JSON.
-    fn text(&self) -> Result<String> {
-        if self.is_string() { serde_json::from_str(&self.json) } else { Ok(self.json.to_string()) }
+    fn text(&self) -> Result<Cow<'_, str>> {
+        match self.json.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
+            Some(escaped) if escaped.contains('\\') => serde_json::from_str(&self.json).map(Cow::Owned),
+            plain => Ok(plain.unwrap_or(&self.json).into()),
+        }
     }
 
     fn bytes(&self) -> Option<Vec<u8>> {
@@ -97,10 +125,9 @@ impl<'a> Cell<'a> {
                 de::Deserializer::deserialize_any(items, visitor)
             }
             Some('{') => {
-                let fields: BTreeMap<String, &RawValue> = serde_json::from_str(&text)?;
                 // Names are cells too, so that a map's keys can be integers.
-                let name = |name: String| Cell { json: serde_json::Value::String(name).to_string().into(), depth };
-                let fields = fields.into_iter().map(|(field, value)| (name(field), Cell::new(value, depth)));
+                let RawFields(fields) = serde_json::from_str(&text)?;
+                let fields = fields.into_iter().map(|(name, value)| (Cell::new(name, depth), Cell::new(value, depth)));
                 de::Deserializer::deserialize_any(MapDeserializer::new(fields), visitor)
             }
             _ => de::Deserializer::deserialize_any(&mut self.plain(), visitor),
@@ -155,7 +182,7 @@ impl<'de> de::Deserializer<'de> for Cell<'_> {
         if self.json == "null" {
             return self.plain().deserialize_string(visitor);
         }
-        let (mut text, wanted) = (self.text()?, wanted(&visitor));
+        let (mut text, wanted) = (self.text()?.into_owned(), wanted(&visitor));
         if wanted.contains("UUID")
             && let Some(bytes) = self.bytes()
         {
@@ -206,13 +233,13 @@ impl<'de> de::Deserializer<'de> for Cell<'_> {
         visitor: V,
     ) -> Result<V::Value> {
         if self.json.starts_with("\"{") {
-            self.json = self.text()?.into();
+            self.json = self.text()?.into_owned().into();
         }
         self.plain().deserialize_enum(name, variants, visitor)
     }
 
     fn deserialize_identifier<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
-        visitor.visit_string(self.text()?)
+        visitor.visit_str(&self.text()?)
     }
 
     fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
