@@ -8,6 +8,7 @@ use std::time::Instant;
 use flowstore::sqlx;
 use flowstore::{CacheLoader, FlowStore, Key, Loaded, Version, Versioned, VersionedMapEvent};
 use foldhash::fast::RandomState;
+use futures::FutureExt;
 use futures::executor::block_on;
 use serde::{Deserialize, Serialize};
 
@@ -23,17 +24,8 @@ fn moka<K: Key>(capacity: u64) -> Moka<K> {
     moka::sync::Cache::builder().max_capacity(capacity).build_with_hasher(RandomState::default())
 }
 
-/// Zipf 0.99, with the ranks scattered over the keys.
 pub fn zipf(count: usize, seed: u64) -> Vec<u64> {
-    let weights = (1..=KEYS).map(|rank| (rank as f64).powf(-0.99));
-    let cumulative: Vec<f64> =
-        weights.scan(0.0, |sum, weight| Some(std::mem::replace(sum, *sum + weight) + weight)).collect();
-    let mut random = fastrand::Rng::with_seed(seed);
-    let rank = |_| {
-        let point = random.f64() * cumulative[cumulative.len() - 1];
-        cumulative.partition_point(|sum| *sum < point) as u64
-    };
-    (0..count).map(rank).map(|rank| rank * 7919 % KEYS).collect()
+    crate::zipf::keys(KEYS, count, seed)
 }
 
 /// Every key has a value, at no cost.
@@ -53,9 +45,15 @@ fn time_each(keys: &[u64], get: impl Fn(&u64) -> Option<Arc<u64>>) -> f64 {
 
 /// On a real store that follows its log, so each hit also checks the staleness bound.
 pub async fn hits() {
-    if !["hit_vs_moka", "hit_vs_quick_cache", "uniform_hit_vs_moka", "uniform_hit_vs_quick_cache"]
-        .into_iter()
-        .any(is_wanted)
+    if ![
+        "hit_vs_moka",
+        "hit_vs_quick_cache",
+        "uniform_hit_vs_moka",
+        "uniform_hit_vs_quick_cache",
+        "hot_key_vs_quick_cache",
+    ]
+    .into_iter()
+    .any(is_wanted)
     {
         return;
     }
@@ -85,6 +83,13 @@ pub async fn hits() {
         compare(&format!("{prefix}hit_vs_quick_cache"), "ns", 9, ours, async || time_each(&keys, |key| quick.get(key)))
             .await;
     }
+    let on_two_threads = |get: &(dyn Fn(&u64) -> Option<Arc<u64>> + Sync)| {
+        let started = Instant::now();
+        std::thread::scope(|scope| (0..2).for_each(|_| _ = scope.spawn(|| time_each(&vec![7; 2_000_000], get))));
+        nanos_each(started, 2_000_000)
+    };
+    let ours = async || on_two_threads(&|key| store.get(key).now_or_never()?.ok()?);
+    compare("hot_key_vs_quick_cache", "ns", 9, ours, async || on_two_threads(&|key| quick.get(key))).await;
     assert_eq!(store.stats().misses, 0);
 }
 
@@ -117,9 +122,7 @@ pub async fn mixed() {
     };
     let ours = async || {
         let started = Instant::now();
-        on_two_threads(&|name| drop(black_box(futures::FutureExt::now_or_never(store.get(name)).unwrap())), &|name| {
-            _ = send(name)
-        });
+        on_two_threads(&|name| drop(black_box(store.get(name).now_or_never().unwrap())), &|name| _ = send(name));
         // The time includes applying every delta.
         let last = send(names[0].clone());
         while store.get_versioned(&names[0]).await.unwrap().unwrap().version() < last {
@@ -128,8 +131,13 @@ pub async fn mixed() {
         nanos_each(started, 475_000)
     };
     let peer = async || {
-        let started = Instant::now();
-        on_two_threads(&|name| drop(black_box(moka.get(name))), &|name| moka.insert(name, Arc::new(1)));
+        // Our deltas are applied on a third thread, so the peer's writes get one too.
+        let (started, (writes, queued)) = (Instant::now(), std::sync::mpsc::channel());
+        std::thread::scope(|scope| {
+            scope.spawn(|| queued.into_iter().for_each(|name| moka.insert(name, Arc::new(1))));
+            on_two_threads(&|name| drop(black_box(moka.get(name))), &|name| writes.send(name).unwrap());
+            drop(writes);
+        });
         nanos_each(started, 475_000)
     };
     compare("mixed_vs_moka", "ns", 9, ours, peer).await;

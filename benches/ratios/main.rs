@@ -14,6 +14,8 @@ mod relay;
 #[path = "../../tests/support/servers.rs"]
 mod servers;
 mod streams;
+#[path = "../support/zipf.rs"]
+mod zipf;
 
 use std::time::Instant;
 

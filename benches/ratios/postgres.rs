@@ -52,28 +52,49 @@ pub async fn commits_a_second<F: Future<Output = ()> + Send>(commit: impl Fn() -
         / started.elapsed().as_secs_f64()
 }
 
-async fn puts_a_second(db: &Database<Postgres>, store: &Accounts) -> f64 {
+/// Whether a write has a BEGIN and a COMMIT of the caller's.
+#[derive(Clone, Copy, PartialEq)]
+enum Commit {
+    Auto,
+    Explicit,
+}
+
+async fn puts_a_second(db: &Database<Postgres>, store: &Accounts, commit: Commit) -> f64 {
     let (db, store) = (db.clone(), store.clone());
     commits_a_second(move || {
         let (db, store) = (db.clone(), store.clone());
-        async move { drop(db.auto_commit().put(&store, &any_key(), account(fastrand::i64(..))).await.unwrap()) }
+        async move {
+            let (key, value) = (any_key(), account(fastrand::i64(..)));
+            if commit == Commit::Auto {
+                return drop(db.auto_commit().put(&store, &key, value).await.unwrap());
+            }
+            let mut tx = db.begin().await.unwrap();
+            store.put(&mut tx, &key, value).await.unwrap();
+            tx.commit().await.unwrap();
+        }
     })
     .await
 }
 
-async fn upserts_a_second(db: &Database<Postgres>, in_columns: bool) -> f64 {
+async fn upsert_columns(connection: &mut PgConnection) {
+    let upsert = "INSERT INTO bare_rows VALUES ($1, $2, $3) ON CONFLICT (id) DO UPDATE SET owner = $2, balance = $3";
+    let Account { owner, balance } = account(fastrand::i64(..));
+    sqlx::query(upsert).bind(any_key()).bind(owner).bind(balance).execute(connection).await.unwrap();
+}
+
+async fn upserts_a_second(db: &Database<Postgres>, in_columns: bool, commit: Commit) -> f64 {
     let pool = db.pool().clone();
     commits_a_second(move || {
         let pool = pool.clone();
         async move {
+            if commit == Commit::Auto {
+                return upsert_json(&mut pool.acquire().await.unwrap()).await;
+            }
             let mut tx = pool.begin().await.unwrap();
             if in_columns {
-                let upsert =
-                    "INSERT INTO bare_rows VALUES ($1, $2, $3) ON CONFLICT (id) DO UPDATE SET owner = $2, balance = $3";
-                let Account { owner, balance } = account(fastrand::i64(..));
-                sqlx::query(upsert).bind(any_key()).bind(owner).bind(balance).execute(&mut *tx).await.unwrap();
+                upsert_columns(&mut tx).await
             } else {
-                upsert_json(&mut tx).await;
+                upsert_json(&mut tx).await
             }
             tx.commit().await.unwrap();
         }
@@ -82,8 +103,15 @@ async fn upserts_a_second(db: &Database<Postgres>, in_columns: bool) -> f64 {
 }
 
 pub async fn all() {
-    let names =
-        ["write_vs_bare", "adopted_write_vs_bare", "batch_vs_single", "follow_vs_notify", "wake_vs_lone_notify"];
+    let names = [
+        "write_vs_bare",
+        "adopted_write_vs_bare",
+        "batch_vs_single",
+        "follow_vs_notify",
+        "wake_vs_lone_notify",
+        "write_vs_autocommit",
+        "tx_write_vs_bare",
+    ];
     if !names.into_iter().any(is_wanted) {
         return;
     }
@@ -95,22 +123,23 @@ pub async fn all() {
                   CREATE TABLE adopted (LIKE bare_rows INCLUDING ALL)";
     sqlx::raw_sql(tables).execute(db.pool()).await.unwrap();
     let store: Accounts = db.store("accounts").open().await.unwrap();
-    compare(
-        names[0],
-        "commits a second",
-        11,
-        async || puts_a_second(&db, &store).await,
-        async || upserts_a_second(&db, false).await,
-    )
-    .await;
+    for (name, ours, peer) in [
+        (names[0], Commit::Auto, Commit::Explicit),
+        (names[5], Commit::Auto, Commit::Auto),
+        (names[6], Commit::Explicit, Commit::Explicit),
+    ] {
+        let (ours, peer) =
+            (async || puts_a_second(&db, &store, ours).await, async || upserts_a_second(&db, false, peer).await);
+        compare(name, "commits a second", 11, ours, peer).await;
+    }
 
     let adopted = db.adopt("adopted").open().await.unwrap();
     compare(
         names[1],
         "commits a second",
         11,
-        async || puts_a_second(&db, &adopted).await,
-        async || upserts_a_second(&db, true).await,
+        async || puts_a_second(&db, &adopted, Commit::Auto).await,
+        async || upserts_a_second(&db, true, Commit::Explicit).await,
     )
     .await;
     drop(adopted);

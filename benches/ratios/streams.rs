@@ -75,5 +75,25 @@ pub async fn fanout() {
         drop(sender);
         millions_a_second(started, try_join_all(subscribers).await.unwrap())
     };
+    let batches = async || {
+        let sender = tokio::sync::broadcast::Sender::<Arc<[(u64, Arc<u64>)]>>::new(COMMITS as usize);
+        let subscribers = (0..SUBSCRIBERS).map(|_| sender.subscribe()).map(|mut receiver| {
+            tokio::spawn(async move {
+                let mut count = 0;
+                while let Ok(batch) = receiver.recv().await {
+                    count =
+                        batch.iter().fold(count, |count, (key, value)| (black_box((*key, Some(value))), count + 1).1);
+                }
+                count
+            })
+        });
+        let (subscribers, started) = (subscribers.collect::<Vec<_>>(), Instant::now());
+        for value in 0..COMMITS {
+            sender.send((0..DELTAS).map(|key| (key, Arc::new(value))).collect()).unwrap();
+        }
+        drop(sender);
+        millions_a_second(started, try_join_all(subscribers).await.unwrap())
+    };
+    compare("fanout_vs_batches", "million deliveries a second", 7, &ours, batches).await;
     compare("fanout_vs_broadcast", "million deliveries a second", 7, ours, peer).await;
 }

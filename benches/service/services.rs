@@ -1,0 +1,179 @@
+//! The forum on flowstore, and on the three kinds of glue that it replaces.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use flowstore::Database;
+use flowstore::sql::{AdoptedStore, Derived, Index};
+use flowstore::sqlx::{PgPool, Postgres};
+use moka::sync::Cache;
+use redis::AsyncCommands;
+use redis::aio::MultiplexedConnection;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::forum::{self, Page, Post, Service, USERS, Write};
+
+/// Everything fits in each cache.
+const ROOM: u64 = 100_000;
+
+pub struct Sql(pub PgPool);
+
+impl Service for Sql {
+    async fn post(&self, id: i64) -> Arc<Post> {
+        Arc::new(forum::post(&self.0, id).await)
+    }
+
+    async fn posts_by(&self, author: i64) -> usize {
+        forum::posts_by(&self.0, author).await.len()
+    }
+
+    async fn page(&self, post: i64) -> Arc<Page> {
+        Arc::new(forum::page(&self.0, post).await.unwrap())
+    }
+
+    async fn write(&self, post: i64, write: Write) -> i64 {
+        forum::write(&self.0, post, write).await
+    }
+}
+
+/// Cache-aside, on one shared connection. Each write deletes what it outdates.
+pub struct Redis(pub PgPool, pub MultiplexedConnection);
+
+impl Redis {
+    async fn cached<T: Serialize + DeserializeOwned>(&self, key: String, load: impl Future<Output = T>) -> T {
+        let mut redis = self.1.clone();
+        if let Some(json) = redis.get::<_, Option<Vec<u8>>>(&key).await.unwrap() {
+            return serde_json::from_slice(&json).unwrap();
+        }
+        let value = load.await;
+        let () = redis.set_ex(key, serde_json::to_vec(&value).unwrap(), 3600).await.unwrap();
+        value
+    }
+}
+
+impl Service for Redis {
+    async fn post(&self, id: i64) -> Arc<Post> {
+        Arc::new(self.cached(format!("post:{id}"), forum::post(&self.0, id)).await)
+    }
+
+    async fn posts_by(&self, author: i64) -> usize {
+        self.cached(format!("by:{author}"), forum::posts_by(&self.0, author)).await.len()
+    }
+
+    async fn page(&self, post: i64) -> Arc<Page> {
+        Arc::new(self.cached(format!("page:{post}"), async { forum::page(&self.0, post).await.unwrap() }).await)
+    }
+
+    async fn write(&self, post: i64, write: Write) -> i64 {
+        let written = forum::write(&self.0, post, write).await;
+        let outdated = match write {
+            Write::EditPost => vec![format!("post:{post}"), format!("by:{}", post % USERS)],
+            _ => vec![format!("page:{post}")],
+        };
+        let () = self.1.clone().del(outdated).await.unwrap();
+        written
+    }
+}
+
+/// Moka, with 5 seconds to live.
+pub struct Ttl {
+    pool: PgPool,
+    posts: Cache<i64, Arc<Post>>,
+    by_author: Cache<i64, Arc<Vec<Post>>>,
+    pages: Cache<i64, Arc<Page>>,
+}
+
+impl Ttl {
+    pub fn new(pool: PgPool) -> Self {
+        fn cache<V: Clone + Send + Sync + 'static>() -> Cache<i64, V> {
+            Cache::builder().max_capacity(ROOM).time_to_live(Duration::from_secs(5)).build()
+        }
+        Self { pool, posts: cache(), by_author: cache(), pages: cache() }
+    }
+
+    async fn cached<T: Send + Sync + 'static>(
+        cache: &Cache<i64, Arc<T>>,
+        key: i64,
+        load: impl Future<Output = T>,
+    ) -> Arc<T> {
+        if let Some(value) = cache.get(&key) {
+            return value;
+        }
+        let value = Arc::new(load.await);
+        cache.insert(key, Arc::clone(&value));
+        value
+    }
+}
+
+impl Service for Ttl {
+    async fn post(&self, id: i64) -> Arc<Post> {
+        Self::cached(&self.posts, id, forum::post(&self.pool, id)).await
+    }
+
+    async fn posts_by(&self, author: i64) -> usize {
+        Self::cached(&self.by_author, author, forum::posts_by(&self.pool, author)).await.len()
+    }
+
+    async fn page(&self, post: i64) -> Arc<Page> {
+        Self::cached(&self.pages, post, async { forum::page(&self.pool, post).await.unwrap() }).await
+    }
+
+    async fn write(&self, post: i64, write: Write) -> i64 {
+        forum::write(&self.pool, post, write).await
+    }
+}
+
+/// The same SQL as the others', and `catch_up` after each write.
+pub struct Flowstore {
+    db: Database<Postgres>,
+    posts: AdoptedStore<i64, Post, Postgres>,
+    by_author: Index<i64, i64, Post>,
+    pages: Derived<i64, Page>,
+}
+
+impl Flowstore {
+    pub async fn open(pool: PgPool) -> flowstore::Result<Self> {
+        let db = Database::new(pool).await?;
+        db.adopt::<i64, Value>("users").columns(["id"]).open().await?;
+        let posts = db.adopt::<i64, Post>("posts").max_capacity(ROOM).open().await?;
+        let comments = db
+            .adopt::<i64, Value>("comments")
+            .columns(["post_id"])
+            .open()
+            .await?
+            .index::<i64>("post_id")
+            .open()
+            .await?;
+        let likes = db.adopt::<(i64, i64), Value>("likes").open().await?.index::<i64>("post_id").open().await?;
+        let pages = db.derive("pages", move |cx, post: i64| async move {
+            cx.narrow(&comments, &post).await?;
+            cx.narrow(&likes, &post).await?;
+            Ok(forum::page(&cx, post).await?)
+        });
+        let (by_author, pages) =
+            (posts.index("author_id").max_capacity(ROOM).open().await?, pages.max_capacity(ROOM).open().await?);
+        Ok(Self { db, posts, by_author, pages })
+    }
+}
+
+impl Service for Flowstore {
+    async fn post(&self, id: i64) -> Arc<Post> {
+        self.posts.get(&id).await.unwrap().unwrap()
+    }
+
+    async fn posts_by(&self, author: i64) -> usize {
+        self.by_author.get(&author).await.unwrap().len()
+    }
+
+    async fn page(&self, post: i64) -> Arc<Page> {
+        self.pages.get(&post).await.unwrap()
+    }
+
+    async fn write(&self, post: i64, write: Write) -> i64 {
+        let written = forum::write(self.db.pool(), post, write).await;
+        self.db.catch_up(Duration::from_secs(60)).await.unwrap();
+        written
+    }
+}
