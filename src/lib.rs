@@ -5,6 +5,8 @@
 //! |---|---|
 //! | open stores on SQLite or PostgreSQL | `Database` |
 //! | read, subscribe, watch or view | [`FlowStore`] |
+//! | cache a look-up by other columns, or any query | `AdoptedStore::index`, `Database::derive` |
+//! | hold whole tables in memory | `Database::mirror` |
 //! | write | [`MutableFlowStore`] and [`TxContext`] |
 //! | set capacity, staleness or a feed | [`StoreBuilder`] |
 //! | use another database or driver | [`CacheLoader`], [`CacheWriter`] and [`Transaction`] |
@@ -13,17 +15,23 @@
 //!
 //! ```
 //! use flowstore::{FlowStore, MutableFlowStore, memory::MemoryDatabase};
+//! use futures::StreamExt;
 //!
 //! # #[tokio::main] async fn main() -> flowstore::Result<()> {
 //! let db = MemoryDatabase::new();
 //! let owner = MutableFlowStore::builder(db.table::<String, u32>()).build()?;
 //! let consumer = FlowStore::builder(owner.loader()).follow(owner.subscribe()).build()?;
+//! let mut heard = consumer.subscribe().deltas();
 //!
-//! let mut tx = db.begin();
-//! owner.put(&mut tx, "alice", 7).await?;
-//! tx.commit().await?;
+//! for score in [7, 8] {
+//!     let mut tx = db.begin();
+//!     owner.put(&mut tx, "alice", score).await?;
+//!     tx.commit().await?;
 //!
-//! assert_eq!(consumer.get("alice").await?.as_deref(), Some(&7));
+//!     heard.next().await; // The consumer has the commit.
+//!     assert_eq!(consumer.get("alice").await?.as_deref(), Some(&score));
+//! }
+//! assert_eq!(consumer.stats().loads, 1); // The 8 came by the feed.
 //! # Ok(()) }
 //! ```
 //!
@@ -81,6 +89,14 @@ pub use writer::{CacheLoaderWriter, CacheWriter, Written};
 mod manual {
     #[doc = include_str!("../README.md")]
     struct Readme;
+    #[doc = include_str!("../docs/start.md")]
+    struct Start;
+    #[doc = include_str!("../docs/queries.md")]
+    struct Queries;
+    #[doc = include_str!("../docs/copies.md")]
+    struct Copies;
+    #[doc = include_str!("../docs/names.md")]
+    struct Names;
     #[doc = include_str!("../docs/guarantees.md")]
     struct Guarantees;
     #[doc = include_str!("../docs/tables.md")]
