@@ -190,12 +190,12 @@ impl<DB: PlainSql> Supervisor<DB> {
         );
         let alter = |change: &str| format!("ALTER TABLE {table} {change}");
         let steps = [alter("ADD extra text"), alter("RENAME n TO m"), alter("RENAME m TO n"), rewrite.clone()];
-        let (pool, tally) = (self.db.pool().clone(), self.tally.clone());
+        let (pool, tally, has_broker) = (self.db.pool().clone(), self.tally.clone(), self.broker.is_some());
         let run = async |step: &str| {
             let attempt = async || {
                 let mut tx = pool.begin_with(AssertSqlSafe(&*begin)).await?;
                 DB::run(&mut tx, step).await?;
-                tally.lock().migrated_at = Some(Instant::now());
+                tally.lock().migrated_at = has_broker.then(Instant::now);
                 tx.commit().await
             };
             retry(attempt).await

@@ -23,13 +23,14 @@ const MUST_HAPPEN: [&str; 11] = [
     "snapshots",
 ];
 
-const MUST_BE_ZERO: [&str; 12] = [
+const MUST_BE_ZERO: [&str; 13] = [
     "unexpected errors",
     "hangs",
     "unhealthy stores",
     "unprovoked resets",
     "missed resets",
     "uncommitted deltas",
+    "repaired keys",
     "wrong totals",
     "wrong indexes",
     "missed own commits",
@@ -45,7 +46,7 @@ pub struct Tally {
     pub round: Option<Fault>,
     /// The death of the broker can lose messages, and so provoke a reset for a while.
     pub broker_killed_at: Option<Instant>,
-    /// Until a store has noticed DDL, `verify` can find what that changed.
+    /// Behind a broker, `verify` can find what DDL changed before the relay's reset comes.
     pub migrated_at: Option<Instant>,
 }
 
@@ -60,7 +61,7 @@ impl Tally {
             || self.broker_killed_at.is_some_and(|at| at.elapsed() < Duration::from_secs(15));
         let what = match what {
             "resets" if !provoked => "unprovoked resets",
-            "repairs" if self.migrated_at.is_none_or(|at| at.elapsed() > TIME_TO_NOTICE_DDL) => "stale keys",
+            "repairs" if self.migrated_at.is_none_or(|at| at.elapsed() > TIME_TO_NOTICE_DDL) => "repaired keys",
             _ => what,
         };
         if MUST_BE_ZERO.contains(&what) {

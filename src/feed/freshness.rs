@@ -12,8 +12,11 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use futures::{Stream, StreamExt};
+use tokio::time::Instant;
 
-use super::{Health, Progress, Status};
+use super::{Health, LONGEST_DDL_DELAY, Progress, Status};
+use crate::error::Kind;
+use crate::{Error, Result};
 
 tokio::task_local! {
     /// Those of the store whose feed this task polls.
@@ -112,6 +115,31 @@ impl Freshness {
     pub fn age_limit(&self) -> Option<Duration> {
         let own = self.limits_age.then_some(self.max_staleness);
         self.with_upstreams(own, |limit, upstream| limit.into_iter().chain(upstream.age_limit()).min())
+    }
+
+    /// Drops from `suspects` those that the feed mends by itself. `is_unchanged` tells that one's entry is as it was.
+    pub async fn wait_out<T>(&self, suspects: &mut Vec<T>, is_unchanged: impl Fn(&T) -> bool) -> Result<()> {
+        if suspects.is_empty() {
+            return Ok(());
+        }
+        if self.progress.latest().is_none() {
+            tokio::time::sleep(self.max_staleness).await;
+            suspects.retain(is_unchanged);
+            return Ok(());
+        }
+        // The first checkpoint brings the commits so far. The second comes after a look for DDL.
+        for pause in [Duration::ZERO, LONGEST_DDL_DELAY.min(self.max_staleness / 2)] {
+            if !suspects.is_empty() {
+                tokio::time::sleep(pause).await;
+                let (now, behind) =
+                    (Instant::now(), |_| Error::new(Kind::Retryable, "the feed is too far behind to verify the cache"));
+                tokio::time::timeout(self.max_staleness, self.progress.wait_until(|at| at.as_of > now))
+                    .await
+                    .map_err(behind)??;
+                suspects.retain(&is_unchanged);
+            }
+        }
+        Ok(())
     }
 
     /// The tightest `max_staleness` of this store and those that it follows.

@@ -20,3 +20,6 @@ pub use status::{Health, Status, WhenStale};
 /// A followed commit with more changes than this is a reset, which bounds a follower's memory.
 #[cfg(any(feature = "sqlite", feature = "postgres", feature = "nats", feature = "kafka"))]
 pub(crate) const LARGEST_FOLLOWED_COMMIT: usize = 100_000;
+
+/// How often a reader of a change log looks for DDL, at the least.
+pub(crate) const LONGEST_DDL_DELAY: std::time::Duration = std::time::Duration::from_secs(1);

@@ -3,13 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, MissedTickBehavior, timeout};
+use tokio::time::MissedTickBehavior;
 
 use super::reader::Reader;
-use crate::error::Kind;
-use crate::feed::Freshness;
 use crate::hot_set::Known;
-use crate::{Error, Key, Result, StoreEvent};
+use crate::{Key, Result, StoreEvent};
 
 /// What [`verify`](crate::FlowStore::verify) found.
 #[derive(Clone, Debug)]
@@ -54,10 +52,12 @@ pub(super) async fn verify<K: Key, V: Send + Sync + 'static>(
             _ => suspects.push((key, cached)),
         }
     }
-    if !suspects.is_empty() {
-        outlast_changes_in_flight(reader).await.map_err(|error| error.in_store(&gate.name))?;
+    let is_unchanged =
+        |(key, cached): &(K, Known<V>)| gate.hot_set.settled_entry(key).is_some_and(|now| is_same_entry(cached, &now));
+    match &reader.freshness {
+        Some(feed) => feed.wait_out(&mut suspects, is_unchanged).await.map_err(|error| error.in_store(&gate.name))?,
+        None => suspects.retain(is_unchanged),
     }
-    suspects.retain(|(key, cached)| gate.hot_set.settled_entry(key).is_some_and(|now| is_same_entry(cached, &now)));
 
     // "No row" looks the same after a create and a delete, so it is suspect only if still wrong.
     let absent: Vec<K> =
@@ -87,18 +87,6 @@ fn agree<V>(cached: &Known<V>, loaded: &Known<V>, equal: Equality<V>) -> bool {
 
 fn is_same_entry<V>(before: &Known<V>, now: &Known<V>) -> bool {
     before.version == now.version && before.value.as_ref().map(Arc::as_ptr) == now.value.as_ref().map(Arc::as_ptr)
-}
-
-/// Returns once every commit made so far should have reached the hot set.
-async fn outlast_changes_in_flight<K, V>(reader: &Reader<K, V>) -> Result<()> {
-    let Some(Freshness { progress, max_staleness, .. }) = &reader.freshness else { return Ok(()) };
-    if progress.latest().is_none() {
-        tokio::time::sleep(*max_staleness).await;
-        return Ok(());
-    }
-    let now = Instant::now();
-    let behind = |_| Error::new(Kind::Retryable, "the feed is too far behind to verify the cache");
-    timeout(*max_staleness, progress.wait_until(|at| at.as_of > now)).await.map_err(behind)?.map(drop)
 }
 
 pub(super) async fn keep_verifying<K: Key, V: Send + Sync + 'static>(

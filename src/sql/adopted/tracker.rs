@@ -12,12 +12,11 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::inspect::Inspection;
 use super::mend::{PAUSE_AFTER_FAILURE, mend};
+use crate::feed::LONGEST_DDL_DELAY;
 use crate::sql::Dialect;
 use crate::sql::log::Wanted;
 use crate::sql::shared::Shared;
 use crate::{Result, task};
-
-const LONGEST_PERIOD: Duration = Duration::from_secs(1);
 
 pub(in crate::sql) struct Tracker {
     checked: Option<Instant>,
@@ -49,7 +48,7 @@ impl Tracker {
         let bounds = fits.iter().map(|fit| fit.max_staleness).chain(of_functions);
         let period = bounds.map(|bound| bound / 2).fold(shared.options.poll_interval.saturating_mul(10), Duration::min);
         let is_new = matches!(wanted, Wanted::Open) && of_functions.is_some() && !shared.derived.knows_catalog();
-        if !is_new && self.checked.is_some_and(|then| then.elapsed() < period.min(LONGEST_PERIOD)) {
+        if !is_new && self.checked.is_some_and(|then| then.elapsed() < period.min(LONGEST_DDL_DELAY)) {
             return None;
         }
         match wanted {

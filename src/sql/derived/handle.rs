@@ -7,18 +7,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::Stream;
-use tokio::time::Instant;
 
 use super::builder::Settings;
 use super::cache::{Cache, Compute};
 use super::receiver::Interest;
-use crate::error::Kind;
 use crate::feed::{Freshness, Monitored, Progress};
 use crate::run_scope::RunScope;
 use crate::sql::status::Follows;
 use crate::sql::{CacheKind, Database, Dialect};
 use crate::task::{self, StoreTasks};
-use crate::{Error, Health, Key, Receipt, Result, Stats, Status, Verification};
+use crate::{Health, Key, Receipt, Result, Stats, Status, Verification};
 
 /// A cached function of the database, from [`Database::derive`]. A result is served from memory
 /// until something that it read changes.
@@ -155,12 +153,7 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
                 _ => suspects.push((key, cached)),
             }
         }
-        if !suspects.is_empty() {
-            let (now, Freshness { progress, max_staleness, .. }) = (Instant::now(), &cache.freshness);
-            let behind = |_| Error::new(Kind::Retryable, "the feed is too far behind to verify the cache");
-            tokio::time::timeout(*max_staleness, progress.wait_until(|at| at.as_of > now)).await.map_err(behind)??;
-        }
-        suspects.retain(|(_, cached)| !cached.registration.is_outdated());
+        cache.freshness.wait_out(&mut suspects, |(_, cached)| !cached.registration.is_outdated()).await?;
         let stale: Vec<K> = suspects.into_iter().map(|(key, _)| key).collect();
         cache.telemetry.repairs.add(stale.len() as u64);
         stale.iter().for_each(|key| cache.invalidate(key));

@@ -216,3 +216,15 @@ mod postgres {
         until_qty(&store, 1, Some(3)).await;
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn verify_does_not_take_a_rewrite_for_a_fault() {
+    let place = flowstore::sqlx::Sqlite::place();
+    items(&place).await;
+    let db = place.connect_with(flowstore::sql::DatabaseOptions::new()).await;
+    let store = db.adopt::<i64, Item>("items").open().await.unwrap();
+    store.get(&1).await.unwrap();
+    place.shell("BEGIN; ALTER TABLE items DROP qty; ALTER TABLE items ADD qty integer DEFAULT 7; COMMIT");
+    assert!(store.verify(10).await.unwrap().stale().is_empty());
+    until_qty(&store, 1, Some(7)).await;
+}
