@@ -1,14 +1,14 @@
-//! Following a feed: the gate that every change passes, and how far the feed has got.
+//! Following a feed: the dispatcher that every change passes, and how far the feed has got.
 
+mod dispatcher;
 mod freshness;
-mod gate;
 mod progress;
 mod refusal;
 mod source;
 mod status;
 
+pub(crate) use dispatcher::Dispatcher;
 pub(crate) use freshness::Freshness;
-pub(crate) use gate::Gate;
 pub(crate) use progress::Progress;
 use refusal::Refusal;
 #[cfg(any(feature = "nats", feature = "kafka"))]

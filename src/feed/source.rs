@@ -7,7 +7,7 @@ use futures::{Stream, StreamExt};
 use tokio::time::Instant;
 
 use super::freshness::Upstreams;
-use super::{Freshness, Gate, Progress};
+use super::{Dispatcher, Freshness, Progress};
 use crate::hot_set::Clear;
 use crate::task::{self, Task};
 use crate::{Commit, Error, Key, Result, StoreEvent, VersionedMapEvent};
@@ -95,7 +95,7 @@ impl<K: Key, V: Send + Sync + 'static> Feed<K, V> {
     /// its last item.
     pub(crate) fn start(
         mut self,
-        gate: Arc<Gate<K, V>>,
+        dispatcher: Arc<Dispatcher<K, V>>,
         max_staleness: Duration,
         bounds_silence: bool,
     ) -> Result<(Freshness, Task)> {
@@ -106,23 +106,23 @@ impl<K: Key, V: Send + Sync + 'static> Feed<K, V> {
         if !timed_by_checkpoints {
             progress.advance(bounds_silence.then(Instant::now));
         }
-        let follower = Follower { gate, progress: Arc::clone(&progress) };
+        let follower = Follower { dispatcher, progress: Arc::clone(&progress) };
         let following = async move {
-            let Follower { gate, progress } = &follower;
+            let Follower { dispatcher, progress } = &follower;
             let mut failed = false;
             while let Some(signal) = self.signals.next().await {
                 match signal {
                     Signal::Event(event) => {
                         if std::mem::take(&mut failed) {
-                            gate.follow(&StoreEvent::Lagged);
+                            dispatcher.follow(&StoreEvent::Lagged);
                         }
-                        gate.follow(&event);
+                        dispatcher.follow(&event);
                         if let StoreEvent::Checkpoint(checkpoint) = event {
                             timed_by_checkpoints = true;
                             if progress.latest().is_some_and(|last| checkpoint.follows_restart(&last)) {
-                                gate.reread_all(Clear::Reset);
+                                dispatcher.reread_all(Clear::Reset);
                             }
-                            gate.telemetry.feed_delayed_by(checkpoint.as_of.elapsed());
+                            dispatcher.telemetry.feed_delayed_by(checkpoint.as_of.elapsed());
                             progress.reach(checkpoint);
                         } else if !timed_by_checkpoints {
                             progress.advance(bounds_silence.then(Instant::now));
@@ -130,18 +130,18 @@ impl<K: Key, V: Send + Sync + 'static> Feed<K, V> {
                     }
                     Signal::Recovered => {
                         if std::mem::take(&mut failed) {
-                            gate.follow(&StoreEvent::Lagged);
+                            dispatcher.follow(&StoreEvent::Lagged);
                             progress.advance(bounds_silence.then(Instant::now));
                         }
                     }
                     Signal::Failed(error) => {
-                        progress.fail(error.in_store(&gate.name));
+                        progress.fail(error.in_store(&dispatcher.name));
                         if !std::mem::replace(&mut failed, true) {
-                            gate.follow(&StoreEvent::Lagged);
+                            dispatcher.follow(&StoreEvent::Lagged);
                         }
                     }
-                    Signal::Interrupted(error) => progress.interrupt(error.in_store(&gate.name)),
-                    Signal::Report(error) => progress.report(error.in_store(&gate.name)),
+                    Signal::Interrupted(error) => progress.interrupt(error.in_store(&dispatcher.name)),
+                    Signal::Report(error) => progress.report(error.in_store(&dispatcher.name)),
                 }
                 tokio::task::consume_budget().await;
             }
@@ -154,14 +154,14 @@ impl<K: Key, V: Send + Sync + 'static> Feed<K, V> {
 
 /// Marks the feed ended however its task stops, by a panic too.
 struct Follower<K: Key, V: Send + Sync + 'static> {
-    gate: Arc<Gate<K, V>>,
+    dispatcher: Arc<Dispatcher<K, V>>,
     progress: Arc<Progress>,
 }
 
 impl<K: Key, V: Send + Sync + 'static> Drop for Follower<K, V> {
     fn drop(&mut self) {
         self.progress.end();
-        self.gate.close();
+        self.dispatcher.close();
     }
 }
 

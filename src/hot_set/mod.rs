@@ -1,12 +1,12 @@
 //! The cached entries and the version gate. Synchronous, with no I/O.
 //!
-//! Entries live in lock-striped tables, beside a ledger of the loads and commits in flight, so
+//! Entries live in lock-striped tables, beside a record of the loads and commits in flight, so
 //! one lock orders everything that happens to a key. Moka holds a ticket for each entry and
 //! decides which stay. It can only cause an eviction, which is always safe, and it is never
 //! called with a stripe locked, so its listener may take that lock.
 
+mod in_flight;
 mod known;
-mod ledger;
 mod stripe;
 mod window;
 
@@ -19,8 +19,8 @@ use std::time::Duration;
 
 use moka::notification::RemovalCause;
 
+pub(crate) use in_flight::Flight;
 pub(crate) use known::Known;
-pub(crate) use ledger::Flight;
 use stripe::{Admission, Stripe};
 
 use crate::sync::{Hasher, Mutex, MutexGuard, lock_in_callback};
@@ -172,7 +172,7 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
         self.update(key, |stripe, hash| {
             match stripe.trusts_entry(key, trust).then(|| stripe.peek(hash, key)).flatten() {
                 Some(known) => Miss::Found(known),
-                None => stripe.board(key, trust),
+                None => stripe.join_or_start_load(key, trust),
             }
         })
     }
@@ -184,12 +184,12 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
     }
 
     pub fn abandon(&self, key: &K, flight: &Arc<Flight<V>>) {
-        self.lock(key).1.ledger.land(key, flight);
+        self.lock(key).1.in_flight.end_load(key, flight);
     }
 
     /// Stops reads from joining a load that has stalled, say because its leader is not being polled.
     pub fn give_up_on_load(&self, key: &K) {
-        self.lock(key).1.ledger.cut_off_flight(key);
+        self.lock(key).1.in_flight.cut_off_flight(key);
     }
 
     /// Applies a change to a resident key and to whatever is in flight for it. It never adds a key.
@@ -224,7 +224,7 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
 
     /// Starts tracking a key that a transaction is about to commit. End with `unpin`.
     pub fn pin(&self, key: &K) {
-        self.lock(key).1.ledger.pin(key);
+        self.lock(key).1.in_flight.pin(key);
     }
 
     /// Ends a pin, with the change if it committed. That enters the hot set.
@@ -235,7 +235,7 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
     /// Starts or ends a time in which a key is not cached, as a commit to it may yet land.
     pub fn set_in_doubt(&self, key: &K, in_doubt: bool) {
         self.update(key, |stripe, hash| {
-            stripe.ledger.set_in_doubt(key, in_doubt);
+            stripe.in_flight.set_in_doubt(key, in_doubt);
             stripe.invalidate(hash, key, None);
         });
     }
@@ -243,7 +243,7 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
     /// The entry, unless a commit to it is in flight. Does not count as a use.
     pub fn settled_entry(&self, key: &K) -> Option<Known<V>> {
         let (hash, stripe) = self.lock(key);
-        stripe.peek(hash, key).filter(|_| !stripe.ledger.is_pinned(key))
+        stripe.peek(hash, key).filter(|_| !stripe.in_flight.is_pinned(key))
     }
 
     /// False while a replica may lack a change to the key that no delta will bring.

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 use tokio::time::Instant;
 
-use super::ledger::Ledger;
+use super::in_flight::InFlight;
 use super::window::Window;
 use super::{Bounds, Clear, Epoch, Flight, Known, Miss, Trust};
 use crate::sync::Hasher;
@@ -81,7 +81,7 @@ pub(super) struct Stripe<K, V> {
     epoch: Epoch,
     /// The epoch that the last reset began. Versions from before it cannot be compared with today's.
     last_reset: Epoch,
-    pub ledger: Ledger<K, V>,
+    pub in_flight: InFlight<K, V>,
     pub admission: Option<Admission<V>>,
 }
 
@@ -110,7 +110,7 @@ impl<K: Key, V> Stripe<K, V> {
             window: Window::new(bounds.replica_lag),
             epoch: Epoch(0),
             last_reset: Epoch(0),
-            ledger: Ledger::new(),
+            in_flight: InFlight::new(),
             admission: None,
         }
     }
@@ -155,9 +155,9 @@ impl<K: Key, V> Stripe<K, V> {
         !self.window.recall(key).in_doubt
     }
 
-    pub fn board(&mut self, key: &K, trust: Trust) -> Miss<V> {
+    pub fn join_or_start_load(&mut self, key: &K, trust: Trust) -> Miss<V> {
         let (window, epoch) = (&mut self.window, self.epoch);
-        self.ledger.board(key, trust, || Flight {
+        self.in_flight.join_or_start_load(key, trust, || Flight {
             epoch,
             began: Instant::now(),
             dates_entry: trust != Trust::All,
@@ -172,7 +172,7 @@ impl<K: Key, V> Stripe<K, V> {
     pub fn settle(&mut self, hash: u64, key: &K, flight: &Arc<Flight<V>>, mut loaded: Known<V>) -> Option<Known<V>> {
         // A load that was cut off has missed changes since. Its readers all came before that, so it
         // may answer them, but it must not be cached.
-        let tracked = self.ledger.land(key, flight);
+        let tracked = self.in_flight.end_load(key, flight);
         if flight.epoch != self.epoch {
             // A clear came during the load, and versions may have gone back.
             return None;
@@ -197,7 +197,7 @@ impl<K: Key, V> Stripe<K, V> {
                 return Some(loaded);
             }
             // A commit that is about to be published may be older than what the load saw.
-            self.ledger.note(key, &loaded);
+            self.in_flight.note(key, &loaded);
         } else if meanwhile.value.is_some() {
             // That upsert either came after the load, or is a late copy of one since deleted.
             return None;
@@ -206,7 +206,7 @@ impl<K: Key, V> Stripe<K, V> {
             return Some(recent.newest.clone());
         } else {
             // A value that is on its way, or cached by a later load, may be one that was since deleted.
-            self.ledger.note_absent(key);
+            self.in_flight.note_absent(key);
             if !tracked {
                 self.remove(hash, key);
                 return Some(loaded);
@@ -230,7 +230,7 @@ impl<K: Key, V> Stripe<K, V> {
     }
 
     fn advance(&mut self, hash: u64, key: &K, change: &Known<V>) -> bool {
-        self.ledger.note(key, change);
+        self.in_flight.note(key, change);
         match self.slots.find(hash, |slot| slot.key == *key).map(Slot::version) {
             Some(Some(version)) if Some(version) >= change.version => return false,
             Some(Some(_)) => self.store(hash, key, change),
@@ -257,26 +257,26 @@ impl<K: Key, V> Stripe<K, V> {
         let cached = self.slots.find(hash, |slot| slot.key == *key).and_then(Slot::version);
         if changed_at.is_none() || cached < changed_at {
             self.window.note_unknown(key, changed_at);
-            self.ledger.lose_track(key);
+            self.in_flight.lose_track(key);
             self.remove(hash, key);
         }
     }
 
     pub fn unpin(&mut self, hash: u64, key: &K, committed: Option<&Known<V>>) {
-        let meanwhile = self.ledger.unpin(key);
+        let meanwhile = self.in_flight.unpin(key);
         let Some(committed) = committed else { return };
         let Some(mut newest) = meanwhile else {
             self.window.note_change(key, committed);
             return self.invalidate(hash, key, committed.version);
         };
         newest.advance(committed);
-        self.ledger.note(key, &newest);
+        self.in_flight.note(key, &newest);
         self.window.note_change(key, &newest);
         self.store(hash, key, &newest);
     }
 
     fn store(&mut self, hash: u64, key: &K, known: &Known<V>) {
-        if self.ledger.is_in_doubt(key) {
+        if self.in_flight.is_in_doubt(key) {
             return;
         }
         let (version, has_version) = (known.version.unwrap_or(Version::new(0)), known.version.is_some());
@@ -330,7 +330,7 @@ impl<K: Key, V> Stripe<K, V> {
         if why == Clear::Reset {
             self.last_reset = self.last_reset.max(epoch);
         }
-        self.ledger.lose_track_of_all();
+        self.in_flight.lose_track_of_all();
         self.window.note_gap(why == Clear::Reset);
         self.loaded_at = HashMap::default();
         std::mem::take(&mut self.slots)

@@ -6,26 +6,26 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::change::CustomTable;
-use super::listener::{DynChangeSetListener, Ears, before};
+use super::listener::{DynChangeSetListener, ListenerKind, before};
 use super::operation_log::OperationLog;
 use super::{ChangeFilter, ChangeSet, Listener, RawChange, Recorded, ToJson};
 use crate::tx::{Ending, Participant, ParticipantId, Stage, Step};
 use crate::{Result, TxContext};
 
 /// One store's listeners, and how to show them its keys and values.
-pub(crate) struct Audience<K, V, C> {
-    listeners: Vec<Listener<C>>,
+pub(crate) struct Listeners<K, V, C> {
+    all: Vec<Listener<C>>,
     pub to_json: ToJson<K, V>,
     table: CustomTable,
 }
 
-impl<K, V, C: Send + 'static> Audience<K, V, C> {
+impl<K, V, C: Send + 'static> Listeners<K, V, C> {
     pub fn new() -> Self
     where
         K: Serialize,
         V: Serialize,
     {
-        Self { listeners: Vec::new(), to_json: ToJson::new(), table: None }
+        Self { all: Vec::new(), to_json: ToJson::new(), table: None }
     }
 
     /// For a store whose name may be another store's too.
@@ -34,19 +34,19 @@ impl<K, V, C: Send + 'static> Audience<K, V, C> {
     }
 
     pub fn add(&mut self, listener: &Listener<C>) {
-        if self.listeners.iter().all(|other| other.id != listener.id) {
-            self.listeners.push(listener.clone());
+        if self.all.iter().all(|other| other.id != listener.id) {
+            self.all.push(listener.clone());
         }
     }
 
     pub fn hears_operations(&self) -> bool {
-        self.listeners.iter().any(|listener| matches!(listener.ears, Ears::Operations(_)))
+        self.all.iter().any(|listener| matches!(listener.kind, ListenerKind::Operations(_)))
     }
 
     /// Asks operation listeners whether a write may go ahead. `change` runs only if there are any.
     pub fn before_write(&self, change: impl Fn() -> Result<RawChange>) -> Result<()> {
-        for listener in &self.listeners {
-            if let Ears::Operations(operations) = &listener.ears {
+        for listener in &self.all {
+            if let ListenerKind::Operations(operations) = &listener.kind {
                 let change = change()?;
                 let described = listener.filter.describe(change.old.as_ref(), &change);
                 described.map_or(Ok(()), |change| before(&**operations, &change))?;
@@ -57,8 +57,8 @@ impl<K, V, C: Send + 'static> Audience<K, V, C> {
 
     pub fn after_writes(&self, tx: &mut TxContext<'_, C>, writes: &[Recorded]) {
         self.for_each_journal(tx, |journal| journal.record(self.table, writes));
-        for Listener { id, ears, filter } in &self.listeners {
-            if let Ears::Operations(listener) = ears {
+        for Listener { id, kind, filter } in &self.all {
+            if let ListenerKind::Operations(listener) = kind {
                 let log = tx.enlist(*id, || OperationLog::new(Arc::clone(listener)));
                 let changes = writes.iter().filter_map(|write| match write {
                     Recorded::Change(change) => filter.describe(change.old.as_ref(), change),
@@ -81,8 +81,8 @@ impl<K, V, C: Send + 'static> Audience<K, V, C> {
     }
 
     fn for_each_journal(&self, tx: &mut TxContext<'_, C>, visit: impl Fn(&mut Journal<C>)) {
-        for Listener { id, ears, filter } in &self.listeners {
-            if let Ears::ChangeSets(listener) = ears {
+        for Listener { id, kind, filter } in &self.all {
+            if let ListenerKind::ChangeSets(listener) = kind {
                 let (listener, filter) = (Arc::clone(listener), Arc::clone(filter));
                 visit(tx.enlist(*id, || Journal { listener, filter, history: Vec::new(), delivered: 0 }));
             }

@@ -67,11 +67,11 @@ pub trait OperationListener: Send + Sync + 'static {
 /// A listener and its filter, ready for [`listen`](crate::StoreBuilder::listen).
 pub struct Listener<C> {
     pub(super) id: ParticipantId,
-    pub(super) ears: Ears<C>,
+    pub(super) kind: ListenerKind<C>,
     pub(crate) filter: Arc<ChangeFilter>,
 }
 
-pub(super) enum Ears<C> {
+pub(super) enum ListenerKind<C> {
     ChangeSets(Arc<dyn DynChangeSetListener<C>>),
     Operations(Arc<dyn OperationListener>),
 }
@@ -79,26 +79,28 @@ pub(super) enum Ears<C> {
 impl<C: Send + 'static> Listener<C> {
     /// Listens to whole transactions.
     pub fn change_sets(listener: impl ChangeSetListener<C>) -> Self {
-        Self { id: ParticipantId::new(), ears: Ears::ChangeSets(Arc::new(listener)), filter: Arc::default() }
+        Self { id: ParticipantId::new(), kind: ListenerKind::ChangeSets(Arc::new(listener)), filter: Arc::default() }
     }
 
     /// Listens to single writes.
     pub fn operations(listener: impl OperationListener) -> Self {
-        Self { id: ParticipantId::new(), ears: Ears::Operations(Arc::new(listener)), filter: Arc::default() }
+        Self { id: ParticipantId::new(), kind: ListenerKind::Operations(Arc::new(listener)), filter: Arc::default() }
     }
 
     /// Narrows or masks what the listener sees.
     #[must_use]
     pub fn filter(self, filter: ChangeFilter) -> Self {
-        Self { id: ParticipantId::new(), ears: self.ears, filter: Arc::new(filter) }
+        Self { id: ParticipantId::new(), kind: self.kind, filter: Arc::new(filter) }
     }
 
     /// Makes the calls that come after a commit or a write.
     pub(crate) fn hear(&self, changes: &ChangeSet) {
-        match &self.ears {
+        match &self.kind {
             _ if changes.is_empty() => {}
-            Ears::ChangeSets(listener) => listener.after_commit(changes),
-            Ears::Operations(listener) => changes.changes().iter().for_each(|change| after(&**listener, change)),
+            ListenerKind::ChangeSets(listener) => listener.after_commit(changes),
+            ListenerKind::Operations(listener) => {
+                changes.changes().iter().for_each(|change| after(&**listener, change))
+            }
         }
     }
 }
@@ -121,11 +123,11 @@ pub(super) fn after(listener: &dyn OperationListener, change: &Change) {
 
 impl<C> Clone for Listener<C> {
     fn clone(&self) -> Self {
-        let ears = match &self.ears {
-            Ears::ChangeSets(listener) => Ears::ChangeSets(Arc::clone(listener)),
-            Ears::Operations(listener) => Ears::Operations(Arc::clone(listener)),
+        let kind = match &self.kind {
+            ListenerKind::ChangeSets(listener) => ListenerKind::ChangeSets(Arc::clone(listener)),
+            ListenerKind::Operations(listener) => ListenerKind::Operations(Arc::clone(listener)),
         };
-        Self { id: self.id, ears, filter: Arc::clone(&self.filter) }
+        Self { id: self.id, kind, filter: Arc::clone(&self.filter) }
     }
 }
 

@@ -17,7 +17,7 @@ pub use builder::ChangeSetBuilder;
 pub use change::{Change, ChangeKind, ChangeSet};
 pub(crate) use change::{RawChange, Recorded};
 pub use filter::ChangeFilter;
-pub(crate) use journal::Audience;
+pub(crate) use journal::Listeners;
 pub use listener::{ChangeSetListener, Listener, OperationListener};
 pub use property::{PropertyChange, PropertyType};
 pub(crate) use to_json::ToJson;

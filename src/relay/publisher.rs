@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::Broker;
 use super::adapter::{Acknowledgement, Channel, Extent, Message, Offsets};
-use super::wire::{self, Control, ControlKind, Place};
+use super::wire::{self, Control, ControlKind, PartOfCommit};
 use crate::codec::format::{RawDelta, RawValue, last_of_each_key};
 use crate::cursor::ServerClock;
 use crate::error::Kind;
@@ -35,7 +35,7 @@ struct InFlight {
     store: Arc<str>,
     acknowledgement: MaybeDone<Acknowledgement>,
     /// For a notice, if the broker finds the delta too large.
-    delta: Option<(RawDelta, Place)>,
+    delta: Option<(RawDelta, PartOfCommit)>,
 }
 
 pub(super) struct Publisher<'a> {
@@ -107,7 +107,7 @@ impl<'a> Publisher<'a> {
         let (Some((store, _)), Some(last)) = (self.outlets.get_key_value(store), deltas.last()) else { return Ok(()) };
         let (store, id, count) = (Arc::clone(store), last.version.get(), if whole { deltas.len() } else { 0 });
         for (index, delta) in deltas.into_iter().enumerate() {
-            let place = Place { id, index, count };
+            let place = PartOfCommit { id, index, count };
             let without_value = || {
                 (
                     RawDelta {
@@ -132,7 +132,12 @@ impl<'a> Publisher<'a> {
     }
 
     /// False if the message is too large.
-    async fn send(&mut self, store: &Arc<str>, message: Message, delta: Option<(RawDelta, Place)>) -> Result<bool> {
+    async fn send(
+        &mut self,
+        store: &Arc<str>,
+        message: Message,
+        delta: Option<(RawDelta, PartOfCommit)>,
+    ) -> Result<bool> {
         let Some(outlet) = self.outlets.get_mut(store) else { return Ok(true) };
         outlet.has_news |= !message.is_control || message.place().is_some();
         // With room for the names of the headers, and the framing.
@@ -160,7 +165,7 @@ impl<'a> Publisher<'a> {
         Ok(true)
     }
 
-    async fn send_notice(&mut self, store: &Arc<str>, delta: &RawDelta, place: Place) -> Result<()> {
+    async fn send_notice(&mut self, store: &Arc<str>, delta: &RawDelta, place: PartOfCommit) -> Result<()> {
         let notice = Message {
             headers: wire::delta_headers(delta, self.epoch, place),
             ..self.control(store, ControlKind::Notice)

@@ -21,7 +21,7 @@ pub(super) const HEADERS: [&str; 6] = [TYPE, KEY, VERSION, CODEC, EPOCH, COMMIT]
 
 /// A message's place in its commit, written `id/index/count`.
 #[derive(Clone, Copy)]
-pub(super) struct Place {
+pub(super) struct PartOfCommit {
     /// The version of the commit's last message.
     pub id: i64,
     pub index: usize,
@@ -74,7 +74,7 @@ impl Control {
     }
 }
 
-pub(super) fn delta_headers(delta: &RawDelta, epoch: u64, place: Place) -> Vec<(&'static str, String)> {
+pub(super) fn delta_headers(delta: &RawDelta, epoch: u64, place: PartOfCommit) -> Vec<(&'static str, String)> {
     vec![
         (TYPE, if matches!(delta.value, RawValue::Removed) { "removed" } else { "upsert" }.to_owned()),
         // Not as it is: servers find their own headers by searching the whole block.
@@ -86,7 +86,7 @@ pub(super) fn delta_headers(delta: &RawDelta, epoch: u64, place: Place) -> Vec<(
     ]
 }
 
-pub(super) fn delta_message(delta: &RawDelta, epoch: u64, place: Place) -> Message {
+pub(super) fn delta_message(delta: &RawDelta, epoch: u64, place: PartOfCommit) -> Message {
     let (key, version) = (&delta.key, delta.version);
     let payload = match (&delta.value, is_json(&delta.codec)) {
         (RawValue::Bytes(value), true) => {
@@ -110,9 +110,9 @@ impl Message {
         self.header(EPOCH)?.parse().ok()
     }
 
-    pub fn place(&self) -> Option<Place> {
+    pub fn place(&self) -> Option<PartOfCommit> {
         let [id, index, count] = self.header(COMMIT)?.split('/').collect::<Vec<_>>()[..] else { return None };
-        Some(Place { id: id.parse().ok()?, index: index.parse().ok()?, count: count.parse().ok()? })
+        Some(PartOfCommit { id: id.parse().ok()?, index: index.parse().ok()?, count: count.parse().ok()? })
     }
 
     /// A relay's delta or notice, or else a plain JSON event. Fails if not even the key is known.

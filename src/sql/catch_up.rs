@@ -40,7 +40,7 @@ impl<DB: Dialect> Database<DB> {
     /// store follows plain deltas, which cannot tell how far they are.
     pub async fn catch_up(&self, timeout: Duration) -> Result<()> {
         let (shared, asked) = (self.shared(), Instant::now());
-        shared.doorbell.ring_elsewhere();
+        shared.wakeups.wake_other_processes();
         let caches = shared.caches.all();
         // Another feed's times go by another machine's clock, so only a place in the log will do for it.
         let has_other_feed =
@@ -107,7 +107,7 @@ impl<DB: Dialect> Database<DB> {
             transaction: row.unsigned()?,
             time: row.unsigned()?,
         };
-        shared.doorbell.ring();
+        shared.wakeups.wake_readers();
         Ok(Receipt { position: Some(position), versions: Vec::new() })
     }
 }

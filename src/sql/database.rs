@@ -7,7 +7,7 @@ use sqlx::pool::PoolOptions;
 use sqlx::{Connection, Pool};
 
 use super::derived::{self, Derived, DerivedBuilder, Reads};
-use super::dialect::Keepsake;
+use super::dialect::TempFolder;
 use super::enlistment::Enlistment;
 use super::log::{self, Changes, Pruned};
 use super::pool::{self, SILENCE, side_pool, within};
@@ -59,7 +59,7 @@ impl<DB: Dialect> Database<DB> {
 
     /// [`connect`](Self::connect) with settings.
     pub async fn connect_with(url: &str, options: DatabaseOptions) -> Result<Self> {
-        let (connect_options, keepsake) = DB::connect_options(url, &options)?;
+        let (connect_options, temp_folder) = DB::connect_options(url, &options)?;
         // A pool would retry for 30 seconds and then report only its timeout.
         let first = async { Ok(DB::Connection::connect_with(&connect_options).await?.close().await?) };
         within(3 * SILENCE, first).await.map_err(|error| error.context("cannot connect"))?;
@@ -74,12 +74,17 @@ impl<DB: Dialect> Database<DB> {
                 RunScope::note_use_of_pool(id);
                 Box::pin(async { Ok(()) })
             });
-        Self::start(pool.connect_lazy_with(connect_options), options, keepsake, id).await
+        Self::start(pool.connect_lazy_with(connect_options), options, temp_folder, id).await
     }
 
-    async fn start(pool: Pool<DB>, options: DatabaseOptions, keepsake: Keepsake, id: ParticipantId) -> Result<Self> {
+    async fn start(
+        pool: Pool<DB>,
+        options: DatabaseOptions,
+        temp_folder: TempFolder,
+        id: ParticipantId,
+    ) -> Result<Self> {
         options.validate()?;
-        let mut shared = Shared::new(pool.clone(), options, keepsake, id);
+        let mut shared = Shared::new(pool.clone(), options, temp_folder, id);
         setup::set_up(&mut shared).await?;
         let shared = Arc::new(shared);
         let pruner = shared
@@ -87,8 +92,8 @@ impl<DB: Dialect> Database<DB> {
             .retention
             .filter(|_| shared.is_set_up)
             .map(|age| task::spawn(log::keep_pruning(Arc::clone(&shared), age)));
-        let doorbell = DB::carry_doorbell(move || side_pool(&pool), Arc::clone(&shared.doorbell));
-        let tasks = Tasks { _pruner: pruner.transpose()?, _doorbell: task::spawn(doorbell)?, follower: None };
+        let wakeups = DB::carry_wakeups(move || side_pool(&pool), Arc::clone(&shared.wakeups));
+        let tasks = Tasks { _pruner: pruner.transpose()?, _doorbell: task::spawn(wakeups)?, follower: None };
         Ok(Self(Arc::new(Handle { shared, tasks: Mutex::new(Some(tasks)) })))
     }
 
@@ -270,7 +275,7 @@ impl<DB: Dialect> Database<DB> {
             for store in shared.stores.following() {
                 let _ = store.progress().wait_until(|at| at.as_of >= now).await;
             }
-            if shared.doorbell.has_rung() {
+            if shared.wakeups.has_woken_any() {
                 let _ = log::mark(shared).await;
             }
         };

@@ -11,7 +11,7 @@ use sqlx::{Connection, Pool};
 use super::DatabaseOptions;
 use super::adopted::Capture;
 use super::derived::ReadTracking;
-use super::log::Doorbell;
+use super::log::Wakeups;
 use super::query::{Query, Row};
 use crate::Result;
 
@@ -20,8 +20,8 @@ pub trait Dialect: sqlx::Database + Sql + Capture + ReadTracking {}
 
 pub type ConnectOptions<DB> = <<DB as sqlx::Database>::Connection as Connection>::Options;
 
-/// Something that must live as long as the database does.
-pub type Keepsake = Option<Box<dyn Any + Send + Sync>>;
+/// The folder of a temporary database, which goes when this is dropped.
+pub type TempFolder = Option<Box<dyn Any + Send + Sync>>;
 
 /// Where flowstore's tables are. Statements name it, since a caller may set any `search_path`.
 #[derive(Clone, Default)]
@@ -148,7 +148,7 @@ pub trait Sql: sqlx::Database {
     /// where log rows know their transaction.
     const SEAL: Option<&str>;
 
-    fn connect_options(url: &str, options: &DatabaseOptions) -> Result<(ConnectOptions<Self>, Keepsake)>;
+    fn connect_options(url: &str, options: &DatabaseOptions) -> Result<(ConnectOptions<Self>, TempFolder)>;
 
     /// Begins a transaction of ours, in which each statement may take as long as `limit`.
     fn begin_own(isolation: Isolation, limit: Duration) -> String;
@@ -206,10 +206,10 @@ pub trait Sql: sqlx::Database {
     /// No names stand for every adopted table.
     fn own_entries(home: &Home, above: i64, stores: Vec<String>) -> Query;
 
-    /// Carries the doorbell to and from other processes, where the database can.
-    fn carry_doorbell(
+    /// Carries wake-ups to and from other processes, where the database can.
+    fn carry_wakeups(
         _pool: impl Fn() -> Pool<Self> + Send + 'static,
-        _doorbell: Arc<Doorbell>,
+        _doorbell: Arc<Wakeups>,
     ) -> BoxFuture<'static, ()> {
         Box::pin(async {})
     }

@@ -82,7 +82,7 @@ impl<DB: Dialect> Database<DB> {
             .named(name)
             .iter()
             .for_each(|store| if shared.options.change_log { store.reread() } else { store.reset() });
-        shared.doorbell.ring();
+        shared.wakeups.wake_readers();
         finished.map_err(|error| {
             error.context("it was dropped, but an open transaction may yet leave entries").in_store(name)
         })

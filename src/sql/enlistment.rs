@@ -170,13 +170,13 @@ impl<DB: Dialect> Enlistment<DB> {
 
 impl<DB: Dialect> Shared<DB> {
     async fn committed_version(&self) -> Result<i64> {
-        let mut onlooker = self.onlooker.lock().await;
-        let mut connection = match onlooker.take() {
+        let mut second_connection = self.second_connection.lock().await;
+        let mut connection = match second_connection.take() {
             Some(connection) => connection,
             None => dedicated_connection(&self.pool).await?,
         };
         let version = LoggedAs::ask::<DB>(&mut connection).await?.transaction;
-        *onlooker = Some(connection);
+        *second_connection = Some(connection);
         Ok(version.cast_signed())
     }
 }
@@ -223,7 +223,7 @@ impl<DB: Dialect> Participant<DB::Connection> for Enlistment<DB> {
             receipt.position = Some(LogPosition { database, transaction, time });
         }
         let may_have_logged = ending != Ending::RolledBack && transaction != 0;
-        let delivery = || (self.changes.take_delivery(ending == Ending::Committed), Arc::clone(&self.shared.doorbell));
+        let delivery = || (self.changes.take_delivery(ending == Ending::Committed), Arc::clone(&self.shared.wakeups));
         may_have_logged.then(delivery).map(|delivery| Box::new(delivery) as _)
     }
 }

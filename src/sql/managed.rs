@@ -373,7 +373,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Bac
 
     fn may_have_written(&self) {
         self.database.shared().derived.reset_table(&self.format.store);
-        self.database.shared().doorbell.ring();
+        self.database.shared().wakeups.wake_readers();
     }
 }
 

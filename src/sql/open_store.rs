@@ -198,7 +198,7 @@ pub(super) async fn open<K: Key, V: Send + Sync + 'static, DB: Dialect>(
     let to_json = settings.old_values.take();
     let progress = (shared.options.change_log && settings.feed.is_none()).then(|| Arc::new(shared.progress.child()));
     let store = settings.into_owner(loader, backend, progress.clone())?;
-    let inbox = |progress| Arc::new(Inbox::new(Arc::clone(&store.owner.gate), Arc::clone(&format), progress));
+    let inbox = |progress| Arc::new(Inbox::new(Arc::clone(&store.owner.dispatcher), Arc::clone(&format), progress));
     let inbox = progress.clone().map(inbox);
     let typed = Arc::new(Typed { owner: Arc::clone(&store.owner), format: Arc::clone(&format), to_json, inbox });
     let registered = Registered { store: Arc::downgrade(&typed) as _, adopted: table.is_adopted() };
@@ -261,7 +261,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> OpenStore<C> for Typed
     }
 
     fn is_listened(&self) -> bool {
-        self.owner.audience.is_some()
+        self.owner.listeners.is_some()
     }
 
     fn capture<'a>(&'a self, tx: &'a mut TxContext<'_, C>, entries: &'a [Entry]) -> BoxFuture<'a, Result<()>> {
@@ -270,17 +270,17 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> OpenStore<C> for Typed
             for event in self.format.commit(deltas, Age::Current).await?.into_events(reset) {
                 self.owner.record_captured(tx, &event);
             }
-            if let Some(audience) = &self.owner.audience {
+            if let Some(listeners) = &self.owner.listeners {
                 let mut history = Vec::with_capacity(entries.len());
                 for entry in entries {
-                    history.push(self.record(entry, &audience.to_json).await?);
+                    history.push(self.record(entry, &listeners.to_json).await?);
                 }
                 if history.iter().any(|recorded| matches!(recorded, Recorded::Gap(_))) {
                     let why = "its listeners cannot be told what changed, since the triggers do not fit the table: \
                                try again, and if this lasts, run `flowstore check`";
                     return Err(Error::new(Kind::Retryable, why).in_store(self.name()));
                 }
-                audience.captured(tx, self.name(), &history);
+                listeners.captured(tx, self.name(), &history);
             }
             Ok(())
         })
@@ -294,10 +294,10 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> OpenStore<C> for Typed
     }
 
     fn reread(&self) {
-        self.owner.gate.reread_all(Clear::Reset);
+        self.owner.dispatcher.reread_all(Clear::Reset);
     }
 
     fn reset(&self) {
-        self.owner.gate.follow(&StoreEvent::Reset);
+        self.owner.dispatcher.follow(&StoreEvent::Reset);
     }
 }

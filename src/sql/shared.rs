@@ -11,8 +11,8 @@ use tokio::time::Instant;
 
 use super::adopted::Tables;
 use super::derived::Receiver;
-use super::dialect::{Home, Keepsake};
-use super::log::Doorbell;
+use super::dialect::{Home, TempFolder};
+use super::log::Wakeups;
 use super::open_store::OpenStores;
 use super::status::OpenCaches;
 use super::{DatabaseOptions, Dialect};
@@ -35,21 +35,21 @@ pub(crate) struct Shared<DB: Dialect> {
     pub(super) tables: Tables<DB>,
     pub(super) derived: Arc<Receiver>,
     pub(crate) progress: Arc<Progress>,
-    pub(super) doorbell: Arc<Doorbell>,
+    pub(super) wakeups: Arc<Wakeups>,
     /// Queues this process's writers fairly, where the database would have them poll for its lock.
     writers: Arc<Semaphore>,
     /// Sees what has committed while a single writer's transaction is open.
-    pub(super) onlooker: Mutex<Option<DB::Connection>>,
+    pub(super) second_connection: Mutex<Option<DB::Connection>>,
     /// For each address seen so far, whether it is this database's.
     pub(super) addresses: parking_lot::Mutex<HashMap<String, bool>>,
-    _keepsake: Keepsake,
+    _temp_folder: TempFolder,
 }
 
 impl<DB: Dialect> Shared<DB> {
     pub(super) fn new(
         pool: Pool<DB>,
         options: DatabaseOptions,
-        keepsake: Keepsake,
+        temp_folder: TempFolder,
         participant: ParticipantId,
     ) -> Self {
         Self {
@@ -64,11 +64,11 @@ impl<DB: Dialect> Shared<DB> {
             caches: OpenCaches::default(),
             tables: Tables::new(),
             progress: Arc::new(Progress::new(true)),
-            doorbell: Arc::new(Doorbell::new()),
+            wakeups: Arc::new(Wakeups::new()),
             writers: Arc::new(Semaphore::new(1)),
-            onlooker: Mutex::new(None),
+            second_connection: Mutex::new(None),
             addresses: parking_lot::Mutex::default(),
-            _keepsake: keepsake,
+            _temp_folder: temp_folder,
         }
     }
 

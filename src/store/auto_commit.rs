@@ -64,7 +64,7 @@ impl<C: Send + 'static> AutoCommitTxContext<C> {
         value: Option<V>,
     ) -> Result<Receipt> {
         // Listeners need a transaction, in which to read the old value and to refuse.
-        let database = self.database.filter(|_| store.owner.audience.is_none());
+        let database = self.database.filter(|_| store.owner.listeners.is_none());
         if let Some(connect) = database.and_then(|database| store.owner.backend.without_transaction(database)) {
             return finish_on_drop(write_in_one_statement(connect.await?, store.clone(), key, value)).await;
         }
@@ -114,17 +114,17 @@ struct PinnedKey<'a, K: Key, V: Send + Sync + 'static, C> {
 
 impl<'a, K: Key, V: Send + Sync + 'static, C> PinnedKey<'a, K, V, C> {
     fn new(owner: &'a Owner<K, V, C>, key: &'a K) -> Self {
-        owner.gate.hot_set.pin(key);
+        owner.dispatcher.hot_set.pin(key);
         Self { owner, key, is_outcome_known: false }
     }
 }
 
 impl<K: Key, V: Send + Sync + 'static, C> Drop for PinnedKey<'_, K, V, C> {
     fn drop(&mut self) {
-        self.owner.gate.hot_set.unpin(self.key, None);
+        self.owner.dispatcher.hot_set.unpin(self.key, None);
         if !self.is_outcome_known {
             self.owner.backend.may_have_written();
-            self.owner.gate.invalidate(self.key);
+            self.owner.dispatcher.invalidate(self.key);
         }
     }
 }

@@ -12,9 +12,9 @@ use super::owner::Owner;
 use super::reader::Reader;
 use super::sequencer::Sequencer;
 use super::verify::{self, Equality};
-use crate::feed::{Freshness, Gate, Progress};
+use crate::feed::{Dispatcher, Freshness, Progress};
 use crate::hot_set::Bounds;
-use crate::listen::{Audience, Listener};
+use crate::listen::{Listener, Listeners};
 use crate::loader::DynLoader;
 use crate::stream::Buffer;
 use crate::task::StoreTasks;
@@ -49,7 +49,7 @@ pub(crate) struct Settings<K, V, C> {
     max_staleness: Option<Duration>,
     when_stale: WhenStale,
     pub feed: Option<Feed<K, V>>,
-    pub audience: Option<Audience<K, V, C>>,
+    pub listeners: Option<Listeners<K, V, C>>,
     /// Set if the change log is to record old values.
     #[cfg(any(feature = "sqlite", feature = "postgres"))]
     pub old_values: Option<crate::listen::ToJson<K, V>>,
@@ -80,7 +80,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static, S> StoreBuilder<K, V, 
             max_staleness: None,
             when_stale: WhenStale::default(),
             feed: None,
-            audience: None,
+            listeners: None,
             #[cfg(any(feature = "sqlite", feature = "postgres"))]
             old_values: None,
             verify: None,
@@ -183,7 +183,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static, S> StoreBuilder<K, V, 
         K: Serialize,
         V: Serialize,
     {
-        self.settings.audience.get_or_insert_with(Audience::new).add(listener);
+        self.settings.listeners.get_or_insert_with(Listeners::new).add(listener);
         self
     }
 }
@@ -200,7 +200,7 @@ impl<K: Key, V: Send + Sync + 'static, L: CacheLoader<K, V>> StoreBuilder<K, V, 
     /// # Errors
     /// A setting is out of range, there is a listener, or there is a feed to follow and no tokio runtime.
     pub fn build(self) -> Result<FlowStore<K, V>> {
-        if self.settings.audience.is_some() {
+        if self.settings.listeners.is_some() {
             let why = "`listen` hears a store's own writes, and a consumer makes none: use `subscribe`";
             return Err(Error::invalid(why).in_store(&self.settings.name));
         }
@@ -222,7 +222,7 @@ impl<K: Key, V: Send + Sync + 'static, W: CacheLoaderWriter<K, V>>
     /// # Errors
     /// A setting is out of range, or there is a feed to follow and no tokio runtime.
     pub fn build(mut self) -> Result<MutableFlowStore<K, V, W::Connection>> {
-        self.settings.audience = self.settings.audience.map(Audience::of_custom_table);
+        self.settings.listeners = self.settings.listeners.map(Listeners::of_custom_table);
         let table = Arc::new(self.source.0);
         self.settings.into_owner(Arc::clone(&table) as _, Box::new(Custom(table)), None)
     }
@@ -258,17 +258,17 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
             .map_err(|error| error.in_store(&self.name))
     }
 
-    /// `log` is the progress of a change log that will feed the store's gate directly.
+    /// `log` is the progress of a change log that will feed the store's dispatcher directly.
     fn into_consumer(self, loader: Arc<dyn DynLoader<K, V>>, log: Option<Arc<Progress>>) -> Result<FlowStore<K, V>> {
         self.validate()?;
         let (capacity, replica_lag, max_staleness) =
             (self.bounds.capacity, self.bounds.replica_lag, self.staleness_bound());
-        let gate = Arc::new(Gate::new(self.name, self.bounds, self.buffer));
+        let dispatcher = Arc::new(Dispatcher::new(self.name, self.bounds, self.buffer));
         let following =
-            self.feed.map(|feed| feed.start(Arc::clone(&gate), max_staleness, self.max_staleness.is_some()));
+            self.feed.map(|feed| feed.start(Arc::clone(&dispatcher), max_staleness, self.max_staleness.is_some()));
         let (freshness, follower) = following.transpose()?.unzip();
         let reader = Arc::new(Reader {
-            gate,
+            dispatcher,
             loader: Arc::downgrade(&loader),
             tasks: StoreTasks::default(),
             load_health: LoadHealth::default(),
@@ -287,7 +287,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
             capacity,
             attachment: OnceLock::new(),
             _tasks: follower.into_iter().chain(verifier.transpose()?).collect(),
-            close: |reader| reader.gate.close(),
+            close: |reader| reader.dispatcher.close(),
         })))
     }
 
@@ -297,12 +297,12 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
         backend: Box<dyn Backend<K, V, C>>,
         log: Option<Arc<Progress>>,
     ) -> Result<MutableFlowStore<K, V, C>> {
-        let audience = self.audience.take();
+        let listeners = self.listeners.take();
         let store = self.into_consumer(loader, log)?;
         let reader = &store.0.reader;
         let sequencer = reader.freshness.is_none().then(Sequencer::new);
-        let (gate, tasks) = (Arc::clone(&reader.gate), reader.tasks.clone());
-        let owner = Owner { id: store.0.id, gate, backend, audience, sequencer, tasks };
+        let (dispatcher, tasks) = (Arc::clone(&reader.dispatcher), reader.tasks.clone());
+        let owner = Owner { id: store.0.id, dispatcher, backend, listeners, sequencer, tasks };
         Ok(MutableFlowStore { store, owner: Arc::new(owner) })
     }
 }

@@ -57,12 +57,12 @@ impl<K, V> Drop for Handle<K, V> {
 impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// The store's name, as errors, metrics and listeners show it.
     pub fn name(&self) -> &str {
-        &self.0.reader.gate.name
+        &self.0.reader.dispatcher.name
     }
 
     #[inline]
     fn refuse_inside_run(&self) -> Result<()> {
-        RunScope::refuse_read_of(|| Arc::clone(&self.0.reader.gate.name))
+        RunScope::refuse_read_of(|| Arc::clone(&self.0.reader.dispatcher.name))
     }
 
     /// A key's committed value, from the hot set or else the loader. Concurrent misses share one
@@ -154,8 +154,8 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// The store's commits from now on. Keep a handle: like every stream here, it ends with the store.
     pub fn subscribe(&self) -> Subscription<K, V> {
         let reader = &self.0.reader;
-        let Some(freshness) = &reader.freshness else { return Subscription::new(&reader.gate.broadcast, None) };
-        let events = Subscription::new(&reader.gate.broadcast, freshness.progress.checkpoints());
+        let Some(freshness) = &reader.freshness else { return Subscription::new(&reader.dispatcher.broadcast, None) };
+        let events = Subscription::new(&reader.dispatcher.broadcast, freshness.progress.checkpoints());
         Subscription(freshness.pass_down(events).boxed())
     }
 
@@ -167,7 +167,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         Q: ToOwned<Owned = K> + ?Sized,
     {
         let reader = Arc::clone(&self.0.reader);
-        task::stream_in_runtime(watch::watch(Arc::clone(&reader.gate.watchers), reader, key.to_owned()))
+        task::stream_in_runtime(watch::watch(Arc::clone(&reader.dispatcher.watchers), reader, key.to_owned()))
     }
 
     /// The entries that match: `Reset`, a snapshot, `Ready`, then live changes. An entry that stops
@@ -198,7 +198,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         let reader = &self.0.reader;
         let snapshot = scan::snapshots(reader, query);
         task::stream_in_runtime(view::view(
-            reader.gate.broadcast.join(true),
+            reader.dispatcher.broadcast.join(true),
             Arc::clone(reader) as _,
             snapshot,
             predicate,
@@ -211,12 +211,12 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         K: Borrow<Q>,
         Q: ToOwned<Owned = K> + ?Sized,
     {
-        self.0.reader.gate.invalidate(&key.to_owned());
+        self.0.reader.dispatcher.invalidate(&key.to_owned());
     }
 
     /// Empties the hot set, and has watches and views read again.
     pub fn invalidate_all(&self) {
-        self.0.reader.gate.reread_all(Clear::Gap);
+        self.0.reader.dispatcher.reread_all(Clear::Gap);
     }
 
     /// Waits until reads here see the commit that another process made.
@@ -281,21 +281,21 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
 
 impl<K: Key, V: Send + Sync + 'static> Handle<K, V> {
     fn counts(&self) -> Stats {
-        let mut stats = self.reader.gate.telemetry.stats();
-        self.reader.gate.hot_set.add_to(&mut stats);
+        let mut stats = self.reader.dispatcher.telemetry.stats();
+        self.reader.dispatcher.hot_set.add_to(&mut stats);
         stats
     }
 }
 
 impl<K: Key, V: Send + Sync + 'static> Monitored for Handle<K, V> {
     fn name(&self) -> &str {
-        &self.reader.gate.name
+        &self.reader.dispatcher.name
     }
 
     fn status(&self) -> Status {
         let reader = &self.reader;
         let feed = reader.freshness.as_ref().map_or(Status::WITHOUT_FEED, Freshness::status);
-        reader.load_health.add_to(reader.gate.refusal.add_to(feed), reader.load_timeout)
+        reader.load_health.add_to(reader.dispatcher.refusal.add_to(feed), reader.load_timeout)
     }
 
     fn stats(&self) -> Option<Stats> {
@@ -335,6 +335,6 @@ impl<K, V> Clone for FlowStore<K, V> {
 
 impl<K, V> fmt::Debug for FlowStore<K, V> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FlowStore").field("name", &self.0.reader.gate.name).finish_non_exhaustive()
+        f.debug_struct("FlowStore").field("name", &self.0.reader.dispatcher.name).finish_non_exhaustive()
     }
 }

@@ -149,17 +149,19 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> MutableFlowStore<K, V,
     /// If anyone listens, reads the old values and lets them refuse.
     async fn before(&self, tx: &mut TxContext<'_, C>, writes: Vec<(&K, Option<&V>)>) -> Result<Vec<Option<Value>>> {
         tx.ensure_usable().await?;
-        let Some(audience) = self.owner.audience.as_ref().filter(|_| !writes.is_empty()) else { return Ok(Vec::new()) };
+        let Some(listeners) = self.owner.listeners.as_ref().filter(|_| !writes.is_empty()) else {
+            return Ok(Vec::new());
+        };
         let keys: Vec<K> = writes.iter().map(|(key, _)| K::clone(key)).collect();
         let found = self.lock(tx, &keys).await?;
         let old_values = writes.into_iter().zip(found).map(|((key, new), found)| {
             let old = match found.into_entry() {
-                Ok(old) => old.map(|old| (audience.to_json.value)(&old.value)).transpose()?,
+                Ok(old) => old.map(|old| (listeners.to_json.value)(&old.value)).transpose()?,
                 // A bad row must stay replaceable.
                 Err(error) if error.is_undecodable() => Some(Value::Null),
                 Err(error) => return Err(error),
             };
-            audience.before_write(|| self.owner.describe(audience, key, old.clone(), new))?;
+            listeners.before_write(|| self.owner.describe(listeners, key, old.clone(), new))?;
             Ok(old)
         });
         old_values.collect()
@@ -211,6 +213,6 @@ impl<K, V, C> Clone for MutableFlowStore<K, V, C> {
 
 impl<K, V, C> fmt::Debug for MutableFlowStore<K, V, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MutableFlowStore").field("name", &self.owner.gate.name).finish_non_exhaustive()
+        f.debug_struct("MutableFlowStore").field("name", &self.owner.dispatcher.name).finish_non_exhaustive()
     }
 }

@@ -9,9 +9,9 @@ use tokio::time::Instant;
 
 use super::backend::{Backend, Staged};
 use super::sequencer::Sequencer;
-use crate::feed::Gate;
+use crate::feed::Dispatcher;
 use crate::hot_set::Clear;
-use crate::listen::{Audience, RawChange, Recorded};
+use crate::listen::{Listeners, RawChange, Recorded};
 use crate::route::Delivery;
 use crate::task::{Backoff, Runtime, StoreTasks};
 use crate::tx::{Ending, Participant, ParticipantId, Stage, Step};
@@ -22,9 +22,9 @@ const FIRST_WAIT_FOR_OUTCOME: Duration = Duration::from_secs(90);
 
 pub(crate) struct Owner<K, V, C> {
     pub(super) id: ParticipantId,
-    pub gate: Arc<Gate<K, V>>,
+    pub dispatcher: Arc<Dispatcher<K, V>>,
     pub(super) backend: Box<dyn Backend<K, V, C>>,
-    pub audience: Option<Audience<K, V, C>>,
+    pub listeners: Option<Listeners<K, V, C>>,
     /// Set when there is no feed, so that own commits are the broadcast's source.
     pub(super) sequencer: Option<Sequencer<K, V>>,
     pub(super) tasks: StoreTasks,
@@ -46,13 +46,13 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Owner<K, V, C> {
             None => Write::AwaitingCapture(write.key.clone()),
         });
         self.enlist(tx).writes.extend(deltas);
-        let Some(audience) = &self.audience else { return Ok(()) };
+        let Some(listeners) = &self.listeners else { return Ok(()) };
         let changes = writes.iter().zip(old).map(|(write, old)| {
-            Ok(Recorded::Change(Arc::new(self.describe(audience, &write.key, old, write.value.as_deref())?)))
+            Ok(Recorded::Change(Arc::new(self.describe(listeners, &write.key, old, write.value.as_deref())?)))
         });
         // The write is done, so it must not commit unheard.
         let changes = changes.collect::<Result<Vec<_>>>().inspect_err(|error| tx.fail(error))?;
-        audience.after_writes(tx, &changes);
+        listeners.after_writes(tx, &changes);
         Ok(())
     }
 
@@ -71,13 +71,13 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Owner<K, V, C> {
 
     pub(super) fn describe(
         &self,
-        audience: &Audience<K, V, C>,
+        listeners: &Listeners<K, V, C>,
         key: &K,
         old: Option<Value>,
         new: Option<&V>,
     ) -> Result<RawChange> {
-        let (key, new) = ((audience.to_json.key)(key)?, new.map(audience.to_json.value).transpose()?);
-        Ok(RawChange { store: Arc::clone(&self.gate.name), key, old, new })
+        let (key, new) = ((listeners.to_json.key)(key)?, new.map(listeners.to_json.value).transpose()?);
+        Ok(RawChange { store: Arc::clone(&self.dispatcher.name), key, old, new })
     }
 
     fn enlist<'t>(self: &Arc<Self>, tx: &'t mut TxContext<'_, C>) -> &'t mut Enlisted<K, V, C> {
@@ -105,13 +105,13 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Owner<K, V, C> {
             }
         };
         self.tasks.until_stopped(settled).await;
-        keys.iter().for_each(|key| self.gate.hot_set.set_in_doubt(key, false));
+        keys.iter().for_each(|key| self.dispatcher.hot_set.set_in_doubt(key, false));
         self.announce_gap(keys.iter());
     }
 
     fn announce_gap<'k>(&self, keys: impl Iterator<Item = &'k K>) {
-        self.gate.watchers.wake(keys);
-        self.gate.publish(&StoreEvent::Lagged);
+        self.dispatcher.watchers.wake(keys);
+        self.dispatcher.publish(&StoreEvent::Lagged);
     }
 }
 
@@ -175,7 +175,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Participant<C> for Enl
             }
         }
         deltas.reverse();
-        deltas.iter().for_each(|delta| self.owner.gate.hot_set.pin(delta.key()));
+        deltas.iter().for_each(|delta| self.owner.dispatcher.hot_set.pin(delta.key()));
         let commit = Commit::of(deltas, unavailable, Some(Instant::now()));
         let sequencer = self.owner.sequencer.as_ref().filter(|_| commit.len() > 0);
         let turn = sequencer.map(|sequencer| sequencer.take_turn(&commit));
@@ -208,20 +208,20 @@ struct OwnCommit<K, V, C> {
 
 impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Delivery for OwnCommit<K, V, C> {
     fn apply(&mut self) {
-        let (gate, commit) = (&self.owner.gate, &self.commit);
+        let (dispatcher, commit) = (&self.owner.dispatcher, &self.commit);
         if self.truncated {
-            gate.hot_set.clear(Clear::Gap);
+            dispatcher.hot_set.clear(Clear::Gap);
         }
-        self.uncaptured.iter().for_each(|key| gate.hot_set.invalidate(key, None));
+        self.uncaptured.iter().for_each(|key| dispatcher.hot_set.invalidate(key, None));
         if self.ending == Ending::Committed {
-            return gate.admit(commit);
+            return dispatcher.admit(commit);
         }
-        commit.deltas().iter().for_each(|delta| gate.hot_set.unpin(delta.key(), None));
+        commit.deltas().iter().for_each(|delta| dispatcher.hot_set.unpin(delta.key(), None));
         match self.ending {
             Ending::Unknown if self.turn.is_some() => {
-                commit.keys().for_each(|key| gate.hot_set.set_in_doubt(key, true))
+                commit.keys().for_each(|key| dispatcher.hot_set.set_in_doubt(key, true))
             }
-            Ending::Unknown => commit.keys().for_each(|key| gate.hot_set.invalidate(key, None)),
+            Ending::Unknown => commit.keys().for_each(|key| dispatcher.hot_set.invalidate(key, None)),
             Ending::Committed | Ending::RolledBack => {}
         }
     }
@@ -229,20 +229,20 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Delivery for OwnCommit
     fn announce(&mut self) {
         let (owner, commit) = (&self.owner, &self.commit);
         if self.truncated {
-            owner.gate.watchers.reread(None);
+            owner.dispatcher.watchers.reread(None);
         }
-        self.uncaptured.iter().for_each(|key| owner.gate.watchers.reread(Some(key)));
+        self.uncaptured.iter().for_each(|key| owner.dispatcher.watchers.reread(Some(key)));
         match self.ending {
-            Ending::Committed => owner.gate.watchers.wake(commit.keys()),
+            Ending::Committed => owner.dispatcher.watchers.wake(commit.keys()),
             Ending::Unknown if self.turn.is_some() => {
                 owner.announce_gap(commit.keys());
                 self.runtime.detach(Arc::clone(owner).settle(commit.keys().cloned().collect()));
             }
-            Ending::Unknown => commit.keys().for_each(|key| owner.gate.watchers.reread(Some(key))),
+            Ending::Unknown => commit.keys().for_each(|key| owner.dispatcher.watchers.reread(Some(key))),
             Ending::RolledBack => {}
         }
         if let (Some(sequencer), Some(turn)) = (&owner.sequencer, self.turn) {
-            sequencer.end_turn(turn, commit.clone(), self.ending == Ending::Committed, &owner.gate);
+            sequencer.end_turn(turn, commit.clone(), self.ending == Ending::Committed, &owner.dispatcher);
         }
     }
 }

@@ -14,7 +14,7 @@ use tracing::Instrument;
 
 use super::load_health::LoadHealth;
 use crate::error::Kind;
-use crate::feed::{Freshness, Gate};
+use crate::feed::{Dispatcher, Freshness};
 use crate::hot_set::{Flight, Known, Miss, Trust};
 use crate::loader::DynLoader;
 use crate::stream::Read;
@@ -25,7 +25,7 @@ pub(crate) const POOL_ADVICE: &str = "is the pool exhausted? A miss needs a conn
                                       the last: inside one, read with `get_in` or `get_for_update`";
 
 pub(super) struct Reader<K, V> {
-    pub gate: Arc<Gate<K, V>>,
+    pub dispatcher: Arc<Dispatcher<K, V>>,
     /// The store's handles own it. Streams hold the reader, and must not keep a database running.
     pub loader: Weak<dyn DynLoader<K, V>>,
     pub tasks: StoreTasks,
@@ -39,7 +39,7 @@ pub(super) struct Reader<K, V> {
 
 /// A load that this read runs for itself and others. Dropping it sends the others to try again.
 struct Lead<'a, K: Key, V: Send + Sync + 'static> {
-    gate: &'a Gate<K, V>,
+    dispatcher: &'a Dispatcher<K, V>,
     key: &'a K,
     flight: Arc<Flight<V>>,
 }
@@ -48,11 +48,11 @@ impl<K: Key, V: Send + Sync + 'static> Lead<'_, K, V> {
     /// `None` if the key must be loaded again.
     fn finish(self, loaded: Result<Loaded<V>>) -> Option<Result<Known<V>>> {
         let result = match loaded.and_then(Known::of_load) {
-            Ok(known) => self.gate.hot_set.settle(self.key, &self.flight, known).map(Ok),
+            Ok(known) => self.dispatcher.hot_set.settle(self.key, &self.flight, known).map(Ok),
             Err(error) => {
-                self.gate.hot_set.abandon(self.key, &self.flight);
-                self.gate.telemetry.load_errors.add(1);
-                Some(Err(error.in_store(&self.gate.name)))
+                self.dispatcher.hot_set.abandon(self.key, &self.flight);
+                self.dispatcher.telemetry.load_errors.add(1);
+                Some(Err(error.in_store(&self.dispatcher.name)))
             }
         };
         let _ = self.flight.result.set(result.clone());
@@ -63,7 +63,7 @@ impl<K: Key, V: Send + Sync + 'static> Lead<'_, K, V> {
 impl<K: Key, V: Send + Sync + 'static> Drop for Lead<'_, K, V> {
     fn drop(&mut self) {
         if !self.flight.result.initialized() {
-            self.gate.hot_set.abandon(self.key, &self.flight);
+            self.dispatcher.hot_set.abandon(self.key, &self.flight);
             let _ = self.flight.result.set(None);
         }
     }
@@ -77,7 +77,7 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
     #[inline]
     fn trust(&self) -> Trust {
         let Some(freshness) = &self.freshness else { return Trust::All };
-        if self.gate.refusal.is_set() {
+        if self.dispatcher.refusal.is_set() {
             return Trust::LoadsWithin(freshness.tightest_bound());
         }
         let serves_stale = self.when_stale == WhenStale::Serve;
@@ -95,25 +95,28 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
         K: Borrow<Q>,
     {
         let known = match self.trust() {
-            Trust::All => self.gate.hot_set.get(key),
-            trust => self.gate.hot_set.get_if_trusted(key, trust),
+            Trust::All => self.dispatcher.hot_set.get(key),
+            trust => self.dispatcher.hot_set.get_if_trusted(key, trust),
         }?;
-        self.gate.telemetry.hit();
+        self.dispatcher.telemetry.hit();
         Some(known)
     }
 
     fn miss(&self, key: &K) -> Result<Miss<V>> {
         let trust = self.trust();
-        if matches!(trust, Trust::LoadsWithin(_)) && self.when_stale == WhenStale::Fail && !self.gate.refusal.is_set() {
+        if matches!(trust, Trust::LoadsWithin(_))
+            && self.when_stale == WhenStale::Fail
+            && !self.dispatcher.refusal.is_set()
+        {
             let error = Error::new(Kind::Retryable, "the feed is down or behind, so the cache may be stale");
-            return Err(error.in_store(&self.gate.name));
+            return Err(error.in_store(&self.dispatcher.name));
         }
-        Ok(self.gate.hot_set.miss(key, trust))
+        Ok(self.dispatcher.hot_set.miss(key, trust))
     }
 
     /// Boxed, so that the future of a `get` that hits stays small.
     pub fn load(&self, key: K) -> BoxFuture<'_, Result<Known<V>>> {
-        self.gate.telemetry.misses.add(1);
+        self.dispatcher.telemetry.misses.add(1);
         Box::pin(async move { self.in_time([&key], self.join_or_lead(&key)).await })
     }
 
@@ -123,7 +126,7 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
                 Miss::Found(known) => Some(Ok(known)),
                 Miss::Join(flight) => flight.result.wait().await.clone(),
                 Miss::Lead(flight) => {
-                    let lead = Lead { gate: &self.gate, key, flight };
+                    let lead = Lead { dispatcher: &self.dispatcher, key, flight };
                     let loaded = self.call(1, async { self.loader()?.load(key).await }).await;
                     self.load_health.record(loaded.as_ref().map_or_else(Some, Loaded::failure));
                     lead.finish(loaded)
@@ -144,7 +147,7 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
 
     /// Fills in the empty results, whose keys are at the same places.
     pub async fn load_missing(&self, keys: &[Option<K>], results: &mut [Option<Result<Known<V>>>]) -> Result<()> {
-        self.gate.telemetry.misses.add(keys.iter().flatten().count() as u64);
+        self.dispatcher.telemetry.misses.add(keys.iter().flatten().count() as u64);
         self.in_time(keys.iter().flatten(), async {
             while results.iter().any(Option::is_none) {
                 let (mut leads, mut joins) = (Vec::new(), Vec::new());
@@ -153,7 +156,7 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
                     match self.miss(key)? {
                         Miss::Found(known) => *result = Some(Ok(known)),
                         Miss::Join(flight) => joins.push((flight, result)),
-                        Miss::Lead(flight) => leads.push((Lead { gate: &self.gate, key, flight }, result)),
+                        Miss::Lead(flight) => leads.push((Lead { dispatcher: &self.dispatcher, key, flight }, result)),
                     }
                 }
                 let led: Vec<K> = leads.iter().map(|(lead, _)| lead.key.clone()).collect();
@@ -191,7 +194,7 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
         let mut found: HashMap<K, Result<Known<V>>> = HashMap::with_capacity(keys.len());
         for batch in keys.chunks(super::consumer::BATCH) {
             let loaded =
-                self.in_time([], self.load_all(batch)).await.map_err(|error| error.in_store(&self.gate.name))?;
+                self.in_time([], self.load_all(batch)).await.map_err(|error| error.in_store(&self.dispatcher.name))?;
             found.extend(loaded.into_iter().map(|(key, loaded)| (key, Known::of_load(loaded))));
         }
         Ok(keys.iter().map(|key| found.get(key).cloned().unwrap_or(Ok(Known::ABSENT))).collect())
@@ -199,9 +202,9 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
 
     async fn call<T>(&self, keys: usize, load: impl Future<Output = Result<T>>) -> Result<T> {
         let started = Instant::now();
-        let span = tracing::debug_span!("load", store = &*self.gate.name, keys);
+        let span = tracing::debug_span!("load", store = &*self.dispatcher.name, keys);
         let result = AssertUnwindSafe(load).catch_unwind().instrument(span).await;
-        self.gate.telemetry.loaded_in(started.elapsed());
+        self.dispatcher.telemetry.loaded_in(started.elapsed());
         result.unwrap_or_else(|_| Err(Error::new(Kind::Other, "the loader panicked")))
     }
 
@@ -212,10 +215,10 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         timeout(self.load_timeout, work).await.unwrap_or_else(|_| {
-            shared.into_iter().for_each(|key| self.gate.hot_set.give_up_on_load(key));
-            self.gate.telemetry.load_errors.add(1);
+            shared.into_iter().for_each(|key| self.dispatcher.hot_set.give_up_on_load(key));
+            self.dispatcher.telemetry.load_errors.add(1);
             let message = format!("the load timed out after {:?}; {POOL_ADVICE}", self.load_timeout);
-            let error = Error::new(Kind::Retryable, message).in_store(&self.gate.name);
+            let error = Error::new(Kind::Retryable, message).in_store(&self.dispatcher.name);
             self.load_health.record(Some(&error));
             Err(error)
         })
@@ -233,7 +236,7 @@ impl<K: Key, V: Send + Sync + 'static> Read<K, V> for Reader<K, V> {
 
     fn afresh(self: Arc<Self>, keys: Vec<K>) -> BoxFuture<'static, Result<Vec<Result<Known<V>>>>> {
         self.tasks.clone().run(async move {
-            let hot_set = &self.gate.hot_set;
+            let hot_set = &self.dispatcher.hot_set;
             let epoch = hot_set.epoch();
             let loaded = self.load_past_cache(&keys).await?;
             let observed = keys.iter().zip(loaded).map(|(key, found)| match found {

@@ -46,7 +46,7 @@ async fn wait_until_cacheable<K: Key, V: Send + Sync + 'static>(
     reader: &Reader<K, V>,
     mut keys: Vec<K>,
 ) -> Result<Vec<K>> {
-    let is_cacheable = |key: &K| reader.gate.hot_set.would_cache_load(key);
+    let is_cacheable = |key: &K| reader.dispatcher.hot_set.would_cache_load(key);
     for _ in 0..LAGS_TO_WAIT {
         if reader.replica_lag.is_zero() || keys.iter().all(is_cacheable) {
             return Ok(keys);
@@ -56,7 +56,7 @@ async fn wait_until_cacheable<K: Key, V: Send + Sync + 'static>(
     keys.retain(is_cacheable);
     if keys.is_empty() {
         let why = "no load can be cached: each `replica_lag` brings a gap, or more changes than can be remembered";
-        return Err(Error::new(Kind::Retryable, why).in_store(&reader.gate.name));
+        return Err(Error::new(Kind::Retryable, why).in_store(&reader.dispatcher.name));
     }
     Ok(keys)
 }
@@ -114,14 +114,14 @@ where
         // A query that is only slow to give its first row must not be cut off on every try.
         let limit = reader.load_timeout * 2_u32.pow(timeouts.load(Ordering::Relaxed).min(MOST_DOUBLINGS));
         let timeouts = Arc::clone(&timeouts);
-        let (gate, epoch) = (Arc::clone(&reader.gate), reader.gate.hot_set.epoch());
+        let (dispatcher, epoch) = (Arc::clone(&reader.dispatcher), reader.dispatcher.hot_set.epoch());
         let entries = each_within(limit, query(), move || _ = timeouts.fetch_add(1, Ordering::Relaxed));
         let observed = stream! {
             for await entry in entries {
                 if let Ok((key, entry)) = &entry {
-                    gate.hot_set.observe(key, Known::of_entry(entry.clone()), epoch);
+                    dispatcher.hot_set.observe(key, Known::of_entry(entry.clone()), epoch);
                 }
-                yield entry.map_err(|error| error.in_store(&gate.name));
+                yield entry.map_err(|error| error.in_store(&dispatcher.name));
             }
         };
         reader.tasks.clone().drive(observed)

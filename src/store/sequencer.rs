@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, VecDeque};
 
 use foldhash::HashMap;
 
-use crate::feed::Gate;
+use crate::feed::Dispatcher;
 use crate::sync::Mutex;
 use crate::{Commit, Key, StoreEvent};
 
@@ -64,18 +64,18 @@ impl<K: Key, V: Send + Sync + 'static> Sequencer<K, V> {
         turns.next
     }
 
-    pub fn end_turn(&self, turn: u64, commit: Commit<K, V>, committed: bool, gate: &Gate<K, V>) {
+    pub fn end_turn(&self, turn: u64, commit: Commit<K, V>, committed: bool, dispatcher: &Dispatcher<K, V>) {
         let turns = &mut *self.0.lock();
-        let buffer = gate.broadcast.buffer;
+        let buffer = dispatcher.broadcast.buffer;
         if committed {
             if turns.is_first(turn, &commit) {
-                gate.publish(&StoreEvent::Commit(commit.clone()));
+                dispatcher.publish(&StoreEvent::Commit(commit.clone()));
             } else if turns.held.len() < buffer.commits && turns.held_deltas < buffer.deltas {
                 turns.held_deltas += commit.len();
                 turns.held.insert(turn, commit);
                 return;
             } else {
-                gate.publish(&StoreEvent::Lagged);
+                dispatcher.publish(&StoreEvent::Lagged);
                 turns.dropped = turns.dropped.max(Some(turn));
             }
         }
@@ -87,12 +87,12 @@ impl<K: Key, V: Send + Sync + 'static> Sequencer<K, V> {
             {
                 turns.held_deltas -= commit.len();
                 turns.end(next, &commit, &mut successors);
-                gate.publish(&StoreEvent::Commit(commit));
+                dispatcher.publish(&StoreEvent::Commit(commit));
             }
         }
         // Earlier turns, published since, would hide the dropped commit from one who had just caught up.
         if turns.dropped.take_if(|dropped| turns.open.first().is_none_or(|oldest| oldest > dropped)).is_some() {
-            gate.publish(&StoreEvent::Lagged);
+            dispatcher.publish(&StoreEvent::Lagged);
         }
     }
 }

@@ -35,10 +35,10 @@ pub(super) async fn verify<K: Key, V: Send + Sync + 'static>(
     sample: usize,
     equal: Equality<V>,
 ) -> Result<Verification<K>> {
-    let gate = &reader.gate;
-    let resident = gate.hot_set.sample(sample).into_iter();
+    let dispatcher = &reader.dispatcher;
+    let resident = dispatcher.hot_set.sample(sample).into_iter();
     let (keys, cached): (Vec<K>, Vec<Known<V>>) =
-        resident.filter_map(|key| gate.hot_set.settled_entry(&key).map(|cached| (key, cached))).unzip();
+        resident.filter_map(|key| dispatcher.hot_set.settled_entry(&key).map(|cached| (key, cached))).unzip();
     if !reader.replica_lag.is_zero() {
         tokio::time::sleep(reader.replica_lag).await;
     }
@@ -52,10 +52,13 @@ pub(super) async fn verify<K: Key, V: Send + Sync + 'static>(
             _ => suspects.push((key, cached)),
         }
     }
-    let is_unchanged =
-        |(key, cached): &(K, Known<V>)| gate.hot_set.settled_entry(key).is_some_and(|now| is_same_entry(cached, &now));
+    let is_unchanged = |(key, cached): &(K, Known<V>)| {
+        dispatcher.hot_set.settled_entry(key).is_some_and(|now| is_same_entry(cached, &now))
+    };
     match &reader.freshness {
-        Some(feed) => feed.wait_out(&mut suspects, is_unchanged).await.map_err(|error| error.in_store(&gate.name))?,
+        Some(feed) => {
+            feed.wait_out(&mut suspects, is_unchanged).await.map_err(|error| error.in_store(&dispatcher.name))?
+        }
         None => suspects.retain(is_unchanged),
     }
 
@@ -69,10 +72,10 @@ pub(super) async fn verify<K: Key, V: Send + Sync + 'static>(
 
     let stale: Vec<K> = suspects.into_iter().map(|(key, _)| key).collect();
     if !stale.is_empty() {
-        tracing::warn!(store = &*gate.name, stale = stale.len(), checked, "dropped stale entries");
-        gate.telemetry.repairs.add(stale.len() as u64);
-        stale.iter().for_each(|key| gate.invalidate(key));
-        gate.publish(&StoreEvent::Lagged);
+        tracing::warn!(store = &*dispatcher.name, stale = stale.len(), checked, "dropped stale entries");
+        dispatcher.telemetry.repairs.add(stale.len() as u64);
+        stale.iter().for_each(|key| dispatcher.invalidate(key));
+        dispatcher.publish(&StoreEvent::Lagged);
     }
     Ok(Verification { checked, stale })
 }
@@ -100,7 +103,7 @@ pub(super) async fn keep_verifying<K: Key, V: Send + Sync + 'static>(
     loop {
         ticks.tick().await;
         if let Err(error) = verify(&reader, sample, equal).await {
-            tracing::warn!(store = &*reader.gate.name, kind = ?error.kind(), "could not verify");
+            tracing::warn!(store = &*reader.dispatcher.name, kind = ?error.kind(), "could not verify");
         }
     }
 }

@@ -10,7 +10,7 @@ use futures::future::BoxFuture;
 use tracing::Instrument;
 
 use super::context::Handle;
-use super::participant::Roster;
+use super::participant::Participants;
 use super::{Ending, Outcome, Receipt, Stage, TxContext, observers};
 use crate::error::Kind;
 use crate::task::Runtime;
@@ -43,10 +43,10 @@ impl<C: Send + 'static> TxContext<'static, C> {
             let _ = self.rollback().await;
             return Err(refusal);
         }
-        let Self { handle: Handle::Owned(transaction), roster, .. } = self else {
+        let Self { handle: Handle::Owned(transaction), participants, .. } = self else {
             return Err(Error::invalid("a borrowed TxContext ends with `prepare`, not `commit`"));
         };
-        let pending = PendingCommit::new(roster);
+        let pending = PendingCommit::new(participants);
         match transaction.commit().await {
             Outcome::Committed => {
                 tracing::debug!("committed");
@@ -72,7 +72,7 @@ impl<C: Send + 'static> TxContext<'_, C> {
     /// # Errors
     /// The driver's. Nothing is committed or published either way.
     pub async fn rollback(mut self) -> Result<()> {
-        self.roster.ending = Ending::RolledBack;
+        self.participants.ending = Ending::RolledBack;
         match self.handle {
             Handle::Owned(transaction) => transaction.rollback().await,
             Handle::Borrowed(_) => Ok(()),
@@ -89,8 +89,8 @@ impl<C: Send + 'static> TxContext<'_, C> {
         if matches!(self.handle, Handle::Owned(_)) {
             return Err(Error::invalid("an owned TxContext ends with `commit`, not `prepare`"));
         }
-        self.run_stages().await.inspect_err(|_| self.roster.ending = Ending::RolledBack)?;
-        Ok(PendingCommit::new(self.roster))
+        self.run_stages().await.inspect_err(|_| self.participants.ending = Ending::RolledBack)?;
+        Ok(PendingCommit::new(self.participants))
     }
 
     async fn run_stages(&mut self) -> Result<()> {
@@ -117,7 +117,7 @@ impl<C: Send + 'static> TxContext<'_, C> {
     /// Whether any participant had work to do.
     async fn run_stage(&mut self, stage: Stage) -> Result<bool> {
         self.ensure_usable().await?;
-        let steps: Vec<_> = self.roster.members.iter_mut().filter_map(|(_, member)| member.step(stage)).collect();
+        let steps: Vec<_> = self.participants.members.iter_mut().filter_map(|(_, member)| member.step(stage)).collect();
         let any = !steps.is_empty();
         for step in steps {
             step(self).await?;
@@ -131,13 +131,13 @@ impl<C: Send + 'static> TxContext<'_, C> {
 /// A transaction's changes, waiting to hear how its COMMIT ended.
 /// Dropping it unreported means "outcome unknown".
 #[must_use = "report the outcome with `committed` or `rolled_back`"]
-pub struct PendingCommit<C: 'static>(Roster<C>);
+pub struct PendingCommit<C: 'static>(Participants<C>);
 
 impl<C> PendingCommit<C> {
-    fn new(mut roster: Roster<C>) -> Self {
-        roster.ending = Ending::Unknown;
-        roster.prepare();
-        Self(roster)
+    fn new(mut participants: Participants<C>) -> Self {
+        participants.ending = Ending::Unknown;
+        participants.prepare();
+        Self(participants)
     }
 
     /// The database confirmed the commit: updates caches, publishes, and runs the commit hooks.

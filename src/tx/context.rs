@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::driver::DynTransaction;
-use super::participant::{Hook, Roster};
+use super::participant::{Hook, Participants};
 use super::{Ending, Participant, ParticipantId, SavepointStep, Transaction};
 use crate::{Error, Result};
 
@@ -15,7 +15,7 @@ use crate::{Error, Result};
 #[must_use = "a transaction that is dropped rolls back"]
 pub struct TxContext<'c, C: 'static> {
     pub(super) handle: Handle<'c, C>,
-    pub(super) roster: Roster<C>,
+    pub(super) participants: Participants<C>,
     /// The caller has had the connection since the transaction was last seen to be open.
     unverified: bool,
     /// A statement of ours was started and has not ended.
@@ -57,7 +57,7 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
         let if_dropped = if matches!(handle, Handle::Owned(_)) { Ending::RolledBack } else { Ending::Unknown };
         Self {
             handle,
-            roster: Roster::new(if_dropped),
+            participants: Participants::new(if_dropped),
             unverified: lent,
             in_statement: false,
             uses: u64::from(lent),
@@ -100,12 +100,12 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
     }
 
     fn add_hook(&mut self, on: Ending, run: Box<dyn FnOnce() + Send>) {
-        self.roster.members.push((ParticipantId::new(), Box::new(Hook { on, run: Some(run), undone: false })));
+        self.participants.members.push((ParticipantId::new(), Box::new(Hook { on, run: Some(run), undone: false })));
     }
 
     /// Attaches a fact, such as who acted, for listeners to read in their change sets.
     pub fn set_metadata(&mut self, name: impl Into<String>, value: impl Into<String>) {
-        self.roster.metadata.insert(name.into(), value.into());
+        self.participants.metadata.insert(name.into(), value.into());
     }
 
     /// Runs `work` in a savepoint. If it fails, its writes are undone and never published, and the
@@ -127,7 +127,7 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
         let depth = self.savepoints + 1;
         self.run_savepoint(SavepointStep::Create(depth)).await?;
         self.savepoints = depth;
-        let recorded: Vec<usize> = self.roster.members.iter().map(|(_, member)| member.recorded()).collect();
+        let recorded: Vec<usize> = self.participants.members.iter().map(|(_, member)| member.recorded()).collect();
 
         let mut result = work(self).await;
         if result.is_ok() {
@@ -137,7 +137,7 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
         if result.is_ok() {
             self.run_savepoint(SavepointStep::Release(depth)).await?;
         } else {
-            for (index, (_, member)) in self.roster.members.iter_mut().enumerate() {
+            for (index, (_, member)) in self.participants.members.iter_mut().enumerate() {
                 member.roll_back_to(recorded.get(index).copied().unwrap_or(0));
             }
             self.failure = None;
@@ -220,16 +220,16 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
     }
 
     pub(crate) fn metadata(&self) -> &BTreeMap<String, String> {
-        &self.roster.metadata
+        &self.participants.metadata
     }
 
     pub(crate) fn is_enlisted(&self, id: ParticipantId) -> bool {
-        self.roster.members.iter().any(|(other, _)| *other == id)
+        self.participants.members.iter().any(|(other, _)| *other == id)
     }
 
     /// The participant with this id, enlisted now if it was not yet.
     pub(crate) fn enlist<P: Participant<C>>(&mut self, id: ParticipantId, new: impl FnOnce() -> P) -> &mut P {
-        let members = &mut self.roster.members;
+        let members = &mut self.participants.members;
         let index = members.iter().position(|(other, _)| *other == id).unwrap_or_else(|| {
             members.push((id, Box::new(new())));
             members.len() - 1

@@ -94,14 +94,14 @@ impl<C> Participant<C> for Hook {
 }
 
 /// Everyone enlisted in one transaction. Dropping it tells them the `ending`.
-pub(super) struct Roster<C: 'static> {
+pub(super) struct Participants<C: 'static> {
     pub members: Vec<(ParticipantId, Box<dyn Participant<C>>)>,
     pub metadata: BTreeMap<String, String>,
     pub ending: Ending,
     prepared: bool,
 }
 
-impl<C> Roster<C> {
+impl<C> Participants<C> {
     pub fn new(ending: Ending) -> Self {
         Self { members: Vec::new(), metadata: BTreeMap::new(), ending, prepared: false }
     }
@@ -136,7 +136,7 @@ impl<C> Roster<C> {
     }
 }
 
-impl<C> Drop for Roster<C> {
+impl<C> Drop for Participants<C> {
     fn drop(&mut self) {
         self.finish();
     }

@@ -11,7 +11,7 @@ use super::inspect::Inspection;
 use super::mend;
 use super::plan::{Needs, Plan};
 use crate::codec::columns::Columns;
-use crate::feed::Gate;
+use crate::feed::Dispatcher;
 use crate::hot_set::{Clear, Epoch};
 use crate::sql::Dialect;
 use crate::sql::shared::Shared;
@@ -26,7 +26,7 @@ pub(super) trait Cache: Send + Sync {
     fn epoch(&self) -> Epoch;
 }
 
-impl<K: Key, V: Send + Sync + 'static> Cache for Gate<K, V> {
+impl<K: Key, V: Send + Sync + 'static> Cache for Dispatcher<K, V> {
     fn start_over(&self, refusal: Option<Error>) {
         // In this order, so that no hit comes between the two.
         if refusal.is_none() {

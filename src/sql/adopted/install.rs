@@ -133,7 +133,7 @@ pub(super) async fn install<DB: Dialect>(
         run_ddl::<DB>(tx, home, store, sql).await.map_err(refused)
     };
     shared.alter(Work::Exclusive, install).await?;
-    shared.doorbell.ring();
+    shared.wakeups.wake_readers();
     Ok(())
 }
 
@@ -186,6 +186,6 @@ pub(crate) async fn undo<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result
     let undo = async |tx: &mut DB::Connection| run_ddl::<DB>(tx, home, store, undo_store_sql::<DB>(home, store)).await;
     shared.alter(Work::Migration, undo).await.map_err(|error| error.in_store(name))?;
     shared.tables.fits().iter().filter(|fit| fit.store == *store).for_each(|fit| fit.update(None));
-    shared.doorbell.ring();
+    shared.wakeups.wake_readers();
     Ok(())
 }

@@ -69,7 +69,7 @@ pub(super) async fn run_ddl<DB: Dialect>(
 pub(super) async fn mend<DB: Dialect>(shared: &Shared<DB>, store: &str) -> Result<bool> {
     let is_worth_retrying =
         shared.transaction(Work::Exclusive, async |tx| mend_in::<DB>(tx, &shared.home, store).await).await?;
-    shared.doorbell.ring();
+    shared.wakeups.wake_readers();
     Ok(is_worth_retrying)
 }
 

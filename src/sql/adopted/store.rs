@@ -81,7 +81,7 @@ where
     fn request(&self, replaces: bool) -> Result<Request> {
         Ok(Request {
             needs: Needs::of::<K, V>(self.source.selection.clone(), self.source.sees_every_row)?,
-            old_values: self.settings.old_values.is_some() || self.settings.audience.is_some(),
+            old_values: self.settings.old_values.is_some() || self.settings.listeners.is_some(),
             cap: self.source.cap,
             replaces,
         })
@@ -163,7 +163,7 @@ where
             format,
         };
         let store = open_store::open(&database, settings, parts).await?;
-        table.fit.attach(Arc::downgrade(&store.owner.gate) as _);
+        table.fit.attach(Arc::downgrade(&store.owner.dispatcher) as _);
         Ok(AdoptedStore { store, table })
     }
 }
@@ -189,12 +189,12 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> AdoptedStore<K, 
         let mut fields = info.writable(fields).map_err(|error| error.in_store(self.name()))?;
         fields.retain(|name, value| value.get() != "null" || info.key.iter().all(|column| column.name != *name));
         tx.ensure_usable().await?;
-        let staged = match self.store.owner.audience.as_ref().filter(|audience| audience.hears_operations()) {
+        let staged = match self.store.owner.listeners.as_ref().filter(|listeners| listeners.hears_operations()) {
             None => self.table.insert(tx, fields).await,
             // Only the stored row tells its key, so it is inserted first, and taken back on a veto.
-            Some(audience) => {
+            Some(listeners) => {
                 let ask =
-                    |staged: &Staged<K, V>| audience.before_write(|| self.creation(&audience.to_json, row, staged));
+                    |staged: &Staged<K, V>| listeners.before_write(|| self.creation(&listeners.to_json, row, staged));
                 self.table.insert_if(tx, fields, ask).await
             }
         };

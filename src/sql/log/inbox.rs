@@ -18,7 +18,7 @@ use tokio::time::Instant;
 
 use super::{Entry, split_at_reset};
 use crate::codec::format::{Age, Format};
-use crate::feed::{Gate, LARGEST_FOLLOWED_COMMIT, Progress};
+use crate::feed::{Dispatcher, LARGEST_FOLLOWED_COMMIT, Progress};
 use crate::hot_set::Clear;
 use crate::route::{self, Delivery};
 use crate::task::{self, Backoff, Task};
@@ -54,7 +54,7 @@ pub(in crate::sql) struct Inbox<K, V> {
 }
 
 struct Inner<K, V> {
-    gate: Arc<Gate<K, V>>,
+    dispatcher: Arc<Dispatcher<K, V>>,
     format: Arc<Format<K, V>>,
     progress: Arc<Progress>,
     queue: Mutex<Queue>,
@@ -83,8 +83,11 @@ impl Share {
 }
 
 impl<K: Key, V: Send + Sync + 'static> Inbox<K, V> {
-    pub fn new(gate: Arc<Gate<K, V>>, format: Arc<Format<K, V>>, progress: Arc<Progress>) -> Self {
-        Self { inner: Arc::new(Inner { gate, format, progress, queue: Mutex::default() }), task: Mutex::new(None) }
+    pub fn new(dispatcher: Arc<Dispatcher<K, V>>, format: Arc<Format<K, V>>, progress: Arc<Progress>) -> Self {
+        Self {
+            inner: Arc::new(Inner { dispatcher, format, progress, queue: Mutex::default() }),
+            task: Mutex::new(None),
+        }
     }
 
     fn empty_queue(&self) {
@@ -116,7 +119,7 @@ impl<K: Key, V: Send + Sync + 'static> Inner<K, V> {
             let mut decoded = inner.format.commit(deltas, Age::Current).await?;
             decoded.commit.not_before = not_before;
             decoded.error.take().into_iter().for_each(|error| inner.progress.report(error));
-            not_before.into_iter().for_each(|then| inner.gate.telemetry.feed_delayed_by(then.elapsed()));
+            not_before.into_iter().for_each(|then| inner.dispatcher.telemetry.feed_delayed_by(then.elapsed()));
             Ok(decoded.into_events(reset))
         })
     }
@@ -144,7 +147,7 @@ impl<K: Key, V: Send + Sync + 'static> Inner<K, V> {
         let mut queue = self.queue.lock();
         let (share, checkpoint) = (queue.resets == resets).then(|| queue.shares.pop_front())??;
         (queue.entries, queue.bytes) = (queue.entries - share.entries.len(), queue.bytes - share.bytes());
-        route::deliver(&mut [self.gate.followed(events)]);
+        route::deliver(&mut [self.dispatcher.followed(events)]);
         checkpoint.into_iter().for_each(|checkpoint| self.progress.reach(checkpoint));
         queue.shares.front().map(|(next, _)| next.clone())
     }
@@ -159,7 +162,7 @@ impl<K: Key, V: Send + Sync + 'static> Follows for Inbox<K, V> {
         if self.inner.queue.lock().shares.is_empty() {
             let mut decoding = self.inner.decode(&share);
             match (&mut decoding).now_or_never() {
-                Some(Ok(events)) => return Box::new(self.inner.gate.followed(events)),
+                Some(Ok(events)) => return Box::new(self.inner.dispatcher.followed(events)),
                 Some(Err(error)) => self.inner.progress.interrupt(error),
                 None => begun = Some(decoding),
             }
@@ -176,13 +179,13 @@ impl<K: Key, V: Send + Sync + 'static> Follows for Inbox<K, V> {
 
     fn reset(&self) {
         self.empty_queue();
-        self.inner.gate.follow(&StoreEvent::Reset);
+        self.inner.dispatcher.follow(&StoreEvent::Reset);
     }
 
     fn close(&self) {
         self.empty_queue();
         self.inner.progress.end();
-        self.inner.gate.close();
+        self.inner.dispatcher.close();
     }
 
     fn progress(&self) -> &Progress {
@@ -200,15 +203,15 @@ struct Postponed<K, V> {
 impl<K: Key, V: Send + Sync + 'static> Delivery for Postponed<K, V> {
     /// Whoever hears of the commit from another store must not find older data in this one.
     fn apply(&mut self) {
-        let Inner { gate, format, .. } = &*self.inbox.inner;
+        let Inner { dispatcher, format, .. } = &*self.inbox.inner;
         let (reset, deltas) = split_at_reset(self.share.entries.iter());
         if reset {
-            return gate.hot_set.clear(Clear::Reset);
+            return dispatcher.hot_set.clear(Clear::Reset);
         }
         for delta in deltas {
             match format.key(&delta.key, &delta.codec) {
-                Ok(key) => gate.hot_set.invalidate(&key, Some(delta.version)),
-                Err(_) => return gate.hot_set.clear(Clear::Gap),
+                Ok(key) => dispatcher.hot_set.invalidate(&key, Some(delta.version)),
+                Err(_) => return dispatcher.hot_set.clear(Clear::Gap),
             }
         }
     }

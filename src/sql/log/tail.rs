@@ -27,7 +27,7 @@ use super::backlog::{Backlog, LONGEST_LIST, Piece};
 use super::connection::LogConnection;
 use super::head::{self, Head};
 use super::merge::Merger;
-use super::{Doorbell, Entry, era};
+use super::{Entry, Wakeups, era};
 use crate::cursor::Position;
 use crate::sql::Dialect;
 use crate::sql::adopted::{Fetcher, Purpose, Tracker};
@@ -108,14 +108,14 @@ pub(crate) struct Tail<DB: Dialect> {
     /// The place after all of `ready`, and what `merger` holds. `None` starts at the end.
     cursor: Option<Cursor>,
     server_start: Option<u64>,
-    doorbell: watch::Receiver<()>,
+    wakeups: watch::Receiver<()>,
     commits_last_round: usize,
 }
 
 impl<DB: Dialect> Tail<DB> {
     pub fn new(shared: Arc<Shared<DB>>, wanted: Wanted, cursor: Option<Cursor>) -> Self {
         if !shared.options.transaction_pooler {
-            shared.doorbell.listen();
+            shared.wakeups.listen();
         }
         Self {
             wanted,
@@ -126,7 +126,7 @@ impl<DB: Dialect> Tail<DB> {
             ready: VecDeque::new(),
             cursor: cursor.map(|cursor| cursor.as_copy_of(None)),
             server_start: None,
-            doorbell: shared.doorbell.readers.subscribe(),
+            wakeups: shared.wakeups.readers.subscribe(),
             commits_last_round: 0,
             shared,
         }
@@ -159,9 +159,9 @@ impl<DB: Dialect> Tail<DB> {
     /// Waits, after an `End`, until there may be more to read. Cancel safe.
     pub async fn rest(&mut self) {
         if self.commits_last_round > 1 {
-            tokio::time::sleep(Doorbell::PAUSE_WHEN_BUSY).await;
+            tokio::time::sleep(Wakeups::PAUSE_WHEN_BUSY).await;
         }
-        let _ = tokio::time::timeout(self.shared.options.poll_interval, self.doorbell.changed()).await;
+        let _ = tokio::time::timeout(self.shared.options.poll_interval, self.wakeups.changed()).await;
     }
 
     /// The next step, if it needs no statement.
@@ -220,7 +220,7 @@ impl<DB: Dialect> Tail<DB> {
 
     async fn poll(&mut self) -> Result<State> {
         self.check_tables().await?;
-        self.doorbell.mark_unchanged();
+        self.wakeups.mark_unchanged();
         self.commits_last_round = 0;
         // Taken before the names, so that a checkpoint later than a store's opening includes it.
         let as_of = Instant::now();

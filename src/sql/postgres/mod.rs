@@ -2,11 +2,11 @@
 
 mod adopted;
 mod catalog;
-mod doorbell;
 mod function;
 mod reads;
 mod roles;
 mod triggers;
+mod wakeups;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,10 +17,10 @@ use futures::{StreamExt, TryFutureExt};
 use sqlx::postgres::{PgArguments, PgConnectOptions, PgRow};
 use sqlx::{AssertSqlSafe, Executor, PgConnection, PgPool, Postgres, Row as _, TypeInfo, ValueRef};
 
-use super::dialect::{Access, Batch, ENTRY_COLUMNS, Home, Isolation, Keepsake, LogPage, LogRange, Span, Sql};
+use super::dialect::{Access, Batch, ENTRY_COLUMNS, Home, Isolation, LogPage, LogRange, Span, Sql, TempFolder};
 use super::driver::transaction_ended;
 use super::drop_store::is_not_dropped;
-use super::log::{Doorbell, standby_refused};
+use super::log::{Wakeups, standby_refused};
 use super::pool::SILENCE;
 use super::query::{Cell, Param, Query, Row};
 use super::{DatabaseOptions, Dialect};
@@ -99,7 +99,7 @@ impl Sql for Postgres {
             ORDER BY xid, version LIMIT 1000 FOR UPDATE SKIP LOCKED) l) batch, flowstore_delete(xids, versions) deleted";
     const SEAL: Option<&str> = None;
 
-    fn connect_options(url: &str, options: &DatabaseOptions) -> Result<(PgConnectOptions, Keepsake)> {
+    fn connect_options(url: &str, options: &DatabaseOptions) -> Result<(PgConnectOptions, TempFolder)> {
         if !["postgres://", "postgresql://"].iter().any(|scheme| url.starts_with(scheme)) {
             return Err(Error::invalid("a PostgreSQL URL starts with `postgres://`"));
         }
@@ -264,7 +264,7 @@ impl Sql for Postgres {
         Query::new(sql).bind(&*home.schema).bind(above).bind(stores)
     }
 
-    fn carry_doorbell(pool: impl Fn() -> PgPool + Send + 'static, doorbell: Arc<Doorbell>) -> BoxFuture<'static, ()> {
-        Box::pin(doorbell::carry(pool, doorbell))
+    fn carry_wakeups(pool: impl Fn() -> PgPool + Send + 'static, wakeups: Arc<Wakeups>) -> BoxFuture<'static, ()> {
+        Box::pin(wakeups::carry(pool, wakeups))
     }
 }

@@ -14,7 +14,7 @@ use futures::{StreamExt, TryFutureExt};
 use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions, SqliteRow};
 use sqlx::{AssertSqlSafe, Executor, Row as _, Sqlite, SqliteConnection, TypeInfo, ValueRef};
 
-use super::dialect::{Access, Batch, ENTRY_COLUMNS, Home, Isolation, Keepsake, LogPage, LogRange, Sql};
+use super::dialect::{Access, Batch, ENTRY_COLUMNS, Home, Isolation, LogPage, LogRange, Sql, TempFolder};
 use super::driver::transaction_ended;
 use super::drop_store::is_not_dropped;
 use super::query::{Cell, Param, Query, Row};
@@ -97,7 +97,7 @@ impl Sql for Sqlite {
         "INSERT OR IGNORE INTO flowstore_commits SELECT version FROM flowstore_meta UNION ALL SELECT $1 WHERE $1 > 0",
     );
 
-    fn connect_options(url: &str, options: &DatabaseOptions) -> Result<(SqliteConnectOptions, Keepsake)> {
+    fn connect_options(url: &str, options: &DatabaseOptions) -> Result<(SqliteConnectOptions, TempFolder)> {
         if url.split_once("://").is_some_and(|(scheme, _)| scheme != "sqlite") {
             return Err(Error::invalid("a SQLite URL starts with `sqlite:`"));
         }

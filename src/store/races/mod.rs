@@ -180,7 +180,7 @@ fn followed_commits_and_gaps_race_loads_and_evictions() {
         let store = world.owner_of_one_entry().read_only();
         let follower = spawn((&world, &store), async |(world, store)| {
             let follow = |event: StoreEvent<u32, i64>, version: Version| {
-                store.0.reader.gate.follow(&event);
+                store.0.reader.dispatcher.follow(&event);
                 world.history.acknowledged(version);
             };
             let missed = world.write_behind_stores(Some(1)).await;

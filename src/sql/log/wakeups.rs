@@ -7,42 +7,42 @@ use tokio::sync::{Notify, watch};
 use crate::route::Delivery;
 
 /// Wakes readers of the log after a commit. Only a hint: polling is what guarantees delivery.
-pub struct Doorbell {
+pub struct Wakeups {
     /// Commits that this process has made.
-    pub(in crate::sql) rings: AtomicU64,
+    pub(in crate::sql) sent: AtomicU64,
     /// Whether a reader here wants to hear other processes.
     pub(in crate::sql) listening: AtomicBool,
-    /// Wakes the task that carries the bell, when either of those changes.
+    /// Wakes the task that carries wake-ups, when either of those changes.
     pub(in crate::sql) changed: Notify,
     pub(in crate::sql) readers: watch::Sender<()>,
 }
 
-impl Doorbell {
+impl Wakeups {
     /// While commits come faster than they are handled, they are left to gather for this long.
     pub(in crate::sql) const PAUSE_WHEN_BUSY: Duration = Duration::from_millis(10);
 
     pub(in crate::sql) fn new() -> Self {
         Self {
-            rings: AtomicU64::new(0),
+            sent: AtomicU64::new(0),
             listening: AtomicBool::new(false),
             changed: Notify::new(),
             readers: watch::Sender::new(()),
         }
     }
 
-    pub(in crate::sql) fn ring(&self) {
-        self.ring_elsewhere();
+    pub(in crate::sql) fn wake_readers(&self) {
+        self.wake_other_processes();
         self.readers.send_replace(());
     }
 
     /// Wakes only other processes' readers.
-    pub(in crate::sql) fn ring_elsewhere(&self) {
-        self.rings.fetch_add(1, Ordering::Relaxed);
+    pub(in crate::sql) fn wake_other_processes(&self) {
+        self.sent.fetch_add(1, Ordering::Relaxed);
         self.changed.notify_one();
     }
 
-    pub(in crate::sql) fn has_rung(&self) -> bool {
-        self.rings.load(Ordering::Relaxed) > 0
+    pub(in crate::sql) fn has_woken_any(&self) -> bool {
+        self.sent.load(Ordering::Relaxed) > 0
     }
 
     pub(super) fn listen(&self) {
@@ -52,8 +52,8 @@ impl Doorbell {
 }
 
 /// An own commit is announced to the log's readers too.
-impl Delivery for Arc<Doorbell> {
+impl Delivery for Arc<Wakeups> {
     fn announce(&mut self) {
-        self.ring();
+        self.wake_readers();
     }
 }

@@ -9,7 +9,7 @@ use crate::telemetry::Telemetry;
 use crate::{Commit, Key, StoreEvent};
 
 /// Where every change to a store enters: the hot set first, then watchers, then subscribers.
-pub(crate) struct Gate<K, V> {
+pub(crate) struct Dispatcher<K, V> {
     pub name: Arc<str>,
     pub hot_set: HotSet<K, V>,
     pub watchers: Arc<Watchers<K>>,
@@ -18,7 +18,7 @@ pub(crate) struct Gate<K, V> {
     pub refusal: Refusal,
 }
 
-impl<K: Key, V: Send + Sync + 'static> Gate<K, V> {
+impl<K: Key, V: Send + Sync + 'static> Dispatcher<K, V> {
     pub fn new(name: Arc<str>, bounds: Bounds<K, V>, buffer: Buffer) -> Self {
         Self {
             hot_set: HotSet::new(bounds),
@@ -37,7 +37,7 @@ impl<K: Key, V: Send + Sync + 'static> Gate<K, V> {
 
     /// This store's share of a followed commit.
     pub fn followed(self: &Arc<Self>, events: Vec<StoreEvent<K, V>>) -> impl Delivery + use<K, V> {
-        Followed { gate: Arc::clone(self), events }
+        Followed { dispatcher: Arc::clone(self), events }
     }
 
     fn apply(&self, event: &StoreEvent<K, V>) {
@@ -111,16 +111,16 @@ impl<K: Key, V: Send + Sync + 'static> Gate<K, V> {
 }
 
 struct Followed<K, V> {
-    gate: Arc<Gate<K, V>>,
+    dispatcher: Arc<Dispatcher<K, V>>,
     events: Vec<StoreEvent<K, V>>,
 }
 
 impl<K: Key, V: Send + Sync + 'static> Delivery for Followed<K, V> {
     fn apply(&mut self) {
-        self.events.iter().for_each(|event| self.gate.apply(event));
+        self.events.iter().for_each(|event| self.dispatcher.apply(event));
     }
 
     fn announce(&mut self) {
-        self.events.iter().for_each(|event| self.gate.announce(event));
+        self.events.iter().for_each(|event| self.dispatcher.announce(event));
     }
 }

@@ -1,4 +1,4 @@
-//! Carries the doorbell by NOTIFY. That is sent after commits and for many at once: inside a
+//! Carries wake-ups by NOTIFY. That is sent after commits and for many at once: inside a
 //! writing transaction it would make all writers commit one by one.
 
 use std::convert::Infallible;
@@ -8,20 +8,20 @@ use std::sync::atomic::Ordering;
 use sqlx::postgres::PgListener;
 use sqlx::{Acquire, AssertSqlSafe, Executor, PgPool};
 
-use crate::sql::log::Doorbell;
+use crate::sql::log::Wakeups;
 use crate::sql::pool::{SILENCE, dedicated_connection};
 use crate::task::Backoff;
 
 const CHANNEL: &str = "flowstore";
 
-pub(super) async fn carry(pool: impl Fn() -> PgPool, doorbell: Arc<Doorbell>) {
+pub(super) async fn carry(pool: impl Fn() -> PgPool, wakeups: Arc<Wakeups>) {
     // A process that neither writes nor follows needs no connection.
-    doorbell.changed.notified().await;
+    wakeups.changed.notified().await;
     let mut backoff = Backoff::new();
     loop {
         if let Ok(mut connection) = PgListener::connect_with(&pool()).await {
             connection.eager_reconnect(false);
-            if let Err(Lost::Silent) = carry_until_lost(&mut connection, &doorbell, &mut backoff).await {
+            if let Err(Lost::Silent) = carry_until_lost(&mut connection, &wakeups, &mut backoff).await {
                 close(connection, &pool()).await;
             }
         }
@@ -49,24 +49,24 @@ async fn close(mut listener: PgListener, pool: &PgPool) {
 
 async fn carry_until_lost(
     connection: &mut PgListener,
-    doorbell: &Doorbell,
+    wakeups: &Wakeups,
     backoff: &mut Backoff,
 ) -> Result<Infallible, Lost> {
     let caller = fastrand::u64(..).to_string();
     let notify = format!("NOTIFY {CHANNEL}, '{caller}'");
     let (mut announced, mut listening) = (0, false);
     loop {
-        if !listening && doorbell.listening.load(Ordering::Relaxed) {
+        if !listening && wakeups.listening.load(Ordering::Relaxed) {
             answered(connection.listen(CHANNEL)).await?;
             listening = true;
             // For what was announced while nobody listened.
-            doorbell.readers.send_replace(());
+            wakeups.readers.send_replace(());
         }
-        let rings = doorbell.rings.load(Ordering::Relaxed);
-        if rings > announced {
+        let sent = wakeups.sent.load(Ordering::Relaxed);
+        if sent > announced {
             answered(connection.execute(sqlx::raw_sql(AssertSqlSafe(notify.as_str())))).await?;
-            if rings - std::mem::replace(&mut announced, rings) > 1 {
-                tokio::time::sleep(Doorbell::PAUSE_WHEN_BUSY).await;
+            if sent - std::mem::replace(&mut announced, sent) > 1 {
+                tokio::time::sleep(Wakeups::PAUSE_WHEN_BUSY).await;
             }
         }
         *backoff = Backoff::new();
@@ -74,9 +74,9 @@ async fn carry_until_lost(
             tokio::select! {
                 // Unlike `recv`, this tells of a lost connection.
                 heard = connection.try_recv() => if heard.ok().flatten().ok_or(Lost::Broken)?.payload() != caller {
-                    doorbell.readers.send_replace(());
+                    wakeups.readers.send_replace(());
                 },
-                () = doorbell.changed.notified() => break,
+                () = wakeups.changed.notified() => break,
                 // Only an answer tells a quiet channel from a silent connection.
                 () = tokio::time::sleep(SILENCE / 2) => {
                     answered(connection.execute("")).await?;

@@ -35,7 +35,7 @@ pub(super) struct Pin<V> {
     newest: Option<Known<V>>,
 }
 
-pub(super) struct Ledger<K, V> {
+pub(super) struct InFlight<K, V> {
     flights: HashMap<K, Arc<Flight<V>>>,
     pins: HashMap<K, Pin<V>>,
     doubts: HashMap<K, usize>,
@@ -48,13 +48,13 @@ fn release_if_empty<K, T>(map: &mut HashMap<K, T>) {
     }
 }
 
-impl<K: Key, V> Ledger<K, V> {
+impl<K: Key, V> InFlight<K, V> {
     pub fn new() -> Self {
         Self { flights: HashMap::default(), pins: HashMap::default(), doubts: HashMap::default() }
     }
 
     /// Joins the key's load, or else starts one. That cuts off a load that is too old to trust.
-    pub fn board(&mut self, key: &K, trust: Trust, new: impl FnOnce() -> Flight<V>) -> Miss<V> {
+    pub fn join_or_start_load(&mut self, key: &K, trust: Trust, new: impl FnOnce() -> Flight<V>) -> Miss<V> {
         // With the feed down, a slow load would give a late reader the row as it was long ago.
         let is_trusted = |flight: &&Arc<Flight<V>>| match trust {
             Trust::All => true,
@@ -69,7 +69,7 @@ impl<K: Key, V> Ledger<K, V> {
     }
 
     /// Removes the flight. False if it was cut off earlier, and so has missed changes.
-    pub fn land(&mut self, key: &K, flight: &Arc<Flight<V>>) -> bool {
+    pub fn end_load(&mut self, key: &K, flight: &Arc<Flight<V>>) -> bool {
         let current = self.flights.get(key).is_some_and(|other| Arc::ptr_eq(other, flight));
         if current {
             self.flights.remove(key);
