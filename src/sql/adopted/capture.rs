@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 use super::Logging;
 use crate::codec::row;
 use crate::sql::dialect::Home;
-use crate::sql::query::{Query, quote_name};
+use crate::sql::dialect::query::{Query, quote_name};
 use crate::{Error, Result, Version};
 
 /// A user's table, from the catalog.

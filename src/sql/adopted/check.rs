@@ -9,10 +9,10 @@ use super::plan::{check_row_security, check_triggers};
 use super::{Logging, TableInfo, Triggers, install};
 use crate::error::Kind;
 use crate::sql::Dialect;
-use crate::sql::query::Query;
-use crate::sql::setup::refuse_to_stop_replication;
-use crate::sql::shared::Shared;
-use crate::sql::upkeep::Work;
+use crate::sql::database::setup::refuse_to_stop_replication;
+use crate::sql::database::shared::Shared;
+use crate::sql::database::upkeep::Work;
+use crate::sql::dialect::query::Query;
 use crate::{Error, Result};
 
 /// What [`Database::check`](crate::Database::check) found of one table.

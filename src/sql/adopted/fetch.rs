@@ -16,9 +16,9 @@ use crate::codec::columns::Columns;
 use crate::codec::format::{RawDelta, RawValue};
 use crate::codec::row;
 use crate::sql::Dialect;
+use crate::sql::database::shared::Shared;
+use crate::sql::database::upkeep::attempt;
 use crate::sql::log::{Entry, Missing, OldValue, escape_controls};
-use crate::sql::shared::Shared;
-use crate::sql::upkeep::attempt;
 use crate::{Result, Version};
 
 /// Whom the values are for.

@@ -14,8 +14,8 @@ use crate::codec::columns::Columns;
 use crate::feed::Dispatcher;
 use crate::hot_set::{Clear, Epoch};
 use crate::sql::Dialect;
-use crate::sql::shared::Shared;
-use crate::sql::upkeep::Work;
+use crate::sql::database::shared::Shared;
+use crate::sql::database::upkeep::Work;
 use crate::{Error, Key, Result};
 
 /// A store's cache, whatever its types.

@@ -20,7 +20,7 @@ use super::table::{is_refused_value, none_hidden};
 use super::{AdoptedStore, Column, RowSecurity, join, keys};
 use crate::codec::{Json, Stored, row};
 use crate::sql::Dialect;
-use crate::sql::query::Statements;
+use crate::sql::dialect::query::Statements;
 use crate::{Error, Key, Result};
 
 pub(in crate::sql) struct GroupRows<K, V> {

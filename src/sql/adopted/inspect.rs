@@ -14,10 +14,10 @@ use super::plan::check_triggers;
 use super::{Logging, TableInfo, Triggers};
 use crate::error::Kind;
 use crate::sql::Dialect;
+use crate::sql::database::shared::Shared;
 use crate::sql::derived::Receiver;
 use crate::sql::dialect::Home;
-use crate::sql::query::{Query, Row};
-use crate::sql::shared::Shared;
+use crate::sql::dialect::query::{Query, Row};
 use crate::{Error, Result};
 
 /// All that one quick statement tells. The rest of an inspection stays the same while this does.

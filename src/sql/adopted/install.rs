@@ -6,12 +6,12 @@ use super::plan::{Needs, Selection, check_triggers};
 use super::{Logging, Repair, TableInfo, Triggers};
 use crate::codec::row;
 use crate::sql::Dialect;
+use crate::sql::database::setup::{Registration, validate_name};
+use crate::sql::database::shared::Shared;
+use crate::sql::database::upkeep::Work;
 use crate::sql::dialect::Home;
+use crate::sql::dialect::query::Query;
 use crate::sql::log::marker;
-use crate::sql::query::Query;
-use crate::sql::setup::{Registration, validate_name};
-use crate::sql::shared::Shared;
-use crate::sql::upkeep::Work;
 use crate::{Error, Result};
 
 /// What a builder asks the triggers to log.

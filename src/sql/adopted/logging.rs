@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::TableInfo;
 use super::inspect::adopted_stores;
 use crate::sql::Dialect;
-use crate::sql::query::{Query, Row};
-use crate::sql::shared::Shared;
+use crate::sql::database::shared::Shared;
+use crate::sql::dialect::query::{Query, Row};
 use crate::{Error, Result};
 
 /// Kept as JSON in `flowstore_schemas`. Format 1 has no such row, and logs every column.

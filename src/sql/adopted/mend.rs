@@ -6,11 +6,11 @@ use super::inspect::{Inspection, State};
 use super::{Logging, Repair, TableInfo, Triggers};
 use crate::Result;
 use crate::sql::Dialect;
+use crate::sql::database::shared::Shared;
+use crate::sql::database::upkeep::{Work, attempt};
 use crate::sql::dialect::Home;
-use crate::sql::driver::is_lock_timeout;
+use crate::sql::dialect::driver::is_lock_timeout;
 use crate::sql::log::marker;
-use crate::sql::shared::Shared;
-use crate::sql::upkeep::{Work, attempt};
 
 /// Each try by a role without the rights leaves an error in the server's log.
 pub(super) const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(30);

@@ -6,9 +6,9 @@ use super::{Fetcher, Purpose};
 use crate::Result;
 use crate::codec::format::RawValue;
 use crate::sql::Dialect;
+use crate::sql::database::shared::Shared;
+use crate::sql::dialect::query::Query;
 use crate::sql::log::{Entry, Missing};
-use crate::sql::query::Query;
-use crate::sql::shared::Shared;
 
 /// Rows written back by one statement.
 const AT_ONCE: usize = 1000;

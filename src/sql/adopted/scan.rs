@@ -13,11 +13,11 @@ use super::table::{ensure_not_hidden, ensure_page_moved};
 use super::{Column, Fetcher, Purpose, TableInfo};
 use crate::codec::format::{RawDelta, RawValue};
 use crate::sql::Dialect;
+use crate::sql::database::shared::Shared;
+use crate::sql::database::upkeep::Work;
 use crate::sql::dialect::Home;
+use crate::sql::dialect::query::{Query, Row};
 use crate::sql::managed::PAGE;
-use crate::sql::query::{Query, Row};
-use crate::sql::shared::Shared;
-use crate::sql::upkeep::Work;
 use crate::{Result, Version};
 
 /// One table, with the columns that its changes come with.

@@ -14,7 +14,7 @@ use super::table::Table;
 use crate::codec::Json;
 use crate::codec::format::Format;
 use crate::listen::{RawChange, ToJson};
-use crate::sql::open_store::{self, Parts};
+use crate::sql::database::open_store::{self, Parts};
 use crate::sql::pool::Loads;
 use crate::sql::{Database, Dialect, SqlStore, SqlTx};
 use crate::tx::observers;

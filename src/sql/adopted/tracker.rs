@@ -14,8 +14,8 @@ use super::inspect::Inspection;
 use super::mend::{PAUSE_AFTER_FAILURE, mend};
 use crate::feed::LONGEST_DDL_DELAY;
 use crate::sql::Dialect;
+use crate::sql::database::shared::Shared;
 use crate::sql::log::Wanted;
-use crate::sql::shared::Shared;
 use crate::{Result, task};
 
 pub(in crate::sql) struct Tracker {

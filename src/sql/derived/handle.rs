@@ -13,7 +13,7 @@ use super::cache::{Cache, Compute};
 use super::receiver::Interest;
 use crate::feed::{Freshness, Monitored, Progress};
 use crate::run_scope::RunScope;
-use crate::sql::status::Follows;
+use crate::sql::database::status::Follows;
 use crate::sql::{CacheKind, Database, Dialect};
 use crate::task::{self, StoreTasks};
 use crate::{Health, Key, Receipt, Result, Stats, Status, Verification};

@@ -14,7 +14,7 @@ use super::dependency::Dependency;
 use super::session::{Session, Transaction};
 use super::{Group, Index};
 use crate::sql::Dialect;
-use crate::sql::open_store::{attachment_of, table_of};
+use crate::sql::database::open_store::{attachment_of, table_of};
 use crate::{Error, FlowStore, Key, Result};
 
 /// One read-only snapshot of the database, given to a [derived value](crate::Database::derive)'s function.

@@ -9,8 +9,8 @@ use tokio::sync::MappedMutexGuard;
 
 use super::dependency::Dependencies;
 use crate::run_scope::RunScope;
+use crate::sql::dialect::query::{Query, Row, Statements};
 use crate::sql::pool::Pooled;
-use crate::sql::query::{Query, Row, Statements};
 use crate::sql::{Database, Dialect};
 use crate::{Error, Result};
 

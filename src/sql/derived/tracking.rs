@@ -8,7 +8,7 @@ use sqlx::SqlStr;
 use crate::Result;
 use crate::sql::Dialect;
 use crate::sql::dialect::Home;
-use crate::sql::query::Query;
+use crate::sql::dialect::query::Query;
 
 /// What the database's views and functions are like.
 #[derive(Clone, Default, PartialEq, Eq)]

@@ -7,8 +7,8 @@ use std::collections::VecDeque;
 
 use crate::Result;
 use crate::feed::LARGEST_FOLLOWED_COMMIT;
+use crate::sql::dialect::query::Row;
 use crate::sql::dialect::{LogPage, Span};
-use crate::sql::query::Row;
 
 /// Shares listed at a time, which bounds a reader's memory.
 pub(super) const LONGEST_LIST: usize = 1_000_000;

@@ -6,8 +6,8 @@ use sqlx::Pool;
 
 use crate::sql::Dialect;
 use crate::sql::dialect::Isolation;
+use crate::sql::dialect::query::{Query, Row};
 use crate::sql::pool::{SILENCE, close_silent, dedicated_connection, no_answer};
-use crate::sql::query::{Query, Row};
 use crate::{Result, task};
 
 /// Reads every statement to its end, so that none stays open between calls.

@@ -13,7 +13,7 @@ use foldhash::HashSet;
 use super::{Entry, Missing, Tail, TailCommit, TailStep, Wanted};
 use crate::sql::Dialect;
 use crate::sql::adopted::Schemas;
-use crate::sql::shared::Shared;
+use crate::sql::database::shared::Shared;
 use crate::{Checkpoint, Cursor, Result};
 
 pub(in crate::sql) enum CopyStep {

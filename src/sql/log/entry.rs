@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use crate::codec::format::{RawDelta, RawValue};
 use crate::codec::row;
-use crate::sql::query::Row;
+use crate::sql::dialect::query::Row;
 use crate::{Result, Version};
 
 /// What an adopted table's triggers log as the codec, where they log no value.

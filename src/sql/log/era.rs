@@ -5,9 +5,9 @@
 
 use super::head::Head;
 use crate::sql::Dialect;
-use crate::sql::query::Query;
-use crate::sql::shared::Shared;
-use crate::sql::upkeep::Work;
+use crate::sql::database::shared::Shared;
+use crate::sql::database::upkeep::Work;
+use crate::sql::dialect::query::Query;
 use crate::{Error, Result};
 
 pub(super) async fn begin_new_era<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {

@@ -9,7 +9,7 @@ use super::inbox::Share;
 use super::{Entry, Tail, TailStep, Wanted, by_store};
 use crate::route::{self, Delivery};
 use crate::sql::Dialect;
-use crate::sql::shared::Shared;
+use crate::sql::database::shared::Shared;
 use crate::task::Backoff;
 
 pub(crate) async fn follow<DB: Dialect>(shared: Arc<Shared<DB>>) {

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use crate::cursor::{Position, ServerClock, Snapshot, Witness};
 use crate::sql::Dialect;
 use crate::sql::dialect::LogRange;
-use crate::sql::query::{Query, Row};
+use crate::sql::dialect::query::{Query, Row};
 use crate::{Cursor, Error, Result};
 
 #[derive(Deserialize)]

@@ -10,6 +10,8 @@ mod follower;
 mod head;
 mod inbox;
 mod merge;
+#[cfg(any(feature = "nats", feature = "kafka"))]
+pub(crate) mod relay_lease;
 mod retention;
 mod snapshot;
 mod spool;

@@ -9,9 +9,9 @@ use std::time::Duration;
 use super::era;
 use super::head::Head;
 use crate::sql::Dialect;
-use crate::sql::query::Query;
-use crate::sql::shared::Shared;
-use crate::sql::upkeep::Work;
+use crate::sql::database::shared::Shared;
+use crate::sql::database::upkeep::Work;
+use crate::sql::dialect::query::Query;
 use crate::{Cursor, Result};
 
 /// What [`prune`](crate::Database::prune) deleted.

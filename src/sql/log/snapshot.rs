@@ -14,10 +14,10 @@ use super::head::Head;
 use crate::codec::format::{RawDelta, RawValue};
 use crate::sql::Dialect;
 use crate::sql::adopted::{Scan, Schemas};
+use crate::sql::database::shared::Shared;
 use crate::sql::dialect::Isolation;
+use crate::sql::dialect::query::{Query, Row};
 use crate::sql::pool::{SILENCE, dedicated_connection, no_answer, within};
-use crate::sql::query::{Query, Row};
-use crate::sql::shared::Shared;
 use crate::{Checkpoint, Error, Result, Version};
 
 /// How long one store may take to read.

@@ -31,9 +31,9 @@ use super::{Entry, Wakeups, era};
 use crate::cursor::Position;
 use crate::sql::Dialect;
 use crate::sql::adopted::{Fetcher, Purpose, Tracker};
+use crate::sql::database::shared::Shared;
 use crate::sql::derived::Catalog;
-use crate::sql::query::{Query, Row};
-use crate::sql::shared::Shared;
+use crate::sql::dialect::query::{Query, Row};
 use crate::{Checkpoint, Cursor, Result, Version};
 
 const FETCHED_AT_ONCE: usize = 10_000;

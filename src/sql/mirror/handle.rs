@@ -12,7 +12,7 @@ use super::snapshot::State;
 use crate::error::Kind;
 use crate::feed::{Monitored, Progress};
 use crate::run_scope::RunScope;
-use crate::sql::status::{CacheKind, Follows, OpenCaches};
+use crate::sql::database::status::{CacheKind, Follows, OpenCaches};
 use crate::task::{self, Task};
 use crate::{Error, Health, Receipt, Result, Stats, Status};
 

@@ -9,7 +9,7 @@ use imbl::OrdMap;
 
 use super::index::AnyIndex;
 use crate::codec::format::{Age, RawDelta, RawValue};
-use crate::sql::open_store::{attachment_of, table_of};
+use crate::sql::database::open_store::{attachment_of, table_of};
 use crate::sql::{Database, Dialect};
 use crate::{Error, FlowStore, Key, Result};
 

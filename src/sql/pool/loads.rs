@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::{Pooled, SILENCE, dedicated_connection, within};
 use crate::Result;
-use crate::sql::query::{Query, Row, Statements};
+use crate::sql::dialect::query::{Query, Row, Statements};
 use crate::sql::{Database, Dialect};
 use crate::store::POOL_ADVICE;
 

@@ -9,8 +9,8 @@ use std::sync::{Arc, Weak};
 use sqlx_core::transaction::TransactionManager;
 
 use super::{Pooled, SILENCE, acquire, close_silent, dedicated_connection, within};
-use crate::sql::driver::outcome_of;
-use crate::sql::shared::Shared;
+use crate::sql::database::shared::Shared;
+use crate::sql::dialect::driver::outcome_of;
 use crate::sql::{Dialect, SqlTx};
 use crate::task::{Backoff, Runtime};
 use crate::{Outcome, Result, SavepointStep, Transaction, TxContext};

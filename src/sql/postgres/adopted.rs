@@ -8,9 +8,9 @@ use super::catalog::{self, Layout};
 use super::function::{are_plain, literal, printable, record};
 use super::triggers;
 use crate::sql::adopted::{Capture, Column, Fields, Logging, Put, Repair, RowSecurity, TableInfo, Triggers, join};
+use crate::sql::dialect::query::Query;
 use crate::sql::dialect::{Home, Sql};
 use crate::sql::managed::PAGE;
-use crate::sql::query::Query;
 use crate::{Result, Version};
 
 type Table = TableInfo<Layout>;

@@ -5,7 +5,7 @@ use sqlx::{PgConnection, Postgres};
 use crate::Result;
 use crate::sql::adopted::{Column, Printing, RowSecurity, TableInfo, cannot_capture, object_name};
 use crate::sql::dialect::Home;
-use crate::sql::query::Query;
+use crate::sql::dialect::query::Query;
 
 /// What the triggers go by.
 pub struct Layout {

@@ -17,12 +17,12 @@ use futures::{StreamExt, TryFutureExt};
 use sqlx::postgres::{PgArguments, PgConnectOptions, PgRow};
 use sqlx::{AssertSqlSafe, Executor, PgConnection, PgPool, Postgres, Row as _, TypeInfo, ValueRef};
 
+use super::dialect::driver::transaction_ended;
+use super::dialect::query::{Cell, Param, Query, Row};
 use super::dialect::{Access, Batch, ENTRY_COLUMNS, Home, Isolation, LogPage, LogRange, Span, Sql, TempFolder};
-use super::driver::transaction_ended;
-use super::drop_store::is_not_dropped;
 use super::log::{Wakeups, standby_refused};
+use super::managed::drop_store::is_not_dropped;
 use super::pool::SILENCE;
-use super::query::{Cell, Param, Query, Row};
 use super::{DatabaseOptions, Dialect};
 use crate::error::Kind;
 use crate::{Error, Result};

@@ -18,8 +18,8 @@ use sqlx::{PgConnection, Postgres, SqlStr};
 use super::function::literal;
 use crate::sql::adopted::{Capture, join};
 use crate::sql::derived::{Catalog, ReadTracking, TableRead};
+use crate::sql::dialect::query::Query;
 use crate::sql::dialect::{Home, Sql};
-use crate::sql::query::Query;
 use crate::{Error, Result};
 
 pub struct Run {

@@ -4,8 +4,8 @@ use sqlx::{PgConnection, Postgres};
 
 use super::function::literal;
 use crate::Result;
+use crate::sql::dialect::query::Query;
 use crate::sql::dialect::{Access, Home};
-use crate::sql::query::Query;
 
 /// Gives no row in the usual case, that the role is the pool's.
 const OTHER_ROLE: &str = "

@@ -7,7 +7,7 @@ use super::function::{self, literal};
 use crate::Result;
 use crate::sql::adopted::{Logging, Repair, TableInfo, Triggers, join, object_name};
 use crate::sql::dialect::Home;
-use crate::sql::query::{Query, quote_name};
+use crate::sql::dialect::query::{Query, quote_name};
 
 type Table = TableInfo<Layout>;
 

@@ -9,10 +9,10 @@ use super::catalog::{self, UniqueIndex};
 use super::json::{Runs, key_json, literal, row_json};
 use super::triggers;
 use crate::sql::adopted::{Capture, Column, Fields, Logging, Put, Repair, TableInfo, Triggers, join};
+use crate::sql::dialect::query::{Param, Query};
 use crate::sql::dialect::{Home, Sql};
 use crate::sql::log::marker::MAYBE;
 use crate::sql::managed::PAGE;
-use crate::sql::query::{Param, Query};
 use crate::{Result, Version};
 
 type Table = TableInfo<Vec<UniqueIndex>>;
@@ -92,7 +92,7 @@ impl Capture for Sqlite {
                           AND name NOT GLOB 'sqlite_*' AND name NOT GLOB 'flowstore_*' ORDER BY name";
 
     fn table_of(_: &Home, store: &str) -> String {
-        crate::sql::query::quote_name(store)
+        crate::sql::dialect::query::quote_name(store)
     }
 
     fn describe<'a>(

@@ -4,7 +4,7 @@ use sqlx::{Sqlite, SqliteConnection};
 
 use crate::Result;
 use crate::sql::adopted::{Column, Printing, RowSecurity, TableInfo, cannot_capture};
-use crate::sql::query::{Query, quote_name};
+use crate::sql::dialect::query::{Query, quote_name};
 
 /// An index, or the rowid, through which `OR REPLACE` can displace a row.
 pub struct UniqueIndex {

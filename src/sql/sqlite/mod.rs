@@ -14,10 +14,10 @@ use futures::{StreamExt, TryFutureExt};
 use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions, SqliteRow};
 use sqlx::{AssertSqlSafe, Executor, Row as _, Sqlite, SqliteConnection, TypeInfo, ValueRef};
 
+use super::dialect::driver::transaction_ended;
+use super::dialect::query::{Cell, Param, Query, Row};
 use super::dialect::{Access, Batch, ENTRY_COLUMNS, Home, Isolation, LogPage, LogRange, Sql, TempFolder};
-use super::driver::transaction_ended;
-use super::drop_store::is_not_dropped;
-use super::query::{Cell, Param, Query, Row};
+use super::managed::drop_store::is_not_dropped;
 use super::{DatabaseOptions, Dialect};
 use crate::{Error, Result};
 

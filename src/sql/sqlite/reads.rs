@@ -12,8 +12,8 @@ use futures::future::BoxFuture;
 use sqlx::{AssertSqlSafe, Executor, SqlSafeStr, SqlStr, Sqlite, SqliteConnection};
 
 use crate::sql::derived::{Catalog, ReadTracking, TableRead};
+use crate::sql::dialect::query::Query;
 use crate::sql::dialect::{Home, Sql};
-use crate::sql::query::Query;
 use crate::{Error, Result};
 
 pub struct Run {

@@ -21,8 +21,8 @@ use super::catalog::{ROWID_NAMES, UniqueIndex};
 use super::json::{Runs, key_json, literal, row_json};
 use crate::Result;
 use crate::sql::adopted::{Logging, Repair, TableInfo, Triggers, join, object_name};
+use crate::sql::dialect::query::{Query, quote_name};
 use crate::sql::log::marker;
-use crate::sql::query::{Query, quote_name};
 
 type Table = TableInfo<Vec<UniqueIndex>>;
 

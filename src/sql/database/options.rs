@@ -2,15 +2,15 @@ use std::time::Duration;
 
 use crate::{Error, Result};
 
-/// A [`Database`](super::Database)'s settings.
+/// A [`Database`](crate::sql::Database)'s settings.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct DatabaseOptions {
-    pub(super) change_log: bool,
-    pub(super) poll_interval: Duration,
-    pub(super) retention: Option<Duration>,
-    pub(super) transaction_pooler: bool,
-    pub(super) set_up: bool,
+    pub(in crate::sql) change_log: bool,
+    pub(in crate::sql) poll_interval: Duration,
+    pub(in crate::sql) retention: Option<Duration>,
+    pub(in crate::sql) transaction_pooler: bool,
+    pub(in crate::sql) set_up: bool,
 }
 
 impl Default for DatabaseOptions {
@@ -62,7 +62,7 @@ impl DatabaseOptions {
         Self { set_up, ..self }
     }
 
-    pub(super) fn validate(&self) -> Result<()> {
+    pub(in crate::sql) fn validate(&self) -> Result<()> {
         let times = [("poll_interval", Some(self.poll_interval)), ("retention", self.retention)];
         match times.iter().find(|(_, time)| time.is_some_and(|time| time.is_zero())) {
             Some((setting, _)) => Err(Error::invalid(format!("`{setting}` must be above zero"))),

@@ -6,11 +6,11 @@ use std::time::Duration;
 use futures::future::try_join_all;
 use tokio::time::Instant;
 
-use super::query::Query;
-use super::status::Follows;
-use super::{Database, Dialect};
 use crate::cursor::LogPosition;
 use crate::error::Kind;
+use crate::sql::database::status::Follows;
+use crate::sql::dialect::query::Query;
+use crate::sql::{Database, Dialect};
 use crate::{Error, Receipt, Result, task};
 
 impl<DB: Dialect> Database<DB> {
@@ -46,7 +46,9 @@ impl<DB: Dialect> Database<DB> {
         let has_other_feed =
             caches.iter().any(|(_, cache, follows)| *follows == Follows::Other && cache.progress().is_some());
         let receipt = match has_other_feed {
-            true => Some(task::timeout(timeout, self.receipt()).await.map_err(|_| super::pool::no_answer(timeout))??),
+            true => Some(
+                task::timeout(timeout, self.receipt()).await.map_err(|_| crate::sql::pool::no_answer(timeout))??,
+            ),
             false => None,
         };
         let waits = caches.iter().filter_map(|(_, cache, follows)| {

@@ -1,5 +1,8 @@
 //! The seam between shared code and each database's SQL.
 
+pub(super) mod driver;
+pub(super) mod query;
+
 use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,11 +11,11 @@ use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use sqlx::{Connection, Pool};
 
+use self::query::{Query, Row};
 use super::DatabaseOptions;
 use super::adopted::Capture;
 use super::derived::ReadTracking;
 use super::log::Wakeups;
-use super::query::{Query, Row};
 use crate::Result;
 
 /// A database that flowstore supports: `sqlx::Sqlite` or `sqlx::Postgres`. Sealed.

@@ -1,3 +1,13 @@
+//! The `Database` handle, and what its stores and tasks share.
+
+mod catch_up;
+pub(super) mod open_store;
+pub(super) mod options;
+pub(super) mod setup;
+pub(super) mod shared;
+pub(super) mod status;
+pub(super) mod upkeep;
+
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,14 +16,14 @@ use parking_lot::Mutex;
 use sqlx::pool::PoolOptions;
 use sqlx::{Connection, Pool};
 
+use self::shared::Shared;
 use super::derived::{self, Derived, DerivedBuilder, Reads};
 use super::dialect::TempFolder;
-use super::enlistment::Enlistment;
+use super::dialect::query::Query;
 use super::log::{self, Changes, Pruned};
 use super::pool::{self, SILENCE, side_pool, within};
-use super::query::Query;
-use super::shared::Shared;
-use super::{Adopted, DatabaseOptions, Dialect, Managed, MirrorBuilder, SqlTx, TableCheck, adopted, setup};
+use super::transaction::enlistment::Enlistment;
+use super::{Adopted, DatabaseOptions, Dialect, Managed, MirrorBuilder, SqlTx, TableCheck, adopted};
 use crate::run_scope::RunScope;
 use crate::task::{self, Task};
 use crate::tx::ParticipantId;

@@ -1,5 +1,8 @@
 //! Stores that flowstore keeps in `flowstore_entries`.
 
+pub(super) mod drop_store;
+mod schemas;
+
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
@@ -10,17 +13,17 @@ use futures::{FutureExt, Stream, StreamExt, TryStreamExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use self::schemas::SchemaTable;
+use super::database::open_store::{self, Parts, StoredRows};
+use super::database::setup::{Registration, validate_name};
+use super::database::upkeep::Work;
 use super::dialect::Batch;
-use super::driver::code_of;
-use super::enlistment::{Enlistment, LoggedAs};
+use super::dialect::driver::code_of;
+use super::dialect::query::{Query, Row, Statements};
 use super::log::Entry;
-use super::open_store::{self, Parts, StoredRows};
 use super::pool::{self, Loads};
-use super::query::{Query, Row, Statements};
-use super::schemas::SchemaTable;
-use super::setup::{Registration, validate_name};
-use super::upkeep::Work;
-use super::{Database, Dialect, SqlStore, SqlTx, drop_store};
+use super::transaction::enlistment::{Enlistment, LoggedAs};
+use super::{Database, Dialect, SqlStore, SqlTx};
 use crate::codec::format::{Format, in_time};
 use crate::codec::{Codec, Json, Opening, Stored};
 use crate::error::Kind;

@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use futures::TryStreamExt;
 use futures::future::BoxFuture;
 
-use super::Dialect;
+use crate::sql::Dialect;
 use crate::{Error, Result};
 
 /// `$1` is the first parameter.
@@ -16,7 +16,7 @@ pub struct Query {
 }
 
 /// Somewhere to read from: the pool, or one transaction. A statement that fails leaves it usable.
-pub(super) trait Statements: Sync {
+pub(in crate::sql) trait Statements: Sync {
     fn all(&self, query: Query) -> BoxFuture<'_, Result<Vec<Row>>>;
 }
 

@@ -5,8 +5,8 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use super::{Database, Dialect};
 use crate::feed::Monitored;
+use crate::sql::{Database, Dialect};
 use crate::{Health, Stats, Status};
 
 /// What [`Database::status`] found. It serializes, for a health route.
@@ -40,24 +40,24 @@ pub struct CacheStatus {
 pub enum CacheKind {
     /// A managed or an adopted store.
     Store,
-    /// An [`Index`](super::Index).
+    /// An [`Index`](crate::sql::Index).
     Index,
-    /// A [`Derived`](super::Derived) value.
+    /// A [`Derived`](crate::sql::Derived) value.
     Derived,
-    /// A [`Mirror`](super::Mirror).
+    /// A [`Mirror`](crate::sql::Mirror).
     Mirror,
 }
 
 /// Where a cache's changes come from.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Follows {
+pub(in crate::sql) enum Follows {
     Log,
     /// A feed of the caller's, or nothing.
     Other,
 }
 
 #[derive(Default)]
-pub(super) struct OpenCaches(Mutex<Vec<(CacheKind, Weak<dyn Monitored>, Follows)>>);
+pub(in crate::sql) struct OpenCaches(Mutex<Vec<(CacheKind, Weak<dyn Monitored>, Follows)>>);
 
 impl OpenCaches {
     pub fn add(&self, kind: CacheKind, cache: Weak<dyn Monitored>, follows: Follows) {

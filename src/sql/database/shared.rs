@@ -9,44 +9,44 @@ use sqlx::Pool;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
-use super::adopted::Tables;
-use super::derived::Receiver;
-use super::dialect::{Home, TempFolder};
-use super::log::Wakeups;
-use super::open_store::OpenStores;
-use super::status::OpenCaches;
-use super::{DatabaseOptions, Dialect};
 use crate::error::Kind;
 use crate::feed::Progress;
+use crate::sql::adopted::Tables;
+use crate::sql::database::open_store::OpenStores;
+use crate::sql::database::status::OpenCaches;
+use crate::sql::derived::Receiver;
+use crate::sql::dialect::{Home, TempFolder};
+use crate::sql::log::Wakeups;
+use crate::sql::{DatabaseOptions, Dialect};
 use crate::tx::ParticipantId;
 use crate::{Error, Result};
 
 pub(crate) struct Shared<DB: Dialect> {
-    pub(super) pool: Pool<DB>,
-    pub(super) options: DatabaseOptions,
-    pub(super) home: Home,
+    pub(in crate::sql) pool: Pool<DB>,
+    pub(in crate::sql) options: DatabaseOptions,
+    pub(in crate::sql) home: Home,
     /// flowstore's tables were there at the start, in this build's format.
-    pub(super) is_set_up: bool,
-    pub(super) participant: ParticipantId,
+    pub(in crate::sql) is_set_up: bool,
+    pub(in crate::sql) participant: ParticipantId,
     /// From `flowstore_meta`.
-    pub(super) database_id: AtomicU64,
-    pub(super) stores: OpenStores<DB::Connection>,
-    pub(super) caches: OpenCaches,
-    pub(super) tables: Tables<DB>,
-    pub(super) derived: Arc<Receiver>,
+    pub(in crate::sql) database_id: AtomicU64,
+    pub(in crate::sql) stores: OpenStores<DB::Connection>,
+    pub(in crate::sql) caches: OpenCaches,
+    pub(in crate::sql) tables: Tables<DB>,
+    pub(in crate::sql) derived: Arc<Receiver>,
     pub(crate) progress: Arc<Progress>,
-    pub(super) wakeups: Arc<Wakeups>,
+    pub(in crate::sql) wakeups: Arc<Wakeups>,
     /// Queues this process's writers fairly, where the database would have them poll for its lock.
     writers: Arc<Semaphore>,
     /// Sees what has committed while a single writer's transaction is open.
-    pub(super) second_connection: Mutex<Option<DB::Connection>>,
+    pub(in crate::sql) second_connection: Mutex<Option<DB::Connection>>,
     /// For each address seen so far, whether it is this database's.
-    pub(super) addresses: parking_lot::Mutex<HashMap<String, bool>>,
+    pub(in crate::sql) addresses: parking_lot::Mutex<HashMap<String, bool>>,
     _temp_folder: TempFolder,
 }
 
 impl<DB: Dialect> Shared<DB> {
-    pub(super) fn new(
+    pub(in crate::sql) fn new(
         pool: Pool<DB>,
         options: DatabaseOptions,
         temp_folder: TempFolder,
@@ -72,7 +72,7 @@ impl<DB: Dialect> Shared<DB> {
         }
     }
 
-    pub(super) async fn turn_to_write(&self) -> Result<Option<OwnedSemaphorePermit>> {
+    pub(in crate::sql) async fn turn_to_write(&self) -> Result<Option<OwnedSemaphorePermit>> {
         if !DB::SINGLE_WRITER {
             return Ok(None);
         }
@@ -82,7 +82,7 @@ impl<DB: Dialect> Shared<DB> {
     }
 
     /// Waits for a read of the log that began after now. An earlier one may leave out what has just been opened.
-    pub(super) async fn until_followed(&self, progress: &Progress) -> Result<()> {
+    pub(in crate::sql) async fn until_followed(&self, progress: &Progress) -> Result<()> {
         let now = Instant::now();
         let late = |_| {
             let cause = progress.status(Duration::MAX).last_error;
@@ -92,7 +92,7 @@ impl<DB: Dialect> Shared<DB> {
         tokio::time::timeout(self.pool.options().get_acquire_timeout(), followed).await.map_err(late)?.map(drop)
     }
 
-    pub(super) fn ensure_set_up(&self) -> Result<()> {
+    pub(in crate::sql) fn ensure_set_up(&self) -> Result<()> {
         let why = "flowstore's tables are missing or of an older format, and set-up is off: run `flowstore sql`";
         if self.is_set_up { Ok(()) } else { Err(Error::invalid(why)) }
     }

@@ -6,22 +6,22 @@ use std::sync::atomic::Ordering;
 use futures::future::BoxFuture;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::derived::OwnChanges;
-use super::dialect::Access;
-use super::log::{Entry, by_store};
-use super::pool::dedicated_connection;
-use super::query::{Query, Row};
-use super::shared::Shared;
-use super::{Dialect, SqlTx, adopted};
 use crate::cursor::LogPosition;
 use crate::route::Delivery;
+use crate::sql::database::shared::Shared;
+use crate::sql::derived::OwnChanges;
+use crate::sql::dialect::Access;
+use crate::sql::dialect::query::{Query, Row};
+use crate::sql::log::{Entry, by_store};
+use crate::sql::pool::dedicated_connection;
+use crate::sql::{Dialect, SqlTx, adopted};
 use crate::tx::observers::Observer;
 use crate::tx::{Ending, Participant, Stage, Step};
 use crate::{Error, Receipt, Result};
 
 /// A transaction's number in the log, or 0, and the database's clock when that was learned.
 #[derive(Clone, Copy, Default)]
-pub(super) struct LoggedAs {
+pub(in crate::sql) struct LoggedAs {
     transaction: u64,
     time: u64,
 }
@@ -36,7 +36,7 @@ impl LoggedAs {
     }
 }
 
-pub(super) struct Enlistment<DB: Dialect> {
+pub(in crate::sql) struct Enlistment<DB: Dialect> {
     shared: Arc<Shared<DB>>,
     /// This process's turn to write, on a database with a single writer.
     pub turn: Option<OwnedSemaphorePermit>,

@@ -1,7 +1,7 @@
 //! sqlx's transactions and errors, in this crate's terms.
 
-use super::Dialect;
 use crate::error::Kind;
+use crate::sql::Dialect;
 use crate::{Error, Outcome, Result, SavepointStep, Transaction};
 
 impl<DB: Dialect> Transaction for sqlx::Transaction<'static, DB> {
@@ -29,7 +29,7 @@ impl<DB: Dialect> Transaction for sqlx::Transaction<'static, DB> {
     }
 }
 
-pub(super) fn outcome_of<DB: Dialect>(commit: sqlx::Result<()>) -> Outcome {
+pub(in crate::sql) fn outcome_of<DB: Dialect>(commit: sqlx::Result<()>) -> Outcome {
     let Err(error) = commit else { return Outcome::Committed };
     let code = error.as_database_error().and_then(|refusal| refusal.code());
     if code.is_some_and(|code| DB::proves_rollback(&code)) {
@@ -39,17 +39,17 @@ pub(super) fn outcome_of<DB: Dialect>(commit: sqlx::Result<()>) -> Outcome {
     }
 }
 
-pub(super) fn transaction_ended() -> Error {
+pub(in crate::sql) fn transaction_ended() -> Error {
     Error::invalid("the transaction has already been aborted or ended, by an earlier statement on its connection")
 }
 
 /// The database's own code for an error: an SQLSTATE, or SQLite's number.
-pub(super) fn code_of(error: &Error) -> Option<String> {
+pub(in crate::sql) fn code_of(error: &Error) -> Option<String> {
     Some(error.downcast_ref::<sqlx::Error>()?.as_database_error()?.code()?.into_owned())
 }
 
 /// Whether the database ended a transaction for a deadlock or a serialization failure.
-pub(super) fn is_lost_race(error: &(dyn std::error::Error + 'static)) -> bool {
+pub(in crate::sql) fn is_lost_race(error: &(dyn std::error::Error + 'static)) -> bool {
     let causes = || std::iter::successors(Some(error), |error| error.source());
     let is_unknown = causes().any(|cause| cause.downcast_ref().is_some_and(Error::is_outcome_unknown));
     let code = causes().find_map(|cause| cause.downcast_ref::<sqlx::Error>()?.as_database_error()?.code());
@@ -57,7 +57,7 @@ pub(super) fn is_lost_race(error: &(dyn std::error::Error + 'static)) -> bool {
     !is_unknown && code.is_some_and(|code| ["40001", "40P01", "517"].contains(&&*code))
 }
 
-pub(super) fn is_lock_timeout(error: &Error) -> bool {
+pub(in crate::sql) fn is_lock_timeout(error: &Error) -> bool {
     code_of(error).is_some_and(|code| code == "55P03")
 }
 

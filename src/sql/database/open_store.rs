@@ -8,19 +8,20 @@ use futures::future::BoxFuture;
 use parking_lot::RwLock;
 use serde_json::Value;
 
-use super::derived::{KeySource, Source};
-use super::log::{Entry, Follows, Inbox, split_at_reset};
-use super::query::Statements;
-use super::{CacheKind, Database, Dialect, SqlStore, status};
+use super::status;
 use crate::codec::format::{Age, Format, RawValue};
 use crate::error::Kind;
 use crate::hot_set::Clear;
 use crate::listen::{RawChange, Recorded, ToJson};
 use crate::loader::DynLoader;
+use crate::sql::derived::{KeySource, Source};
+use crate::sql::dialect::query::Statements;
+use crate::sql::log::{Entry, Follows, Inbox, split_at_reset};
+use crate::sql::{CacheKind, Database, Dialect, SqlStore};
 use crate::store::{Backend, Owner, Settings};
 use crate::{Error, FlowStore, Key, Result, StoreEvent, TxContext};
 
-pub(super) trait OpenStore<C>: Any + Send + Sync {
+pub(in crate::sql) trait OpenStore<C>: Any + Send + Sync {
     fn name(&self) -> &str;
 
     /// `None` if it does not follow the log.
@@ -46,7 +47,7 @@ struct Registered<C> {
     adopted: bool,
 }
 
-pub(super) struct OpenStores<C> {
+pub(in crate::sql) struct OpenStores<C> {
     by_name: RwLock<HashMap<Arc<str>, Vec<Registered<C>>>>,
     /// Apart, so that a commit need not look through all the others.
     adopted: RwLock<Vec<Weak<dyn OpenStore<C>>>>,
@@ -123,7 +124,7 @@ struct Typed<K, V, C> {
 }
 
 /// Lives as long as the store's handles do.
-pub(super) struct Attachment<K, V> {
+pub(in crate::sql) struct Attachment<K, V> {
     pub format: Arc<Format<K, V>>,
     pub key_source: Arc<dyn Source>,
     /// A `Box<dyn StoredRows<K, V, DB>>`.
@@ -131,13 +132,15 @@ pub(super) struct Attachment<K, V> {
     _registered: Arc<dyn Any + Send + Sync>,
 }
 
-pub(super) fn attachment_of<K: Key, V: Send + Sync + 'static>(store: &FlowStore<K, V>) -> Result<&Attachment<K, V>> {
+pub(in crate::sql) fn attachment_of<K: Key, V: Send + Sync + 'static>(
+    store: &FlowStore<K, V>,
+) -> Result<&Attachment<K, V>> {
     let attachment = store.attachment().get().and_then(|any| any.downcast_ref());
     attachment.ok_or_else(|| Error::invalid("it was not opened from a `Database`").in_store(store.name()))
 }
 
 /// A store's rows, read past its cache.
-pub(super) trait StoredRows<K, V, DB: Dialect>: Send + Sync {
+pub(in crate::sql) trait StoredRows<K, V, DB: Dialect>: Send + Sync {
     fn database(&self) -> &Database<DB>;
 
     fn is_adopted(&self) -> bool;
@@ -156,7 +159,7 @@ pub(super) trait StoredRows<K, V, DB: Dialect>: Send + Sync {
 }
 
 /// Fails unless the store was opened from this database.
-pub(super) fn table_of<'s, K: Key, V: Send + Sync + 'static, DB: Dialect>(
+pub(in crate::sql) fn table_of<'s, K: Key, V: Send + Sync + 'static, DB: Dialect>(
     store: &'s FlowStore<K, V>,
     database: &Database<DB>,
 ) -> Result<&'s dyn StoredRows<K, V, DB>> {
@@ -168,7 +171,7 @@ pub(super) fn table_of<'s, K: Key, V: Send + Sync + 'static, DB: Dialect>(
     }
 }
 
-pub(super) fn stored_rows_of<K: Key, V: Send + Sync + 'static, DB: Dialect>(
+pub(in crate::sql) fn stored_rows_of<K: Key, V: Send + Sync + 'static, DB: Dialect>(
     store: &FlowStore<K, V>,
 ) -> Result<&dyn StoredRows<K, V, DB>> {
     let table = attachment_of(store)?.table.downcast_ref::<Box<dyn StoredRows<K, V, DB>>>();
@@ -180,7 +183,7 @@ fn of_another_database(store: &str) -> Error {
 }
 
 /// A store's pieces, as its kind of table makes them.
-pub(super) struct Parts<K, V, DB: Dialect> {
+pub(in crate::sql) struct Parts<K, V, DB: Dialect> {
     pub loader: Arc<dyn DynLoader<K, V>>,
     pub backend: Box<dyn Backend<K, V, DB::Connection>>,
     pub table: Box<dyn StoredRows<K, V, DB>>,
@@ -188,7 +191,7 @@ pub(super) struct Parts<K, V, DB: Dialect> {
 }
 
 /// Builds the store, and returns once the log's reader has taken it on.
-pub(super) async fn open<K: Key, V: Send + Sync + 'static, DB: Dialect>(
+pub(in crate::sql) async fn open<K: Key, V: Send + Sync + 'static, DB: Dialect>(
     database: &Database<DB>,
     mut settings: Settings<K, V, DB::Connection>,
     parts: Parts<K, V, DB>,

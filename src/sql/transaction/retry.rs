@@ -2,9 +2,9 @@
 
 use std::any::Any;
 
-use super::driver::is_lost_race;
-use super::{Database, Dialect, SqlTx};
 use crate::Error;
+use crate::sql::dialect::driver::is_lost_race;
+use crate::sql::{Database, Dialect, SqlTx};
 use crate::task::Backoff;
 
 /// With the backoff, they take 3 to 5 seconds.

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use tokio::sync::Mutex;
 
-use super::enlistment::Enlistment;
-use super::open_store::stored_rows_of;
-use super::query::{Query, Row, Statements};
-use super::upkeep::attempt;
-use super::{Dialect, pool};
 use crate::run_scope::RunScope;
+use crate::sql::database::open_store::stored_rows_of;
+use crate::sql::database::upkeep::attempt;
+use crate::sql::dialect::query::{Query, Row, Statements};
+use crate::sql::transaction::enlistment::Enlistment;
+use crate::sql::{Dialect, pool};
 use crate::{Error, FlowStore, Key, Result, TxContext};
 
 impl<C: sqlx::Connection<Database: Dialect> + 'static> TxContext<'_, C> {

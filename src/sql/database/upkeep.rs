@@ -7,13 +7,13 @@ use std::time::Duration;
 use sqlx::Connection;
 use tokio::time::Instant;
 
-use super::Dialect;
-use super::dialect::Isolation;
-use super::driver::is_lock_timeout;
-use super::pool::{Pooled, SILENCE, within};
-use super::query::{Query, Row};
-use super::shared::Shared;
 use crate::Result;
+use crate::sql::Dialect;
+use crate::sql::database::shared::Shared;
+use crate::sql::dialect::Isolation;
+use crate::sql::dialect::driver::is_lock_timeout;
+use crate::sql::dialect::query::{Query, Row};
+use crate::sql::pool::{Pooled, SILENCE, within};
 use crate::task::Backoff;
 
 /// How long DDL keeps trying for a table that a long transaction has written.
@@ -21,7 +21,7 @@ const LONGEST_LOCK_WAIT: Duration = Duration::from_secs(60);
 
 /// What a transaction of ours does.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Work {
+pub(in crate::sql) enum Work {
     /// A few quick statements that find names as the user's own would.
     LookUp,
     /// A few quick statements.
@@ -45,7 +45,7 @@ impl Work {
 
 impl<DB: Dialect> Shared<DB> {
     /// Runs `work` in a transaction, and commits if it succeeds.
-    pub(super) async fn transaction<T>(
+    pub(in crate::sql) async fn transaction<T>(
         &self,
         kind: Work,
         work: impl AsyncFnOnce(&mut DB::Connection) -> Result<T>,
@@ -69,7 +69,7 @@ impl<DB: Dialect> Shared<DB> {
     /// Runs DDL, and tries again while a table's lock is held.
     ///
     /// Every writer queues behind a request for such a lock, so no one try waits long.
-    pub(super) async fn alter<T>(
+    pub(in crate::sql) async fn alter<T>(
         &self,
         kind: Work,
         work: impl AsyncFnOnce(&mut DB::Connection) -> Result<T> + Clone,
@@ -89,19 +89,19 @@ impl<DB: Dialect> Shared<DB> {
     }
 
     /// Runs one statement.
-    pub(super) async fn run(&self, query: Query) -> Result<Vec<Row>> {
+    pub(in crate::sql) async fn run(&self, query: Query) -> Result<Vec<Row>> {
         self.transaction(Work::Quick, async |connection| query.all::<DB>(connection).await).await
     }
 
     /// Runs one writing statement, in turn with this process's transactions.
-    pub(super) async fn run_write(&self, query: Query) -> Result<Vec<Row>> {
+    pub(in crate::sql) async fn run_write(&self, query: Query) -> Result<Vec<Row>> {
         let _turn = self.turn_to_write().await?;
         self.run(query).await
     }
 }
 
 /// Runs `work` so that its failure leaves the transaction usable. Only the outer error ends that.
-pub(super) async fn attempt<DB: Dialect, T>(
+pub(in crate::sql) async fn attempt<DB: Dialect, T>(
     tx: &mut DB::Connection,
     work: impl AsyncFnOnce(&mut DB::Connection) -> Result<T>,
 ) -> Result<Result<T>> {

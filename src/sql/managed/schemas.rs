@@ -5,14 +5,14 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use sqlx::Connection;
 
-use super::Dialect;
-use super::pool::{SILENCE, dedicated_connection, within};
-use super::query::Query;
-use super::shared::Shared;
 use crate::Result;
 use crate::codec::{SchemaStore, StoredSchema};
+use crate::sql::Dialect;
+use crate::sql::database::shared::Shared;
+use crate::sql::dialect::query::Query;
+use crate::sql::pool::{SILENCE, dedicated_connection, within};
 
-pub(super) struct SchemaTable<DB: Dialect> {
+pub(in crate::sql) struct SchemaTable<DB: Dialect> {
     pub shared: Arc<Shared<DB>>,
     pub store: Arc<str>,
 }

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::dialect::Home;
-use super::identity::address_of;
-use super::pool::{Pooled, SILENCE, within};
-use super::query::Query;
-use super::shared::Shared;
-use super::upkeep::Work;
-use super::{Dialect, StoreInfo};
+use crate::sql::database::shared::Shared;
+use crate::sql::database::upkeep::Work;
+use crate::sql::dialect::Home;
+use crate::sql::dialect::query::Query;
+use crate::sql::pool::{Pooled, SILENCE, within};
+use crate::sql::transaction::identity::address_of;
+use crate::sql::{Dialect, StoreInfo};
 use crate::task::Backoff;
 use crate::{Error, Result};
 
@@ -35,14 +35,14 @@ async fn format<DB: Dialect>(connection: &mut DB::Connection) -> Result<Option<i
 }
 
 /// The database's identity, if flowstore's tables are there and of this build's format.
-pub(super) async fn identify<DB: Dialect>(connection: &mut DB::Connection) -> Result<Option<u64>> {
+pub(in crate::sql) async fn identify<DB: Dialect>(connection: &mut DB::Connection) -> Result<Option<u64>> {
     if format::<DB>(connection).await? != Some(FORMAT) {
         return Ok(None);
     }
     Query::new("SELECT database_id FROM flowstore_meta").one::<DB>(connection).await?.unsigned().map(Some)
 }
 
-pub(super) async fn set_up<DB: Dialect>(shared: &mut Shared<DB>) -> Result<()> {
+pub(in crate::sql) async fn set_up<DB: Dialect>(shared: &mut Shared<DB>) -> Result<()> {
     let may_change = shared.options.set_up;
     if may_change {
         prepare(shared).await?;
@@ -53,7 +53,7 @@ pub(super) async fn set_up<DB: Dialect>(shared: &mut Shared<DB>) -> Result<()> {
         Some(id) => id,
         None if may_change => {
             let id = shared.alter(Work::Migration, async |tx| create_or_upgrade::<DB>(tx).await).await?;
-            super::adopted::upgrade_triggers(shared).await?;
+            crate::sql::adopted::upgrade_triggers(shared).await?;
             id.ok_or_else(|| Error::invalid("cannot read flowstore_meta"))?
         }
         None => return Ok(()),
@@ -79,12 +79,12 @@ async fn prepare<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
 }
 
 impl<DB: Dialect> Shared<DB> {
-    pub(super) async fn format(&self) -> Result<Option<i64>> {
+    pub(in crate::sql) async fn format(&self) -> Result<Option<i64>> {
         self.transaction(Work::Quick, async |look| format::<DB>(look).await).await
     }
 
     /// By name.
-    pub(super) async fn stores(&self) -> Result<Vec<StoreInfo>> {
+    pub(in crate::sql) async fn stores(&self) -> Result<Vec<StoreInfo>> {
         if !self.is_set_up && self.format().await?.is_none() {
             return Ok(Vec::new());
         }
@@ -104,7 +104,7 @@ async fn create_or_upgrade<DB: Dialect>(tx: &mut DB::Connection) -> Result<Optio
 }
 
 /// A subscriber stops at the first row of a table that it lacks.
-pub(super) async fn refuse_to_stop_replication<DB: Dialect>(tx: &mut DB::Connection) -> Result<()> {
+pub(in crate::sql) async fn refuse_to_stop_replication<DB: Dialect>(tx: &mut DB::Connection) -> Result<()> {
     let Some(sql) = DB::PUBLISHES_NEW_TABLES else { return Ok(()) };
     let is_upgrade = Query::new(DB::HAS_META).optional::<DB>(tx).await?.is_some();
     let Some(mut publication) = Query::new(sql).optional::<DB>(tx).await?.filter(|_| !is_upgrade) else {
@@ -127,7 +127,7 @@ pub(crate) fn validate_name(name: &str) -> Result<()> {
 
 /// A store's row in `flowstore_stores`.
 #[derive(Clone, Copy)]
-pub(super) struct Registration {
+pub(in crate::sql) struct Registration {
     pub adopted: bool,
     pub old_values: bool,
 }
@@ -141,7 +141,7 @@ impl Registration {
         Self::read(shared.run(Self::query(store)).await?.pop())
     }
 
-    pub fn read(row: Option<super::query::Row>) -> Result<Option<Self>> {
+    pub fn read(row: Option<crate::sql::dialect::query::Row>) -> Result<Option<Self>> {
         row.map(|mut row| Ok(Self { adopted: row.flag()?, old_values: row.flag()? })).transpose()
     }
 }

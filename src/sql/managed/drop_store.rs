@@ -3,21 +3,21 @@
 //! A mark in `flowstore_schemas` says that it was dropped, and each write's statement looks for that. Opening
 //! the store again removes the mark. Writes that had looked before the mark was there are waited for and deleted.
 
-use super::query::Query;
-use super::setup::{Registration, validate_name};
-use super::upkeep::Work;
-use super::{Database, Dialect, dialect::Home};
+use crate::sql::database::setup::{Registration, validate_name};
+use crate::sql::database::upkeep::Work;
+use crate::sql::dialect::query::Query;
+use crate::sql::{Database, Dialect, dialect::Home};
 use crate::{Error, Result};
 
 /// The mark's `position`.
 const DROPPED: i64 = -2;
 
 /// A condition on the store `$1`.
-pub(super) fn is_not_dropped(home: &Home) -> String {
+pub(in crate::sql) fn is_not_dropped(home: &Home) -> String {
     format!("NOT EXISTS (SELECT 1 FROM {home}.flowstore_schemas WHERE store = $1 AND position = {DROPPED})")
 }
 
-pub(super) fn remove_mark(store: &str) -> Query {
+pub(in crate::sql) fn remove_mark(store: &str) -> Query {
     Query::new(format!("DELETE FROM flowstore_schemas WHERE store = $1 AND position = {DROPPED}")).bind(store)
 }
 

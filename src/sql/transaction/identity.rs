@@ -7,13 +7,14 @@ use std::sync::atomic::Ordering;
 
 use sqlx::Connection;
 
-use super::pool::{SILENCE, dedicated_connection, within};
-use super::query::Query;
-use super::shared::Shared;
-use super::{Dialect, SqlTx, setup};
+use crate::sql::database::setup;
+use crate::sql::database::shared::Shared;
+use crate::sql::dialect::query::Query;
+use crate::sql::pool::{SILENCE, dedicated_connection, within};
+use crate::sql::{Dialect, SqlTx};
 use crate::{Error, Result};
 
-pub(super) async fn address_of<DB: Dialect>(connection: &mut DB::Connection) -> Result<String> {
+pub(in crate::sql) async fn address_of<DB: Dialect>(connection: &mut DB::Connection) -> Result<String> {
     let first = Query::new(DB::ADDRESS).all::<DB>(connection).await?.into_iter().next();
     let mut row = first.ok_or_else(|| Error::invalid("the database did not tell its address"))?;
     let parts = (0..row.0.len()).map(|_| Ok(row.optional_text()?.unwrap_or_default()));
@@ -22,7 +23,7 @@ pub(super) async fn address_of<DB: Dialect>(connection: &mut DB::Connection) -> 
 
 impl<DB: Dialect> Shared<DB> {
     /// The caller ends the statement.
-    pub(super) async fn runs(&self, tx: &mut SqlTx<'_, DB>) -> Result<bool> {
+    pub(in crate::sql) async fn runs(&self, tx: &mut SqlTx<'_, DB>) -> Result<bool> {
         let theirs = match tx.address.clone() {
             Some(known) => known,
             None => address_of::<DB>(tx.statement()).await?,

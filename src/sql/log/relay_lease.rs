@@ -4,10 +4,10 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use super::Dialect;
-use super::query::Query;
-use super::shared::Shared;
 use crate::error::Kind;
+use crate::sql::Dialect;
+use crate::sql::database::shared::Shared;
+use crate::sql::dialect::query::Query;
 use crate::{Cursor, Error, Result};
 
 pub(crate) struct Lease<'a, DB: Dialect> {
@@ -56,7 +56,7 @@ impl<'a, DB: Dialect> Lease<'a, DB> {
         self.update("expires_at = $3", 0_i64).await
     }
 
-    async fn update(&self, assignment: &str, value: impl Into<super::query::Param>) -> Result<()> {
+    async fn update(&self, assignment: &str, value: impl Into<crate::sql::dialect::query::Param>) -> Result<()> {
         let update = Query::new(format!(
             "UPDATE flowstore_relays SET {assignment} WHERE name = $1 AND epoch = $2 RETURNING epoch"
         ));

@@ -1,0 +1,6 @@
+//! A database's part in the caller's transactions.
+
+mod access;
+pub(super) mod enlistment;
+pub(super) mod identity;
+mod retry;
