@@ -27,7 +27,7 @@ impl std::ops::Deref for Shared {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 struct Details {
     kind: Kind,
     message: String,
@@ -166,6 +166,15 @@ impl Error {
     pub(crate) fn at_key(mut self, key: &str) -> Self {
         self.details.key.get_or_insert_with(|| key.to_owned());
         self
+    }
+}
+
+/// Whether a stream would only repeat itself by giving `b` after `a`.
+pub(crate) fn are_alike<T>(a: &Result<T>, b: &Result<T>, is_same: impl Fn(&T, &T) -> bool) -> bool {
+    match (a, b) {
+        (Ok(a), Ok(b)) => is_same(a, b),
+        (Err(a), Err(b)) => a.details == b.details,
+        _ => false,
     }
 }
 

@@ -13,6 +13,7 @@ mod kafka;
 mod nats;
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 mod publisher;
+mod reading;
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 mod runner;
 mod wire;

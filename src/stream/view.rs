@@ -1,8 +1,14 @@
 //! A live, filtered copy of a store.
+//!
+//! A view joins the broadcast first, and then scans. So each change is in the scan, or in its mailbox, or in both.
+//! It remembers only its members' versions, by which it drops what it has twice. After any gap or failure it
+//! starts over.
+//!
+//! The invariant: between resets, the versions that it gives for a key only rise.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
-use async_stream::stream;
 use foldhash::HashMap;
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
@@ -126,81 +132,115 @@ impl<K: Key, P> Members<K, P> {
     }
 }
 
+enum State<K, V> {
+    Starting,
+    /// `Reset` has been given.
+    Cleared,
+    Scanning(Snapshot<K, V>),
+    /// With the time of its last scan.
+    Live(Instant),
+    Failed,
+    Ended,
+}
+
+struct View<K, V, S, P> {
+    mailbox: Arc<Mailbox<K, V>>,
+    store: Arc<dyn Read<K, V>>,
+    snapshot: S,
+    members: Members<K, P>,
+    backoff: Backoff,
+    /// Made, and not given yet.
+    ready: VecDeque<Result<ViewEvent<K, V>>>,
+}
+
 pub(crate) fn view<K: Key, V: Send + Sync + 'static>(
     mailbox: Arc<Mailbox<K, V>>,
     store: Arc<dyn Read<K, V>>,
-    mut snapshot: impl FnMut() -> Snapshot<K, V> + Send + 'static,
+    snapshot: impl FnMut() -> Snapshot<K, V> + Send + 'static,
     predicate: impl Fn(&K, &V) -> bool + Send + 'static,
 ) -> impl Stream<Item = Result<ViewEvent<K, V>>> + Send + 'static {
-    stream! {
-        let mut members = Members { versions: HashMap::default(), predicate, read_until: Instant::now() };
-        let mut backoff = Backoff::new();
-        'restart: while !mailbox.is_closed() {
-            yield Ok(ViewEvent::Reset);
-            members.versions.clear();
-            while mailbox.take().is_some() {}
-            if !store.replica_lag().is_zero() {
-                // The replica must have whatever was published before now.
-                tokio::time::sleep(store.replica_lag()).await;
-            }
+    let members = Members { versions: HashMap::default(), predicate, read_until: Instant::now() };
+    let view = View { mailbox, store, snapshot, members, backoff: Backoff::new(), ready: VecDeque::new() };
+    let events = futures::stream::unfold((view, State::Starting), |(mut view, mut state)| async move {
+        while view.ready.is_empty() && !matches!(state, State::Ended) {
+            state = view.step(state).await;
+        }
+        Some((view.ready.pop_front()?, (view, state)))
+    });
+    events.fuse()
+}
 
-            let mut entries = snapshot();
-            while let Some(entry) = entries.next().await {
-                match entry {
-                    Ok((key, entry)) => {
-                        if let Some(delta) = members.update(&key, Some(&entry.value), entry.version) {
-                            yield Ok(ViewEvent::Delta(delta));
-                        }
-                    }
-                    Err(error) if error.is_undecodable() => yield Err(error),
-                    Err(error) => {
-                        drop(entries);
-                        yield Err(error);
-                        backoff.wait().await;
-                        continue 'restart;
-                    }
+impl<K: Key, V: Send + Sync + 'static, S: FnMut() -> Snapshot<K, V>, P: Fn(&K, &V) -> bool> View<K, V, S, P> {
+    async fn step(&mut self, state: State<K, V>) -> State<K, V> {
+        match state {
+            State::Starting if self.mailbox.is_closed() => State::Ended,
+            State::Starting => self.give(Ok(ViewEvent::Reset), State::Cleared),
+            State::Cleared => {
+                self.members.versions.clear();
+                // The scan has all of these.
+                while self.mailbox.take().is_some() {}
+                if !self.store.replica_lag().is_zero() {
+                    // The replica must have whatever was published before now.
+                    tokio::time::sleep(self.store.replica_lag()).await;
                 }
+                State::Scanning((self.snapshot)())
             }
-            drop(entries);
-            members.read_until = Instant::now();
-            backoff = Backoff::new();
-            yield Ok(ViewEvent::Ready);
+            State::Scanning(entries) => self.scan(entries).await,
+            State::Live(scanned_at) => self.follow(scanned_at).await,
+            State::Failed => {
+                self.backoff.wait().await;
+                State::Starting
+            }
+            State::Ended => State::Ended,
+        }
+    }
 
-            let mut scanned_at = Instant::now();
-            loop {
-                let event = tokio::select! {
-                    // The timer comes first, or a busy feed would put off the scan for ever.
-                    biased;
-                    () = until_too_old(&*store, scanned_at), if !mailbox.is_closed() => None,
-                    event = mailbox.next() => Some(event),
-                };
-                let commit = match event {
-                    Some(Some(StoreEvent::Commit(commit))) => Ok(commit),
-                    Some(_) => continue 'restart,
-                    None => {
-                        let differences = members.differences(snapshot()).await;
-                        scanned_at = Instant::now();
-                        differences
-                    }
-                };
-                let changes = match commit {
-                    Ok(commit) => members.follow(&commit, &store).await,
-                    Err(error) => Err(error),
-                };
-                match changes {
-                    Ok(changes) => {
-                        for change in changes {
-                            yield change.map(ViewEvent::Delta);
-                        }
-                    }
-                    Err(_) if store.is_dropped() => return,
-                    Err(error) => {
-                        yield Err(error);
-                        backoff.wait().await;
-                        continue 'restart;
-                    }
-                }
+    fn give(&mut self, event: Result<ViewEvent<K, V>>, next: State<K, V>) -> State<K, V> {
+        self.ready.push_back(event);
+        next
+    }
+
+    async fn scan(&mut self, mut entries: Snapshot<K, V>) -> State<K, V> {
+        match entries.next().await {
+            Some(Ok((key, entry))) => {
+                let entered = self.members.update(&key, Some(&entry.value), entry.version);
+                self.ready.extend(entered.map(ViewEvent::Delta).map(Ok));
+                State::Scanning(entries)
             }
+            Some(Err(error)) if error.is_undecodable() => self.give(Err(error), State::Scanning(entries)),
+            Some(Err(error)) => self.give(Err(error), State::Failed),
+            None => {
+                (self.members.read_until, self.backoff) = (Instant::now(), Backoff::new());
+                self.give(Ok(ViewEvent::Ready), State::Live(Instant::now()))
+            }
+        }
+    }
+
+    /// Takes one commit, or on a feed that may drop deltas, the differences that a new scan shows.
+    async fn follow(&mut self, mut scanned_at: Instant) -> State<K, V> {
+        let (mailbox, store) = (&self.mailbox, &self.store);
+        let event = tokio::select! {
+            // The timer comes first, or a busy feed would put off the scan for ever.
+            biased;
+            () = until_too_old(&**store, scanned_at), if !mailbox.is_closed() => None,
+            event = mailbox.next() => Some(event),
+        };
+        let commit = match event {
+            Some(Some(StoreEvent::Commit(commit))) => Ok(commit),
+            Some(_) => return State::Starting,
+            None => self.members.differences((self.snapshot)()).await.inspect(|_| scanned_at = Instant::now()),
+        };
+        let changes = match commit {
+            Ok(commit) => self.members.follow(&commit, store).await,
+            Err(error) => Err(error),
+        };
+        match changes {
+            Ok(changes) => {
+                self.ready.extend(changes.into_iter().map(|change| change.map(ViewEvent::Delta)));
+                State::Live(scanned_at)
+            }
+            Err(_) if self.store.is_dropped() => State::Ended,
+            Err(error) => self.give(Err(error), State::Failed),
         }
     }
 }

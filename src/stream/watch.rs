@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use async_stream::stream;
 use foldhash::HashMap;
-use futures::Stream;
+use futures::{Stream, StreamExt};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::{Read, until_too_old};
+use crate::hot_set::Known;
 use crate::sync::Mutex;
 use crate::task::Backoff;
-use crate::{Key, Result, Versioned};
+use crate::{Key, Result, Version, Versioned};
 
 /// Keyed, so that a commit costs nothing for watchers of other keys. `None` once closed.
 pub(crate) struct Watchers<K>(Mutex<Option<HashMap<K, Watched>>>);
@@ -82,59 +82,96 @@ impl<K: Key> Drop for Registration<K> {
     }
 }
 
+enum State {
+    Reading,
+    /// It reads past the cache, one `replica_lag` after a load that may have lacked what woke it.
+    Confirming,
+    Waiting {
+        read_at: Instant,
+        must_confirm: bool,
+    },
+    /// The read may succeed with no change to the key.
+    Failed,
+    Ended,
+}
+
+struct Watch<K: Key, V> {
+    registration: Registration<K>,
+    store: Arc<dyn Read<K, V>>,
+    /// The version and the count of rereads of the last item, unless that was an error. The inner `None` is no value.
+    given: Option<Option<(Version, u64)>>,
+    backoff: Backoff,
+}
+
+type Item<V> = Result<Option<Versioned<V>>>;
+
 pub(crate) fn watch<K: Key, V: Send + Sync + 'static>(
     watchers: Arc<Watchers<K>>,
     store: Arc<dyn Read<K, V>>,
     key: K,
-) -> impl Stream<Item = Result<Option<Versioned<V>>>> + Send + 'static {
-    stream! {
-        let mut registration = Registration::new(watchers, key);
-        let mut yielded = None;
-        let mut backoff = Backoff::new();
-        let mut confirming = false;
+) -> impl Stream<Item = Item<V>> + Send + 'static {
+    let watch = Watch { registration: Registration::new(watchers, key), store, given: None, backoff: Backoff::new() };
+    let items = futures::stream::unfold((watch, State::Reading), |(mut watch, mut state)| async move {
         loop {
-            let (rereads, key) = (*registration.rereads.borrow_and_update(), &registration.key);
-            let cached = store.cached(key);
-            // A replica may lack what woke the watch, and nothing would wake it again.
-            let needs_confirming = cached.is_none() && !confirming && !store.replica_lag().is_zero();
-            let read = match cached {
-                Some(known) => Ok(known),
-                None if confirming => Arc::clone(&store).afresh(vec![key.clone()]).await.and_then(|mut one| one.remove(0)),
-                None => Arc::clone(&store).read_through(key.clone()).await,
-            };
-            let read_at = Instant::now();
-            match read {
-                Ok(known) => {
-                    backoff = Backoff::new();
-                    let entry = known.into_entry();
-                    let state = Some(entry.as_ref().map(|entry| (entry.version, rereads)));
-                    if state != yielded {
-                        yielded = state;
-                        yield Ok(entry);
-                    }
-                }
-                Err(_) if store.is_dropped() => return,
-                Err(error) => {
-                    // An undecodable value stays so until it changes.
-                    let retry = !error.is_undecodable() && registration.rereads.has_changed().is_ok();
-                    yielded = None;
-                    yield Err(error);
-                    if retry {
-                        confirming = false;
-                        backoff.wait().await;
-                        continue;
-                    }
-                }
+            match watch.step(state).await {
+                (next, Some(item)) => return Some((item, (watch, next))),
+                (State::Ended, None) => return None,
+                (next, None) => state = next,
             }
-            tokio::select! {
-                biased;
-                changed = registration.rereads.changed() => match changed {
-                    Ok(()) => confirming = false,
-                    Err(_) => return,
-                },
-                () = async { tokio::time::sleep(store.replica_lag()).await }, if needs_confirming => confirming = true,
-                () = until_too_old(&*store, read_at) => confirming = false,
+        }
+    });
+    items.fuse()
+}
+
+impl<K: Key, V: Send + Sync + 'static> Watch<K, V> {
+    async fn step(&mut self, state: State) -> (State, Option<Item<V>>) {
+        match state {
+            State::Reading => self.read(false).await,
+            State::Confirming => self.read(true).await,
+            State::Waiting { read_at, must_confirm } => (self.wait(read_at, must_confirm).await, None),
+            State::Failed => {
+                self.backoff.wait().await;
+                (State::Reading, None)
             }
+            State::Ended => (State::Ended, None),
+        }
+    }
+
+    async fn read(&mut self, is_confirming: bool) -> (State, Option<Item<V>>) {
+        // Marked as seen first, so that a change during the read wakes it again.
+        let (rereads, key) = (*self.registration.rereads.borrow_and_update(), &self.registration.key);
+        let (store, cached) = (Arc::clone(&self.store), self.store.cached(key));
+        // A replica may lack what woke the watch, and nothing would wake it again.
+        let must_confirm = cached.is_none() && !is_confirming && !store.replica_lag().is_zero();
+        let read = match cached {
+            Some(known) => Ok(known),
+            None if is_confirming => store.afresh(vec![key.clone()]).await.and_then(|mut one| one.remove(0)),
+            None => store.read_through(key.clone()).await,
+        };
+        let waiting = State::Waiting { read_at: Instant::now(), must_confirm };
+        match read.map(Known::into_entry) {
+            Ok(entry) => {
+                self.backoff = Backoff::new();
+                let now = entry.as_ref().map(|entry| (entry.version, rereads));
+                (waiting, (self.given.replace(now) != Some(now)).then_some(Ok(entry)))
+            }
+            Err(_) if self.store.is_dropped() => (State::Ended, None),
+            Err(error) => {
+                self.given = None;
+                // An undecodable value stays so until it changes.
+                let may_pass = !error.is_undecodable() && self.registration.rereads.has_changed().is_ok();
+                (if may_pass { State::Failed } else { waiting }, Some(Err(error)))
+            }
+        }
+    }
+
+    async fn wait(&mut self, read_at: Instant, must_confirm: bool) -> State {
+        let store = &*self.store;
+        tokio::select! {
+            biased;
+            changed = self.registration.rereads.changed() => changed.map_or(State::Ended, |()| State::Reading),
+            () = async { tokio::time::sleep(store.replica_lag()).await }, if must_confirm => State::Confirming,
+            () = until_too_old(store, read_at) => State::Reading,
         }
     }
 }

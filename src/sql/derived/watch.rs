@@ -2,62 +2,72 @@
 
 use std::sync::Arc;
 
-use async_stream::stream;
-use futures::Stream;
+use futures::{Stream, StreamExt};
 use tokio::time::{Instant, sleep_until};
 
-use super::cache::Cache;
+use super::cache::{Cache, Computed};
+use crate::error::are_alike;
 use crate::task::Backoff;
 use crate::{Key, Result};
+
+struct Watch<K, V> {
+    cache: Arc<Cache<K, V>>,
+    key: K,
+    /// The last read, and when it began.
+    last: Option<(Result<Arc<Computed<V>>>, Instant)>,
+    given: Option<Result<Arc<V>>>,
+    backoff: Backoff,
+}
 
 pub(super) fn watch<K: Key, V: PartialEq + Send + Sync + 'static>(
     cache: Arc<Cache<K, V>>,
     key: K,
 ) -> impl Stream<Item = Result<Arc<V>>> + Send + 'static {
-    stream! {
-        let (mut yielded, mut backoff): (Option<Result<Arc<V>>>, _) = (None, Backoff::new());
-        loop {
-            let asked = Instant::now();
-            let computed = match cache.hit(&key) {
-                Some(computed) => Ok(computed),
-                None => cache.miss(key.clone()).await,
-            };
-            if cache.tasks.are_stopped() {
-                return;
-            }
-            let value = computed.clone().and_then(|computed| computed.value.clone());
-            let value = value.map_err(|error| error.in_store(&cache.settings.name));
-            let has_failed = value.is_err();
-            if !yielded.as_ref().is_some_and(|yielded| are_alike(yielded, &value)) {
-                yielded = Some(value.clone());
-                yield value;
-            }
-            if !has_failed {
-                backoff = Backoff::new();
-            }
+    let watch = Watch { cache, key, last: None, given: None, backoff: Backoff::new() };
+    futures::stream::unfold(watch, |mut watch| async move { Some((watch.next().await?, watch)) }).fuse()
+}
 
-            let expires = computed.as_ref().ok().zip(cache.settings.max_age).map(|(computed, age)| computed.began + age);
-            let outdated = async { computed.as_ref().ok()?.registration.until_outdated().await; Some(()) };
-            let wait = async {
-                tokio::select! {
-                    Some(()) = outdated => {}
-                    Some(()) = async { sleep_until(expires?).await; Some(()) } => {}
-                    // A failure may pass with no commit.
-                    () = backoff.wait(), if has_failed => {}
-                }
-                sleep_until(asked + cache.settings.watch_interval).await;
+impl<K: Key, V: PartialEq + Send + Sync + 'static> Watch<K, V> {
+    /// `None` once the last handle is dropped.
+    async fn next(&mut self) -> Option<Result<Arc<V>>> {
+        loop {
+            self.cache.tasks.clone().until_stopped(self.until_due()).await?;
+            let asked = Instant::now();
+            let computed = match self.cache.hit(&self.key) {
+                Some(computed) => Ok(computed),
+                None => self.cache.miss(self.key.clone()).await,
             };
-            if cache.tasks.until_stopped(wait).await.is_none() {
-                return;
+            (!self.cache.tasks.are_stopped()).then_some(())?;
+            let value = computed.clone().and_then(|computed| computed.value.clone());
+            let value = value.map_err(|error| error.in_store(&self.cache.settings.name));
+            self.last = Some((computed, asked));
+            if value.is_ok() {
+                self.backoff = Backoff::new();
+            }
+            let is_same = |a: &Arc<V>, b: &Arc<V>| Arc::ptr_eq(a, b) || a == b;
+            if self.given.replace(value.clone()).is_none_or(|given| !are_alike(&given, &value, is_same)) {
+                return Some(value);
             }
         }
     }
-}
 
-fn are_alike<V: PartialEq>(a: &Result<Arc<V>>, b: &Result<Arc<V>>) -> bool {
-    match (a, b) {
-        (Ok(a), Ok(b)) => Arc::ptr_eq(a, b) || a == b,
-        (Err(a), Err(b)) => a.to_string() == b.to_string(),
-        _ => false,
+    async fn until_due(&mut self) {
+        let Some((computed, asked)) = &self.last else { return };
+        let (computed, settings) = (computed.as_ref().ok(), &self.cache.settings);
+        let outdated = async {
+            computed?.registration.until_outdated().await;
+            Some(())
+        };
+        let expired = async {
+            sleep_until(computed?.began + settings.max_age?).await;
+            Some(())
+        };
+        tokio::select! {
+            Some(()) = outdated => {}
+            Some(()) = expired => {}
+            // A failure may pass with no commit.
+            () = self.backoff.wait(), if matches!(self.given, Some(Err(_))) => {}
+        }
+        sleep_until(*asked + settings.watch_interval).await;
     }
 }

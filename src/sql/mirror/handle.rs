@@ -3,13 +3,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
-use async_stream::stream;
-use futures::Stream;
+use futures::{Stream, StreamExt};
 use tokio::sync::watch;
 
 use super::MirrorSnapshot;
 use super::snapshot::State;
-use crate::error::Kind;
+use crate::error::{Kind, are_alike};
 use crate::feed::{Monitored, Progress};
 use crate::run_scope::RunScope;
 use crate::sql::database::status::{CacheKind, Follows, OpenCaches};
@@ -125,18 +124,8 @@ impl Mirror {
     /// states. It goes on after an error, and ends when the mirror stops.
     pub fn snapshots(&self) -> impl Stream<Item = Result<MirrorSnapshot>> + Send + Unpin + use<> {
         let published = Arc::clone(&self.0.published);
-        task::stream_in_runtime(stream! {
-            let (mut changes, mut given) = (published.outcome.subscribe(), None);
-            while !published.progress.ended.is_cancelled() {
-                let now = published.snapshot();
-                if given.replace(now.clone()).is_none_or(|given| !are_alike(&given, &now)) {
-                    yield now;
-                }
-                // Staleness comes and goes with no change of state.
-                let changed = tokio::time::timeout(published.max_staleness / 4, changes.changed());
-                published.progress.ended.run_until_cancelled(changed).await;
-            }
-        })
+        let snapshots = Snapshots { changes: published.outcome.subscribe(), published, given: None };
+        task::stream_in_runtime(futures::stream::unfold(snapshots, Snapshots::next).fuse())
     }
 
     /// Waits until snapshots have this commit. That is needed for this process's own commits too.
@@ -155,11 +144,31 @@ impl Mirror {
     }
 }
 
-fn are_alike(a: &Result<MirrorSnapshot>, b: &Result<MirrorSnapshot>) -> bool {
-    match (a, b) {
-        (Ok(a), Ok(b)) => Arc::ptr_eq(&a.0, &b.0),
-        (Err(a), Err(b)) => a.to_string() == b.to_string(),
-        _ => false,
+struct Snapshots {
+    published: Arc<Published>,
+    changes: watch::Receiver<Result<Arc<State>>>,
+    given: Option<Result<MirrorSnapshot>>,
+}
+
+impl Snapshots {
+    async fn next(mut self) -> Option<(Result<MirrorSnapshot>, Self)> {
+        let ended = self.published.progress.ended.clone();
+        while !ended.is_cancelled() {
+            self.changes.mark_unchanged();
+            let now = self.published.snapshot();
+            if self
+                .given
+                .replace(now.clone())
+                .is_none_or(|given| !are_alike(&given, &now, |a, b| Arc::ptr_eq(&a.0, &b.0)))
+            {
+                return Some((now, self));
+            }
+            // Staleness comes and goes with no change of state.
+            ended
+                .run_until_cancelled(tokio::time::timeout(self.published.max_staleness / 4, self.changes.changed()))
+                .await;
+        }
+        None
     }
 }
 
