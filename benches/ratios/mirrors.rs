@@ -62,8 +62,9 @@ async fn gets() {
         return;
     }
     let (_folder, db) = sqlite().await;
+    let store = tables(&db, ROWS).await;
     let mut builder = db.mirror();
-    let table = builder.table(&tables(&db, ROWS).await);
+    let table = builder.table(&store);
     let mirror = builder.open().await.unwrap();
     let rows = flowstore::sqlx::query_as(SELECT).fetch(db.pool()).map_ok(product);
     let btree = RwLock::new(rows.try_collect::<BTreeMap<_, _>>().await.unwrap());

@@ -211,7 +211,7 @@ impl<DB: PlainSql> Ledger<DB> {
         let [teams, members] = table_names(&self.settings);
         retry(async || self.db.catch_up(PATIENCE).await).await?;
         let select =
-            format!("SELECT id, team, n, stamp FROM {members}; SELECT 0, 0, 0, stamp FROM {teams} WHERE id = 0");
+            format!("SELECT id, team, n, stamp FROM {members}; SELECT id, id, id, stamp FROM {teams} WHERE id = 0");
         let mut rows = retry(async || DB::run(&mut *self.db.pool().acquire().await?, &select).await).await?;
         let stamp = rows.pop().ok_or("team 0 is gone")?[3];
         let truth: BTreeMap<i64, Member> =

@@ -4,7 +4,7 @@ use flowstore::StoreEvent;
 use flowstore::sqlx::Sqlite;
 use serde_json::Value;
 
-use super::{ITEMS, item, items, until_qty, until_refused};
+use super::{ITEMS, Item, item, items, until_qty, until_refused};
 use crate::adopted::{Person, people, person};
 use crate::place::{Engine, Place};
 use crate::streams::{PATIENCE, assert_mentions, eventually, next_commit, next_event};
