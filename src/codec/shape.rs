@@ -1,6 +1,8 @@
 //! Asks a type what it expects of a deserializer.
 
-use serde::de::{self, DeserializeOwned, Visitor};
+use std::cell::Cell;
+
+use serde::de::{self, DeserializeOwned, IntoDeserializer, Visitor};
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("{self:?}")]
@@ -31,7 +33,50 @@ impl StructFields {
 
 impl Shape {
     pub fn of<T: DeserializeOwned>() -> Self {
-        T::deserialize(Probe).err().unwrap_or(Self::Any)
+        match T::deserialize(Probe(None)).err().unwrap_or(Self::Any) {
+            Self::Struct(StructFields { names, .. }) => {
+                let count = (0..names.len() as u64).filter(|index| has_field::<T>(*index)).count();
+                // A hand-written type may know its fields only by name.
+                Self::Struct(StructFields { names, count: if count == 0 { names.len() } else { count } })
+            }
+            other => other,
+        }
+    }
+}
+
+/// A derived struct takes a field by its index too, and ignores one past its last.
+fn has_field<T: DeserializeOwned>(index: u64) -> bool {
+    let is_read = Cell::new(false);
+    let _ = T::deserialize(Probe(Some((index, FieldValue(&is_read)))));
+    is_read.get()
+}
+
+/// Notes that it was asked for, and not ignored.
+struct FieldValue<'a>(&'a Cell<bool>);
+
+impl<'de> de::Deserializer<'de> for FieldValue<'_> {
+    type Error = Shape;
+
+    fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Shape> {
+        self.0.set(true);
+        Err(Shape::Other)
+    }
+
+    fn deserialize_ignored_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Shape> {
+        Err(Shape::Other)
+    }
+
+    serde::forward_to_deserialize_any! {
+        bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string bytes byte_buf option unit unit_struct
+        newtype_struct seq tuple tuple_struct map struct enum identifier
+    }
+}
+
+impl IntoDeserializer<'_, Shape> for FieldValue<'_> {
+    type Deserializer = Self;
+
+    fn into_deserializer(self) -> Self {
+        self
     }
 }
 
@@ -41,9 +86,10 @@ impl de::Error for Shape {
     }
 }
 
-struct Probe;
+/// With a field, offers a struct only that one.
+struct Probe<'a>(Option<(u64, FieldValue<'a>)>);
 
-impl<'de> de::Deserializer<'de> for Probe {
+impl<'de> de::Deserializer<'de> for Probe<'_> {
     type Error = Shape;
 
     fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Shape> {
@@ -76,11 +122,10 @@ impl<'de> de::Deserializer<'de> for Probe {
         fields: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Shape> {
-        // Refusing an empty sequence, a derived struct expects "struct Name with N elements".
-        let refusal =
-            visitor.visit_seq(de::value::SeqDeserializer::<_, de::value::Error>::new(std::iter::empty::<u8>()));
-        let count = refusal.err().and_then(|refusal| refusal.to_string().rsplit(' ').nth(1)?.parse().ok());
-        Err(Shape::Struct(StructFields { names: fields, count: count.unwrap_or(fields.len()) }))
+        match self.0 {
+            Some(field) => visitor.visit_map(de::value::MapDeserializer::new(std::iter::once(field))),
+            None => Err(Shape::Struct(StructFields { names: fields, count: fields.len() })),
+        }
     }
 
     fn deserialize_newtype_struct<V: Visitor<'de>>(self, name: &str, visitor: V) -> Result<V::Value, Shape> {
