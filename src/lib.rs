@@ -39,6 +39,9 @@
 #![warn(missing_docs)]
 #![cfg_attr(not(any(feature = "sqlite", feature = "postgres")), allow(dead_code, reason = "hooks for `sql`"))]
 
+#[macro_use]
+mod doc_examples;
+
 pub mod codec;
 mod cursor;
 mod error;

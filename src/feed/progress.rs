@@ -1,3 +1,8 @@
+//! How far a feed has got, in time and in the log.
+//!
+//! A checkpoint's instant is taken before the read that it ends. So every commit made before that instant has been
+//! applied, and a cache is fresh for as long as the instant is within its bound.
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;

@@ -1,4 +1,19 @@
 //! The rules of the version gate, for the keys under one lock.
+//!
+//! The invariant: what a read is given is never older than a change that this stripe had been told of when the
+//! read began.
+//!
+//! Comparing a change with the cached entry is not enough for that. A load reads its row at some moment, and
+//! arrives later. By then a newer change may have come while the key was not cached, or its entry may have been
+//! evicted. So each change is also noted on the key's load and pin in flight, and those end with the newer of the two.
+//!
+//! | A key is known as | Version | Ordered against |
+//! |---|---|---|
+//! | a value | its write's | any other version |
+//! | a tombstone | its removal's | the same, which is why a slow load cannot undo a removal |
+//! | no row | none | nothing: the row may be yet to come, or deleted and pruned |
+//!
+//! Where two states cannot be ordered, neither is kept, and the key is loaded again. That is always safe.
 
 use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash};
@@ -216,6 +231,7 @@ impl<K: Key, V> Stripe<K, V> {
             // The replica may lack a change that no delta will bring.
             self.remove(hash, key);
         } else {
+            // Every change since the load began was noted on it, and is in `loaded`.
             self.store(hash, key, &loaded);
             if flight.dates_entry && self.peek(hash, key).is_some() {
                 self.loaded_at.insert(key.clone(), flight.began);
@@ -266,9 +282,11 @@ impl<K: Key, V> Stripe<K, V> {
         let meanwhile = self.in_flight.unpin(key);
         let Some(committed) = committed else { return };
         let Some(mut newest) = meanwhile else {
+            // A change with no version came during the commit, and may be the later of the two.
             self.window.note_change(key, committed);
             return self.invalidate(hash, key, committed.version);
         };
+        // Another process's later commit can arrive before our COMMIT's reply does.
         newest.advance(committed);
         self.in_flight.note(key, &newest);
         self.window.note_change(key, &newest);

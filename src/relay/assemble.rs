@@ -1,4 +1,7 @@
 //! Turns a channel's messages into commits, checkpoints and resets. No I/O.
+//!
+//! A relay sends data, and then a control message with the offsets that its data has reached. So a checkpoint is
+//! given only once every lane has been read that far. Messages of a relay that has been replaced are dropped.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, SystemTime};

@@ -38,6 +38,12 @@ impl<C: Send + 'static> AutoCommitTxContext<C> {
     }
 
     /// Writes one value and commits.
+    ///
+    #[doc = with_scores!()]
+    /// db.auto_commit().put(&scores, "bob", 1).await?;
+    /// assert_eq!(scores.get("bob").await?.as_deref(), Some(&1));
+    /// # Ok(()) }
+    /// ```
     pub async fn put<K, V, Q>(self, store: &MutableFlowStore<K, V, C>, key: &Q, value: V) -> Result<Receipt>
     where
         K: Key + Borrow<Q>,
@@ -48,6 +54,12 @@ impl<C: Send + 'static> AutoCommitTxContext<C> {
     }
 
     /// Removes one key and commits.
+    ///
+    #[doc = with_scores!()]
+    /// db.auto_commit().remove(&scores, "alice").await?;
+    /// assert_eq!(scores.get("alice").await?, None);
+    /// # Ok(()) }
+    /// ```
     pub async fn remove<K, V, Q>(self, store: &MutableFlowStore<K, V, C>, key: &Q) -> Result<Receipt>
     where
         K: Key + Borrow<Q>,

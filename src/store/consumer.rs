@@ -23,9 +23,6 @@ use crate::{
     CacheLoader, Error, Key, Loaded, Receipt, Result, Stats, Status, Subscription, Version, Versioned, ViewEvent,
 };
 
-/// Keys loaded in one call by `warm`, `verify` and views.
-pub(super) const BATCH: usize = 1000;
-
 /// The read side of a store: a bounded hot set that follows a feed and reads through on a miss.
 ///
 /// Clones share everything. Dropping the last one stops the store's tasks and ends its streams.
@@ -71,6 +68,12 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// Inside a transaction use `get_in`, or [`get_for_update`](crate::MutableFlowStore::get_for_update). This
     /// does not see the transaction's writes, and a miss waits for a second connection.
     ///
+    #[doc = with_scores!()]
+    /// assert_eq!(scores.get("alice").await?.as_deref(), Some(&7));
+    /// assert_eq!(scores.get("bob").await?, None);
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// The loader's, or a retryable one when the load times out.
     #[inline]
@@ -91,6 +94,13 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     ///
     /// While the store is [stale](crate::Health::Stale) nothing counts as cached, unless it is set
     /// to [serve](crate::WhenStale::Serve).
+    ///
+    #[doc = with_scores!()]
+    /// assert_eq!(scores.get_cached("bob"), None);
+    /// scores.get("bob").await?;
+    /// assert_eq!(scores.get_cached("bob"), Some(None));
+    /// # Ok(()) }
+    /// ```
     #[inline]
     pub fn get_cached<Q>(&self, key: &Q) -> Option<Option<Arc<V>>>
     where
@@ -102,6 +112,13 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     }
 
     /// Like [`get`](Self::get), with the value's version.
+    ///
+    #[doc = with_scores!()]
+    /// let before = scores.get_versioned("alice").await?.unwrap();
+    /// db.auto_commit().put(&scores, "alice", 8).await?;
+    /// assert!(scores.get_versioned("alice").await?.unwrap().version() > before.version());
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     /// As for `get`.
@@ -119,6 +136,12 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
 
     /// What [`get`](Self::get) gives for each key, in order, with the misses loaded in one call.
     /// A value that does not decode fails its own key alone.
+    ///
+    #[doc = with_scores!()]
+    /// let found = scores.get_many(["bob", "alice"]).await;
+    /// assert!(matches!(found[..], [Ok(None), Ok(Some(_))]) && scores.stats().loads == 1);
+    /// # Ok(()) }
+    /// ```
     pub async fn get_many<'q, Q>(&self, keys: impl IntoIterator<Item = &'q Q>) -> Vec<Result<Option<Arc<V>>>>
     where
         K: Borrow<Q>,
@@ -127,16 +150,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         if let Err(refusal) = self.refuse_inside_run() {
             return keys.into_iter().map(|_| Err(refusal.clone())).collect();
         }
-        let reader = &self.0.reader;
-        let (mut missing, mut results) = (Vec::new(), Vec::new());
-        for key in keys {
-            let hit = reader.hit(key);
-            missing.push(hit.is_none().then(|| key.to_owned()));
-            results.push(hit.map(Ok));
-        }
-        let failure = reader.load_missing(&missing, &mut results).await.err();
-        let results = results.into_iter().filter_map(|result| result.or_else(|| failure.clone().map(Err)));
-        results.map(|result| Ok(result?.value)).collect()
+        self.0.reader.get_many(keys).await
     }
 
     /// Loads the loader's keys until the hot set is full, and tells how many it read. Values that
@@ -145,13 +159,26 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// With [`replica_lag`](crate::StoreBuilder::replica_lag), it waits until loads can be cached:
     /// one lag, after a start or a gap.
     ///
+    #[doc = with_scores!()]
+    /// assert_eq!(scores.warm().await?, 1);
+    /// assert!(scores.get_cached("alice").is_some());
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// The loader's, or a retryable one if gaps keep loads from being cached. What was loaded stays cached.
     pub async fn warm(&self) -> Result<u64> {
-        task::in_runtime(scan::warm(self)).await
+        task::in_runtime(scan::warm(&self.0.reader, self.0.capacity)).await
     }
 
     /// The store's commits from now on. Keep a handle: like every stream here, it ends with the store.
+    ///
+    #[doc = with_scores!()]
+    /// let mut deltas = scores.subscribe().deltas();
+    /// db.auto_commit().put(&scores, "bob", 1).await?;
+    /// assert_eq!(deltas.try_next().await?.unwrap().key(), "bob");
+    /// # Ok(()) }
+    /// ```
     pub fn subscribe(&self) -> Subscription<K, V> {
         let reader = &self.0.reader;
         let Some(freshness) = &reader.freshness else { return Subscription::new(&reader.dispatcher.broadcast, None) };
@@ -161,6 +188,14 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
 
     /// A key's current value, then its latest whenever it changes; a slow watcher skips values.
     /// After an error the stream goes on and recovers by itself. It ends when the store is dropped.
+    ///
+    #[doc = with_scores!()]
+    /// let mut alice = scores.watch("alice");
+    /// assert_eq!(**alice.next().await.unwrap()?.unwrap().value(), 7);
+    /// db.auto_commit().remove(&scores, "alice").await?;
+    /// assert!(alice.next().await.unwrap()?.is_none());
+    /// # Ok(()) }
+    /// ```
     pub fn watch<Q>(&self, key: &Q) -> impl Stream<Item = Result<Option<Versioned<V>>>> + Send + Unpin + use<K, V, Q>
     where
         K: Borrow<Q>,
@@ -176,6 +211,14 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// After a gap or a failed load the view starts over by itself with `Reset`. An entry that
     /// does not decode is an error item, and is left out. The stream ends when the store is dropped,
     /// with an error if that cuts a snapshot short.
+    ///
+    #[doc = with_scores!()]
+    /// # use flowstore::ViewEvent::{Delta, Ready, Reset};
+    /// db.auto_commit().put(&scores, "bob", 1).await?;
+    /// let events: Vec<_> = scores.view(|_, score| *score > 5).take(3).try_collect().await?;
+    /// assert!(matches!(&events[..], [Reset, Delta(only), Ready] if only.key() == "alice"));
+    /// # Ok(()) }
+    /// ```
     pub fn view<P>(&self, predicate: P) -> impl Stream<Item = Result<ViewEvent<K, V>>> + Send + Unpin + use<K, V, P>
     where
         P: Fn(&K, &V) -> bool + Send + 'static,
@@ -185,6 +228,15 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
 
     /// Like [`view`](Self::view), with your own query for the snapshot in place of a full scan.
     /// It must give every entry that matches, and runs again on each restart.
+    ///
+    #[doc = with_scores!()]
+    /// # use flowstore::ViewEvent::{Delta, Ready, Reset};
+    /// let mut view = scores.view_from(futures::stream::empty, |_, score| *score > 100); // None is that high yet.
+    /// assert_eq!((view.try_next().await?, view.try_next().await?), (Some(Reset), Some(Ready)));
+    /// db.auto_commit().put(&scores, "bob", 101).await?;
+    /// assert!(matches!(view.try_next().await?, Some(Delta(entered)) if entered.key() == "bob"));
+    /// # Ok(()) }
+    /// ```
     pub fn view_from<F, S, P>(
         &self,
         query: F,
@@ -206,6 +258,13 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     }
 
     /// Drops a key from the hot set, and has its watchers read it again.
+    ///
+    #[doc = with_scores!()]
+    /// scores.get("alice").await?;
+    /// scores.invalidate("alice");
+    /// assert_eq!(scores.get_cached("alice"), None);
+    /// # Ok(()) }
+    /// ```
     pub fn invalidate<Q>(&self, key: &Q)
     where
         K: Borrow<Q>,
@@ -215,11 +274,18 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     }
 
     /// Empties the hot set, and has watches and views read again.
+    ///
+    #[doc = with_scores!()]
+    /// scores.warm().await?;
+    /// scores.invalidate_all();
+    /// assert_eq!(scores.stats().entries, 0);
+    /// # Ok(()) }
+    /// ```
     pub fn invalidate_all(&self) {
         self.0.reader.dispatcher.reread_all(Clear::Gap);
     }
 
-    /// Waits until reads here see the commit that another process made.
+    /// Waits until reads here see the commit that another process made. `Database::receipt` has an example.
     ///
     /// # Errors
     /// A retryable one on timeout. At once, if the receipt is not from this store's change log,
@@ -234,6 +300,13 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     }
 
     /// The version that a commit made through this store gave a key, if it changed that key.
+    ///
+    #[doc = with_scores!()]
+    /// let receipt = db.auto_commit().put(&scores, "bob", 1).await?;
+    /// assert_eq!(scores.version_in(&receipt, "bob"), scores.get_versioned("bob").await?.map(|entry| entry.version()));
+    /// assert_eq!(scores.version_in(&receipt, "alice"), None);
+    /// # Ok(()) }
+    /// ```
     pub fn version_in<Q>(&self, receipt: &Receipt, key: &Q) -> Option<Version>
     where
         K: Borrow<Q>,
@@ -245,6 +318,14 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// Compares up to `sample` cached entries with the database, and drops those that are stale.
     /// A difference counts only if it outlasts the changes in flight.
     ///
+    #[doc = with_scores!()]
+    /// scores.get("alice").await?;
+    /// let unheard = flowstore::MutableFlowStore::builder(table).build()?; // A writer that `scores` does not follow.
+    /// db.auto_commit().put(&unheard, "alice", 8).await?;
+    /// assert_eq!(scores.verify(100).await?.stale(), ["alice"]);
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// The loader's, or a retryable one if the feed is too far behind to tell.
     pub async fn verify(&self, sample: usize) -> Result<Verification<K>>
@@ -255,16 +336,37 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     }
 
     /// The store's counts so far.
+    ///
+    #[doc = with_scores!()]
+    /// scores.get("alice").await?;
+    /// scores.get("alice").await?;
+    /// assert_eq!((scores.stats().misses, scores.stats().hits), (1, 1));
+    /// # Ok(()) }
+    /// ```
     pub fn stats(&self) -> Stats {
-        self.0.counts()
+        self.0.reader.stats()
     }
 
     /// The health of the store's feed and loader.
+    ///
+    #[doc = with_scores!()]
+    /// let feed = futures::stream::empty::<flowstore::VersionedMapEvent<String, u32>>();
+    /// let follower = flowstore::FlowStore::builder(scores.loader()).follow(feed).build()?;
+    /// follower.subscribe().count().await;
+    /// assert_eq!((scores.status().health(), follower.status().health()), (flowstore::Health::Live, flowstore::Health::Ended));
+    /// # Ok(()) }
+    /// ```
     pub fn status(&self) -> Status {
         self.0.status()
     }
 
     /// This store's loader, without its cache, to build another store on.
+    ///
+    #[doc = with_scores!()]
+    /// let follower = flowstore::FlowStore::builder(scores.loader()).follow(scores.subscribe()).build()?;
+    /// assert_eq!(follower.get("alice").await?.as_deref(), Some(&7));
+    /// # Ok(()) }
+    /// ```
     pub fn loader(&self) -> impl CacheLoader<K, V> + use<K, V> {
         SharedLoader(Arc::clone(&self.0.loader))
     }
@@ -276,14 +378,6 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
 
     pub(crate) fn monitored(&self) -> Weak<dyn Monitored> {
         Arc::downgrade(&self.0) as _
-    }
-}
-
-impl<K: Key, V: Send + Sync + 'static> Handle<K, V> {
-    fn counts(&self) -> Stats {
-        let mut stats = self.reader.dispatcher.telemetry.stats();
-        self.reader.dispatcher.hot_set.add_to(&mut stats);
-        stats
     }
 }
 
@@ -299,7 +393,7 @@ impl<K: Key, V: Send + Sync + 'static> Monitored for Handle<K, V> {
     }
 
     fn stats(&self) -> Option<Stats> {
-        Some(self.counts())
+        Some(self.reader.stats())
     }
 
     fn progress(&self) -> Option<&Progress> {

@@ -35,6 +35,15 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> MutableFlowStore<K, V,
     }
 
     /// Creates or replaces a key's value.
+    ///
+    #[doc = with_scores!()]
+    /// let mut tx = db.begin();
+    /// scores.put(&mut tx, "bob", 1).await?;
+    /// assert_eq!(scores.get("bob").await?, None);
+    /// tx.commit().await?;
+    /// assert_eq!(scores.get("bob").await?.as_deref(), Some(&1));
+    /// # Ok(()) }
+    /// ```
     pub async fn put<Q>(&self, tx: &mut TxContext<'_, C>, key: &Q, value: V) -> Result<Staged<K, V>>
     where
         K: Borrow<Q>,
@@ -44,6 +53,14 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> MutableFlowStore<K, V,
     }
 
     /// Writes a batch, and answers once for each distinct key. Of equal keys, the last value wins.
+    ///
+    #[doc = with_scores!()]
+    /// let mut tx = db.begin();
+    /// assert_eq!(scores.put_all(&mut tx, [("bob".into(), 1), ("bob".into(), 2)]).await?.len(), 1);
+    /// tx.commit().await?;
+    /// assert_eq!(scores.get("bob").await?.as_deref(), Some(&2));
+    /// # Ok(()) }
+    /// ```
     pub async fn put_all(
         &self,
         tx: &mut TxContext<'_, C>,
@@ -54,6 +71,13 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> MutableFlowStore<K, V,
 
     /// Writes only if the key is at the `expected` version, or with `None`, has no value.
     /// Otherwise the error [`is_conflict`](Error::is_conflict).
+    ///
+    #[doc = with_scores!()]
+    /// let (seen, mut tx) = (scores.get_versioned("alice").await?.map(|entry| entry.version()), db.begin());
+    /// scores.put_if(&mut tx, "alice", seen, 8).await?;
+    /// assert!(scores.put_if(&mut tx, "alice", seen, 9).await.unwrap_err().is_conflict());
+    /// # Ok(()) }
+    /// ```
     pub async fn put_if<Q>(
         &self,
         tx: &mut TxContext<'_, C>,
@@ -71,6 +95,14 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> MutableFlowStore<K, V,
     }
 
     /// Removes a key. It need not have a value.
+    ///
+    #[doc = with_scores!()]
+    /// let mut tx = db.begin();
+    /// scores.remove(&mut tx, "alice").await?;
+    /// tx.commit().await?;
+    /// assert_eq!(scores.get("alice").await?, None);
+    /// # Ok(()) }
+    /// ```
     pub async fn remove<Q>(&self, tx: &mut TxContext<'_, C>, key: &Q) -> Result<Staged<K, V>>
     where
         K: Borrow<Q>,
@@ -80,6 +112,14 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> MutableFlowStore<K, V,
     }
 
     /// Removes a batch, and answers once for each distinct key.
+    ///
+    #[doc = with_scores!()]
+    /// let mut tx = db.begin();
+    /// scores.remove_all(&mut tx, ["alice".into(), "bob".into()]).await?;
+    /// tx.commit().await?;
+    /// assert_eq!(scores.get("alice").await?, None);
+    /// # Ok(()) }
+    /// ```
     pub async fn remove_all(
         &self,
         tx: &mut TxContext<'_, C>,
@@ -91,6 +131,13 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> MutableFlowStore<K, V,
 
     /// Removes a key only if it is at the `expected` version. Otherwise the error
     /// [`is_conflict`](Error::is_conflict).
+    ///
+    #[doc = with_scores!()]
+    /// let seen = scores.get_versioned("alice").await?.unwrap().version();
+    /// db.auto_commit().put(&scores, "alice", 8).await?;
+    /// assert!(scores.remove_if(&mut db.begin(), "alice", seen).await.unwrap_err().is_conflict());
+    /// # Ok(()) }
+    /// ```
     pub async fn remove_if<Q>(&self, tx: &mut TxContext<'_, C>, key: &Q, expected: Version) -> Result<Staged<K, V>>
     where
         K: Borrow<Q>,
@@ -105,6 +152,14 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> MutableFlowStore<K, V,
     ///
     /// In an adopted PostgreSQL table, an absent key's lock does not stop a plain insert: write
     /// it with [`put_if`](Self::put_if).
+    ///
+    #[doc = with_scores!()]
+    /// let mut tx = db.begin();
+    /// let score = **scores.get_for_update(&mut tx, "alice").await?.unwrap().value();
+    /// scores.put(&mut tx, "alice", score + 1).await?;
+    /// assert_eq!(**scores.get_for_update(&mut tx, "alice").await?.unwrap().value(), 8);
+    /// # Ok(()) }
+    /// ```
     pub async fn get_for_update<Q>(&self, tx: &mut TxContext<'_, C>, key: &Q) -> Result<Option<Versioned<V>>>
     where
         K: Borrow<Q>,

@@ -1,4 +1,14 @@
 //! An owner's part in a transaction, from its writes to their publication.
+//!
+//! Writes are only recorded until COMMIT is next. Then their keys are *pinned* in the hot set, so that a later
+//! change which arrives before COMMIT's reply is remembered, and wins.
+//!
+//! | Ending | The cache | Subscribers |
+//! |---|---|---|
+//! | committed | takes the deltas | hear it from the feed, or with none, through the sequencer |
+//! | rolled back | stays as it was | hear nothing |
+//! | unknown, with a feed | drops the keys | hear it from the feed, if it committed |
+//! | unknown, with none | caches none of the keys until the database has settled it | get a gap, before and after |
 
 use std::collections::HashMap;
 use std::sync::Arc;

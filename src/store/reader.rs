@@ -1,4 +1,7 @@
 //! Reading through the hot set to the loader.
+//!
+//! The first read to miss a key *leads* its load, on its own task, and later ones join it. If the leader is
+//! dropped, or the hot set cannot order its result against a change, they all go round again.
 
 use std::borrow::Borrow;
 use std::collections::HashMap;
@@ -19,7 +22,10 @@ use crate::hot_set::{Flight, Known, Miss, Trust};
 use crate::loader::DynLoader;
 use crate::stream::Read;
 use crate::task::{StoreTasks, timeout};
-use crate::{Error, Key, Loaded, Result, WhenStale};
+use crate::{Error, Key, Loaded, Result, Stats, WhenStale};
+
+/// Keys loaded in one call by `warm`, `verify` and views.
+pub(super) const BATCH: usize = 1000;
 
 pub(crate) const POOL_ADVICE: &str = "is the pool exhausted? A miss needs a connection of its own, and an open transaction may hold \
                                       the last: inside one, read with `get_in` or `get_for_update`";
@@ -145,8 +151,30 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
         }
     }
 
+    pub fn stats(&self) -> Stats {
+        let mut stats = self.dispatcher.telemetry.stats();
+        self.dispatcher.hot_set.add_to(&mut stats);
+        stats
+    }
+
+    pub async fn get_many<'q, Q>(&self, keys: impl IntoIterator<Item = &'q Q>) -> Vec<Result<Option<Arc<V>>>>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized + 'q,
+    {
+        let (mut missing, mut results) = (Vec::new(), Vec::new());
+        for key in keys {
+            let hit = self.hit(key);
+            missing.push(hit.is_none().then(|| key.to_owned()));
+            results.push(hit.map(Ok));
+        }
+        let failure = self.load_missing(&missing, &mut results).await.err();
+        let results = results.into_iter().filter_map(|result| result.or_else(|| failure.clone().map(Err)));
+        results.map(|result| Ok(result?.value)).collect()
+    }
+
     /// Fills in the empty results, whose keys are at the same places.
-    pub async fn load_missing(&self, keys: &[Option<K>], results: &mut [Option<Result<Known<V>>>]) -> Result<()> {
+    async fn load_missing(&self, keys: &[Option<K>], results: &mut [Option<Result<Known<V>>>]) -> Result<()> {
         self.dispatcher.telemetry.misses.add(keys.iter().flatten().count() as u64);
         self.in_time(keys.iter().flatten(), async {
             while results.iter().any(Option::is_none) {
@@ -192,7 +220,7 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
     /// Asks the loader, and leaves the hot set as it is.
     pub async fn load_past_cache(&self, keys: &[K]) -> Result<Vec<Result<Known<V>>>> {
         let mut found: HashMap<K, Result<Known<V>>> = HashMap::with_capacity(keys.len());
-        for batch in keys.chunks(super::consumer::BATCH) {
+        for batch in keys.chunks(BATCH) {
             let loaded =
                 self.in_time([], self.load_all(batch)).await.map_err(|error| error.in_store(&self.dispatcher.name))?;
             found.extend(loaded.into_iter().map(|(key, loaded)| (key, Known::of_load(loaded))));

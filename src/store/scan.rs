@@ -7,33 +7,32 @@ use std::time::Duration;
 use async_stream::stream;
 use futures::{Stream, StreamExt};
 
-use super::consumer::BATCH;
-use super::reader::Reader;
+use super::reader::{BATCH, Reader};
 use crate::error::Kind;
 use crate::hot_set::Known;
 use crate::stream::view::Snapshot;
-use crate::{Error, FlowStore, Key, Result, Versioned};
+use crate::{Error, Key, Result, Versioned};
 
 /// How many times `warm` waits one `replica_lag` for a batch.
 const LAGS_TO_WAIT: usize = 3;
 /// How many times a view doubles its wait for an entry, after scans that timed out.
 const MOST_DOUBLINGS: u32 = 5;
 
-pub(super) async fn warm<K: Key, V: Send + Sync + 'static>(store: &FlowStore<K, V>) -> Result<u64> {
-    let capacity = usize::try_from(store.0.capacity).unwrap_or(usize::MAX);
-    let (reader, loader) = (&store.0.reader, Arc::clone(&store.0.loader));
+pub(super) async fn warm<K: Key, V: Send + Sync + 'static>(reader: &Reader<K, V>, capacity: u64) -> Result<u64> {
+    let capacity = usize::try_from(capacity).unwrap_or(usize::MAX);
+    let loader = reader.loader()?;
     let keys = stream! {
         for await key in loader.load_all_keys().take(capacity) {
             yield key;
         }
     };
     let mut batches = reader.tasks.clone().drive(each_within(reader.load_timeout, keys, || {})).chunks(BATCH);
-    let (mut warmed, evicted_before) = (0, store.stats().evictions);
+    let (mut warmed, evicted_before) = (0, reader.stats().evictions);
     while let Some(batch) = batches.next().await {
-        let keys = without_undecodable(batch).map_err(|error| error.in_store(store.name()))?;
+        let keys = without_undecodable(batch).map_err(|error| error.in_store(&reader.dispatcher.name))?;
         let keys = wait_until_cacheable(reader, keys).await?;
-        warmed += without_undecodable(store.get_many::<K>(&keys).await)?.len() as u64;
-        if store.stats().evictions > evicted_before {
+        warmed += without_undecodable(reader.get_many::<K>(&keys).await)?.len() as u64;
+        if reader.stats().evictions > evicted_before {
             break;
         }
     }

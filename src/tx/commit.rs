@@ -1,4 +1,10 @@
 //! Ending a transaction.
+//!
+//! Participants run their stages, in which a listener may still veto or write. Then the changes become a
+//! `PendingCommit`, COMMIT is sent, and the outcome is delivered.
+//!
+//! The invariant: each participant hears of exactly one ending. That is delivered by a drop if by nothing else, and
+//! from COMMIT on it is "unknown" until the database has said otherwise.
 
 use std::fmt;
 use std::pin::Pin;
@@ -23,6 +29,14 @@ const ABANDONED_COMMIT: Duration = Duration::from_secs(25);
 
 impl<C: Send + 'static> TxContext<'static, C> {
     /// Runs before-commit listeners, commits, updates caches, and then publishes.
+    ///
+    #[doc = with_scores!()]
+    /// let mut tx = db.begin();
+    /// scores.put(&mut tx, "alice", 8).await?;
+    /// tx.commit().await?;
+    /// assert_eq!(scores.get_cached("alice"), Some(Some(8.into())));
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     /// Unless the error [`is_outcome_unknown`](Error::is_outcome_unknown), nothing was committed.
@@ -69,6 +83,14 @@ impl<C: Send + 'static> TxContext<'_, C> {
     /// Rolls back, and runs the rollback hooks and listeners. A borrowed context only discards
     /// its changes: its owner must roll back too.
     ///
+    #[doc = with_scores!()]
+    /// let mut tx = db.begin();
+    /// scores.put(&mut tx, "alice", 8).await?;
+    /// tx.rollback().await?;
+    /// assert_eq!(scores.get("alice").await?.as_deref(), Some(&7));
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// The driver's. Nothing is committed or published either way.
     pub async fn rollback(mut self) -> Result<()> {
@@ -81,6 +103,18 @@ impl<C: Send + 'static> TxContext<'_, C> {
 
     /// Ends a [`borrowed`](Self::borrowed) context: runs before-commit listeners and gives the
     /// pending changes. Commit next, with no more writes, and report the outcome to them.
+    ///
+    #[doc = with_scores!()]
+    /// # use flowstore::{Transaction, TxContext};
+    /// let mut theirs = db.transaction();
+    /// let mut tx = TxContext::borrowed(&mut theirs);
+    /// scores.put(&mut tx, "alice", 8).await?;
+    /// let pending = tx.prepare().await?;
+    /// theirs.commit().await;
+    /// pending.committed();
+    /// assert_eq!(scores.get_cached("alice"), Some(Some(8.into())));
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     /// A veto, or an earlier failure. The transaction's owner must then roll back, as also when

@@ -89,12 +89,29 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
     }
 
     /// Runs `hook` after the commit, once caches have it. Its panic is caught.
+    ///
+    #[doc = with_scores!()]
+    /// let (mut tx, (send, mail)) = (db.begin(), std::sync::mpsc::channel());
+    /// tx.on_commit(move || send.send("welcome").unwrap());
+    /// assert!(mail.try_recv().is_err());
+    /// tx.commit().await?;
+    /// assert_eq!(mail.try_recv(), Ok("welcome"));
+    /// # Ok(()) }
+    /// ```
     pub fn on_commit(&mut self, hook: impl FnOnce() + Send + 'static) {
         self.add_hook(Ending::Committed, Box::new(hook));
     }
 
     /// Runs `hook` when the transaction ends, if it or the enclosing savepoint rolled back.
     /// When the outcome is unknown, neither kind of hook runs.
+    ///
+    #[doc = with_scores!()]
+    /// let (mut tx, (send, mail)) = (db.begin(), std::sync::mpsc::channel());
+    /// tx.on_rollback(move || send.send("sorry").unwrap());
+    /// drop(tx);
+    /// assert_eq!(mail.try_recv(), Ok("sorry"));
+    /// # Ok(()) }
+    /// ```
     pub fn on_rollback(&mut self, hook: impl FnOnce() + Send + 'static) {
         self.add_hook(Ending::RolledBack, Box::new(hook));
     }
@@ -110,6 +127,18 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
 
     /// Runs `work` in a savepoint. If it fails, its writes are undone and never published, and the
     /// transaction goes on.
+    ///
+    #[doc = with_scores!()]
+    /// let mut tx = db.begin();
+    /// scores.put(&mut tx, "bob", 1).await?;
+    /// let undone = tx.savepoint(async |tx| {
+    ///     scores.remove(tx, "bob").await?;
+    ///     Err::<(), _>(flowstore::Error::other("on second thoughts"))
+    /// }).await;
+    /// tx.commit().await?;
+    /// assert!(undone.is_err() && scores.get("bob").await?.is_some());
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     /// That of `work`, or of the database. A borrowed context has no savepoints.

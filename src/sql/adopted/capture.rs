@@ -106,6 +106,7 @@ pub enum Put {
 
 /// Statements that give rows give each one's key and value as JSON, then its version. A row with no
 /// key means that row-level security hides some.
+#[doc(hidden)]
 pub trait Capture: sqlx::Database {
     type Extra: Send + Sync + 'static;
 

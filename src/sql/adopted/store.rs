@@ -183,6 +183,12 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> AdoptedStore<K, 
     /// out those that the database should fill, or leave the key null.
     ///
     /// Errors and cancel safety are as for the other writes.
+    ///
+    #[doc = with_posts!()]
+    /// let (posts, mut tx) = (db.adopt::<i64, Post>("posts").open().await?, db.begin().await?);
+    /// assert_eq!(*posts.insert(&mut tx, &Post { slug: "coffee".into() }).await?.key(), 2);
+    /// # Ok(()) }
+    /// ```
     pub async fn insert(&self, tx: &mut SqlTx<'_, DB>, row: &impl Serialize) -> Result<Staged<K, V>> {
         let fields = rows::serialized(row).map_err(|error| error.in_store(self.name()))?;
         let info = &self.table.plan_to_write().await?.table;

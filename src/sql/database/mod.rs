@@ -42,13 +42,20 @@ struct Handle<DB: Dialect> {
 
 struct Tasks {
     _pruner: Option<Task>,
-    _doorbell: Task,
+    _wakeups: Task,
     follower: Option<Task>,
 }
 
 impl<DB: Dialect> Database<DB> {
     /// Uses your pool, and creates flowstore's tables if they are missing, or upgrades them. A SQLite
     /// file is switched to WAL.
+    ///
+    #[doc = with_posts!()]
+    /// let pool = db.pool().clone(); // Your own.
+    /// let db = flowstore::Database::new(pool).await?;
+    /// assert!(db.adopt::<i64, Post>("posts").open().await?.get(&1).await?.is_some());
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     /// The database's; a format newer than this build's; a SQLite pool that is not on a file.
@@ -103,7 +110,7 @@ impl<DB: Dialect> Database<DB> {
             .filter(|_| shared.is_set_up)
             .map(|age| task::spawn(log::keep_pruning(Arc::clone(&shared), age)));
         let wakeups = DB::carry_wakeups(move || side_pool(&pool), Arc::clone(&shared.wakeups));
-        let tasks = Tasks { _pruner: pruner.transpose()?, _doorbell: task::spawn(wakeups)?, follower: None };
+        let tasks = Tasks { _pruner: pruner.transpose()?, _wakeups: task::spawn(wakeups)?, follower: None };
         Ok(Self(Arc::new(Handle { shared, tasks: Mutex::new(Some(tasks)) })))
     }
 
@@ -120,6 +127,13 @@ impl<DB: Dialect> Database<DB> {
 
     /// Starts to open a store that flowstore keeps in its own tables. A name is any 1 to 255 bytes
     /// without NUL. A key may take 2 KiB as JSON, and a value 64 MiB encoded.
+    ///
+    #[doc = with_posts!()]
+    /// let sizes = db.store::<String, u32>("sizes").max_capacity(1000).open().await?;
+    /// db.auto_commit().put(&sizes, "tea", 3).await?;
+    /// assert_eq!(sizes.get("tea").await?.as_deref(), Some(&3));
+    /// # Ok(()) }
+    /// ```
     pub fn store<K: Key, V: Send + Sync + 'static>(
         &self,
         name: &str,
@@ -129,6 +143,12 @@ impl<DB: Dialect> Database<DB> {
 
     /// Starts to open a store over a table of your own, named as in SQL. `K` is the primary key, a
     /// tuple if composite, and `V`'s fields are columns. Triggers are added if it has none yet.
+    ///
+    #[doc = with_posts!()]
+    /// let posts = db.adopt::<i64, Post>("posts").open().await?;
+    /// assert_eq!(posts.get(&1).await?.unwrap().slug, "tea");
+    /// # Ok(()) }
+    /// ```
     pub fn adopt<K: Key, V: Send + Sync + 'static>(
         &self,
         table: &str,
@@ -195,6 +215,13 @@ impl<DB: Dialect> Database<DB> {
     /// Removes what adoption added, and leaves the table as it was. Stores still open on it get a
     /// reset, and then errors.
     ///
+    #[doc = with_posts!()]
+    /// let posts = db.adopt::<i64, Post>("posts").open().await?;
+    /// db.undo_adoption("posts").await?;
+    /// assert!(posts.get(&1).await.is_err());
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// The database's, or the table is not adopted.
     pub async fn undo_adoption(&self, table: &str) -> Result<()> {
@@ -211,6 +238,15 @@ impl<DB: Dialect> Database<DB> {
     }
 
     /// Begins a transaction. On SQLite it takes the write lock at once.
+    ///
+    #[doc = with_posts!()]
+    /// let posts = db.adopt::<i64, Post>("posts").open().await?;
+    /// let mut tx = db.begin().await?;
+    /// sqlx::query("UPDATE posts SET slug = 'coffee'").execute(tx.connection()).await?;
+    /// tx.commit().await?;
+    /// assert_eq!(posts.get_cached(&1).flatten().unwrap().slug, "coffee");
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     /// The database's. Waiting too long for a connection or the lock is retryable.
@@ -230,6 +266,19 @@ impl<DB: Dialect> Database<DB> {
     }
 
     /// Starts to open a resumable stream of whole commits.
+    ///
+    #[doc = with_posts!()]
+    /// let posts = db.adopt::<i64, Post>("posts").open().await?;
+    /// let mut changes = db.changes().store("posts").open().await?;
+    /// sqlx::query("DELETE FROM posts").execute(db.pool()).await?;
+    /// while let Some(event) = changes.try_next().await? {
+    ///     if let flowstore::sql::LogEvent::Commit(commit) = event {
+    ///         assert!(commit.deltas(&posts).await?.deltas()[0].value().is_none());
+    ///         break;
+    ///     }
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub fn changes(&self) -> Changes<DB> {
         Changes::new(self.clone())
     }
@@ -237,6 +286,12 @@ impl<DB: Dialect> Database<DB> {
     /// Deletes log rows and tombstones that had committed this long ago, as far as is known: age
     /// is counted from when a pruning or a [`shutdown`](Self::shutdown) first saw them.
     /// A follower that had not read them gets a reset.
+    ///
+    #[doc = with_posts!()]
+    /// db.auto_commit().put(&db.store::<u8, u8>("sizes").open().await?, &1, 1).await?;
+    /// assert_eq!(db.prune(std::time::Duration::ZERO).await?.log_rows, 1);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     /// The database's. It is safe to cancel or repeat.
@@ -246,6 +301,12 @@ impl<DB: Dialect> Database<DB> {
     }
 
     /// The database's stores and the size of its log.
+    ///
+    #[doc = with_posts!()]
+    /// db.store::<u8, u8>("sizes").open().await?;
+    /// assert_eq!(db.overview().await?.stores[0].name, "sizes");
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     /// The database's.
@@ -270,6 +331,11 @@ impl<DB: Dialect> Database<DB> {
     /// Tells of each named table, or with no names of all, whether it can be adopted, what it
     /// logs, and whether its capture is whole. This changes nothing.
     ///
+    #[doc = with_posts!()]
+    /// assert_eq!(db.check(&["posts"]).await?[0].state, flowstore::sql::TableState::Adoptable);
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// The database's, or a named table is neither there nor adopted.
     pub async fn check(&self, tables: &[&str]) -> Result<Vec<TableCheck>> {
@@ -278,6 +344,13 @@ impl<DB: Dialect> Database<DB> {
 
     /// Stops the background tasks, and ends the streams of the stores that follow the log once
     /// they have what was committed. Their reads then bypass the cache. The pool stays open.
+    ///
+    #[doc = with_posts!()]
+    /// let posts = db.adopt::<i64, Post>("posts").open().await?;
+    /// db.shutdown().await;
+    /// assert_eq!(posts.status().health(), flowstore::Health::Ended);
+    /// # Ok(()) }
+    /// ```
     pub async fn shutdown(&self) {
         let shared = self.shared();
         let now = tokio::time::Instant::now();

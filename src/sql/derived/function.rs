@@ -127,7 +127,7 @@ impl<DB: Dialect> OpenRun<DB> {
         if let Some(failure) = session.scope.failure() {
             // The function's own copy of a query's error has its cause.
             let is_copy =
-                |error: &Error| failure.kind() == Kind::Other && error.to_string().contains(&failure.to_string());
+                |error: &Error| failure.kind() == Kind::Other && error.downcast_ref::<sqlx::Error>().is_some();
             return match seen.has_outdated_statement && !is_last {
                 true => Ok(None),
                 false => Err(value.err().filter(is_copy).unwrap_or_else(|| failure.clone())),

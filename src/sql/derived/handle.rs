@@ -73,6 +73,12 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
     /// The result for a key, from the cache or else a run. Concurrent misses share a run. It has
     /// every commit that this process has made.
     ///
+    #[doc = with_posts!()]
+    /// let squares = db.derive("squares", |_, n: u32| async move { Ok(n * n) }).open().await?;
+    /// assert_eq!((*squares.get(&3).await?, *squares.get(&3).await?, squares.stats().loads), (9, 9, 1));
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// The function's or the database's, which are not cached; a query that writes, or reads a
     /// table that is not adopted; a retryable one when the run times out.
@@ -92,6 +98,16 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
 
     /// The result now, and again whenever it differs: a live query. A slow watcher skips results.
     /// After an error the stream goes on and recovers by itself. It ends when the last handle is dropped.
+    ///
+    #[doc = with_posts!()]
+    /// # let posts = db.adopt::<i64, Post>("posts").open().await?;
+    /// # let by_slug = posts.index::<String>("slug").open().await?;
+    /// let mut teas = by_slug.watch("tea");
+    /// assert_eq!(teas.try_next().await?.unwrap().len(), 1);
+    /// sqlx::query("DELETE FROM posts").execute(db.pool()).await?;
+    /// assert_eq!(teas.try_next().await?.unwrap().len(), 0);
+    /// # Ok(()) }
+    /// ```
     pub fn watch<Q>(&self, key: &Q) -> impl Stream<Item = Result<Arc<V>>> + Send + Unpin + use<K, V, Q>
     where
         K: Borrow<Q>,
@@ -102,6 +118,15 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
     }
 
     /// Drops a key's result, and has its watchers read it again.
+    ///
+    #[doc = with_posts!()]
+    /// # let posts = db.adopt::<i64, Post>("posts").open().await?;
+    /// # let by_slug = posts.index::<String>("slug").open().await?;
+    /// by_slug.get("tea").await?;
+    /// by_slug.invalidate("tea");
+    /// assert_eq!(by_slug.stats().entries, 0);
+    /// # Ok(()) }
+    /// ```
     pub fn invalidate<Q>(&self, key: &Q)
     where
         K: Borrow<Q>,
@@ -126,6 +151,13 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
 
     /// Runs up to `sample` cached keys again, and drops the results that are stale. A difference
     /// counts only if it outlasts the changes in flight.
+    ///
+    #[doc = with_posts!()]
+    /// let now = db.derive("now", |_, (): ()| async { Ok(std::time::Instant::now()) }).open().await?;
+    /// now.get(&()).await?;
+    /// assert_eq!(now.verify(100).await?.stale().len(), 1); // It needs a `max_age`.
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     /// As for [`get`](Self::get), or a retryable one if the change log is too far behind to tell.

@@ -120,6 +120,13 @@ async fn open<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send
 impl<I: Key, K: Key, V: Send + Sync + 'static> Index<I, K, V> {
     /// The one row that has this value, if any.
     ///
+    #[doc = with_posts!()]
+    /// let posts = db.adopt::<i64, Post>("posts").open().await?;
+    /// let by_slug = posts.index::<String>("slug").open().await?;
+    /// assert!(by_slug.get_one("tea").await?.is_some() && by_slug.get_one("Tea").await?.is_none());
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// As for [`get`](Derived::get), or several rows have the value.
     #[inline]

@@ -27,6 +27,16 @@ pub struct Reads<DB: Dialect>(pub(super) Arc<Session<DB>>);
 impl<DB: Dialect> Reads<DB> {
     /// A key's value in the snapshot, from a managed or an adopted store. The result depends on that key alone.
     ///
+    #[doc = with_posts!()]
+    /// # let posts = db.adopt::<i64, Post>("posts").open().await?;
+    /// # let by_slug = posts.index::<String>("slug").open().await?;
+    /// let slugs = db.derive("slugs", move |cx, id: i64| async move {
+    ///     Ok(cx.get(&posts, &id).await?.map(|post| post.slug.to_uppercase()))
+    /// }).open().await?;
+    /// assert_eq!(slugs.get(&1).await?.as_deref(), Some("TEA"));
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// The database's; the value does not decode; the store is another [`Database`](crate::Database)'s.
     pub async fn get<K, V, Q>(&self, store: &FlowStore<K, V>, key: &Q) -> Result<Option<Arc<V>>>
@@ -54,6 +64,14 @@ impl<DB: Dialect> Reads<DB> {
 
     /// The rows that have this value in the snapshot. The result depends on that group alone.
     ///
+    #[doc = with_posts!()]
+    /// # let posts = db.adopt::<i64, Post>("posts").open().await?;
+    /// # let by_slug = posts.index::<String>("slug").open().await?;
+    /// let uses = db.derive("uses", move |cx, slug: String| async move { Ok(cx.find(&by_slug, &slug).await?.len()) });
+    /// assert_eq!(*uses.open().await?.get("tea").await?, 1);
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// As for [`get`](Self::get).
     pub async fn find<I, K, V, Q>(&self, index: &Index<I, K, V>, value: &Q) -> Result<Arc<Group<K, V>>>
@@ -76,6 +94,19 @@ impl<DB: Dialect> Reads<DB> {
     /// depends on the group, and not on the whole table. Call it once for each group.
     ///
     /// If the SQL reads other rows, changes to those are missed. [`verify`](super::Derived::verify) finds that.
+    ///
+    #[doc = with_posts!()]
+    /// # let posts = db.adopt::<i64, Post>("posts").open().await?;
+    /// # let by_slug = posts.index::<String>("slug").open().await?;
+    /// let uses = db.derive("uses", move |cx, slug: String| async move {
+    ///     cx.narrow(&by_slug, &slug).await?;
+    ///     Ok(sqlx::query_scalar::<_, i64>("SELECT count(*) FROM posts WHERE slug = $1").bind(slug).fetch_one(&cx).await?)
+    /// }).open().await?;
+    /// uses.get("tea").await?;
+    /// db.auto_commit().put(&posts, &2, Post { slug: "coffee".into() }).await?;
+    /// assert_eq!((*uses.get("tea").await?, uses.stats().loads), (1, 1));
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     /// As for [`get`](Self::get), or SQL does not compare a column exactly, as with `NOCASE` or `citext`.

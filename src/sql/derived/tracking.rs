@@ -31,6 +31,7 @@ impl Catalog {
 /// A table by its store's name, and then each table that it is a partition of. Any one of them may be adopted.
 pub type TableRead = Vec<String>;
 
+#[doc(hidden)]
 pub trait ReadTracking: sqlx::Database + sqlx::database::HasStatementCache {
     /// What a run keeps between its statements.
     type Run: Send + Sync + 'static;

@@ -19,7 +19,13 @@ use super::log::Wakeups;
 use crate::Result;
 
 /// A database that flowstore supports: `sqlx::Sqlite` or `sqlx::Postgres`. Sealed.
-pub trait Dialect: sqlx::Database + Sql + Capture + ReadTracking {}
+pub trait Dialect: sqlx::Database + Sealed {}
+
+/// All that a database implements. None of it is public API.
+#[doc(hidden)]
+pub trait Sealed: Sql + Capture + ReadTracking {}
+
+impl<DB: Sql + Capture + ReadTracking> Sealed for DB {}
 
 pub type ConnectOptions<DB> = <<DB as sqlx::Database>::Connection as Connection>::Options;
 
@@ -109,6 +115,7 @@ pub struct LogPage {
 pub const ENTRY_COLUMNS: &str = "version, store, key, codec, value, old_codec, old_value";
 
 /// What differs between databases. Every statement gives `bigint`, text or bytes.
+#[doc(hidden)]
 pub trait Sql: sqlx::Database {
     /// Creates flowstore's tables, or upgrades those of an older format.
     const SETUP: &str;
@@ -212,7 +219,7 @@ pub trait Sql: sqlx::Database {
     /// Carries wake-ups to and from other processes, where the database can.
     fn carry_wakeups(
         _pool: impl Fn() -> Pool<Self> + Send + 'static,
-        _doorbell: Arc<Wakeups>,
+        _wakeups: Arc<Wakeups>,
     ) -> BoxFuture<'static, ()> {
         Box::pin(async {})
     }

@@ -1,4 +1,14 @@
 //! The log's state as of one read, and whether a cursor can go on from there.
+//!
+//! A cursor has the transactions that were read, and a *witness*: the newest log row that it has seen, with that
+//! row's random token. It goes on only if the log is the one that it was read from, and still has all that follows it.
+//!
+//! | After | The head shows |
+//! |---|---|
+//! | pruning | a horizon that is past the cursor |
+//! | a restore, or a crash that lost commits | no witness |
+//! | a failover, or a copy to another cluster | another origin, and then another era |
+//! | a crash that lost none | a new start time. The cursor goes on, since it never relies on a transaction above its witness. |
 
 use serde::Deserialize;
 

@@ -122,6 +122,17 @@ impl Mirror {
 
     /// What [`snapshot`](Self::snapshot) gives now, and again whenever that changes. A slow reader skips
     /// states. It goes on after an error, and ends when the mirror stops.
+    ///
+    #[doc = with_posts!()]
+    /// let mut builder = db.mirror();
+    /// let posts = builder.table(&db.adopt::<i64, Post>("posts").open().await?);
+    /// let mirror = builder.open().await?;
+    /// let mut snapshots = mirror.snapshots();
+    /// assert_eq!(snapshots.try_next().await?.unwrap().iter(&posts).len(), 1);
+    /// sqlx::query("DELETE FROM posts").execute(db.pool()).await?;
+    /// assert_eq!(snapshots.try_next().await?.unwrap().iter(&posts).len(), 0);
+    /// # Ok(()) }
+    /// ```
     pub fn snapshots(&self) -> impl Stream<Item = Result<MirrorSnapshot>> + Send + Unpin + use<> {
         let published = Arc::clone(&self.0.published);
         let snapshots = Snapshots { changes: published.outcome.subscribe(), published, given: None };

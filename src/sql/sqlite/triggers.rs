@@ -12,6 +12,9 @@
 //! `OR REPLACE` removes such a row without firing a delete trigger. Whether it did shows only in the table.
 //! With old values, BEFORE triggers log every row that may change as `row:maybe`, with its value.
 //!
+//! The invariant: a statement that changes, moves or displaces a row logs that row's key, in its own transaction.
+//! Each log row takes the next version. SQLite has one writer at a time, so versions are in commit order.
+//!
 //! A look-up must name other columns than the key's. It sits inside `FROM (SELECT NULL AS column) AS NEW`,
 //! which answers for a column once it is dropped, so that `DROP COLUMN` still works.
 

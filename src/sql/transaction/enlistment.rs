@@ -1,4 +1,16 @@
-//! A database's part in a transaction: what its triggers captured, and its place in the log.
+//! A database's part in one transaction.
+//!
+//! The caller's own SQL, and cascades, change adopted rows that no store was told of. The process must still read
+//! those once it has committed. So just before COMMIT, the transaction reads back its own log rows.
+//!
+//! | Stage | What happens here |
+//! |---|---|
+//! | `Collect` | Reads the log rows since the last collection, and gives them to stores, listeners and derived values. |
+//! | `FireDeferred` | Runs deferred triggers early, if a listener could veto what they write. |
+//! | `Seal` | Learns the transaction's number, for the receipt. On SQLite, marks where the commit ends. |
+//!
+//! The invariant: when COMMIT is sent, every log row that an open cache or a listener needs has been collected. The
+//! context counts the uses of its connection, so a collection is skipped only if nothing can have been written.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
