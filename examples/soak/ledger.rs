@@ -55,6 +55,9 @@ pub async fn truth_of<DB: PlainSql>(db: &Database<DB>, table: &str) -> Result<Co
     Ok(rows.into_iter().map(|row| (row[0], row[1])).collect())
 }
 
+/// The teams, the members, and the members by team.
+type Mirrored = (MirrorTable<i64, Stamped>, MirrorTable<i64, Member>, MirrorIndex<i64, i64, Member>);
+
 pub struct Ledger<DB: PlainSql> {
     db: Database<DB>,
     settings: Settings,
@@ -64,7 +67,7 @@ pub struct Ledger<DB: PlainSql> {
     /// The stamp and the total. The key is the team that is read by `cx.get` and `cx.find`, and not by SQL.
     totals: Derived<i64, (i64, i64)>,
     mirror: Mirror,
-    mirrored: (MirrorTable<i64, Stamped>, MirrorTable<i64, Member>, MirrorIndex<i64, i64, Member>),
+    mirrored: Mirrored,
     /// The newest stamp that this process has committed, and those that each derived key and the mirror have shown.
     committed: AtomicI64,
     shown: [AtomicI64; TEAMS as usize + 1],

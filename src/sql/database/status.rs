@@ -56,8 +56,10 @@ pub(in crate::sql) enum Follows {
     Other,
 }
 
+type OpenCache = (CacheKind, Weak<dyn Monitored>, Follows);
+
 #[derive(Default)]
-pub(in crate::sql) struct OpenCaches(Mutex<Vec<(CacheKind, Weak<dyn Monitored>, Follows)>>);
+pub(in crate::sql) struct OpenCaches(Mutex<Vec<OpenCache>>);
 
 impl OpenCaches {
     pub fn add(&self, kind: CacheKind, cache: Weak<dyn Monitored>, follows: Follows) {
