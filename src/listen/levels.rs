@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, OnceLock};
 
 use serde_json::Value;
@@ -18,19 +19,20 @@ pub(super) struct Levels(Arc<Lazy>);
 
 struct Lazy {
     /// The filter and the values before it redacted them, if it redacts. Redacted values all look alike.
-    unredacted: Option<(ChangeFilter, [Value; 2])>,
+    /// The filter's closures must not cost a `Change` its unwind safety: a panic leaves `differences` unset.
+    unredacted: Option<AssertUnwindSafe<(ChangeFilter, [Value; 2])>>,
     differences: OnceLock<Vec<PropertyChange>>,
 }
 
 impl Levels {
     pub fn new(unredacted: Option<(ChangeFilter, [Value; 2])>) -> Self {
-        Self(Arc::new(Lazy { unredacted, differences: OnceLock::new() }))
+        Self(Arc::new(Lazy { unredacted: unredacted.map(AssertUnwindSafe), differences: OnceLock::new() }))
     }
 
     /// `shown` are the old and the new value, as the listener sees them.
     pub fn find(&self, path: &str, shown: [&Value; 2]) -> Option<&PropertyChange> {
         let differences = self.0.differences.get_or_init(|| {
-            let (filter, values) = match &self.0.unredacted {
+            let (filter, values) = match self.0.unredacted.as_deref() {
                 Some((filter, values)) => (filter, values.each_ref()),
                 None => (&ChangeFilter::new(), shown),
             };
