@@ -1,4 +1,4 @@
-//! The released flags, environment variables, exit codes and JSON fields that `cli.rs` does not already use.
+//! The released flags, environment variables, exit codes and JSON fields that the other `cli` tests do not use.
 //! Scripts depend on them: add to these tests, never loosen them. Help, messages and printed SQL may change.
 
 use std::io::{BufRead, BufReader};
@@ -88,6 +88,14 @@ fn the_url_flag_goes_anywhere_and_wins_over_the_environment() {
     assert_says(run(&other.url, &["--url", &named.url, "put", "s", "k", "2"]), 0, "");
     assert_prints(run(&other.url, &["get", "s", "k", "--url", &named.url]), json!({"value": 2}));
     assert_prints(run(&other.url, &["get", "s", "k"]), json!({"value": 1}));
+}
+
+#[test]
+fn a_table_with_row_security_is_adopted_only_with_its_flag() {
+    let place = Postgres::place();
+    place.shell("CREATE TABLE notes (id bigint PRIMARY KEY); ALTER TABLE notes ENABLE ROW LEVEL SECURITY");
+    assert_says(run(&place.url, &["adopt", "notes"]), 2, "row-level security");
+    assert_prints(run(&place.url, &["adopt", "notes", "--sees-every-row"]), json!({"adopted": "notes"}));
 }
 
 #[test]

@@ -56,8 +56,9 @@ where
         self
     }
 
-    /// Takes the adoption as it is, for tools: `open` changes nothing, `install` only repairs, and a
+    /// Takes the adoption as it is, for the command alone: `open` changes nothing, `install` only repairs, and a
     /// value that takes any columns has those that are logged.
+    #[doc(hidden)]
     pub fn as_adopted(mut self) -> Self {
         self.source.selection = Selection::Logged;
         self

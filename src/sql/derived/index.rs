@@ -41,20 +41,26 @@ pub struct Index<I, K, V> {
 pub struct Group<K, V>(GroupRows<K, V>);
 
 /// One column's name, or an array of several.
-pub trait IndexColumns {
-    #[doc(hidden)]
-    fn names(self) -> Vec<String>;
-}
+pub trait IndexColumns: sealed::Names {}
 
-impl IndexColumns for &str {
-    fn names(self) -> Vec<String> {
-        vec![self.to_owned()]
+impl IndexColumns for &str {}
+impl<const N: usize> IndexColumns for [&str; N] {}
+
+mod sealed {
+    pub trait Names {
+        fn names(self) -> Vec<String>;
     }
-}
 
-impl<const N: usize> IndexColumns for [&str; N] {
-    fn names(self) -> Vec<String> {
-        self.map(str::to_owned).into()
+    impl Names for &str {
+        fn names(self) -> Vec<String> {
+            vec![self.to_owned()]
+        }
+    }
+
+    impl<const N: usize> Names for [&str; N] {
+        fn names(self) -> Vec<String> {
+            self.map(str::to_owned).into()
+        }
     }
 }
 
