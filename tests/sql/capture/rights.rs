@@ -22,8 +22,9 @@ fn service(place: &Place<Postgres>, on_items: &str) -> (String, Place<Postgres>)
 async fn a_role_needs_only_its_values_columns_and_gets_no_others_from_the_log() {
     let place = Postgres::place();
     let (db, _) = items(&place).await;
-    let everything = db.adopt::<i64, Value>("items").open().await.unwrap();
     let (_, as_service) = service(&place, "SELECT (id, name, qty), INSERT (id, name, qty), UPDATE (name, qty)");
+    // After the grant, so that the reset for that is logged before the service follows.
+    let everything = db.adopt::<i64, Value>("items").open().await.unwrap();
     let limited = as_service.connect().await;
     let store = limited.adopt::<i64, Item>("items").open().await.unwrap();
     let mut events = store.subscribe();

@@ -65,6 +65,41 @@ impl State {
     }
 }
 
+/// A commit that a process made itself.
+struct OwnCommit {
+    /// The state that it made.
+    state: usize,
+    team: i64,
+    /// The members that it wrote or deleted.
+    members: Vec<i64>,
+    is_dissolution: bool,
+}
+
+impl OwnCommit {
+    /// Whether an answer from this earlier state would miss one of its writes. If not, the answer may still be
+    /// given: making a commit does not wait for the feed to bring other processes' earlier ones.
+    fn is_missed_by(&self, earlier: &State, question: Question) -> bool {
+        let had_member = |team| self.members.iter().filter_map(|id| earlier.members.get(id)).any(|m| m.team == team);
+        match question {
+            Question::Members(team) | Question::Points(team) => {
+                had_member(team) || self.team == team && !self.is_dissolution
+            }
+            Question::Worth(team) => had_member(team) || self.team == team,
+            Question::Totals => true,
+        }
+    }
+}
+
+/// What a process knew when it began a read.
+#[derive(Clone, Copy, Debug)]
+struct Read {
+    place: usize,
+    question: Question,
+    /// The earliest state that it may be answered from.
+    floor: usize,
+    own_commits: usize,
+}
+
 /// Runs that have begun to read, and wait. `None` lets all pass.
 type Held = Arc<Mutex<Option<Vec<oneshot::Sender<()>>>>>;
 
@@ -95,8 +130,9 @@ struct Process<DB: Engine> {
     teams: AdoptedStore<i64, Team, DB>,
     members: AdoptedStore<i64, Member, DB>,
     caches: Caches,
-    /// The last state that it made or waited for.
+    /// The last state that it waited for.
     floor: usize,
+    commits: Vec<OwnCommit>,
     /// The earliest state that each last answer can stand for.
     answered: HashMap<Question, usize>,
 }
@@ -128,7 +164,15 @@ impl<DB: Engine> Process<DB> {
             })
         });
         let answers = answers.max_capacity(7).load_timeout(PATIENCE).open().await.unwrap();
-        Self { db, teams, members, caches: Caches { by_team, answers }, floor: 0, answered: HashMap::new() }
+        Self {
+            db,
+            teams,
+            members,
+            caches: Caches { by_team, answers },
+            floor: 0,
+            commits: Vec::new(),
+            answered: HashMap::new(),
+        }
     }
 }
 
@@ -143,8 +187,7 @@ struct Model<DB: Engine> {
     /// Each with the state that it made.
     receipts: Vec<(Receipt, usize)>,
     held: Held,
-    /// Each gives its process, question, floor and answer.
-    reads: JoinSet<(usize, Question, usize, Vec<i64>)>,
+    reads: JoinSet<(Read, Vec<i64>)>,
     overtaken_runs: usize,
 }
 
@@ -156,12 +199,11 @@ impl<DB: Engine> Model<DB> {
         let (made, process) = (self.states.len(), &mut self.processes[random.usize(..2)]);
         let fund = &mut state.funds[team as usize];
         let points = state.members.get(&id).map_or(0, |member| member.points) + pay;
-        let plain = if way < 2 {
-            *fund += state
-                .members
-                .extract_if(.., |_, member| member.team == team)
-                .map(|(_, member)| member.points)
-                .sum::<i64>();
+        let mut own = OwnCommit { state: made, team, members: vec![id], is_dissolution: way < 2 };
+        let plain = if own.is_dissolution {
+            let gone: BTreeMap<_, _> = state.members.extract_if(.., |_, member| member.team == team).collect();
+            *fund += gone.values().map(|member| member.points).sum::<i64>();
+            own.members = gone.into_keys().collect();
             format!("DELETE FROM teams WHERE id = {team}; INSERT INTO teams VALUES ({team}, {fund})")
         } else {
             *fund -= pay;
@@ -182,7 +224,7 @@ impl<DB: Engine> Model<DB> {
                 process.members.put(&mut tx, &id, Member { team, points }).await.unwrap();
             }
             self.receipts.push((tx.commit().await.unwrap(), made));
-            process.floor = made;
+            process.commits.push(own);
         }
         self.states.push(state);
         self.overtaken_runs += self.held.lock().iter().flatten().count();
@@ -191,14 +233,19 @@ impl<DB: Engine> Model<DB> {
     fn start_read(&mut self, place: usize, question: Question) {
         let process = &self.processes[place];
         let floor = process.floor.max(process.answered.get(&question).copied().unwrap_or(0));
-        self.reads.spawn(process.caches.clone().ask(question).map(move |answer| (place, question, floor, answer)));
+        let read = Read { place, question, floor, own_commits: process.commits.len() };
+        self.reads.spawn(process.caches.clone().ask(question).map(move |answer| (read, answer)));
     }
 
-    fn check(&mut self, (place, question, floor, answer): (usize, Question, usize, Vec<i64>)) {
-        let state = (floor..self.states.len()).find(|state| self.states[*state].answer(question) == answer);
-        let state = state.unwrap_or_else(|| {
-            panic!("process {place} gave {question:?} as {answer:?}, which no state from {floor} on had")
-        });
+    fn check(&mut self, (read, answer): (Read, Vec<i64>)) {
+        let Read { place, question, floor, own_commits } = read;
+        let commits = &self.processes[place].commits[..own_commits];
+        let fits = |number: &usize| {
+            let (state, mut later) = (&self.states[*number], commits.iter().filter(|own| own.state > *number));
+            state.answer(question) == answer && !later.any(|own| own.is_missed_by(state, question))
+        };
+        let state = (floor..self.states.len()).find(fits);
+        let state = state.unwrap_or_else(|| panic!("{read:?} gave {answer:?}, which no state that it may see had"));
         let answered = self.processes[place].answered.entry(question).or_default();
         *answered = state.max(*answered);
     }
