@@ -88,14 +88,11 @@ impl Freshness {
     }
 
     /// Combines this store's answer with those of its upstreams.
-    #[inline]
     fn with_upstreams<T>(&self, own: T, combine: impl Fn(T, &Self) -> T) -> T {
-        #[inline(never)]
-        fn fold<T>(upstreams: &Upstreams, own: T, combine: impl Fn(T, &Freshness) -> T) -> T {
-            upstreams.stores.load().iter().fold(own, |so_far, upstream| combine(so_far, upstream))
-        }
         match &self.upstreams {
-            Some(upstreams) if upstreams.any.load(Ordering::Acquire) => fold(upstreams, own, combine),
+            Some(upstreams) if upstreams.any.load(Ordering::Acquire) => {
+                upstreams.stores.load().iter().fold(own, |so_far, upstream| combine(so_far, upstream))
+            }
             _ => own,
         }
     }
@@ -105,13 +102,19 @@ impl Freshness {
         self.with_upstreams(is_follower, |found, upstream| found || upstream.depends_on(follower))
     }
 
+    /// The usual case, in few instructions: fresh, with no upstream and no age limit. False says nothing.
     #[inline]
+    pub fn is_plainly_fresh(&self) -> bool {
+        !self.limits_age
+            && self.upstreams.as_ref().is_none_or(|upstreams| !upstreams.any.load(Ordering::Acquire))
+            && self.progress.is_within(self.max_staleness)
+    }
+
     pub fn is_fresh(&self) -> bool {
         self.with_upstreams(self.progress.is_within(self.max_staleness), |fresh, upstream| fresh && upstream.is_fresh())
     }
 
     /// How long after its load began an entry may be served, if a delta may be dropped unnoticed.
-    #[inline]
     pub fn age_limit(&self) -> Option<Duration> {
         let own = self.limits_age.then_some(self.max_staleness);
         self.with_upstreams(own, |limit, upstream| limit.into_iter().chain(upstream.age_limit()).min())

@@ -101,15 +101,20 @@ impl Progress {
         match self.as_of.load(Ordering::Acquire) {
             NEVER => false,
             ALWAYS => true,
-            as_of => self.is_well_within(bound) || nanos(self.origin.elapsed()).saturating_sub(as_of) <= nanos(bound),
+            as_of => self.is_well_within(bound) || self.is_precisely_within(as_of, bound),
         }
+    }
+
+    #[inline(never)]
+    fn is_precisely_within(&self, as_of: i64, bound: Duration) -> bool {
+        nanos(self.origin.elapsed()).saturating_sub(as_of) <= nanos(bound)
     }
 
     /// Spares most hits the precise clock, which stalls the processor for longer than the rest of a hit.
     #[inline]
     fn is_well_within(&self, bound: Duration) -> bool {
         let age = coarse_millis().saturating_sub(self.coarse_as_of.load(Ordering::Relaxed));
-        Duration::from_millis(age.saturating_add(COARSE_ERROR_MILLIS).unsigned_abs()) <= bound
+        u128::from(age.saturating_add(COARSE_ERROR_MILLIS).unsigned_abs()) <= bound.as_millis()
     }
 
     /// The feed works, and is complete up to this instant, or with `None` for as long as it works.

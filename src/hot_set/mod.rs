@@ -156,8 +156,6 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
         stripe.hit(hash, key)
     }
 
-    /// Apart from [`get`](Self::get), so that a plain hit pays nothing for it.
-    #[inline(never)]
     pub fn get_if_trusted<Q: Hash + Eq + ?Sized>(&self, key: &Q, trust: Trust) -> Option<Known<V>>
     where
         K: Borrow<Q>,

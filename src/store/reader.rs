@@ -80,7 +80,6 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
         self.loader.upgrade().ok_or_else(StoreTasks::stopped_error)
     }
 
-    #[inline]
     fn trust(&self) -> Trust {
         let Some(freshness) = &self.freshness else { return Trust::All };
         if self.dispatcher.refusal.is_set() {
@@ -100,12 +99,23 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
     where
         K: Borrow<Q>,
     {
-        let known = match self.trust() {
-            Trust::All => self.dispatcher.hot_set.get(key),
-            trust => self.dispatcher.hot_set.get_if_trusted(key, trust),
+        let is_plain = |freshness: &Freshness| !self.dispatcher.refusal.is_set() && freshness.is_plainly_fresh();
+        let known = if self.freshness.as_ref().is_none_or(is_plain) {
+            self.dispatcher.hot_set.get(key)
+        } else {
+            self.hit_if_trusted(key)
         }?;
         self.dispatcher.telemetry.hit();
         Some(known)
+    }
+
+    /// Not inlined: the shorter a plain hit, the more of them wait for memory at once.
+    #[inline(never)]
+    fn hit_if_trusted<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<Known<V>>
+    where
+        K: Borrow<Q>,
+    {
+        self.dispatcher.hot_set.get_if_trusted(key, self.trust())
     }
 
     fn miss(&self, key: &K) -> Result<Miss<V>> {

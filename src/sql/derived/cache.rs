@@ -105,7 +105,8 @@ impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
 
     #[inline]
     fn is_trusted(&self) -> bool {
-        self.settings.when_stale == WhenStale::Serve || self.freshness.is_fresh()
+        // It follows the log, so it has no upstream.
+        self.settings.when_stale == WhenStale::Serve || self.freshness.is_plainly_fresh()
     }
 
     #[inline]
