@@ -59,7 +59,7 @@ struct Settings {
     seconds: u64,
     #[arg(long, default_value_t = 1)]
     seed: u64,
-    /// `nats` starts a broker and two relays, and kills those too
+    /// `nats` or `kafka` starts a broker and two relays, and kills those too; see scripts/test-kafka
     #[arg(long, value_enum, default_value_t = Via::Log)]
     via: Via,
     /// Faults to leave out
@@ -81,6 +81,8 @@ struct Settings {
 enum Via {
     Log,
     Nats,
+    #[cfg(feature = "kafka")]
+    Kafka,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]

@@ -16,7 +16,7 @@ use crate::process::Process;
 use crate::servers::Server;
 use crate::tally::Tally;
 use crate::throwaway::Throwaway;
-use crate::{Failure, PATIENCE, Role, Settings, Via, ledger, retry};
+use crate::{Failure, PATIENCE, Role, Settings, ledger, relay, retry};
 
 pub struct Supervisor<DB: PlainSql> {
     /// First, so that they are gone before their servers.
@@ -53,8 +53,8 @@ impl<DB: PlainSql> Supervisor<DB> {
             db.adopt::<i64, serde_json::Value>(&table).install().await?;
         }
         let markers = db.store(&settings.name("marker")).open().await?;
-        let broker = (settings.via == Via::Nats).then(Server::nats);
-        settings.broker = broker.as_ref().map(Server::nats_url);
+        let (broker, broker_url) = relay::start_broker(settings.via).unzip();
+        settings.broker = broker_url;
         settings.state_file = Some(folder.join("consumer.json"));
         if let Some(own) = &throwaway {
             settings.url.clone_from(&own.children_url);

@@ -1,5 +1,5 @@
 //! NATS is a real server. Kafka is librdkafka's mock cluster, or the broker that
-//! `FLOWSTORE_TEST_KAFKA` names.
+//! `FLOWSTORE_TEST_KAFKA` names: an address, or `nisshi` to start one for each test.
 
 use std::time::Duration;
 

@@ -27,7 +27,7 @@ pub fn program(name: &str) -> PathBuf {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let folders = std::env::split_paths(&path).chain(versions.into_iter().rev()).chain(["/usr/sbin".into()]);
     let found = folders.map(|folder| folder.join(name)).find(|file| file.is_file());
-    found.unwrap_or_else(|| panic!("{name} is not installed; scripts/test installs it"))
+    found.unwrap_or_else(|| panic!("{name} is not installed; scripts/test or scripts/test-kafka installs it"))
 }
 
 /// Runs a command to its end, and gives its output.
@@ -196,6 +196,13 @@ impl Server {
         server.launch("nats-server", &["-a", "127.0.0.1", "-p", &port, "-js", "-sd", "data"])
     }
 
+    /// A Kafka-protocol broker that keeps its topics in memory, so a restart loses them.
+    pub fn nisshi() -> Self {
+        let server = Self::new("KILL");
+        let url = format!("tcp://127.0.0.1:{}", server.port);
+        server.launch("nisshi", &["broker", "--listener-url", &url, "--advertised-listener-url", &url])
+    }
+
     pub fn redis() -> Self {
         let server = Self::new("KILL");
         let port = server.port.to_string();
@@ -204,6 +211,10 @@ impl Server {
 
     pub fn postgres_url(&self, database: &str) -> String {
         format!("postgres://postgres@127.0.0.1:{}/{database}?sslmode=disable", self.port)
+    }
+
+    pub fn kafka_address(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
     }
 
     pub fn nats_url(&self) -> String {

@@ -10,11 +10,13 @@ use flowstore::{FlowStore, StoreEvent};
 
 use super::{Rig, shared_tests};
 use crate::place::{get, one, put};
+use crate::servers::Server;
 use crate::streams::{PATIENCE, next_commit, next_event};
 
 struct Cluster {
     mock: MockCluster<'static, DefaultProducerContext>,
     config: ClientConfig,
+    server: Option<Server>,
 }
 
 impl Cluster {
@@ -25,13 +27,14 @@ impl Cluster {
             .set("bootstrap.servers", mock.bootstrap_servers())
             .set("fetch.wait.max.ms", "10")
             .set("allow.auto.create.topics", "true");
-        Self { mock, config }
+        Self { mock, config, server: None }
     }
 
     async fn start() -> Self {
         let mut cluster = Self::mock();
         if let Ok(real) = std::env::var("FLOWSTORE_TEST_KAFKA") {
-            cluster.config.set("bootstrap.servers", real);
+            cluster.server = (real == "nisshi").then(Server::nisshi);
+            cluster.config.set("bootstrap.servers", cluster.server.as_ref().map_or(real, Server::kafka_address));
         }
         cluster
     }
@@ -42,6 +45,56 @@ impl Cluster {
 }
 
 shared_tests!(Cluster);
+
+/// The mock can neither delete a topic nor forget its offsets.
+mod real_broker {
+    use flowstore::relay::rdkafka::admin::{AdminClient, AdminOptions};
+    use flowstore::relay::rdkafka::client::DefaultClientContext;
+
+    use super::*;
+    use crate::relay::until_reset;
+
+    async fn followers_reset_and_go_on(lose_topics: impl AsyncFnOnce(&mut Server, &ClientConfig, &str)) {
+        let (mut server, mut config) = (Server::nisshi(), ClientConfig::new());
+        config.set("bootstrap.servers", server.kafka_address()).set("fetch.wait.max.ms", "10");
+        let rig = Rig::new(Broker::kafka(config.clone()).unwrap()).await;
+        let relay = rig.relay();
+        let follower = rig.follower::<i64>("numbers").await;
+        for value in 0..3 {
+            rig.put("a", value, &follower).await;
+        }
+        assert_eq!(get(&follower, "a").await, Some(2));
+        let mut events = follower.subscribe();
+
+        lose_topics(&mut server, &config, &rig.broker.topic("numbers")).await;
+        rig.put("a", 3, &follower).await;
+        until_reset(&mut events).await;
+        assert_eq!(get(&follower, "a").await, Some(3));
+        rig.put("a", 4, &follower).await;
+        assert_eq!(get(&follower, "a").await, Some(4));
+        drop(relay);
+    }
+
+    #[tokio::test]
+    #[ignore = "scripts/test-kafka runs it"]
+    async fn a_restart_that_loses_the_topics_is_a_reset() {
+        followers_reset_and_go_on(async |server, _, _| {
+            server.stop();
+            server.start();
+        })
+        .await;
+    }
+
+    #[tokio::test]
+    #[ignore = "scripts/test-kafka runs it"]
+    async fn a_topic_that_is_deleted_is_made_again_with_a_reset() {
+        followers_reset_and_go_on(async |_, config, topic| {
+            let admin: AdminClient<DefaultClientContext> = config.create().unwrap();
+            admin.delete_topics(&[topic], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
+        })
+        .await;
+    }
+}
 
 #[tokio::test]
 async fn faults_of_the_broker_lose_nothing() {
