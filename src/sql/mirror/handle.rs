@@ -125,7 +125,8 @@ impl Mirror {
     ///
     #[doc = with_posts!()]
     /// let mut builder = db.mirror();
-    /// let posts = builder.table(&db.adopt::<i64, Post>("posts").open().await?);
+    /// let store = db.adopt::<i64, Post>("posts").open().await?;
+    /// let posts = builder.table(&store);
     /// let mirror = builder.open().await?;
     /// let mut snapshots = mirror.snapshots();
     /// assert_eq!(snapshots.try_next().await?.unwrap().iter(&posts).len(), 1);
