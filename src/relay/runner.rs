@@ -107,8 +107,13 @@ impl<DB: Dialect> Relay<DB> {
     }
 
     async fn publish(&self, lease: &Lease<'_, DB>, saved: Option<Cursor>) -> Result<Infallible> {
+        let is_first = saved.is_none();
         let mut tail = Tail::new(Arc::clone(self.database.shared()), Wanted::Relayed(self.stores.clone()), saved);
         let start = tail.place().await?;
+        if is_first {
+            // Before followers hear of this place: with no cursor, a successor would start at the log's end.
+            lease.save(&start).await?;
+        }
         let mut session =
             Session { relay: self, publisher: Publisher::new(&self.broker, lease.epoch, start.clone()), start };
         let (mut last_end, mut saved) = (None, None);

@@ -1,10 +1,11 @@
 use std::time::Duration;
 
 use flowstore::codec::Json;
-use flowstore::relay::Broker;
 use flowstore::relay::async_nats::jetstream::{self, Context};
 use flowstore::relay::async_nats::{self, HeaderMap};
+use flowstore::relay::{Broker, Relay};
 use flowstore::{FlowStore, Health, StoreEvent};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{Rig, shared_tests, until_reset};
 use crate::place::{get, one, put};
@@ -227,4 +228,22 @@ async fn a_silent_broker_is_an_error_whatever_its_clients_timeout() {
     let broker = Broker::nats(jetstream);
     let feed = tokio::time::timeout(PATIENCE, broker.feed::<String, i64>("numbers", Json)).await.unwrap();
     assert_mentions(feed, &["the broker did not answer"]);
+}
+
+/// Otherwise its successor would start at the log's end, past commits that followers wait for.
+#[tokio::test]
+async fn the_first_relay_announces_nothing_until_it_has_saved_its_cursor() {
+    let cluster = Cluster::start().await;
+    let rig = Rig::new(cluster.broker()).await;
+    rig.place.shell(
+        "CREATE TRIGGER refuse BEFORE UPDATE OF cursor ON flowstore_relays BEGIN SELECT raise(ABORT, 'no saving'); END",
+    );
+    let (report, mut errors) = tokio::sync::mpsc::unbounded_channel();
+    let relay = Relay::new(&rig.db, &rig.broker).on_error(move |error| _ = report.send(error.clone()));
+    let _relay = AbortOnDropHandle::new(tokio::spawn(relay.run()));
+    assert_mentions(Err::<(), _>(errors.recv().await.unwrap()), &["no saving"]);
+    assert!(cluster.jetstream.stream_by_subject(rig.broker.topic("numbers")).await.is_err());
+
+    rig.place.shell("DROP TRIGGER refuse");
+    rig.put("a", 1, &rig.follower("numbers").await).await;
 }
