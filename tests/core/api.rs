@@ -214,6 +214,62 @@ async fn databases<DB: sql::Dialect>(pool: sqlx::Pool<DB>, time: Duration, curso
     Ok(())
 }
 
+#[cfg(any(feature = "sqlite", feature = "postgres"))]
+#[expect(dead_code, reason = "compiling is the check")]
+async fn queries_and_copies<DB: sql::Dialect>(
+    db: Database<DB>,
+    rows: sql::AdoptedStore<u8, BareValue, DB>,
+    time: Duration,
+) -> Result<()> {
+    use sql::*;
+
+    shareable::<(Derived<BareKey, BareValue>, Index<u8, BareKey, BareValue>, Reads<DB>, Mirror, MirrorSnapshot)>();
+    shareable::<(MirrorTable<BareKey, BareValue>, MirrorIndex<u8, BareKey, BareValue>, DatabaseStatus, TableCheck)>();
+    let receipt: Receipt = sendable(db.receipt()).await?;
+    sendable(db.catch_up(time)).await?;
+
+    let index: Index<u8, u8, BareValue> = sendable(rows.index(["", ""]).open()).await?;
+    let _: Arc<Group<u8, BareValue>> = sendable(index.get(&0)).await?;
+    let _: Option<Arc<BareValue>> = sendable(index.get_one(&0)).await?;
+    yields::<Result<Arc<Group<u8, BareValue>>>>(index.watch(&0));
+    let store = rows.read_only();
+    let derived = db.derive("", move |cx, BareKey| async move {
+        let _: Option<Arc<BareValue>> = cx.get(&store, &0).await?;
+        let _: Arc<Group<u8, BareValue>> = cx.find(&index, &0).await?;
+        cx.narrow(&index, &0).await.map(|()| BareValue)
+    });
+    let derived: Derived<BareKey, BareValue> = sendable(derived.open()).await?;
+    let _: Arc<BareValue> = sendable(derived.get(&BareKey)).await?;
+    sendable(derived.wait_for(&receipt, time)).await?;
+    let comparable = sendable(db.derive("", |_, BareKey| async { Ok(0_u8) }).open()).await?;
+    let _: Verification<BareKey> = sendable(comparable.verify(1)).await?;
+
+    let mut builder = db.mirror();
+    let table: MirrorTable<u8, BareValue> = builder.table(&rows);
+    let ordered: MirrorIndex<u8, u8, BareValue> = builder.index(&table, |_| 0);
+    let mirror: Mirror = sendable(builder.open()).await?;
+    sendable(mirror.wait_for(&receipt, time)).await?;
+    yields::<Result<MirrorSnapshot>>(mirror.snapshots());
+    let snapshot: MirrorSnapshot = mirror.snapshot()?;
+    let _: Option<&BareValue> = snapshot.get(&table, &0);
+    let _: Option<(&u8, &BareValue)> = sendable(snapshot.iter(&table).chain(snapshot.range(&ordered, ..))).next_back();
+
+    let _: ChangeStream<DB> = sendable(db.changes().with_snapshot().open()).await?;
+    let _: String = sendable(db.adopt::<u8, u8>("").columns([""]).install()).await?;
+    let _: Vec<TableCheck> = sendable(db.check(&[""])).await?;
+    sendable(db.drop_store("")).await
+}
+
+#[cfg(feature = "sqlite")]
+#[expect(dead_code, reason = "compiling is the check")]
+async fn existing_transactions(db: Database<sqlx::Sqlite>, store: FlowStore<BareKey, BareValue>) -> Result<()> {
+    let mut tx = db.begin().await?;
+    let _: &mut sqlx::Transaction<'static, sqlx::Sqlite> = tx.as_sqlx()?;
+    let _: Option<Arc<BareValue>> = sendable(store.get_in(&mut tx, &BareKey)).await?;
+    sendable(db.transact(async |_| Ok::<_, Error>(BareValue))).await?;
+    sendable(db.transact_if(Error::is_conflict, async |_| Ok(()))).await
+}
+
 /// Users may match these with no wildcard, so a new variant or field would break them. The listing that
 /// `scripts/check-api` compares cannot see that, nor a new required method: each trait that users may
 /// implement has a minimal implementation in this file.

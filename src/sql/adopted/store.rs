@@ -113,10 +113,10 @@ where
     /// # Errors
     /// As for [`sql`](Self::sql), or the role may not create the triggers.
     pub async fn install(self) -> Result<String> {
-        let (shared, name) = (self.source.database.shared(), &self.settings.name);
+        let (shared, name, request) = (self.source.database.shared(), &self.settings.name, self.request(true));
         let installed = async {
             let table = install::describe(shared, name).await?;
-            install::install(shared, &table, &self.request(true)?).await?;
+            install::install(shared, &table, &request?).await?;
             Ok(table.store)
         };
         installed.await.map_err(|error: crate::Error| error.in_store(name))
