@@ -32,6 +32,11 @@ impl<DB: Dialect> LogConnection<DB> {
         self.run(isolation, async |connection| query.all::<DB>(connection).await).await
     }
 
+    /// Runs `work` so that each statement sees what had committed when it got its locks.
+    pub async fn in_transaction<T>(&mut self, work: impl AsyncFnOnce(&mut DB::Connection) -> Result<T>) -> Result<T> {
+        self.run(Some(Isolation::Plain), work).await
+    }
+
     /// Runs `work` in one snapshot.
     pub async fn in_snapshot<T>(&mut self, work: impl AsyncFnOnce(&mut DB::Connection) -> Result<T>) -> Result<T> {
         self.run(Some(Isolation::Snapshot), work).await

@@ -191,7 +191,8 @@ impl<DB: Dialect> Tail<DB> {
             }
             self.tracker.check(tx, &self.shared, &stores).await
         };
-        let unlogged = self.connection.in_snapshot(check).await?;
+        // Not in one snapshot: if it waited for a restore, it would find our tables empty, and nothing adopted.
+        let unlogged = self.connection.in_transaction(check).await?;
         if let Some(cursor) = self.cursor.clone().filter(|_| !unlogged.is_empty()) {
             let entries = unlogged.into_iter().map(|store| Entry::Reset {
                 store,

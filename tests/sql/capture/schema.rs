@@ -228,3 +228,26 @@ async fn verify_does_not_take_a_rewrite_for_a_fault() {
     assert!(store.verify(10).await.unwrap().stale().is_empty());
     until_qty(&store, 1, Some(7)).await;
 }
+
+/// A snapshot from before the restore committed would find the new table empty.
+#[cfg(feature = "postgres")]
+#[tokio::test(flavor = "multi_thread")]
+async fn a_check_that_waited_for_a_restore_still_finds_the_table_adopted() {
+    use flowstore::sqlx::Postgres;
+
+    use crate::plain_sql::PlainSql;
+
+    let place = Postgres::place();
+    let (db, store) = items(&place).await;
+    let mut events = store.subscribe();
+    let mut restore = db.pool().begin().await.unwrap();
+    let refill = "CREATE TEMP TABLE dump AS TABLE flowstore_stores;
+                  TRUNCATE flowstore_stores; INSERT INTO flowstore_stores TABLE dump";
+    Postgres::run(&mut restore, refill).await.unwrap();
+    crate::postgres_tables::until_waiting(&db, 1).await;
+    restore.commit().await.unwrap();
+
+    place.shell("UPDATE items SET qty = 2");
+    assert_eq!(next_commit(&mut events).await, [(1, Some(item("tea", 2)))]);
+    assert_eq!(store.get_cached(&1).flatten().as_deref(), Some(&item("tea", 2)), "a refusal would have emptied it");
+}
