@@ -6,7 +6,6 @@ use serde::de::{self, DeserializeOwned, IntoDeserializer, Visitor};
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("{self:?}")]
-#[cfg_attr(not(any(feature = "sqlite", feature = "postgres")), expect(dead_code))]
 pub(crate) enum Shape {
     Struct(StructFields),
     Tuple(usize),
