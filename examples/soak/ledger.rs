@@ -138,12 +138,11 @@ impl<DB: PlainSql> Ledger<DB> {
         let member =
             Member { team, n: self.members.get_in(&mut tx, &id).await?.map_or(0, |member| member.n) + pay, stamp };
         let way = random.u8(..5);
+        let mut changed = vec![id];
         if way == 0 {
-            let points = Self::first_row(
-                &mut tx,
-                &format!("SELECT CAST(coalesce(sum(n), 0) AS bigint) FROM {members} WHERE team = {team}"),
-            )
-            .await?[0];
+            let rows = DB::run(tx.connection(), &format!("SELECT id, n FROM {members} WHERE team = {team}")).await?;
+            changed = rows.iter().map(|row| row[0]).collect();
+            let points: i64 = rows.iter().map(|row| row[1]).sum();
             self.teams.remove(&mut tx, &team).await?;
             self.teams.put(&mut tx, &team, Team { n: fund + points }).await?;
         } else if way < 3 {
@@ -162,9 +161,12 @@ impl<DB: PlainSql> Ledger<DB> {
 
         self.committed.fetch_max(stamp, SeqCst);
         for group in 0..TEAMS {
-            let was_changed = |key: i64| if way == 0 { group == team } else { key == id };
+            // A row that it did not change may be older: the feed may have yet to bring another process's commit.
             if let Ok(rows) = self.by_team.get(&group).await {
-                self.report("missed own commits", rows.iter().any(|(key, row)| was_changed(*key) && row.stamp < stamp));
+                self.report(
+                    "missed own commits",
+                    rows.iter().any(|(key, row)| changed.contains(key) && row.stamp < stamp),
+                );
             }
         }
         Ok(())
