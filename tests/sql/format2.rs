@@ -19,6 +19,7 @@ async fn opens_whole<DB: Engine>(place: Place<DB>) {
     let text = |extension: &str| std::fs::read_to_string(fixture::<DB>(extension)).unwrap();
     match DB::NAME {
         "SQLite" => drop(std::fs::copy(fixture::<DB>("db"), place.file("test.db")).unwrap()),
+        _ if place.is_postgres_before(15) => drop(place.shell(&text("sql").replace("UNLOGGED SEQUENCE", "SEQUENCE"))),
         _ => drop(place.shell(&text("sql"))),
     }
     let (db, numbers) = with_numbers(place.connect_with(DatabaseOptions::new().retention(None)).await).await;

@@ -128,6 +128,10 @@ impl<DB: Engine> Place<DB> {
         with_numbers(self.connect().await).await
     }
 
+    pub fn is_postgres_before(&self, major: u32) -> bool {
+        DB::NAME != "SQLite" && self.shell("SHOW server_version_num").parse::<u32>().unwrap() < major * 10_000
+    }
+
     pub fn shell(&self, sql: &str) -> String {
         run(DB::shell(self).arg(sql)).trim().to_owned()
     }

@@ -24,6 +24,10 @@ async fn tables_are_found_behind_functions() {
     ];
     for body in bodies {
         let place = Postgres::place();
+        if body.contains("IMMUTABLE RETURN") && place.is_postgres_before(14) {
+            // It has no such syntax.
+            continue;
+        }
         place.shell(&format!("{TABLES}; CREATE FUNCTION size() RETURNS bigint {body}"));
         // With one connection, every run finds the plans of those before it.
         let pool = sqlx::postgres::PgPoolOptions::new().max_connections(1).connect(&place.url).await.unwrap();
@@ -34,7 +38,7 @@ async fn tables_are_found_behind_functions() {
             blog.commit(&format!("INSERT INTO posts (id) VALUES ({})", 100 + size)).await;
             assert_eq!(number(&queries, "SELECT size()").await, size + 1, "{body}");
         }
-        place.shell("CREATE OR REPLACE FUNCTION size() RETURNS bigint RETURN -1");
+        place.shell("CREATE OR REPLACE FUNCTION size() RETURNS bigint LANGUAGE sql AS 'SELECT -1::bigint'");
         until_cached(&queries, "SELECT size()", -1).await;
     }
 }
