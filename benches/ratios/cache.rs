@@ -51,6 +51,7 @@ pub async fn hits() {
         "uniform_hit_vs_moka",
         "uniform_hit_vs_quick_cache",
         "hot_key_vs_quick_cache",
+        "same_values_vs_quick_cache",
     ]
     .into_iter()
     .any(is_wanted)
@@ -69,16 +70,17 @@ pub async fn hits() {
     (0..KEYS).for_each(|key| moka.insert(key, Arc::new(key)));
     (0..KEYS).for_each(|key| quick.insert(key, Arc::new(key)));
 
+    let gets = async |keys: &[u64]| {
+        let started = Instant::now();
+        for key in keys {
+            black_box(store.get(key).await.unwrap().unwrap());
+        }
+        nanos_each(started, keys.len())
+    };
     let mut random = fastrand::Rng::with_seed(1);
     for (prefix, keys) in [("", zipf(1_000_000, 1)), ("uniform_", (0..1_000_000).map(|_| random.u64(..KEYS)).collect())]
     {
-        let ours = async || {
-            let started = Instant::now();
-            for key in &keys {
-                black_box(store.get(key).await.unwrap().unwrap());
-            }
-            nanos_each(started, keys.len())
-        };
+        let ours = async || gets(&keys).await;
         compare(&format!("{prefix}hit_vs_moka"), "ns", 9, ours, async || time_each(&keys, |key| moka.get(key))).await;
         compare(&format!("{prefix}hit_vs_quick_cache"), "ns", 9, ours, async || time_each(&keys, |key| quick.get(key)))
             .await;
@@ -90,6 +92,12 @@ pub async fn hits() {
     };
     let ours = async || on_two_threads(&|key| store.get(key).now_or_never()?.ok()?);
     compare("hot_key_vs_quick_cache", "ns", 9, ours, async || on_two_threads(&|key| quick.get(key))).await;
+
+    // The peers' values above lie side by side in memory, and ours among a transaction's other allocations.
+    (0..KEYS).for_each(|key| quick.insert(key, store.get_cached(&key).flatten().unwrap()));
+    let keys = zipf(1_000_000, 1);
+    let (ours, peer) = (async || gets(&keys).await, async || time_each(&keys, |key| quick.get(key)));
+    compare("same_values_vs_quick_cache", "ns", 9, ours, peer).await;
     assert_eq!(store.stats().misses, 0);
 }
 

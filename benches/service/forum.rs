@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 
 pub const USERS: i64 = 1000;
 pub const POSTS: i64 = 5000;
+/// Everything fits in each cache.
+pub const ROOM: u64 = 100_000;
 
 /// Each post starts with five comments and five likes. `edits` counts a row's updates, which shows a stale read.
 pub fn schema() -> String {
@@ -97,7 +99,7 @@ pub async fn page(executor: impl PgExecutor<'_>, post: i64) -> sqlx::Result<Page
 }
 
 /// One statement. Gives the row's edits, or 1 if the user now likes the post.
-pub async fn write(pool: &PgPool, post: i64, write: Write) -> i64 {
+pub async fn write(executor: impl PgExecutor<'_>, post: i64, write: Write) -> i64 {
     let query = match write {
         Write::EditPost => {
             sqlx::query_scalar("UPDATE posts SET edits = edits + 1 WHERE id = $1 RETURNING edits").bind(post)
@@ -112,5 +114,5 @@ pub async fn write(pool: &PgPool, post: i64, write: Write) -> i64 {
         .bind(post)
         .bind(user),
     };
-    query.fetch_optional(pool).await.unwrap().unwrap_or(0)
+    query.fetch_optional(executor).await.unwrap().unwrap_or(0)
 }

@@ -5,9 +5,10 @@
 
 mod clients;
 mod forum;
+mod ours;
+mod peers;
 #[path = "../../tests/support/servers.rs"]
 mod servers;
-mod services;
 #[path = "../support/zipf.rs"]
 mod zipf;
 
@@ -17,13 +18,15 @@ use std::time::Duration;
 use clients::{CLIENTS, Counts, Run};
 use flowstore::sqlx::postgres::PgPoolOptions;
 use flowstore::sqlx::{self, AssertSqlSafe, PgPool};
+use ours::{Flowstore, Style};
 use servers::Server;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 
 /// Holds the service's name, its process's number and its servers' URLs, in a child.
 const CHILD: &str = "FLOWSTORE_BENCH_SERVICE";
-const SERVICES: [&str; 4] = ["flowstore", "sql", "redis", "ttl"];
+/// The ratios are those of the first, over each of the last three.
+const SERVICES: [&str; 6] = ["flowstore", "catch_up", "indexes", "sql", "redis", "ttl"];
 
 /// As long as Moka's entries live, so that its misses count in full.
 const TIME: Duration = Duration::from_secs(5);
@@ -34,14 +37,16 @@ async fn be_child(settings: &str) {
     let (pool, process) =
         (PgPoolOptions::new().max_connections(2 * CLIENTS).connect(postgres).await.unwrap(), process.parse().unwrap());
     match service {
-        "flowstore" => clients::serve(services::Flowstore::open(pool).await.unwrap(), process).await,
-        "sql" => clients::serve(services::Sql(pool), process).await,
-        "ttl" => clients::serve(services::Ttl::new(pool), process).await,
+        "flowstore" => clients::serve(Flowstore::open(pool, Style::Derived).await.unwrap(), process).await,
+        "catch_up" => clients::serve(Flowstore::open(pool, Style::CatchUp).await.unwrap(), process).await,
+        "indexes" => clients::serve(Flowstore::open(pool, Style::Indexes).await.unwrap(), process).await,
+        "sql" => clients::serve(peers::Sql(pool), process).await,
+        "ttl" => clients::serve(peers::Ttl::new(pool), process).await,
         _ => {
             let client = redis::Client::open(redis).unwrap();
             let patient = redis::AsyncConnectionConfig::new().set_response_timeout(None);
             let connection = client.get_multiplexed_async_connection_with_config(&patient).await.unwrap();
-            clients::serve(services::Redis(pool, connection), process).await;
+            clients::serve(peers::Redis(pool, connection), process).await;
         }
     }
 }
@@ -124,7 +129,7 @@ async fn main() {
 
     let mut results = Vec::new();
     for service in SERVICES {
-        // Each has a database of its own, so that only ours has triggers.
+        // Each has a database of its own, so that only ours have triggers.
         sqlx::raw_sql(AssertSqlSafe(format!("CREATE DATABASE of_{service}"))).execute(&admin).await.unwrap();
         let url = postgres.postgres_url(&format!("of_{service}"));
         sqlx::raw_sql(AssertSqlSafe(forum::schema())).execute(&PgPool::connect(&url).await.unwrap()).await.unwrap();
@@ -140,7 +145,7 @@ async fn main() {
         println!("\n{share:>2}% writes requests/s    p50 µs    p99 µs statements missed own");
         SERVICES.iter().zip(&results).for_each(|(service, rows)| println!("{service:<10} {}", rows[place].1));
     }
-    for (peer, rows) in SERVICES.iter().zip(&results).skip(1) {
+    for (peer, rows) in SERVICES.iter().zip(&results).skip(3) {
         let ratios: Vec<f64> = results[0].iter().zip(rows).map(|(ours, theirs)| ours.0 / theirs.0).collect();
         println!(
             "\n# against {peer}, flowstore stops winning at a share of writes of {}",

@@ -1,22 +1,16 @@
-//! The forum on flowstore, and on the three kinds of glue that it replaces.
+//! The forum on the three kinds of glue that flowstore replaces.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use flowstore::Database;
-use flowstore::sql::{AdoptedStore, Derived, Index};
-use flowstore::sqlx::{PgPool, Postgres};
+use flowstore::sqlx::PgPool;
 use moka::sync::Cache;
 use redis::AsyncCommands;
 use redis::aio::MultiplexedConnection;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 
-use crate::forum::{self, Page, Post, Service, USERS, Write};
-
-/// Everything fits in each cache.
-const ROOM: u64 = 100_000;
+use crate::forum::{self, Page, Post, ROOM, Service, USERS, Write};
 
 pub struct Sql(pub PgPool);
 
@@ -122,58 +116,5 @@ impl Service for Ttl {
 
     async fn write(&self, post: i64, write: Write) -> i64 {
         forum::write(&self.pool, post, write).await
-    }
-}
-
-/// The same SQL as the others', and `catch_up` after each write.
-pub struct Flowstore {
-    db: Database<Postgres>,
-    posts: AdoptedStore<i64, Post, Postgres>,
-    by_author: Index<i64, i64, Post>,
-    pages: Derived<i64, Page>,
-}
-
-impl Flowstore {
-    pub async fn open(pool: PgPool) -> flowstore::Result<Self> {
-        let db = Database::new(pool).await?;
-        db.adopt::<i64, Value>("users").columns(["id"]).open().await?;
-        let posts = db.adopt::<i64, Post>("posts").max_capacity(ROOM).open().await?;
-        let comments = db
-            .adopt::<i64, Value>("comments")
-            .columns(["post_id"])
-            .open()
-            .await?
-            .index::<i64>("post_id")
-            .open()
-            .await?;
-        let likes = db.adopt::<(i64, i64), Value>("likes").open().await?.index::<i64>("post_id").open().await?;
-        let pages = db.derive("pages", move |cx, post: i64| async move {
-            cx.narrow(&comments, &post).await?;
-            cx.narrow(&likes, &post).await?;
-            Ok(forum::page(&cx, post).await?)
-        });
-        let (by_author, pages) =
-            (posts.index("author_id").max_capacity(ROOM).open().await?, pages.max_capacity(ROOM).open().await?);
-        Ok(Self { db, posts, by_author, pages })
-    }
-}
-
-impl Service for Flowstore {
-    async fn post(&self, id: i64) -> Arc<Post> {
-        self.posts.get(&id).await.unwrap().unwrap()
-    }
-
-    async fn posts_by(&self, author: i64) -> usize {
-        self.by_author.get(&author).await.unwrap().len()
-    }
-
-    async fn page(&self, post: i64) -> Arc<Page> {
-        self.pages.get(&post).await.unwrap()
-    }
-
-    async fn write(&self, post: i64, write: Write) -> i64 {
-        let written = forum::write(self.db.pool(), post, write).await;
-        self.db.catch_up(Duration::from_secs(60)).await.unwrap();
-        written
     }
 }
