@@ -30,8 +30,8 @@ impl Default for Graph {
 
 #[derive(Default)]
 struct State {
-    /// Each dependency of each result that is not outdated.
-    edges: BTreeSet<(Dependency, ResultId)>,
+    /// Each dependency of each result that is not outdated. Hashed, so that a commit's cost does not grow with them.
+    dependents: HashMap<Dependency, Dependents>,
     results: HashMap<ResultId, Registered>,
     last_id: ResultId,
     notes: VecDeque<Dependency>,
@@ -42,6 +42,12 @@ struct State {
 }
 
 type ResultId = u64;
+
+/// Most dependencies have one, which takes no allocation.
+enum Dependents {
+    One(ResultId),
+    Many(BTreeSet<ResultId>),
+}
 
 struct Registered {
     dependencies: Box<[Dependency]>,
@@ -88,12 +94,32 @@ impl State {
     }
 
     fn dependents(&self, hit: Dependency) -> impl Iterator<Item = ResultId> {
-        self.edges.range((hit, 0)..=(hit, ResultId::MAX)).map(|(_, id)| *id)
+        let (one, many) = match self.dependents.get(&hit) {
+            Some(Dependents::One(id)) => (Some(id), None),
+            Some(Dependents::Many(ids)) => (None, Some(ids)),
+            None => (None, None),
+        };
+        one.into_iter().chain(many.into_iter().flatten()).copied()
+    }
+
+    fn link(&mut self, dependency: Dependency, id: ResultId) {
+        let add = |known: &mut Dependents| match known {
+            Dependents::One(other) => *known = Dependents::Many([*other, id].into()),
+            Dependents::Many(ids) => _ = ids.insert(id),
+        };
+        self.dependents.entry(dependency).and_modify(add).or_insert(Dependents::One(id));
+    }
+
+    fn unlink(&mut self, dependency: Dependency, id: ResultId) {
+        match self.dependents.get_mut(&dependency) {
+            Some(Dependents::Many(ids)) if ids.len() > 1 => _ = ids.remove(&id),
+            _ => _ = self.dependents.remove(&dependency),
+        }
     }
 
     fn remove(&mut self, id: ResultId) -> Option<Registered> {
         let result = self.results.remove(&id)?;
-        result.dependencies.iter().for_each(|dependency| _ = self.edges.remove(&(*dependency, id)));
+        result.dependencies.iter().for_each(|dependency| self.unlink(*dependency, id));
         Some(result)
     }
 }
@@ -109,7 +135,7 @@ impl Graph {
     /// False if a change to the table can hit nothing. A run that begins later has it in its snapshot.
     pub fn cares_about(&self, table: &str) -> bool {
         let state = self.0.lock();
-        !state.runs.is_empty() || state.dependents(Dependency::reset(table)).next().is_some()
+        !state.runs.is_empty() || state.dependents.contains_key(&Dependency::reset(table))
     }
 
     /// Keeps the runs that are going from being clean if they depend on this, and outdates nothing.
@@ -128,7 +154,8 @@ impl Graph {
     pub fn hit_everything(&self) {
         self.outdate(|state| {
             // To every run that is going, this looks like a note that was dropped.
-            (state.first_note, state.notes, state.edges) = (state.next_note() + 1, VecDeque::new(), BTreeSet::new());
+            (state.first_note, state.notes, state.dependents) =
+                (state.next_note() + 1, VecDeque::new(), HashMap::default());
             state.results.drain().map(|(_, result)| result).collect()
         });
     }
@@ -149,7 +176,7 @@ impl Graph {
     #[cfg(test)]
     pub fn size(&self) -> (usize, usize) {
         let state = self.0.lock();
-        (state.edges.len(), state.notes.len())
+        (state.dependents.keys().flat_map(|hit| state.dependents(*hit)).count(), state.notes.len())
     }
 }
 
@@ -169,7 +196,7 @@ impl Notes {
             state.notes.range(place as usize..).all(|hit| dependencies.binary_search(hit).is_err())
         });
         if is_clean {
-            state.edges.extend(dependencies.iter().map(|dependency| (*dependency, id)));
+            dependencies.iter().for_each(|dependency| state.link(*dependency, id));
             state
                 .results
                 .insert(id, Registered { dependencies, outdated: Arc::clone(&outdated), evict: Box::new(evict) });
