@@ -320,10 +320,13 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
             let key_of = |row: &Fields| join(&plan.table.key, ",", |column| row[&column.name].to_string());
             rows.sort_by_cached_key(key_of);
             rows.sort_by(|a, b| a.keys().cmp(b.keys()));
+            // Two plain statements cost less than the one that does either.
+            let is_plain = !DB::SINGLE_WRITER && matches!(&rows[..], [row] if row.len() > plan.table.key.len());
             // A short answer can also be a trigger's doing, so the last try takes what it gets.
             let how = |tries| match expect {
                 Expect::Absent => Put::IfAbsent,
-                Expect::Anything if rows.len() == 1 && tries == 0 && !DB::SINGLE_WRITER => Put::Update,
+                Expect::Anything if is_plain && tries == 0 => Put::Update,
+                Expect::Anything if is_plain && tries == 1 => Put::IfAbsent,
                 Expect::Anything if rows.len() > 1 && tries < 3 => Put::UpsertUnlessRaced,
                 Expect::Anything => Put::Upsert,
             };
@@ -332,7 +335,7 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
                 vec![alike.flat_map(|rows| DB::put(&plan.table, &plan.columns(), rows, how(tries))).collect()]
             };
             let is_whole = |tries, stored: &[Vec<Row>]| {
-                matches!(how(tries), Put::IfAbsent | Put::Upsert) || stored[0].len() == rows.len()
+                expect == Expect::Absent || how(tries) == Put::Upsert || stored[0].len() == rows.len()
             };
             let stored = self.in_key_order(tx, rows.len(), attempt, is_whole).await?;
             if stored.is_empty() && expect == Expect::Absent {
