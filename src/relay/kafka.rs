@@ -1,5 +1,7 @@
 //! Kafka. A channel's lanes are the data topic's partitions, and the control topic's first.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use async_stream::stream;
@@ -24,8 +26,15 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Kafka {
     config: ClientConfig,
-    /// Replaced after a fatal error, which an idempotent producer never recovers from.
-    producer: parking_lot::Mutex<FutureProducer>,
+    current: parking_lot::Mutex<Client>,
+}
+
+/// An idempotent producer never recovers from a fatal error, nor from a broker that has forgotten its id and
+/// refuses its messages until they time out. After either it is replaced.
+#[derive(Clone)]
+struct Client {
+    producer: FutureProducer,
+    has_timed_out: Arc<AtomicBool>,
 }
 
 fn failure(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Error {
@@ -62,13 +71,14 @@ fn received(channel: &Channel, record: &BorrowedMessage<'_>) -> Received {
     }
 }
 
-fn new_producer(config: &ClientConfig) -> Result<FutureProducer, KafkaError> {
+fn new_client(config: &ClientConfig) -> Result<Client, KafkaError> {
     let mut config = config.clone();
     if config.get("message.timeout.ms").or(config.get("delivery.timeout.ms")).is_none() {
         config.set("message.timeout.ms", "15000");
     }
     // The partitioner is the Java client's, so that others can tell where a key is.
-    config.set("enable.idempotence", "true").set("partitioner", "murmur2_random").create()
+    let producer = config.set("enable.idempotence", "true").set("partitioner", "murmur2_random").create()?;
+    Ok(Client { producer, has_timed_out: Arc::default() })
 }
 
 /// Closes its consumer off the runtime's threads.
@@ -85,25 +95,25 @@ impl Drop for Reader {
 impl Kafka {
     pub fn new(config: ClientConfig) -> Result<Self> {
         // The client's message can quote a secret from the configuration.
-        let producer = new_producer(&config).map_err(|error| match error {
+        let client = new_client(&config).map_err(|error| match error {
             KafkaError::ClientConfig(_, _, setting, _) => {
                 Error::invalid(format!("Kafka refuses the setting {setting:?}"))
             }
             other => Error::caused_by(Kind::Invalid, other).context("Kafka"),
         })?;
-        Ok(Self { config, producer: producer.into() })
+        Ok(Self { config, current: client.into() })
     }
 
-    fn producer(&self) -> Result<FutureProducer> {
-        let mut producer = self.producer.lock();
-        if producer.client().fatal_error().is_some() {
-            *producer = new_producer(&self.config).map_err(failure)?;
+    fn client(&self) -> Result<Client> {
+        let mut current = self.current.lock();
+        if current.has_timed_out.load(Ordering::Relaxed) || current.producer.client().fatal_error().is_some() {
+            *current = new_client(&self.config).map_err(failure)?;
         }
-        Ok(producer.clone())
+        Ok(current.clone())
     }
 
     async fn partitions(&self, topic: String) -> Result<Vec<i32>> {
-        let producer = self.producer()?;
+        let producer = self.client()?.producer;
         let metadata = blocking(move || producer.client().fetch_metadata(Some(&topic), TIMEOUT)).await?;
         Ok(metadata.topics().iter().flat_map(|topic| topic.partitions()).map(|partition| partition.id()).collect())
     }
@@ -144,7 +154,7 @@ impl Adapter for Kafka {
                 self.ensure(channel.control_name(), true).await?;
                 lanes.push(CONTROL);
             }
-            let (producer, channel) = (self.producer()?, channel.clone());
+            let (producer, channel) = (self.client()?.producer, channel.clone());
             blocking(move || {
                 // The client shows no topic id. A re-created topic is known by its offsets going
                 // back, which the relay checks and announces too.
@@ -193,9 +203,10 @@ impl Adapter for Kafka {
                 timestamp: None,
                 headers: Some(headers),
             };
-            let delivery = loop {
-                match self.producer()?.send_result(record) {
-                    Ok(delivery) => break delivery,
+            let (delivery, has_timed_out) = loop {
+                let client = self.client()?;
+                match client.producer.send_result(record) {
+                    Ok(delivery) => break (delivery, client.has_timed_out),
                     Err((error, _)) if is_too_large(&error) => return Ok(None),
                     Err((KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull), unsent)) => record = unsent,
                     Err((error, _)) => return Err(failure(error)),
@@ -207,7 +218,11 @@ impl Adapter for Kafka {
                     Ok(Some((if is_control { CONTROL } else { stored.partition }, stored.offset.unsigned_abs())))
                 }
                 Err((error, _)) if is_too_large(&error) => Ok(None),
-                Err((error, _)) => Err(failure(error)),
+                Err((error, _)) => {
+                    let is_timeout = error.rdkafka_error_code() == Some(RDKafkaErrorCode::MessageTimedOut);
+                    has_timed_out.fetch_or(is_timeout, Ordering::Relaxed);
+                    Err(failure(error))
+                }
             });
             Ok(Some(acknowledgement.boxed()))
         })
