@@ -15,7 +15,7 @@ use crate::servers::Server;
 use crate::supervisor::Supervisor;
 use crate::tally::TIME_TO_NOTICE_DDL;
 use crate::throwaway::Throwaway;
-use crate::{Failure, PATIENCE, Role, retry};
+use crate::{Failure, PATIENCE, Role, Via, retry};
 
 impl<DB: PlainSql> Supervisor<DB> {
     pub fn possible_faults(&self) -> Vec<Fault> {
@@ -94,7 +94,9 @@ impl<DB: PlainSql> Supervisor<DB> {
     }
 
     async fn restart_broker(&mut self) -> Result<(), Failure> {
-        self.tally.lock().broker_killed_at = Some(Instant::now());
+        // Kafka's producer first waits 15 seconds for its messages to time out.
+        let recovery = Duration::from_secs(if self.settings.via == Via::Nats { 15 } else { 30 });
+        self.tally.lock().broker_recovers_by = Some(Instant::now() + recovery);
         let broker = self.broker.as_mut().ok_or("no broker")?;
         broker.stop();
         broker.start();

@@ -44,8 +44,8 @@ pub struct Tally {
     counts: BTreeMap<String, u64>,
     /// The fault that has the present round to itself.
     pub round: Option<Fault>,
-    /// The death of the broker can lose messages, and so provoke a reset for a while.
-    pub broker_killed_at: Option<Instant>,
+    /// The death of the broker can lose messages, and so provoke a reset until then.
+    pub broker_recovers_by: Option<Instant>,
     /// Behind a broker, `verify` can find what DDL changed before the relay's reset comes.
     pub migrated_at: Option<Instant>,
 }
@@ -58,7 +58,7 @@ impl Tally {
     /// Takes a child's report, and tells at once of one that fails the soak.
     pub fn add_report(&mut self, from: &str, what: &str, count: u64) {
         let provoked = self.round.is_some_and(Fault::may_reset)
-            || self.broker_killed_at.is_some_and(|at| at.elapsed() < Duration::from_secs(15));
+            || self.broker_recovers_by.is_some_and(|then| Instant::now() < then);
         let what = match what {
             "resets" if !provoked => "unprovoked resets",
             "repairs" if self.migrated_at.is_none_or(|at| at.elapsed() > TIME_TO_NOTICE_DDL) => "repaired keys",
