@@ -8,7 +8,7 @@ use crate::place::{Engine, Place, get};
 use crate::plain_sql::PlainSql;
 use crate::postgres::on;
 use crate::servers::Server;
-use crate::streams::{assert_mentions, eventually};
+use crate::streams::{PATIENCE, assert_mentions, eventually};
 
 /// Roles belong to the whole server, so each gets a name of its own.
 pub fn new_role(place: &Place<Postgres>) -> (String, Place<Postgres>) {
@@ -35,9 +35,9 @@ async fn a_transaction_commits_whatever_it_has_set() {
         (format!("SET LOCAL SESSION AUTHORIZATION {app}"), &app),
         ("SET LOCAL search_path = nowhere; SET LOCAL timezone = 'Asia/Tokyo'".into(), "postgres"),
     ];
-    for (age, (setting, who)) in (1..).zip(settings) {
-        let mut tx =
-            if age == 2 { db.begin().await.unwrap() } else { TxContext::new(db.pool().begin().await.unwrap()) };
+    let cases = settings.iter().flat_map(|setting| [(setting, true), (setting, false)]);
+    for (age, (&(ref setting, who), is_ours)) in (1..).zip(cases) {
+        let mut tx = if is_ours { db.begin().await.unwrap() } else { TxContext::new(db.pool().begin().await.unwrap()) };
         Postgres::run(tx.connection(), &format!("{setting}; UPDATE public.people SET age = {age}")).await.unwrap();
         if who == "postgres" {
             numbers.put(&mut tx, "a", age).await.unwrap();
@@ -47,7 +47,7 @@ async fn a_transaction_commits_whatever_it_has_set() {
         assert_eq!(store.get(&1).await.unwrap().unwrap().age, age);
         assert_eq!(place.shell("DELETE FROM witness RETURNING who"), who, "the caller's role must be given back");
     }
-    assert_eq!(get(&numbers, "a").await, Some(3));
+    assert_eq!(get(&numbers, "a").await, Some(6));
 }
 
 #[tokio::test]
@@ -101,7 +101,8 @@ async fn adoption_lets_writers_pass_while_it_waits_for_a_long_transaction() {
     Postgres::run(&mut long, "INSERT INTO t VALUES (1, 'long', 1)").await.unwrap();
     let others = async {
         crate::postgres_tables::until_waiting(&db, 1).await;
-        crate::place::sql(&db, "INSERT INTO t VALUES (2, 'passes', 2)").await;
+        let write = crate::place::sql(&db, "INSERT INTO t VALUES (2, 'passes', 2)");
+        tokio::time::timeout(PATIENCE, write).await.expect("the write queued behind the adoption");
         long.commit().await.unwrap();
     };
     let (adopted, ()) = tokio::join!(db.adopt::<i64, Person>("t").open(), others);

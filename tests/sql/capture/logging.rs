@@ -10,6 +10,7 @@ use crate::streams::next_commit;
 on_each_database!(
     threaded:
     a_column_that_no_value_asks_for_stays_in_its_table,
+    a_long_column_that_no_value_asks_for_takes_no_room_in_the_log,
     a_later_store_adds_its_columns,
     a_value_over_the_cap_is_fetched_or_unavailable,
     a_value_with_named_columns_has_only_those,
@@ -35,6 +36,21 @@ async fn a_column_that_no_value_asks_for_stays_in_its_table<DB: Engine>(place: P
     place.shell("DELETE FROM items");
     let log = logged(&place);
     assert!(log.contains("first") && log.contains("second") && !log.contains("secret"), "{log}");
+}
+
+async fn a_long_column_that_no_value_asks_for_takes_no_room_in_the_log<DB: Engine>(place: Place<DB>) {
+    let (db, _store) = items(&place).await;
+    // Random, so that it does not compress.
+    let mut random = fastrand::Rng::with_seed(1);
+    let note: String = (0..20_000).map(|_| random.alphanumeric()).collect();
+    place.shell(&format!("UPDATE items SET note = '{note}'"));
+    update(&db, &"UPDATE items SET qty = qty + 1;".repeat(500)).await;
+    let size = DB::pick(
+        "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size",
+        "SELECT pg_total_relation_size('flowstore_log')",
+    );
+    let bytes = sql(&db, size).await[0][0];
+    assert!(bytes < 3_000_000, "{bytes}");
 }
 
 async fn a_later_store_adds_its_columns<DB: Engine>(place: Place<DB>) {

@@ -3,8 +3,8 @@
 use flowstore::sqlx::Postgres;
 use serde_json::{Value, json};
 
+use super::ITEMS;
 use super::owner::adopt;
-use super::{ITEMS, items};
 use crate::place::Engine;
 use crate::plain_sql::PlainSql;
 use crate::streams::next_commit;
@@ -37,22 +37,28 @@ async fn a_key_may_be_a_domain_over_an_enum() {
 #[tokio::test(flavor = "multi_thread")]
 async fn serializable_transactions_on_rows_far_apart_do_not_conflict() {
     let place = Postgres::place();
-    let (db, store) = items(&place).await;
-    place.shell("INSERT INTO items SELECT n, '', 0 FROM generate_series(2, 5000) n; ANALYZE items");
-    db.prune(std::time::Duration::ZERO).await.unwrap();
+    // Filled before it is adopted. Our tables then stay within one page, where any read of them would conflict.
+    place.shell(&format!("{ITEMS}; INSERT INTO items SELECT n, '', 0 FROM generate_series(1, 5000) n; ANALYZE items"));
+    let db = place.connect().await;
+    let store = db.adopt::<i64, super::Item>("items").open().await.unwrap();
     for (qty, through_store) in (0..20).zip([false, true].into_iter().cycle()) {
         let mut pair = Vec::new();
         for id in [10, 4000] {
             let tx = db.pool().begin_with("BEGIN ISOLATION LEVEL SERIALIZABLE").await.unwrap();
             pair.push((id, flowstore::TxContext::new(tx)));
         }
-        for step in 0..2 {
+        // Each step of one comes between two of the other's.
+        for step in 0..3 {
             for (id, tx) in &mut pair {
-                if through_store {
-                    store.put(tx, &(*id + step), super::item("", qty)).await.unwrap();
-                } else {
-                    let update = format!("UPDATE items SET qty = {qty} WHERE id = {}", *id + step);
-                    Postgres::run(tx.connection(), &update).await.unwrap();
+                let statement = [
+                    format!("UPDATE items SET qty = {qty} WHERE id = {id}"),
+                    format!("DELETE FROM items WHERE id = {id}"),
+                    format!("INSERT INTO items VALUES ({id}, '', {qty})"),
+                ];
+                match (through_store, step) {
+                    (false, _) => drop(Postgres::run(tx.connection(), &statement[step]).await.unwrap()),
+                    (true, 1) => drop(store.remove(tx, id).await.unwrap()),
+                    (true, _) => drop(store.put(tx, id, super::item("", qty)).await.unwrap()),
                 }
             }
         }
