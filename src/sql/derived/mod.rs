@@ -33,4 +33,4 @@ pub use handle::Derived;
 pub use index::{Group, Index, IndexColumns};
 pub use reads::Reads;
 pub(super) use receiver::{OwnChanges, Receiver};
-pub use tracking::{Catalog, ReadTracking, TableRead};
+pub use tracking::{Catalog, OurRead, ReadTracking, TableRead};

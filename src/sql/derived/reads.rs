@@ -11,8 +11,8 @@ use sqlx::{Either, Execute, Executor, SqlStr};
 use tokio::sync::MappedMutexGuard;
 
 use super::dependency::Dependency;
-use super::session::{Session, Transaction};
-use super::{Group, Index};
+use super::session::{Ours, Session, Transaction};
+use super::{Group, Index, OurRead};
 use crate::sql::Dialect;
 use crate::sql::database::open_store::{attachment_of, table_of};
 use crate::{Error, FlowStore, Key, Result};
@@ -48,7 +48,8 @@ impl<DB: Dialect> Reads<DB> {
         let (session, key) = (&*self.0, key.to_owned());
         let read = async {
             let table = table_of(store, &session.database)?;
-            let found = table.get_in(session, &key).await.map_err(|error| error.in_store(store.name()))?;
+            let found = table.get_in(&Ours(session, OurRead::MustNotCount), &key).await;
+            let found = found.map_err(|error| error.in_store(store.name()))?;
             session
                 .seen
                 .lock()
@@ -83,7 +84,8 @@ impl<DB: Dialect> Reads<DB> {
         let (session, look_up, value) = (&*self.0, &index.look_up, value.to_owned());
         let read = async {
             self.admit(index)?;
-            let group = look_up.find_in(session, &value).await?;
+            let group = look_up.find_in(&Ours(session, OurRead::MustNotCount), &value).await?;
+            session.may_have_missed_rows_of(look_up.table());
             look_up.depend_on(&mut session.seen.lock().read, &value, group.iter().map(|(key, _)| key));
             Ok(Arc::new(group))
         };
@@ -119,7 +121,8 @@ impl<DB: Dialect> Reads<DB> {
         let (session, look_up, value) = (&*self.0, &index.look_up, value.to_owned());
         let read = async {
             self.admit(index)?;
-            let keys = look_up.keys_in(session, &value).await?;
+            // The keys matter only if a query reads the table, and a rewrite of that is found anyway.
+            let keys = look_up.keys_in(&Ours(session, OurRead::MayCount), &value).await?;
             let read = &mut session.seen.lock().read;
             look_up.depend_on(read, &value, keys.iter());
             read.narrow(look_up.table());
@@ -132,7 +135,6 @@ impl<DB: Dialect> Reads<DB> {
         if index.look_up.database != self.0.database.shared().participant {
             return Err(Error::invalid("the index was opened from another `Database`").in_store(index.look_up.table()));
         }
-        self.0.may_have_missed_rows_of(index.look_up.table());
         Ok(())
     }
 

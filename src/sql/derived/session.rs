@@ -7,6 +7,7 @@ use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::MappedMutexGuard;
 
+use super::OurRead;
 use super::dependency::Dependencies;
 use crate::run_scope::RunScope;
 use crate::sql::dialect::query::{Query, Row, Statements};
@@ -60,11 +61,14 @@ impl<DB: Dialect> Session<DB> {
     }
 }
 
-impl<DB: Dialect> Statements for Session<DB> {
+/// Runs statements of ours in the run's snapshot.
+pub(super) struct Ours<'a, DB: Dialect>(pub &'a Session<DB>, pub OurRead);
+
+impl<DB: Dialect> Statements for Ours<'_, DB> {
     fn all(&self, query: Query) -> BoxFuture<'_, Result<Vec<Row>>> {
         Box::pin(async move {
-            let Transaction { connection, run } = &mut *self.take_turn().await?;
-            DB::before_ours(connection, run).await?;
+            let Transaction { connection, run } = &mut *self.0.take_turn().await?;
+            DB::before_ours(connection, run, self.1).await?;
             let rows = query.all::<DB>(connection).await;
             if rows.is_err() && !DB::SINGLE_WRITER {
                 DB::script(connection, "ROLLBACK TO flowstore_ours".into()).await?;

@@ -31,6 +31,14 @@ impl Catalog {
 /// A table by its store's name, and then each table that it is a partition of. Any one of them may be adopted.
 pub type TableRead = Vec<String>;
 
+/// Whether a statement of ours may count among the function's queries.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OurRead {
+    MustNotCount,
+    /// Its table is narrowed, so counting it adds no dependency.
+    MayCount,
+}
+
 #[doc(hidden)]
 pub trait ReadTracking: sqlx::Database + sqlx::database::HasStatementCache {
     /// What a run keeps between its statements.
@@ -48,8 +56,12 @@ pub trait ReadTracking: sqlx::Database + sqlx::database::HasStatementCache {
         limit: Duration,
     ) -> BoxFuture<'_, Result<Self::Run>>;
 
-    /// Before a statement of ours. What that reads must not count, and its failure must not end the snapshot.
-    fn before_ours<'a>(connection: &'a mut Self::Connection, run: &'a mut Self::Run) -> BoxFuture<'a, Result<()>>;
+    /// Before a statement of ours, whose failure must not end the snapshot.
+    fn before_ours<'a>(
+        connection: &'a mut Self::Connection,
+        run: &'a mut Self::Run,
+        read: OurRead,
+    ) -> BoxFuture<'a, Result<()>>;
 
     /// Before a query of the function's. Gives the SQL to send, or refuses it.
     fn before_theirs<'a>(

@@ -3,6 +3,8 @@
 //! That finds tables behind views, policies and functions, and works with cached statements. Our own
 //! reads run in a savepoint, and rolling that back drops their locks and keeps the snapshot.
 //!
+//! The invariant: the savepoint exists throughout, and while it is our turn it holds no lock of the function's.
+//!
 //! | Locks would miss a read by | So |
 //! |---|---|
 //! | a parallel worker | there are none |
@@ -17,7 +19,7 @@ use sqlx::{PgConnection, Postgres, SqlStr};
 
 use super::function::literal;
 use crate::sql::adopted::{Capture, join};
-use crate::sql::derived::{Catalog, ReadTracking, TableRead};
+use crate::sql::derived::{Catalog, OurRead, ReadTracking, TableRead};
 use crate::sql::dialect::query::Query;
 use crate::sql::dialect::{Home, Sql};
 use crate::{Error, Result};
@@ -32,9 +34,8 @@ pub struct Run {
 
 /// Whose statement came last.
 enum Turn {
-    Nobodys,
-    /// Inside the savepoint.
-    Ours,
+    /// With whether the savepoint holds locks that must not count. A run begins so.
+    Ours(OurRead),
     /// With each table's scans before it, if those are counted.
     Theirs(BTreeMap<i64, i64>),
 }
@@ -55,9 +56,9 @@ impl Run {
 
     async fn end_turn(&mut self, connection: &mut PgConnection) -> Result<()> {
         match &self.turn {
-            Turn::Nobodys => {}
-            Turn::Ours => {
-                Postgres::script(connection, "ROLLBACK TO flowstore_ours; RELEASE flowstore_ours".into()).await?
+            Turn::Ours(OurRead::MayCount) => {}
+            Turn::Ours(OurRead::MustNotCount) => {
+                Postgres::script(connection, "ROLLBACK TO flowstore_ours".into()).await?
             }
             Turn::Theirs(before) => {
                 let now = self.scans(connection).await?;
@@ -66,7 +67,6 @@ impl Run {
                 );
             }
         }
-        self.turn = Turn::Nobodys;
         Ok(())
     }
 }
@@ -126,14 +126,15 @@ impl ReadTracking for Postgres {
         let limit = limit.as_millis().clamp(1, i32::MAX as u128 - 2000);
         let begin = format!(
             "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL max_parallel_workers = 0; \
-             SET LOCAL statement_timeout = {limit}; SET LOCAL idle_in_transaction_session_timeout = {}{}",
+             SET LOCAL statement_timeout = {limit}; SET LOCAL idle_in_transaction_session_timeout = {}{}; \
+             SAVEPOINT flowstore_ours",
             limit + 2000,
             if catalog.has_folded_reads { "; DISCARD PLANS" } else { "" },
         );
         Box::pin(async move {
             Self::script(connection, begin).await?;
             Ok(Run {
-                turn: Turn::Nobodys,
+                turn: Turn::Ours(OurRead::MayCount),
                 has_queries: false,
                 counts_scans: catalog.has_caught_reads,
                 scanned: BTreeSet::new(),
@@ -141,12 +142,15 @@ impl ReadTracking for Postgres {
         })
     }
 
-    fn before_ours<'a>(connection: &'a mut PgConnection, run: &'a mut Run) -> BoxFuture<'a, Result<()>> {
+    fn before_ours<'a>(connection: &'a mut PgConnection, run: &'a mut Run, read: OurRead) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
-            if !matches!(run.turn, Turn::Ours) {
+            if matches!(run.turn, Turn::Theirs(_)) {
                 run.end_turn(connection).await?;
-                Self::script(connection, "SAVEPOINT flowstore_ours".into()).await?;
-                run.turn = Turn::Ours;
+                // The release hands the function's locks to the transaction.
+                Self::script(connection, "RELEASE flowstore_ours; SAVEPOINT flowstore_ours".into()).await?;
+            }
+            if !matches!(run.turn, Turn::Ours(OurRead::MustNotCount)) {
+                run.turn = Turn::Ours(read);
             }
             Ok(())
         })

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use futures::future::BoxFuture;
 use sqlx::{AssertSqlSafe, Executor, SqlSafeStr, SqlStr, Sqlite, SqliteConnection};
 
-use crate::sql::derived::{Catalog, ReadTracking, TableRead};
+use crate::sql::derived::{Catalog, OurRead, ReadTracking, TableRead};
 use crate::sql::dialect::query::Query;
 use crate::sql::dialect::{Home, Sql};
 use crate::{Error, Result};
@@ -122,7 +122,7 @@ impl ReadTracking for Sqlite {
         })
     }
 
-    fn before_ours<'a>(_: &'a mut SqliteConnection, _: &'a mut Run) -> BoxFuture<'a, Result<()>> {
+    fn before_ours<'a>(_: &'a mut SqliteConnection, _: &'a mut Run, _: OurRead) -> BoxFuture<'a, Result<()>> {
         Box::pin(async { Ok(()) })
     }
 

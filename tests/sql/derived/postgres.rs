@@ -64,7 +64,7 @@ async fn a_partition_counts_as_its_adopted_table() {
 /// A snapshot from before a rewrite sees the table as empty.
 #[tokio::test(flavor = "multi_thread")]
 async fn a_run_starts_again_if_a_table_is_rewritten_under_it() {
-    for way in 0..3 {
+    for way in 0..4 {
         let place = Postgres::place();
         let (blog, meeting) = (Blog::create(&place).await, Arc::new(Barrier::new(2)));
         let (posts, by_author, first) =
@@ -78,7 +78,11 @@ async fn a_run_starts_again_if_a_table_is_rewritten_under_it() {
             Ok(match way {
                 0 => Postgres::number(&cx, TOTAL).await? > 0,
                 1 => cx.get(&posts, &10).await?.is_some(),
-                _ => !cx.find(&by_author, &1).await?.is_empty(),
+                2 => !cx.find(&by_author, &1).await?.is_empty(),
+                _ => {
+                    cx.narrow(&by_author, &1).await?;
+                    Postgres::number(&cx, "SELECT count(*) FROM posts WHERE author = 1").await? > 0
+                }
             })
         });
         let found = found.open().await.unwrap();
