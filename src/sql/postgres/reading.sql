@@ -49,7 +49,12 @@ LANGUAGE sql STABLE AS $$
              FROM flowstore_changes WHERE xid >= low AND xid < high OFFSET 0) l
 $$;
 
--- The log's head (as JSON in `store`), then the rows between two snapshots, by commit, if they are few.
+-- Whether rows are too many to come with the head.
+CREATE OR REPLACE FUNCTION flowstore_is_backlog(row_count bigint, bytes bigint) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS 'SELECT row_count > 2000 OR bytes > 4194304';
+
+-- The rows between two snapshots if they are few, in no order, and the log's head as JSON in `store`.
+-- Every commit's delivery waits for this, and starting a query costs more than its rows do. So it starts few.
 CREATE OR REPLACE FUNCTION flowstore_poll(
     since pg_snapshot, until pg_snapshot, after bigint, stores text[],
     witness_xid xid8, witness_version bigint, witness_token bigint
@@ -66,13 +71,17 @@ DECLARE
     unused xid8 := (high::text::bigint + greatest(age(high::xid), 0) + 1)::text;
     top record;
     started timestamptz := pg_postmaster_start_time();
-    unread bigint := 0;
     backlog boolean := false;
 BEGIN
-    FOR low IN SELECT x FROM pg_snapshot_xip(present) x UNION ALL SELECT '0' ORDER BY 1 DESC LOOP
+    -- The highest row that has committed. This too goes around the running transactions.
+    LOOP
+        low := '0';
+        IF high > pg_snapshot_xmin(present) THEN
+            low := (SELECT x FROM pg_snapshot_xip(present) x WHERE x < high UNION ALL SELECT low ORDER BY 1 DESC LIMIT 1);
+        END IF;
         SELECT l.xid::text::bigint AS transaction, l.version, l.token INTO top
         FROM flowstore_log l WHERE l.xid > low AND l.xid < high ORDER BY l.xid DESC, l.version DESC LIMIT 1;
-        EXIT WHEN FOUND;
+        EXIT WHEN FOUND OR low = '0';
         high := low;
     END LOOP;
     -- When one server process crashes, the postmaster goes on, but the statistics start again.
@@ -81,8 +90,17 @@ BEGIN
     END IF;
     until := coalesce(until, present);
     IF pg_snapshot_xmin(since)::text::bigint <= top.transaction THEN
-        SELECT count(*), count(*) > 2000 OR coalesce(sum(l.bytes), 0) > 4194304 INTO unread, backlog
-        FROM (SELECT b.bytes FROM flowstore_between(since, until) b LIMIT 2001) l;
+        RETURN QUERY
+        SELECT r.last, r.version, r.store, r.key, r.codec, r.value, r.old_codec, r.old_value
+        FROM (SELECT b.*, max(b.version) OVER (PARTITION BY b.xid) AS last,
+                     flowstore_is_backlog(count(*) OVER (), sum(b.bytes) OVER ()) AS is_backlog
+              FROM (SELECT * FROM flowstore_between(since, until) LIMIT 2001) b) r
+        WHERE NOT r.is_backlog AND r.last > after AND (stores = '{}' OR r.store = ANY (stores));
+        -- There were too many, or none that is wanted.
+        IF NOT FOUND THEN
+            SELECT flowstore_is_backlog(count(*), coalesce(sum(b.bytes), 0)) INTO backlog
+            FROM (SELECT * FROM flowstore_between(since, until) LIMIT 2001) b;
+        END IF;
     END IF;
 
     SELECT json_build_object(
@@ -96,14 +114,6 @@ BEGIN
                              WHERE l.xid = witness_xid AND l.version = witness_version AND l.token = witness_token)::int)
     INTO STRICT store FROM flowstore_meta WHERE only_row;
     RETURN NEXT;
-
-    IF unread > 0 AND NOT backlog THEN
-        RETURN QUERY
-        SELECT r.last, r.version, r.store, r.key, r.codec, r.value, r.old_codec, r.old_value
-        FROM (SELECT b.*, max(b.version) OVER (PARTITION BY b.xid) AS last FROM flowstore_between(since, until) b) r
-        WHERE r.last > after AND (stores = '{}' OR r.store = ANY (stores))
-        ORDER BY r.last, r.version;
-    END IF;
 END
 $$;
 

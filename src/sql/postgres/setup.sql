@@ -93,17 +93,21 @@ CREATE TABLE IF NOT EXISTS flowstore_relays (
 -- The cluster, its timeline and the log table. A part is left empty where a managed service refuses to tell it.
 CREATE OR REPLACE FUNCTION flowstore_origin() RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
+    server text := current_setting('flowstore.server', true);
     cluster text := '';
-    timeline text := '';
 BEGIN
-    BEGIN
-        cluster := (pg_control_system()).system_identifier;
-        -- Not the last checkpoint's, which stays on the old timeline for minutes after a promotion.
-        timeline := ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int;
-    EXCEPTION WHEN insufficient_privilege OR feature_not_supported OR object_not_in_prerequisite_state OR internal_error THEN
-        NULL;
-    END;
-    RETURN cluster || '/' || timeline || '/' || to_regclass('flowstore_log')::oid;
+    IF coalesce(server, '') = '' THEN
+        BEGIN
+            cluster := (pg_control_system()).system_identifier;
+            -- Not the last checkpoint's timeline, which stays the old one for minutes after a promotion.
+            server := cluster || '/' || ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int;
+            -- Neither changes during a session on a primary, and a standby has failed by now.
+            PERFORM set_config('flowstore.server', server, false);
+        EXCEPTION WHEN insufficient_privilege OR feature_not_supported OR object_not_in_prerequisite_state OR internal_error THEN
+            server := cluster || '/';
+        END;
+    END IF;
+    RETURN server || '/' || to_regclass('flowstore_log')::oid;
 END
 $$;
 
