@@ -10,6 +10,7 @@ use crate::streams::{Mirror, PATIENCE, assert_mentions, eventually, next, next_c
 
 on_each_database!(
     another_process_reads_a_commit_by_its_receipt,
+    an_own_commit_has_the_log_read_even_if_nobody_waits_for_it,
     the_change_stream_resumes_from_any_stored_cursor,
     pruning_past_a_stopped_follower_resets_it,
     pruning_spares_an_idle_follower,
@@ -60,6 +61,16 @@ async fn another_process_reads_a_commit_by_its_receipt<DB: Engine>(place: Place<
         assert_mentions(replica.wait_for(&never, Duration::from_millis(20)).await, &["did not arrive"]).is_retryable()
     );
     assert_mentions(replica.wait_for(&"r1.1.1".parse().unwrap(), PATIENCE).await, &["another database"]);
+}
+
+async fn an_own_commit_has_the_log_read_even_if_nobody_waits_for_it<DB: Engine>(place: Place<DB>) {
+    let ((db, numbers), (other_db, other)) =
+        (with_numbers(place.connect_with(stopped()).await).await, place.numbers().await);
+    for value in 1..4 {
+        put(&other_db, &other, "theirs", value).await;
+        put(&db, &numbers, "ours", value).await;
+        eventually(async || get(&numbers, "theirs").await == Some(value)).await;
+    }
 }
 
 async fn the_change_stream_resumes_from_any_stored_cursor<DB: Engine>(place: Place<DB>) {

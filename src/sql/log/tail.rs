@@ -21,7 +21,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::backlog::{Backlog, LONGEST_LIST, Piece};
 use super::connection::LogConnection;
@@ -108,7 +108,9 @@ pub(crate) struct Tail<DB: Dialect> {
     /// The place after all of `ready`, and what `merger` holds. `None` starts at the end.
     cursor: Option<Cursor>,
     server_start: Option<u64>,
-    wakeups: watch::Receiver<()>,
+    wakeups: watch::Receiver<u64>,
+    /// Their count when the last round began.
+    woken: u64,
     commits_last_round: usize,
 }
 
@@ -127,6 +129,7 @@ impl<DB: Dialect> Tail<DB> {
             cursor: cursor.map(|cursor| cursor.as_copy_of(None)),
             server_start: None,
             wakeups: shared.wakeups.readers.subscribe(),
+            woken: 0,
             commits_last_round: 0,
             shared,
         }
@@ -158,10 +161,15 @@ impl<DB: Dialect> Tail<DB> {
 
     /// Waits, after an `End`, until there may be more to read. Cancel safe.
     pub async fn rest(&mut self) {
-        if self.commits_last_round > 1 {
+        let is_busy = self.commits_last_round > 1;
+        if is_busy {
             tokio::time::sleep(Wakeups::PAUSE_WHEN_BUSY).await;
         }
-        let _ = tokio::time::timeout(self.shared.options.poll_interval, self.wakeups.changed()).await;
+        let is_woken = timeout(self.shared.options.poll_interval, self.wakeups.changed()).await.is_ok();
+        if is_woken && !is_busy && matches!(self.wanted, Wanted::Open) && !self.shared.stores.any_awaits_own_commits() {
+            // The caches have an own commit already. So other processes read it first, and more may gather.
+            let _ = timeout(Wakeups::PAUSE_WHEN_BUSY, self.wakeups.wait_for(|count| *count != self.woken)).await;
+        }
     }
 
     /// The next step, if it needs no statement.
@@ -221,7 +229,7 @@ impl<DB: Dialect> Tail<DB> {
 
     async fn poll(&mut self) -> Result<State> {
         self.check_tables().await?;
-        self.wakeups.mark_unchanged();
+        self.woken = *self.wakeups.borrow_and_update();
         self.commits_last_round = 0;
         // Taken before the names, so that a checkpoint later than a store's opening includes it.
         let as_of = Instant::now();

@@ -14,7 +14,8 @@ pub struct Wakeups {
     pub(in crate::sql) listening: AtomicBool,
     /// Wakes the task that carries wake-ups, when either of those changes.
     pub(in crate::sql) changed: Notify,
-    pub(in crate::sql) readers: watch::Sender<()>,
+    /// Wakes this process's readers. It counts the wake-ups that were not for an own commit.
+    pub(super) readers: watch::Sender<u64>,
 }
 
 impl Wakeups {
@@ -26,13 +27,17 @@ impl Wakeups {
             sent: AtomicU64::new(0),
             listening: AtomicBool::new(false),
             changed: Notify::new(),
-            readers: watch::Sender::new(()),
+            readers: watch::Sender::new(0),
         }
     }
 
     pub(in crate::sql) fn wake_readers(&self) {
         self.wake_other_processes();
-        self.readers.send_replace(());
+        self.wake_this_process();
+    }
+
+    pub(in crate::sql) fn wake_this_process(&self) {
+        self.readers.send_modify(|count| *count += 1);
     }
 
     /// Wakes only other processes' readers.
@@ -54,6 +59,7 @@ impl Wakeups {
 /// An own commit is announced to the log's readers too.
 impl Delivery for Arc<Wakeups> {
     fn announce(&mut self) {
-        self.wake_readers();
+        self.wake_other_processes();
+        self.readers.send_modify(|_| {});
     }
 }
