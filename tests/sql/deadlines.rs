@@ -14,7 +14,7 @@ use crate::plain_sql::PlainSql;
 use crate::postgres::through;
 use crate::postgres_tables::until_waiting;
 use crate::proxy;
-use crate::streams::{PATIENCE, eventually, next, next_commit, next_event};
+use crate::streams::{PATIENCE, assert_mentions, eventually, next, next_commit, next_event};
 
 /// One test, since each part only waits for a deadline.
 #[tokio::test]
@@ -22,6 +22,8 @@ async fn silent_connections_stop_nothing_for_long() {
     tokio::join!(
         reads_and_writes_outlast_silent_loads(),
         reads_and_writes_outlast_silent_transactions(),
+        the_first_caller_gets_past_silent_idle_connections(),
+        a_statement_of_ours_that_gets_no_answer_fails(),
         listening_resumes(),
         upkeep_goes_on_without_a_silent_process(),
     );
@@ -65,6 +67,24 @@ async fn reads_and_writes_outlast_silent_transactions() {
     }
     eventually(async || join_all((0..10).map(|_| db.begin())).await.iter().all(Result::is_ok)).await;
     put(&db, &numbers, "a", 1).await;
+}
+
+async fn the_first_caller_gets_past_silent_idle_connections() {
+    let (port, proxy) = proxy::start(shared_postgres().port).await;
+    let db = through(&Postgres::place(), port).connect_with(DatabaseOptions::new().retention(None)).await;
+    drop(join_all((0..10).map(|_| db.pool().acquire())).await);
+    eventually(async || db.pool().num_idle() == 10).await;
+    proxy.silence();
+    db.begin().await.unwrap().rollback().await.unwrap();
+}
+
+async fn a_statement_of_ours_that_gets_no_answer_fails() {
+    let (port, proxy) = proxy::start(shared_postgres().port).await;
+    let db = through(&Postgres::place(), port).connect_with(DatabaseOptions::new().retention(None)).await;
+    let (_, receipt) =
+        tokio::join!(proxy.silence_after("pg_current_xact_id()"), tokio::time::timeout(PATIENCE, db.receipt()));
+    assert!(assert_mentions(receipt.unwrap(), &["did not answer"]).is_retryable());
+    db.receipt().await.unwrap();
 }
 
 async fn listening_resumes() {

@@ -135,3 +135,24 @@ impl Backlog {
         self.current.iter_mut().for_each(|listed| listed.span.first = version + 1);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many commits each page has, if there are seven of this size.
+    fn pages(rows: usize, bytes: u64) -> Vec<usize> {
+        let span = Span { transaction: 0, first: 0, last: 0 };
+        let shares = (0..7).map(|commit| Share { commit, store: String::new(), span, rows, bytes }).collect();
+        let mut backlog = Backlog { shares, current: None, skips_large: false, is_complete: true };
+        std::iter::from_fn(|| (!backlog.is_empty()).then(|| backlog.next_page(&[]).1.len())).collect()
+    }
+
+    #[test]
+    fn a_page_is_bounded_by_rows_and_by_bytes() {
+        assert_eq!(pages(1, 1), [7]);
+        assert_eq!(pages(PAGE_ROWS / 3, 1), [3, 3, 1]);
+        assert_eq!(pages(1, PAGE_BYTES / 2), [2, 2, 2, 1]);
+        assert_eq!(pages(1, 2 * PAGE_BYTES), [1; 7]);
+    }
+}
