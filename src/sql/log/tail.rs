@@ -37,6 +37,8 @@ use crate::sql::dialect::query::{Query, Row};
 use crate::{Checkpoint, Cursor, Result, Version};
 
 const FETCHED_AT_ONCE: usize = 10_000;
+/// Several short ones, since a subscriber may come meanwhile.
+const PAUSES_AFTER_OWN_COMMIT: usize = 5;
 
 pub(crate) enum TailStep {
     /// The server restarted, and may have lost commits that were read from its tables.
@@ -161,14 +163,22 @@ impl<DB: Dialect> Tail<DB> {
 
     /// Waits, after an `End`, until there may be more to read. Cancel safe.
     pub async fn rest(&mut self) {
-        let is_busy = self.commits_last_round > 1;
-        if is_busy {
+        if self.commits_last_round > 1 {
             tokio::time::sleep(Wakeups::PAUSE_WHEN_BUSY).await;
         }
-        let is_woken = timeout(self.shared.options.poll_interval, self.wakeups.changed()).await.is_ok();
-        if is_woken && !is_busy && matches!(self.wanted, Wanted::Open) && !self.shared.stores.any_awaits_own_commits() {
-            // The caches have an own commit already. So other processes read it first, and more may gather.
-            let _ = timeout(Wakeups::PAUSE_WHEN_BUSY, self.wakeups.wait_for(|count| *count != self.woken)).await;
+        let _ = timeout(self.shared.options.poll_interval, self.until_woken()).await;
+    }
+
+    async fn until_woken(&mut self) {
+        let _ = self.wakeups.changed().await;
+        // The caches have an own commit already. So other processes read it first, and more may gather.
+        for _ in 0..PAUSES_AFTER_OWN_COMMIT {
+            if !matches!(self.wanted, Wanted::Open) || self.shared.stores.any_awaits_own_commits() {
+                return;
+            }
+            if timeout(Wakeups::PAUSE_WHEN_BUSY, self.wakeups.wait_for(|count| *count != self.woken)).await.is_ok() {
+                return;
+            }
         }
     }
 
