@@ -3,6 +3,7 @@
 //! It prints a table for each share of writes, and then `NAME RATIO` lines. It needs `redis-server`.
 //! Arguments are other shares of writes to run, in percent.
 
+mod bound;
 mod clients;
 mod forum;
 mod ours;
@@ -23,17 +24,20 @@ use servers::Server;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 
-/// Holds the service's name, its process's number and its servers' URLs, in a child.
+/// Holds the service's name, its process's number, its servers' URLs and a place for sockets, in a child.
 const CHILD: &str = "FLOWSTORE_BENCH_SERVICE";
 /// The ratios are those of the first, over each of the last three.
-const SERVICES: [&str; 6] = ["flowstore", "catch_up", "indexes", "sql", "redis", "ttl"];
+const SERVICES: [&str; 8] = ["flowstore", "catch_up", "indexes", "bound_adopted", "bound", "sql", "redis", "ttl"];
 
+const TIME_TO_LIVE: Duration = Duration::from_secs(5);
 /// As long as Moka's entries live, so that its misses count in full.
-const TIME: Duration = Duration::from_secs(5);
+const TIME: Duration = TIME_TO_LIVE;
 const WARM_UP: Duration = Duration::from_secs(1);
 
 async fn be_child(settings: &str) {
-    let [service, process, postgres, redis] = settings.split(' ').collect::<Vec<_>>()[..] else { panic!("{settings}") };
+    let [service, process, postgres, redis, sockets] = settings.splitn(5, ' ').collect::<Vec<_>>()[..] else {
+        panic!("{settings}")
+    };
     let (pool, process) =
         (PgPoolOptions::new().max_connections(2 * CLIENTS).connect(postgres).await.unwrap(), process.parse().unwrap());
     match service {
@@ -41,7 +45,8 @@ async fn be_child(settings: &str) {
         "catch_up" => clients::serve(Flowstore::open(pool, Style::CatchUp).await.unwrap(), process).await,
         "indexes" => clients::serve(Flowstore::open(pool, Style::Indexes).await.unwrap(), process).await,
         "sql" => clients::serve(peers::Sql(pool), process).await,
-        "ttl" => clients::serve(peers::Ttl::new(pool), process).await,
+        "ttl" => clients::serve(peers::InMemory::new(pool, Some(TIME_TO_LIVE)), process).await,
+        "bound" | "bound_adopted" => clients::serve(bound::Bound::new(pool, process, sockets), process).await,
         _ => {
             let client = redis::Client::open(redis).unwrap();
             let patient = redis::AsyncConnectionConfig::new().set_response_timeout(None);
@@ -55,11 +60,11 @@ async fn be_child(settings: &str) {
 struct Running(Vec<(Child, Lines<BufReader<ChildStdout>>)>);
 
 impl Running {
-    async fn start(service: &str, postgres: &str, redis: &str) -> Self {
+    async fn start(service: &str, postgres: &str, redis: &str, sockets: &str) -> Self {
         let start = |process| {
             let mut command = Command::new(std::env::current_exe().unwrap());
             command
-                .env(CHILD, format!("{service} {process} {postgres} {redis}"))
+                .env(CHILD, format!("{service} {process} {postgres} {redis} {sockets}"))
                 .stdin(Stdio::piped())
                 .stdout(Stdio::piped());
             let mut child = command.kill_on_drop(true).spawn().unwrap();
@@ -129,12 +134,18 @@ async fn main() {
 
     let mut results = Vec::new();
     for service in SERVICES {
-        // Each has a database of its own, so that only ours have triggers.
+        // Each has a database of its own, so that the peers have no triggers.
         sqlx::raw_sql(AssertSqlSafe(format!("CREATE DATABASE of_{service}"))).execute(&admin).await.unwrap();
         let url = postgres.postgres_url(&format!("of_{service}"));
-        sqlx::raw_sql(AssertSqlSafe(forum::schema())).execute(&PgPool::connect(&url).await.unwrap()).await.unwrap();
+        let pool = PgPool::connect(&url).await.unwrap();
+        sqlx::raw_sql(AssertSqlSafe(forum::schema())).execute(&pool).await.unwrap();
+        if service == "bound_adopted" {
+            bound::adopt(pool.clone()).await.unwrap();
+        }
+        pool.close().await;
+        let redis_url = format!("redis://127.0.0.1:{}", redis.port);
         let (mut running, mut rows) =
-            (Running::start(service, &url, &format!("redis://127.0.0.1:{}", redis.port)).await, Vec::new());
+            (Running::start(service, &url, &redis_url, &redis.path(service)).await, Vec::new());
         for share in &shares {
             rows.push(measure(&mut running, &admin, *share).await);
         }
@@ -145,7 +156,7 @@ async fn main() {
         println!("\n{share:>2}% writes requests/s    p50 µs    p99 µs statements missed own");
         SERVICES.iter().zip(&results).for_each(|(service, rows)| println!("{service:<10} {}", rows[place].1));
     }
-    for (peer, rows) in SERVICES.iter().zip(&results).skip(3) {
+    for (peer, rows) in SERVICES.iter().zip(&results).skip(SERVICES.len() - 3) {
         let ratios: Vec<f64> = results[0].iter().zip(rows).map(|(ours, theirs)| ours.0 / theirs.0).collect();
         println!(
             "\n# against {peer}, flowstore stops winning at a share of writes of {}",

@@ -71,20 +71,31 @@ impl Service for Redis {
     }
 }
 
-/// Moka, with 5 seconds to live.
-pub struct Ttl {
+/// Moka. A write drops nothing.
+pub struct InMemory {
     pool: PgPool,
     posts: Cache<i64, Arc<Post>>,
     by_author: Cache<i64, Arc<Vec<Post>>>,
     pages: Cache<i64, Arc<Page>>,
 }
 
-impl Ttl {
-    pub fn new(pool: PgPool) -> Self {
-        fn cache<V: Clone + Send + Sync + 'static>() -> Cache<i64, V> {
-            Cache::builder().max_capacity(ROOM).time_to_live(Duration::from_secs(5)).build()
+impl InMemory {
+    pub fn new(pool: PgPool, time_to_live: Option<Duration>) -> Self {
+        fn cache<V: Clone + Send + Sync + 'static>(time_to_live: Option<Duration>) -> Cache<i64, V> {
+            let builder = Cache::builder().max_capacity(ROOM);
+            time_to_live.into_iter().fold(builder, |builder, time| builder.time_to_live(time)).build()
         }
-        Self { pool, posts: cache(), by_author: cache(), pages: cache() }
+        Self { pool, posts: cache(time_to_live), by_author: cache(time_to_live), pages: cache(time_to_live) }
+    }
+
+    /// Drops what an edit of the post outdates, or else what a write to its page does.
+    pub fn forget(&self, post: i64, is_edit: bool) {
+        if is_edit {
+            self.posts.invalidate(&post);
+            self.by_author.invalidate(&(post % USERS));
+        } else {
+            self.pages.invalidate(&post);
+        }
     }
 
     async fn cached<T: Send + Sync + 'static>(
@@ -101,7 +112,7 @@ impl Ttl {
     }
 }
 
-impl Service for Ttl {
+impl Service for InMemory {
     async fn post(&self, id: i64) -> Arc<Post> {
         Self::cached(&self.posts, id, forum::post(&self.pool, id)).await
     }
