@@ -171,8 +171,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         task::in_runtime(scan::warm(&self.0.reader, self.0.capacity)).await
     }
 
-    /// The store's commits from now on. It begins where the feed stands, so the first may have been made just before.
-    /// Keep a handle: like every stream here, it ends with the store.
+    /// The store's commits from now on. Keep a handle: like every stream here, it ends with the store.
     ///
     #[doc = with_scores!()]
     /// let mut deltas = scores.subscribe().deltas();

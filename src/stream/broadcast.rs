@@ -35,11 +35,6 @@ impl<K: Key, V> Broadcast<K, V> {
         mailbox
     }
 
-    #[cfg(any(feature = "sqlite", feature = "postgres"))]
-    pub fn has_subscribers(&self) -> bool {
-        self.mailboxes.lock().iter().flatten().any(|mailbox| mailbox.strong_count() > 0)
-    }
-
     /// How many subscribers this made lag.
     pub fn send(&self, event: &StoreEvent<K, V>) -> u64 {
         let mut lags = 0;

@@ -29,8 +29,6 @@ pub(in crate::sql) trait OpenStore<C>: Any + Send + Sync {
 
     fn is_listened(&self) -> bool;
 
-    fn is_subscribed(&self) -> bool;
-
     /// Takes what its triggers logged in a transaction that is about to commit.
     fn capture<'a>(&'a self, tx: &'a mut TxContext<'_, C>, entries: &'a [Entry]) -> BoxFuture<'a, Result<()>>;
 
@@ -97,7 +95,6 @@ impl<C: 'static> OpenStores<C> {
         self.by_name.read().get(name).into_iter().flatten().filter_map(|handle| handle.store.upgrade()).collect()
     }
 
-    /// One store's handles come together.
     pub fn all(&self) -> Vec<Arc<dyn OpenStore<C>>> {
         self.by_name.read().values().flatten().filter_map(|handle| handle.store.upgrade()).collect()
     }
@@ -112,12 +109,6 @@ impl<C: 'static> OpenStores<C> {
 
     pub fn adopted(&self) -> Vec<Arc<dyn OpenStore<C>>> {
         self.adopted.read().iter().filter_map(Weak::upgrade).collect()
-    }
-
-    /// Whether anyone learns of this process's commits only from the log: a subscriber, or a store's second handle.
-    pub fn any_awaits_own_commits(&self) -> bool {
-        let stores = self.all();
-        stores.iter().any(|store| store.is_subscribed()) || stores.windows(2).any(|two| two[0].name() == two[1].name())
     }
 
     pub fn any_adopted_is_listened(&self) -> bool {
@@ -274,10 +265,6 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> OpenStore<C> for Typed
 
     fn is_listened(&self) -> bool {
         self.owner.listeners.is_some()
-    }
-
-    fn is_subscribed(&self) -> bool {
-        self.owner.dispatcher.broadcast.has_subscribers()
     }
 
     fn capture<'a>(&'a self, tx: &'a mut TxContext<'_, C>, entries: &'a [Entry]) -> BoxFuture<'a, Result<()>> {

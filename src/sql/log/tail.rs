@@ -21,7 +21,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
 use super::backlog::{Backlog, LONGEST_LIST, Piece};
 use super::connection::LogConnection;
@@ -37,8 +37,6 @@ use crate::sql::dialect::query::{Query, Row};
 use crate::{Checkpoint, Cursor, Result, Version};
 
 const FETCHED_AT_ONCE: usize = 10_000;
-/// Several short ones, since a subscriber may come meanwhile.
-const PAUSES_AFTER_OWN_COMMIT: usize = 5;
 
 pub(crate) enum TailStep {
     /// The server restarted, and may have lost commits that were read from its tables.
@@ -110,9 +108,7 @@ pub(crate) struct Tail<DB: Dialect> {
     /// The place after all of `ready`, and what `merger` holds. `None` starts at the end.
     cursor: Option<Cursor>,
     server_start: Option<u64>,
-    wakeups: watch::Receiver<u64>,
-    /// Their count when the last round began.
-    woken: u64,
+    wakeups: watch::Receiver<()>,
     commits_last_round: usize,
 }
 
@@ -131,7 +127,6 @@ impl<DB: Dialect> Tail<DB> {
             cursor: cursor.map(|cursor| cursor.as_copy_of(None)),
             server_start: None,
             wakeups: shared.wakeups.readers.subscribe(),
-            woken: 0,
             commits_last_round: 0,
             shared,
         }
@@ -166,20 +161,7 @@ impl<DB: Dialect> Tail<DB> {
         if self.commits_last_round > 1 {
             tokio::time::sleep(Wakeups::PAUSE_WHEN_BUSY).await;
         }
-        let _ = timeout(self.shared.options.poll_interval, self.until_woken()).await;
-    }
-
-    async fn until_woken(&mut self) {
-        let _ = self.wakeups.changed().await;
-        // The caches have an own commit already. So other processes read it first, and more may gather.
-        for _ in 0..PAUSES_AFTER_OWN_COMMIT {
-            if !matches!(self.wanted, Wanted::Open) || self.shared.stores.any_awaits_own_commits() {
-                return;
-            }
-            if timeout(Wakeups::PAUSE_WHEN_BUSY, self.wakeups.wait_for(|count| *count != self.woken)).await.is_ok() {
-                return;
-            }
-        }
+        let _ = tokio::time::timeout(self.shared.options.poll_interval, self.wakeups.changed()).await;
     }
 
     /// The next step, if it needs no statement.
@@ -239,7 +221,7 @@ impl<DB: Dialect> Tail<DB> {
 
     async fn poll(&mut self) -> Result<State> {
         self.check_tables().await?;
-        self.woken = *self.wakeups.borrow_and_update();
+        self.wakeups.mark_unchanged();
         self.commits_last_round = 0;
         // Taken before the names, so that a checkpoint later than a store's opening includes it.
         let as_of = Instant::now();

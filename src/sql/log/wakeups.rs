@@ -14,8 +14,7 @@ pub struct Wakeups {
     pub(in crate::sql) listening: AtomicBool,
     /// Wakes the task that carries wake-ups, when either of those changes.
     pub(in crate::sql) changed: Notify,
-    /// Wakes this process's readers. It counts the wake-ups that were not for an own commit.
-    pub(super) readers: watch::Sender<u64>,
+    pub(in crate::sql) readers: watch::Sender<()>,
 }
 
 impl Wakeups {
@@ -27,17 +26,13 @@ impl Wakeups {
             sent: AtomicU64::new(0),
             listening: AtomicBool::new(false),
             changed: Notify::new(),
-            readers: watch::Sender::new(0),
+            readers: watch::Sender::new(()),
         }
     }
 
     pub(in crate::sql) fn wake_readers(&self) {
         self.wake_other_processes();
-        self.wake_this_process();
-    }
-
-    pub(in crate::sql) fn wake_this_process(&self) {
-        self.readers.send_modify(|count| *count += 1);
+        self.readers.send_replace(());
     }
 
     /// Wakes only other processes' readers.
@@ -59,7 +54,6 @@ impl Wakeups {
 /// An own commit is announced to the log's readers too.
 impl Delivery for Arc<Wakeups> {
     fn announce(&mut self) {
-        self.wake_other_processes();
-        self.readers.send_modify(|_| {});
+        self.wake_readers();
     }
 }

@@ -60,7 +60,7 @@ async fn carry_until_lost(
             answered(connection.listen(CHANNEL)).await?;
             listening = true;
             // For what was announced while nobody listened.
-            wakeups.wake_this_process();
+            wakeups.readers.send_replace(());
         }
         let sent = wakeups.sent.load(Ordering::Relaxed);
         if sent > announced {
@@ -74,7 +74,7 @@ async fn carry_until_lost(
             tokio::select! {
                 // Unlike `recv`, this tells of a lost connection.
                 heard = connection.try_recv() => if heard.ok().flatten().ok_or(Lost::Broken)?.payload() != caller {
-                    wakeups.wake_this_process();
+                    wakeups.readers.send_replace(());
                 },
                 () = wakeups.changed.notified() => break,
                 // Only an answer tells a quiet channel from a silent connection.
