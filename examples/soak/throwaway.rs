@@ -9,6 +9,22 @@ use crate::proxy::{self, Proxy};
 use crate::servers::{Server, program};
 use crate::{Failure, retry};
 
+/// The children take their locks in many orders, so under load this nearly always meets a deadlock. It then keeps
+/// the locks that it has, and ends the sessions that hold the next, as an administrator would.
+const LOCK_EVERY_TABLE: &str = "
+    DO $$ DECLARE next regclass; BEGIN
+        FOR next IN SELECT tablename FROM pg_tables WHERE schemaname = 'public' ORDER BY tablename <> '{first}' LOOP
+            LOOP
+                BEGIN
+                    EXECUTE 'LOCK TABLE ' || next;
+                    EXIT;
+                EXCEPTION WHEN deadlock_detected THEN
+                    PERFORM pg_terminate_backend(pid) FROM pg_locks WHERE relation = next AND granted;
+                END;
+            END LOOP;
+        END LOOP;
+    END $$";
+
 pub struct Throwaway {
     /// For the supervisor.
     pub url: String,
@@ -64,9 +80,7 @@ impl Throwaway {
 
     /// Restores the backup in one transaction. `first` is the table that every writer begins with.
     pub async fn restore(&self, first: &str) -> Result<(), Failure> {
-        // Taking every lock at the start makes deadlocks with the children rare. One that is lost is run again.
-        let tables = "SELECT string_agg(tablename, ', ') FROM pg_tables WHERE schemaname = 'public'";
-        let lock = format!("DO $$ BEGIN EXECUTE 'LOCK TABLE {first}, ' || ({tables}); END $$");
+        let lock = LOCK_EVERY_TABLE.replace("{first}", first);
         let options = ["--single-transaction", "-c", "SET deadlock_timeout = 100", "-c", &lock];
         match self.postgres {
             None => retry(async || self.sqlite3(".restore").await).await,
