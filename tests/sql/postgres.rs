@@ -61,6 +61,48 @@ async fn a_commit_that_overtakes_an_earlier_write_hides_nothing_even_from_prunin
 }
 
 #[tokio::test]
+async fn a_read_goes_around_running_transactions_and_takes_each_once_it_commits() {
+    let place = Postgres::place();
+    let (db, numbers) = place.numbers().await;
+    let mut changes = db.changes().open().await.unwrap();
+    let mut running = Vec::new();
+    for value in 0..6 {
+        let mut tx = db.begin().await.unwrap();
+        numbers.put_all(&mut tx, ["a", "b"].map(|key| (format!("{key}{value}"), value))).await.unwrap();
+        running.push(Some(tx));
+    }
+    for round in [&[1, 4][..], &[0, 3], &[5], &[2]] {
+        for &value in round {
+            running[value].take().unwrap().commit().await.unwrap();
+        }
+        for value in round {
+            let commit = next_logged(&mut changes).await.deltas(&numbers).await.unwrap();
+            let keys: Vec<&String> = commit.deltas().iter().map(|delta| delta.key()).collect();
+            assert_eq!(keys, [&format!("a{value}"), &format!("b{value}")]);
+        }
+    }
+}
+
+/// The highest row's version follows the last one read, as if it were the only new row.
+#[tokio::test]
+async fn a_low_version_that_commits_late_is_read_with_the_next_row() {
+    let place = Postgres::place();
+    let (db, numbers) = with_numbers(place.connect_with(stopped()).await).await;
+    let drawn_early = sql(&db, "SELECT nextval('flowstore_version')").await[0][0];
+    let mut changes = db.changes().open().await.unwrap();
+    put(&db, &numbers, "read", 1).await;
+    let cursor = next_logged(&mut changes).await.cursor().clone();
+    place.shell(&format!(
+        "INSERT INTO flowstore_log (version, store, key, codec, value) VALUES ({drawn_early}, 'numbers', '\"late\"', 'json', '1')"
+    ));
+    put(&db, &numbers, "next", 1).await;
+    let mut changes = db.changes().after(cursor).open().await.unwrap();
+    for key in ["late", "next"] {
+        assert_eq!(next_logged(&mut changes).await.deltas(&numbers).await.unwrap().deltas()[0].key(), key);
+    }
+}
+
+#[tokio::test]
 async fn interleaved_transactions_arrive_whole_and_in_each_keys_order() {
     let place = Postgres::place();
     let (db, numbers) = place.numbers().await;

@@ -200,9 +200,9 @@ pub trait Sql: sqlx::Database {
     /// Locks the keys, absent ones too, and gives key, version, codec and value of those with a row.
     fn lock(home: &Home, store: &str, sorted_keys: Vec<String>) -> Query;
 
-    /// Gives the head, as JSON in the third column. Unless that says `backlog`, then gives for each
-    /// entry in the range the last version of its commit and `ENTRY_COLUMNS`, by commit and version.
-    /// All from one snapshot. A backlog is more than 2,000 rows or 4 MiB.
+    /// Gives for each entry in the range the last version of its commit and `ENTRY_COLUMNS`, and one row with a null
+    /// and the head, as JSON in the third column. All from one snapshot, in any order. If the range has more than
+    /// 2,000 rows or 4 MiB, the head says `backlog`, and entries are missing.
     fn poll_log(witness: [u64; 3], range: Option<LogRange>) -> Query;
 
     /// Gives for each store of each commit, in order: the commit's last version, the store, its

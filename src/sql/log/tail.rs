@@ -352,14 +352,16 @@ impl Round {
     }
 }
 
-/// Reads the head, and divides the rows after it, each of which starts with its commit's last version.
+/// Reads a poll's head, and divides its entries into commits, in order.
 fn divide(rows: Vec<Row>) -> Result<(Head, Vec<Piece>, Vec<Entry>)> {
-    let mut rows = rows.into_iter();
-    let head = Head::read(rows.next())?;
+    let (mut heads, rows): (Vec<Row>, Vec<Row>) = rows.into_iter().partition(Row::starts_with_null);
+    let head = Head::read(heads.pop())?;
+    let rows = rows.into_iter().filter(|_| !head.has_backlog);
+    let mut logged = rows.map(|mut row| Ok((row.int()?, Entry::read(&mut row)?))).collect::<Result<Vec<_>>>()?;
+    logged.sort_unstable_by_key(|(commit, entry)| (*commit, entry.version()));
     let (mut pieces, mut entries) = (Vec::<Piece>::new(), Vec::new());
-    for mut row in rows {
-        let commit = row.int()?;
-        entries.push(Entry::read(&mut row)?);
+    for (commit, entry) in logged {
+        entries.push(entry);
         match pieces.last_mut().filter(|piece| piece.commit == commit) {
             Some(piece) => piece.rows += 1,
             None => pieces.push(Piece { commit, rows: 1, part: 0, is_last_part: true, skipped: Vec::new() }),

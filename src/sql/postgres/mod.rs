@@ -237,8 +237,7 @@ impl Sql for Postgres {
         let LogRange { since, until, after, stores } = range.unwrap_or_default();
         let query = Query::new(
             "SELECT * FROM flowstore_poll(
-                 nullif($1, '')::pg_snapshot, nullif($2, '')::pg_snapshot, $3, $4, $5::text::xid8, $6, $7)
-             ORDER BY last_version NULLS FIRST, version",
+                 nullif($1, '')::pg_snapshot, nullif($2, '')::pg_snapshot, $3, $4, $5::text::xid8, $6, $7)",
         );
         witness.into_iter().fold(query.bind(since).bind(until).bind(after).bind(stores), Query::bind)
     }

@@ -18,42 +18,51 @@ SELECT xid, version, store, slot, stamp,
     coalesce(octet_length(value), 0) + coalesce(octet_length(old_value), 0) AS bytes,
     encode(sha256(convert_to(key, getdatabaseencoding())), 'hex') AS digest,
     value IS NULL AND NOT is_repeated AS is_removal
-FROM (
-    SELECT l.*,
-        CASE WHEN (SELECT has_column_privilege('flowstore_log'::regclass, 'value', 'SELECT')) OR split_part(codec, ':', 1) <> 'row'
-            THEN 2 ELSE flowstore_access(flowstore_table(store, 'flowstore_log')) END AS access,
+FROM flowstore_log l, LATERAL (
+    SELECT CASE WHEN split_part(codec, ':', 1) <> 'row' THEN 2
+                WHEN (SELECT has_column_privilege('flowstore_log'::regclass, 'value', 'SELECT')) THEN 2
+                ELSE flowstore_access(flowstore_table(store, 'flowstore_log')) END AS access,
         slot IS NOT NULL AND coalesce((SELECT (p.xid, p.stamp) = (l.xid, l.stamp) FROM flowstore_log p
             WHERE p.slot = l.slot AND p.version < l.version ORDER BY p.version DESC LIMIT 1), false) AS is_repeated
-    FROM flowstore_log l
-) log
+    -- Otherwise the planner copies these into every column that uses them.
+    OFFSET 0
+) facts
 WHERE has_column_privilege('flowstore_log'::regclass, 'version', 'SELECT');
 GRANT SELECT ON flowstore_changes TO PUBLIC;
 
--- The rows that one snapshot sees and an earlier one does not. Versions are drawn before commit, so
--- "those above the last one read" would lose rows. The ranges go around the transactions that are
--- still running, any of which may have logged millions of rows.
+-- The transactions that one snapshot sees and an earlier one does not, from `low` to just before `high`.
+-- The ranges go around those that are still running, any of which may have logged millions of rows.
+CREATE OR REPLACE FUNCTION flowstore_ranges(since pg_snapshot, until pg_snapshot) RETURNS TABLE (low xid8, high xid8)
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    low := pg_snapshot_xmax(since);
+    IF pg_snapshot_xmin(since) < low THEN
+        RETURN QUERY SELECT x, (x::text::bigint + 1)::text::xid8 FROM pg_snapshot_xip(since) x WHERE pg_visible_in_snapshot(x, until);
+    END IF;
+    IF pg_snapshot_xmin(until) < pg_snapshot_xmax(until) THEN
+        FOR high IN SELECT x FROM pg_snapshot_xip(until) x WHERE x >= pg_snapshot_xmax(since) ORDER BY x LOOP
+            RETURN NEXT;
+            low := (high::text::bigint + 1)::text;
+        END LOOP;
+    END IF;
+    high := pg_snapshot_xmax(until);
+    RETURN NEXT;
+END
+$$;
+
+-- Their rows. Versions are drawn before commit, so "those above the last one read" would lose some.
+-- A transaction's rows come together, with its last first.
 CREATE OR REPLACE FUNCTION flowstore_between(since pg_snapshot, until pg_snapshot)
 RETURNS TABLE (
     xid xid8, version bigint, store text, key text, codec text, value bytea, old_codec text, old_value bytea, bytes int
 )
 LANGUAGE sql STABLE AS $$
-    SELECT l.*
-    FROM (
-        SELECT x, (x::text::bigint + 1)::text::xid8 FROM pg_snapshot_xip(since) x WHERE pg_visible_in_snapshot(x, until)
-        UNION ALL
-        SELECT coalesce(((lag(x) OVER (ORDER BY x))::text::bigint + 1)::text::xid8, pg_snapshot_xmax(since)), x
-        FROM (SELECT x FROM pg_snapshot_xip(until) x WHERE x >= pg_snapshot_xmax(since)
-              UNION ALL SELECT pg_snapshot_xmax(until)) ends (x)
-    ) ranges (low, high),
+    SELECT l.* FROM flowstore_ranges(since, until),
     LATERAL (SELECT xid, version, store, key, codec, value, old_codec, old_value, bytes
-             FROM flowstore_changes WHERE xid >= low AND xid < high OFFSET 0) l
+             FROM flowstore_changes WHERE xid >= low AND xid < high ORDER BY xid DESC, version DESC) l
 $$;
 
--- Whether rows are too many to come with the head.
-CREATE OR REPLACE FUNCTION flowstore_is_backlog(row_count bigint, bytes bigint) RETURNS boolean
-LANGUAGE sql IMMUTABLE AS 'SELECT row_count > 2000 OR bytes > 4194304';
-
--- The rows between two snapshots if they are few, in no order, and the log's head as JSON in `store`.
+-- The rows between two snapshots, as far as a backlog's size, and then the log's head as JSON in `store`.
 -- Every commit's delivery waits for this, and starting a query costs more than its rows do. So it starts few.
 CREATE OR REPLACE FUNCTION flowstore_poll(
     since pg_snapshot, until pg_snapshot, after bigint, stores text[],
@@ -65,55 +74,73 @@ LANGUAGE plpgsql STABLE
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     present pg_snapshot := pg_current_snapshot();
+    started timestamptz := pg_postmaster_start_time();
     high xid8 := pg_snapshot_xmax(present);
-    low xid8;
     -- The next number to be handed out.
     unused xid8 := (high::text::bigint + greatest(age(high::xid), 0) + 1)::text;
+    lows xid8[] := '{0}';
+    low xid8;
     top record;
-    started timestamptz := pg_postmaster_start_time();
-    backlog boolean := false;
+    transaction xid8;
+    previous xid8;
+    size int;
+    rows_left int := 2000;
+    bytes_left bigint := 4194304;
 BEGIN
     -- The highest row that has committed. This too goes around the running transactions.
-    LOOP
-        low := '0';
-        IF high > pg_snapshot_xmin(present) THEN
-            low := (SELECT x FROM pg_snapshot_xip(present) x WHERE x < high UNION ALL SELECT low ORDER BY 1 DESC LIMIT 1);
-        END IF;
+    IF pg_snapshot_xmin(present) < high THEN
+        lows := ARRAY(SELECT x FROM pg_snapshot_xip(present) x ORDER BY x DESC) || lows;
+    END IF;
+    FOREACH low IN ARRAY lows LOOP
         SELECT l.xid::text::bigint AS transaction, l.version, l.token INTO top
         FROM flowstore_log l WHERE l.xid > low AND l.xid < high ORDER BY l.xid DESC, l.version DESC LIMIT 1;
-        EXIT WHEN FOUND OR low = '0';
+        EXIT WHEN FOUND;
         high := low;
     END LOOP;
+
+    -- While commits are few, a round is often one row, and needs no loop. The versions only suggest that: a lower
+    -- one can commit later. It is so if the round's first row is the highest.
+    IF top.version = witness_version + 1 AND until IS NULL AND pg_snapshot_xmin(since) = pg_snapshot_xmax(since) THEN
+        SELECT c.version, c.version, c.store, c.key, c.codec, c.value, c.old_codec, c.old_value, c.bytes
+        INTO last_version, version, store, key, codec, value, old_codec, old_value, size
+        FROM flowstore_changes c WHERE c.xid >= pg_snapshot_xmax(since) ORDER BY c.xid, c.version LIMIT 1;
+    END IF;
+    IF version = top.version AND size <= bytes_left THEN
+        IF stores = '{}' OR store = ANY (stores) THEN
+            RETURN NEXT;
+        END IF;
+    ELSIF pg_snapshot_xmin(since)::text::bigint <= top.transaction THEN
+        until := coalesce(until, present);
+        FOR transaction, version, store, key, codec, value, old_codec, old_value, size IN
+            SELECT * FROM flowstore_between(since, until)
+        LOOP
+            rows_left := rows_left - 1;
+            bytes_left := bytes_left - size;
+            EXIT WHEN rows_left < 0 OR bytes_left < 0;
+            IF transaction IS DISTINCT FROM previous THEN
+                previous := transaction;
+                last_version := version;
+            END IF;
+            IF last_version > after AND (stores = '{}' OR store = ANY (stores)) THEN
+                RETURN NEXT;
+            END IF;
+        END LOOP;
+    END IF;
+
     -- When one server process crashes, the postmaster goes on, but the statistics start again.
     IF current_setting('server_version_num')::int >= 150000 THEN
         started := greatest(started, pg_stat_get_bgwriter_stat_reset_time());
     END IF;
-    until := coalesce(until, present);
-    IF pg_snapshot_xmin(since)::text::bigint <= top.transaction THEN
-        RETURN QUERY
-        SELECT r.last, r.version, r.store, r.key, r.codec, r.value, r.old_codec, r.old_value
-        FROM (SELECT b.*, max(b.version) OVER (PARTITION BY b.xid) AS last,
-                     flowstore_is_backlog(count(*) OVER (), sum(b.bytes) OVER ()) AS is_backlog
-              FROM (SELECT * FROM flowstore_between(since, until) LIMIT 2001) b) r
-        WHERE NOT r.is_backlog AND r.last > after AND (stores = '{}' OR r.store = ANY (stores));
-        -- There were too many, or none that is wanted.
-        IF NOT FOUND THEN
-            SELECT flowstore_is_backlog(count(*), coalesce(sum(b.bytes), 0)) INTO backlog
-            FROM (SELECT * FROM flowstore_between(since, until) LIMIT 2001) b;
-        END IF;
-    END IF;
-
-    SELECT json_build_object(
+    RETURN QUERY SELECT NULL::bigint, NULL::bigint, json_build_object(
         'database', database_id, 'era', era, 'origin', origin, 'here', flowstore_origin(), 'horizon', horizon,
         'server', json_build_object('time', floor(date_part('epoch', clock_timestamp()) * 1000)::bigint,
                                     'started', (date_part('epoch', started) * 1000)::bigint),
-        'snapshot', present, 'standby', pg_is_in_recovery()::int, 'backlog', backlog::int,
+        'snapshot', present, 'standby', pg_is_in_recovery()::int, 'backlog', (rows_left < 0 OR bytes_left < 0)::int,
         'top', CASE WHEN top.version IS NOT NULL THEN to_json(top) END,
         'future_rows', EXISTS (SELECT FROM flowstore_log l WHERE l.xid >= unused)::int,
         'witnessed', EXISTS (SELECT FROM flowstore_log l
-                             WHERE l.xid = witness_xid AND l.version = witness_version AND l.token = witness_token)::int)
-    INTO STRICT store FROM flowstore_meta WHERE only_row;
-    RETURN NEXT;
+                             WHERE l.xid = witness_xid AND l.version = witness_version AND l.token = witness_token)::int
+    )::text, NULL, NULL, NULL::bytea, NULL, NULL::bytea FROM flowstore_meta WHERE only_row;
 END
 $$;
 

@@ -232,12 +232,11 @@ impl Sql for Sqlite {
                     'top', json((SELECT json_object('transaction', version, 'version', version, 'token', token)
                                  FROM flowstore_log ORDER BY version DESC LIMIT 1)),
                     'witnessed', EXISTS (SELECT 1 FROM flowstore_log WHERE version = $4 AND token = $5)),
-                NULL, NULL, NULL, NULL, NULL, 0 AS place
+                NULL, NULL, NULL, NULL, NULL
              FROM flowstore_meta
              UNION ALL
-             SELECT {LAST_OF_COMMIT}, {ENTRY_COLUMNS}, version FROM flowstore_log AS log
-             WHERE version >= $1 AND version < iif((SELECT backlog FROM size), 0, $2) AND {IS_WANTED}
-             ORDER BY place"
+             SELECT {LAST_OF_COMMIT}, {ENTRY_COLUMNS} FROM flowstore_log AS log
+             WHERE version >= $1 AND version < iif((SELECT backlog FROM size), 0, $2) AND {IS_WANTED}"
         );
         in_range(sql, range.unwrap_or_default()).bind(witness[1]).bind(witness[2])
     }
