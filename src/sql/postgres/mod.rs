@@ -256,11 +256,7 @@ impl Sql for Postgres {
     }
 
     fn own_entries(home: &Home, above: i64, stores: Vec<String>) -> Query {
-        let sql = format!(
-            "SELECT (SELECT {}), (SELECT {}), * FROM {home}.flowstore_own($1, $2, $3)",
-            Self::TRANSACTION,
-            Self::NOW
-        );
+        let sql = format!("SELECT {}, {}, * FROM {home}.flowstore_own($1, $2, $3)", Self::TRANSACTION, Self::NOW);
         Query::new(sql).bind(&*home.schema).bind(above).bind(stores)
     }
 
