@@ -156,7 +156,8 @@ where
         fit.look(shared).await?;
 
         let loads = Loads::new(&database, settings.load_timeout);
-        let table = Table { database: database.clone(), loads, fit, format: Arc::clone(&format) };
+        let table =
+            Table { database: database.clone(), loads, fit, format: Arc::clone(&format), puts_insert: Arc::default() };
         let parts = Parts {
             loader: Arc::new(table.clone()),
             backend: Box::new(table.clone()),

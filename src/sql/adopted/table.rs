@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use async_stream::stream;
 use futures::future::BoxFuture;
@@ -67,6 +68,8 @@ pub(super) struct Table<K, V, DB: Dialect> {
     pub loads: Arc<Loads<DB>>,
     pub fit: Arc<Fit<DB>>,
     pub format: Arc<Format<K, V>>,
+    /// Whether the last put of a key that was not cached made a new row.
+    pub puts_insert: Arc<AtomicBool>,
 }
 
 impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> {
@@ -173,6 +176,51 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
         self.savepoint(tx, if verdict.is_ok() { SavepointStep::Release } else { SavepointStep::Rollback }).await?;
         tx.end_statement(Ok(()))?;
         verdict.map(|()| staged)
+    }
+
+    /// A plain UPDATE or INSERT costs less than the statement that does either, so this tries the likelier first.
+    async fn put_one(
+        &self,
+        tx: &mut SqlTx<'_, DB>,
+        plan: &Plan<DB::Extra>,
+        row: &[Fields],
+        expect: Expect,
+    ) -> Result<Vec<Row>> {
+        let is_unknown = expect == Expect::Anything;
+        let is_likely_new = is_unknown && self.puts_insert.load(Ordering::Relaxed);
+        for how in if is_likely_new { [Put::IfNew, Put::Update] } else { [Put::Update, Put::IfNew] } {
+            let stored = self.run_in(tx, DB::put(&plan.table, &plan.columns(), row, how)).await?;
+            if !stored.is_empty() {
+                if is_unknown {
+                    self.puts_insert.store(how == Put::IfNew, Ordering::Relaxed);
+                }
+                return Ok(stored);
+            }
+        }
+        // Someone inserted or removed the row between the two.
+        self.run_in(tx, DB::put(&plan.table, &plan.columns(), row, Put::Upsert)).await
+    }
+
+    async fn put_batch(
+        &self,
+        tx: &mut SqlTx<'_, DB>,
+        plan: &Plan<DB::Extra>,
+        rows: &[Fields],
+        expect: Expect,
+    ) -> Result<Vec<Row>> {
+        // A short answer can also be a trigger's doing, so the last try takes what it gets.
+        let how = |tries| match expect {
+            Expect::Absent => Put::IfAbsent,
+            _ if rows.len() > 1 && tries < 3 => Put::UpsertUnlessRaced,
+            _ => Put::Upsert,
+        };
+        let attempt = |tries| {
+            let alike = rows.chunk_by(|a, b| a.keys().eq(b.keys()));
+            vec![alike.flat_map(|rows| DB::put(&plan.table, &plan.columns(), rows, how(tries))).collect()]
+        };
+        let is_whole =
+            |tries, stored: &[Vec<Row>]| how(tries) != Put::UpsertUnlessRaced || stored[0].len() == rows.len();
+        self.in_key_order(tx, rows.len(), attempt, is_whole).await
     }
 
     /// Runs `attempt` until it gives an answer. With several keys, each failed one is rolled back.
@@ -320,24 +368,11 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
             let key_of = |row: &Fields| join(&plan.table.key, ",", |column| row[&column.name].to_string());
             rows.sort_by_cached_key(key_of);
             rows.sort_by(|a, b| a.keys().cmp(b.keys()));
-            // Two plain statements cost less than the one that does either.
-            let is_plain = !DB::SINGLE_WRITER && matches!(&rows[..], [row] if row.len() > plan.table.key.len());
-            // A short answer can also be a trigger's doing, so the last try takes what it gets.
-            let how = |tries| match expect {
-                Expect::Absent => Put::IfAbsent,
-                Expect::Anything if is_plain && tries == 0 => Put::Update,
-                Expect::Anything if is_plain && tries == 1 => Put::IfAbsent,
-                Expect::Anything if rows.len() > 1 && tries < 3 => Put::UpsertUnlessRaced,
-                Expect::Anything => Put::Upsert,
+            let is_one = !DB::SINGLE_WRITER && matches!(&rows[..], [row] if row.len() > plan.table.key.len());
+            let stored = match expect {
+                Expect::Anything | Expect::LikelyPresent if is_one => self.put_one(tx, &plan, &rows, expect).await?,
+                _ => self.put_batch(tx, &plan, &rows, expect).await?,
             };
-            let attempt = |tries| {
-                let alike = rows.chunk_by(|a, b| a.keys().eq(b.keys()));
-                vec![alike.flat_map(|rows| DB::put(&plan.table, &plan.columns(), rows, how(tries))).collect()]
-            };
-            let is_whole = |tries, stored: &[Vec<Row>]| {
-                expect == Expect::Absent || how(tries) == Put::Upsert || stored[0].len() == rows.len()
-            };
-            let stored = self.in_key_order(tx, rows.len(), attempt, is_whole).await?;
             if stored.is_empty() && expect == Expect::Absent {
                 tx.end_statement(Ok(()))?;
                 return Err(Error::new(Kind::Conflict, "expected no value, found a row"));
@@ -441,6 +476,7 @@ impl<K, V, DB: Dialect> Clone for Table<K, V, DB> {
             loads: Arc::clone(&self.loads),
             fit: Arc::clone(&self.fit),
             format: Arc::clone(&self.format),
+            puts_insert: Arc::clone(&self.puts_insert),
         }
     }
 }
