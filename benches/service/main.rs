@@ -153,8 +153,8 @@ async fn main() {
     }
 
     for (place, share) in shares.iter().enumerate() {
-        println!("\n{share:>2}% writes requests/s    p50 µs    p99 µs statements missed own");
-        SERVICES.iter().zip(&results).for_each(|(service, rows)| println!("{service:<10} {}", rows[place].1));
+        println!("\n{share:>2}% writes    requests/s    p50 µs    p99 µs statements missed own");
+        SERVICES.iter().zip(&results).for_each(|(service, rows)| println!("{service:<13} {}", rows[place].1));
     }
     for (peer, rows) in SERVICES.iter().zip(&results).skip(SERVICES.len() - 3) {
         let ratios: Vec<f64> = results[0].iter().zip(rows).map(|(ours, theirs)| ours.0 / theirs.0).collect();
