@@ -102,6 +102,21 @@ async fn a_low_version_that_commits_late_is_read_with_the_next_row() {
     }
 }
 
+/// A restore leaves it so for a while. An invalid error would make mirrors fail their reads at once.
+#[tokio::test]
+async fn an_empty_meta_table_is_no_lasting_refusal() {
+    let place = Postgres::place();
+    let db = place.connect().await;
+    let mut changes = db.changes().open().await.unwrap();
+    place.shell("DELETE FROM flowstore_meta");
+    let error = loop {
+        if let Err(error) = next(&mut changes).await {
+            break error;
+        }
+    };
+    assert!(!error.is_invalid(), "{error}");
+}
+
 #[tokio::test]
 async fn interleaved_transactions_arrive_whole_and_in_each_keys_order() {
     let place = Postgres::place();

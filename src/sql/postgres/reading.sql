@@ -100,7 +100,8 @@ BEGIN
 
     -- While commits are few, a round is often one row, and needs no loop. The versions only suggest that: a lower
     -- one can commit later. It is so if the round's first row is the highest.
-    IF top.version = witness_version + 1 AND until IS NULL AND pg_snapshot_xmin(since) = pg_snapshot_xmax(since) THEN
+    IF top.version = witness_version + 1 AND until IS NULL
+        AND pg_snapshot_xmin(since) = pg_snapshot_xmax(since) AND pg_snapshot_xmin(present) = pg_snapshot_xmax(present) THEN
         SELECT c.version, c.version, c.store, c.key, c.codec, c.value, c.old_codec, c.old_value, c.bytes
         INTO last_version, version, store, key, codec, value, old_codec, old_value, size
         FROM flowstore_changes c WHERE c.xid >= pg_snapshot_xmax(since) ORDER BY c.xid, c.version LIMIT 1;
@@ -141,6 +142,9 @@ BEGIN
         'witnessed', EXISTS (SELECT FROM flowstore_log l
                              WHERE l.xid = witness_xid AND l.version = witness_version AND l.token = witness_token)::int
     )::text, NULL, NULL, NULL::bytea, NULL, NULL::bytea FROM flowstore_meta WHERE only_row;
+    IF NOT FOUND THEN
+        RAISE no_data_found USING MESSAGE = 'flowstore_meta is empty, as in the middle of a restore';
+    END IF;
 END
 $$;
 
