@@ -51,6 +51,22 @@ async fn a_transaction_commits_whatever_it_has_set() {
 }
 
 #[tokio::test]
+async fn a_role_that_may_not_insert_updates_a_row_after_others_have_inserted() {
+    let place = Postgres::place();
+    let (db, (editor, _)) = (place.connect().await, new_role(&place));
+    let store = people(&db).await;
+    place.shell(&format!("GRANT SELECT, UPDATE ON people TO {editor}"));
+    db.auto_commit().put(&store, &1, person("a", 0)).await.unwrap();
+    db.catch_up(PATIENCE).await.unwrap();
+    store.invalidate_all();
+    let mut tx = db.begin().await.unwrap();
+    Postgres::run(tx.connection(), &format!("SET LOCAL ROLE {editor}")).await.unwrap();
+    store.put(&mut tx, &1, person("a", 1)).await.unwrap();
+    tx.commit().await.unwrap();
+    assert_eq!(place.shell("SELECT age FROM people"), "1");
+}
+
+#[tokio::test]
 async fn tables_of_one_name_in_several_schemas_are_several_stores() {
     let place = Postgres::place();
     let db = place.connect().await;

@@ -187,9 +187,11 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
         expect: Expect,
     ) -> Result<Vec<Row>> {
         let is_unknown = expect == Expect::Anything;
-        let is_likely_new = is_unknown && self.puts_insert.load(Ordering::Relaxed);
+        // A caller who has had the connection may have taken a role that can update, and not insert.
+        let is_likely_new = is_unknown && !tx.was_lent() && self.puts_insert.load(Ordering::Relaxed);
         for how in if is_likely_new { [Put::IfNew, Put::Update] } else { [Put::Update, Put::IfNew] } {
-            let stored = self.run_in(tx, DB::put(&plan.table, &plan.columns(), row, how)).await?;
+            let stored = self.run_in(tx, DB::put(&plan.table, &plan.columns(), row, how)).await;
+            let stored = stored.inspect_err(|_| self.puts_insert.store(false, Ordering::Relaxed))?;
             if !stored.is_empty() {
                 if is_unknown {
                     self.puts_insert.store(how == Put::IfNew, Ordering::Relaxed);
