@@ -180,22 +180,20 @@ CREATE OR REPLACE FUNCTION flowstore_own(home text, above bigint, stores text[])
 RETURNS TABLE (version bigint, store text, key text, codec text, value bytea, old_codec text, old_value bytea)
 LANGUAGE plpgsql STABLE
 SET search_path = '' SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
-DECLARE
-    count int := 0;
 BEGIN
     home := set_config('search_path', home, true);
     -- Starting the view costs more than the rest. It changes nothing in a lone row, for a role that may read the log.
-    IF has_table_privilege('flowstore_log'::regclass, 'SELECT') THEN
-        FOR version, store, key, codec, value, old_codec, old_value IN
-            SELECT l.version, l.store, l.key, l.codec, l.value, l.old_codec, l.old_value FROM flowstore_log l
-            WHERE l.xid = pg_current_xact_id_if_assigned() AND l.version > above
-                AND (l.store = ANY (stores) OR stores = '{}' AND split_part(l.codec, ':', 1) = 'row') LIMIT 2
-        LOOP
-            count := count + 1;
-        END LOOP;
-        IF count = 1 THEN RETURN NEXT; END IF;
-        IF count < 2 THEN RETURN; END IF;
-    END IF;
+    BEGIN
+        SELECT l.version, l.store, l.key, l.codec, l.value, l.old_codec, l.old_value
+        INTO STRICT version, store, key, codec, value, old_codec, old_value FROM flowstore_log l
+        WHERE l.xid = pg_current_xact_id_if_assigned() AND l.version > above
+            AND (l.store = ANY (stores) OR stores = '{}' AND split_part(l.codec, ':', 1) = 'row');
+        RETURN NEXT;
+        RETURN;
+    EXCEPTION
+        WHEN no_data_found THEN RETURN;
+        WHEN too_many_rows OR insufficient_privilege THEN
+    END;
     RETURN QUERY SELECT c.version, c.store, c.key, c.codec, c.value, c.old_codec, c.old_value FROM flowstore_changes c
     WHERE c.xid = pg_current_xact_id_if_assigned() AND c.version > above
         AND (c.store = ANY (stores) OR stores = '{}' AND split_part(c.codec, ':', 1) = 'row') ORDER BY c.version;
