@@ -220,3 +220,28 @@ async fn identity_columns_are_left_alone_and_a_moved_key_is_followed() {
     place.shell("DELETE FROM t");
     eventually(async || by_n.get(&2).await.unwrap().is_none()).await;
 }
+
+/// A batch travels as JSON, and a lone row of simple types as parameters.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_lone_put_stores_and_refuses_what_a_batch_does() {
+    let place = Postgres::place();
+    let db = place.connect().await;
+    place.shell("CREATE DOMAIN short AS varchar(3)");
+    let types = ["text", "varchar(3)", "short", "smallint", "numeric(4, 1)", "boolean", "date", "timestamp", "jsonb"];
+    let values =
+        json!([null, "null", "", "it's \"ü\" \\", "\0", "7", 7, 1.25, 1 << 20, true, "2030-01-02", [1], {"a": "b"}]);
+    for (table, sql_type) in types.into_iter().enumerate() {
+        place.shell(&format!("CREATE TABLE t{table} (id int PRIMARY KEY, v {sql_type})"));
+        let store = db.adopt::<i32, Value>(&format!("t{table}")).open().await.unwrap();
+        let stored = async |keys: &[i32], value: &Value| {
+            let mut tx = db.begin().await.unwrap();
+            store.put_all(&mut tx, keys.iter().map(|&key| (key, json!({"v": value})))).await.ok()?;
+            tx.commit().await.unwrap();
+            Some(store.get(&keys[0]).await.unwrap().unwrap()["v"].clone())
+        };
+        assert_eq!(stored(&[1], &Value::Null).await, Some(Value::Null));
+        for value in values.as_array().unwrap() {
+            assert_eq!(stored(&[1], value).await, stored(&[2, 3], value).await, "{value} as {sql_type}");
+        }
+    }
+}

@@ -20,6 +20,7 @@ pub(in crate::sql) trait Statements: Sync {
     fn all(&self, query: Query) -> BoxFuture<'_, Result<Vec<Row>>>;
 }
 
+#[derive(Clone)]
 pub enum Param {
     Int(i64),
     Text(String),
@@ -28,6 +29,8 @@ pub enum Param {
     Texts(Vec<String>),
     #[cfg(feature = "postgres")]
     ByteArrays(Vec<Option<Vec<u8>>>),
+    #[cfg(feature = "postgres")]
+    OptionalText(Option<String>),
     #[cfg(feature = "sqlite")]
     Float(f64),
 }
