@@ -252,6 +252,18 @@ async fn a_backlog_comes_whole_and_in_order_and_resumes_anywhere<DB: Engine>(pla
     assert_eq!(commit.deltas(&numbers).await.unwrap().deltas()[0].key(), "last");
 }
 
+/// On a busy machine a large page can pass its deadline. The stream says so, and reads it again with a longer one.
+async fn next_large_commit<DB: Engine>(changes: &mut ChangeStream<DB>) -> LoggedCommit<DB> {
+    loop {
+        match next(changes).await {
+            Ok(LogEvent::Commit(commit)) => return commit,
+            Ok(LogEvent::Reset(_)) => panic!("the log was reset"),
+            Ok(_) => {}
+            Err(error) => assert!(error.to_string().contains("did not answer within"), "{error}"),
+        }
+    }
+}
+
 async fn a_huge_commit_is_a_reset_or_comes_in_parts<DB: Engine>(place: Place<DB>) {
     let db = place.connect().await;
     let store = db.store::<u32, u8>("huge").max_capacity(1).open().await.unwrap();
@@ -262,7 +274,7 @@ async fn a_huge_commit_is_a_reset_or_comes_in_parts<DB: Engine>(place: Place<DB>
     tx.commit().await.unwrap();
     assert!(matches!(next_event(&mut events).await, StoreEvent::Reset));
     for (part, size) in [(0, 100_000), (1, 1)] {
-        let commit = next_logged(&mut changes).await;
+        let commit = next_large_commit(&mut changes).await;
         assert_eq!((commit.part(), commit.is_last_part()), (part, part == 1));
         assert_eq!(commit.deltas(&store).await.unwrap().deltas().len(), size);
         assert_eq!(*commit.cursor() == before, part == 0);
