@@ -130,6 +130,16 @@ fn resolution_fills_skips_promotes_and_follows_aliases() {
 }
 
 #[test]
+fn an_alias_may_be_any_text() {
+    let inner =
+        |name: &str, aliases: Value| field(json!({"type": "fixed", "name": name, "size": 1, "aliases": aliases}));
+    let (old, new) = (inner("Was", json!([])), inner("Is", json!(["old-name", "", "Was"])));
+    new.check([&old], Backward).unwrap();
+    assert_eq!(new.convert(&old, &[7]).unwrap(), [7]);
+    assert!(new.to_string().contains("old-name"));
+}
+
+#[test]
 fn a_union_of_like_records_keeps_its_branch() {
     let pet = |name: &str| json!({"type": "record", "name": name, "fields": [{"name": "age", "type": "int"}]});
     let (old, new) = (field(json!([pet("Cat"), pet("Dog")])), field(json!(["null", pet("Cat"), pet("Dog")])));

@@ -3,6 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use apache_avro::schema::Alias;
 use serde_json::{Map, Value};
 
 use crate::{Error, Result};
@@ -14,6 +15,8 @@ const PRIMITIVES: [&str; 8] = ["null", "boolean", "int", "long", "float", "doubl
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Keep {
     All,
+    /// All but a type's aliases that are not names. Avro allows them, `apache-avro` does not, and no writer has such a name.
+    Parsable,
     /// What decides how bytes are read.
     Meaning,
     /// What the specification's fingerprint covers.
@@ -23,9 +26,11 @@ pub(super) enum Keep {
 impl Keep {
     fn attribute(self, name: &str) -> bool {
         let structural = ["type", "name", "fields", "symbols", "items", "values", "size"].contains(&name);
-        structural
-            || self == Self::All
-            || (self == Self::Meaning && ["logicalType", "precision", "scale"].contains(&name))
+        match self {
+            Self::All | Self::Parsable => true,
+            Self::Meaning => structural || ["logicalType", "precision", "scale"].contains(&name),
+            Self::Structure => structural,
+        }
     }
 }
 
@@ -142,6 +147,10 @@ impl<'a> Expansion<'a> {
                 ("fields", Value::Array(fields)) => {
                     fields.iter().map(|field| self.expand_field(field, namespace, depth)).collect::<Result<_>>()?
                 }
+                ("aliases", Value::Array(aliases)) if self.keep == Keep::Parsable => {
+                    let is_parsable = |alias: &&Value| alias.as_str().is_none_or(|alias| Alias::new(alias).is_ok());
+                    aliases.iter().filter(is_parsable).cloned().collect()
+                }
                 _ => value.clone(),
             };
             expanded.insert(attribute.clone(), value);
@@ -158,7 +167,7 @@ impl<'a> Expansion<'a> {
     fn expand_field(&mut self, field: &'a Value, namespace: &str, depth: usize) -> Result<Value> {
         let mut expanded =
             field.as_object().cloned().ok_or_else(|| Error::invalid("a record's field must be an object"))?;
-        expanded.retain(|attribute, _| self.keep == Keep::All || attribute == "name");
+        expanded.retain(|attribute, _| matches!(self.keep, Keep::All | Keep::Parsable) || attribute == "name");
         if let Some(inner) = field.get("type") {
             expanded.insert("type".into(), self.expand(inner, namespace, depth)?);
         }

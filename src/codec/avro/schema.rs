@@ -80,7 +80,7 @@ impl AvroSchema {
 
     fn build<'a>(top: &'a Value, definitions: &Definitions<'a>) -> Result<Self> {
         let json = definitions.expand(top, Keep::All)?;
-        let root = Schema::parse(json.clone()).map_err(invalid)?;
+        let root = Schema::parse(definitions.expand(top, Keep::Parsable)?).map_err(invalid)?;
         let resolved = ResolvedSchema::new(&root).map_err(invalid)?;
         let named = resolved.get_names().iter().map(|(name, schema)| (name.clone(), Schema::clone(schema))).collect();
         // apache-avro's canonical form keeps traces of logical types, which the specification drops.
