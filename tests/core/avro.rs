@@ -130,6 +130,57 @@ fn resolution_fills_skips_promotes_and_follows_aliases() {
 }
 
 #[test]
+fn a_default_is_read_by_its_type_at_any_depth() {
+    let holder = |field: Value| json!({"type": "record", "name": "Holder", "fields": [field]});
+    let suit = json!({"type": "enum", "name": "Suit", "symbols": ["A"], "default": "A"});
+    let cases: [(Value, Value, &[u8]); 8] = [
+        (json!({"type": "array", "items": "bytes"}), json!(["\u{ff}"]), &[2, 2, 0xff, 0]),
+        (json!({"type": "map", "values": "bytes"}), json!({"k": "\u{ff}"}), &[2, 2, b'k', 2, 0xff, 0]),
+        (holder(json!({"name": "b", "type": "bytes"})), json!({"b": "\u{ff}"}), &[2, 0xff]),
+        (holder(json!({"name": "b", "type": "bytes", "default": "\u{ff}"})), json!({}), &[2, 0xff]),
+        (holder(json!({"name": "b", "type": ["null", "bytes"]})), json!({"b": "\u{ff}"}), &[2, 2, 0xff]),
+        (holder(json!({"name": "b", "type": ["null", "int"], "default": 3})), json!({}), &[2, 6]),
+        (json!([suit, "string"]), json!("B"), &[2, 2, b'B']),
+        (json!(["bytes", {"type": "array", "items": "int"}]), json!([1]), &[2, 2, 2, 0]),
+    ];
+    let old = record(json!([]));
+    for (of, default, expected) in cases {
+        let new = record(json!([{"name": "f", "type": of, "default": default}]));
+        new.check([&old], Full).unwrap();
+        assert_eq!(new.convert(&old, &[]).unwrap(), expected, "{new}");
+    }
+
+    let endless = json!(["R", {"type": "map", "values": "int"}]);
+    for (of, default) in [(json!("bytes"), json!("€")), (endless, json!({}))] {
+        let new = record(json!([{"name": "f", "type": of, "default": default}]));
+        assert_mentions(new.check([&old], Backward), &["R.f", "default"]);
+        assert!(new.convert(&old, &[]).unwrap_err().is_undecodable());
+    }
+}
+
+fn logical(of: &str, name: &str) -> Value {
+    json!({"type": of, "logicalType": name, "precision": 2})
+}
+
+fn with_length(bytes: &[u8]) -> Vec<u8> {
+    [&[bytes.len() as u8 * 2], bytes].concat()
+}
+
+#[test]
+fn adding_a_field_leaves_the_others_as_they_were_written() {
+    let capitals = Uuid::max().to_string().to_uppercase();
+    // `write` takes each of these, and the same schema reads them.
+    for (of, bytes) in [
+        (logical("string", "uuid"), capitals.as_bytes()),
+        (logical("string", "uuid"), b""),
+        (logical("bytes", "decimal"), &[0x7f]),
+    ] {
+        let new = record(json!([{"name": "f", "type": of}, {"name": "added", "type": "null", "default": null}]));
+        assert_eq!(new.convert(&field(of), &with_length(bytes)).unwrap(), with_length(bytes));
+    }
+}
+
+#[test]
 fn an_alias_may_be_any_text() {
     let inner =
         |name: &str, aliases: Value| field(json!({"type": "fixed", "name": name, "size": 1, "aliases": aliases}));

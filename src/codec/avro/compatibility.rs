@@ -4,6 +4,7 @@ use apache_avro::Schema;
 use apache_avro::schema::Name;
 
 use super::AvroSchema;
+use super::defaults::default_of;
 use super::matching::{branch_for, describe, source_of, takes};
 use crate::{Error, Result};
 
@@ -28,7 +29,7 @@ fn top_names(schema: &AvroSchema, in_lists: bool) -> Vec<&Name> {
     }
 }
 
-/// Without `is_new`, lists may have renamed types: a release stored such schemas, and their stores must open.
+/// Without `is_new`, it leaves out the rules that some stored schemas were never held to, since their stores must open.
 pub(super) fn check<'a>(
     new: &AvroSchema,
     earlier: impl IntoIterator<Item = &'a AvroSchema>,
@@ -53,7 +54,7 @@ pub(super) fn check<'a>(
             [(true, new, old, Compatibility::Forward), (false, old, new, Compatibility::Backward)]
         {
             if mode != skipped_in {
-                let mut walk = Walk { reader, writer, new_reads, seen: HashSet::new(), breaks: &mut breaks };
+                let mut walk = Walk { reader, writer, new_reads, is_new, seen: HashSet::new(), breaks: &mut breaks };
                 walk.compare(top, reader.root(), writer.root());
             }
         }
@@ -71,6 +72,7 @@ struct Walk<'a> {
     reader: &'a AvroSchema,
     writer: &'a AvroSchema,
     new_reads: bool,
+    is_new: bool,
     seen: HashSet<(&'a Name, &'a Name)>,
     breaks: &'a mut Vec<String>,
 }
@@ -115,7 +117,13 @@ impl<'a> Walk<'a> {
                     let path = format!("{path}.{}", field.name);
                     match source_of(field, written) {
                         Some(place) => self.compare(&path, &field.schema, &written.fields[place].schema),
-                        None if field.default.is_some() => {}
+                        None if field.default.is_some() => {
+                            if self.is_new
+                                && let Err(error) = default_of(self.reader, field)
+                            {
+                                self.report(&path, &error.to_string(), "Mend the default");
+                            }
+                        }
                         None if self.new_reads => self.report(
                             &path,
                             "the field is new and has no default",

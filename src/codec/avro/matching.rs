@@ -7,7 +7,7 @@ use apache_avro::schema::{DecimalSchema, InnerDecimalSchema, RecordField, Record
 use super::AvroSchema;
 
 /// How a type is written, with its size if fixed.
-fn encoding(schema: &Schema) -> (SchemaKind, usize) {
+pub(super) fn encoding(schema: &Schema) -> (SchemaKind, usize) {
     match schema {
         Schema::Fixed(fixed)
         | Schema::Duration(fixed)

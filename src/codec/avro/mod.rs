@@ -6,6 +6,7 @@ mod codec;
 mod compatibility;
 #[cfg(feature = "confluent")]
 mod confluent;
+mod defaults;
 mod matching;
 mod normalize;
 mod resolve;

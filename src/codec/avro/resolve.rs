@@ -1,13 +1,17 @@
 //! Fits a decoded value to the reader's schema. `apache-avro` does that without the writer's
 //! schema, so it misses aliases and takes the first of two like records in a union. This walks
 //! both schemas, and leaves each single value to that crate.
+//!
+//! Values here have no logical types: a UUID is its text, and a decimal its bytes. So a field whose type has not
+//! changed keeps its bytes.
 
-use apache_avro::Schema;
-use apache_avro::schema::{RecordField, SchemaKind};
+use apache_avro::schema::{SchemaKind, UuidSchema};
 use apache_avro::types::Value;
+use apache_avro::{AvroResult, Schema, Uuid};
 
 use super::AvroSchema;
-use super::matching::{branch_for, describe, is_logical, source_of, takes};
+use super::defaults::default_of;
+use super::matching::{branch_for, describe, encoding, is_logical, source_of, takes};
 use crate::{Error, Result};
 
 pub(super) fn resolve(value: Value, writer: &AvroSchema, reader: &AvroSchema) -> Result<Value> {
@@ -46,7 +50,7 @@ impl Resolver<'_> {
                             &written.fields[place].schema,
                             &field.schema,
                         ),
-                        None => self.default_of(field),
+                        None => default_of(self.reader, field).map_err(Error::undecodable),
                     };
                     Ok((field.name.clone(), value.map_err(|error| error.context(format!("field {}", field.name)))?))
                 });
@@ -61,48 +65,32 @@ impl Resolver<'_> {
                     .map(|(key, value)| Ok((key, self.resolve(value, &written.types, &read.types)?)));
                 Value::Map(entries.collect::<Result<_>>()?)
             }
-            (value, ..) if is_logical(written) && SchemaKind::from(written) != SchemaKind::from(read) => {
-                without_logical_type(value, written)?.resolve(read).map_err(Error::undecodable)?
+            (Value::String(text), Schema::Uuid(_), Schema::Uuid(UuidSchema::Bytes)) => {
+                Value::Bytes(Uuid::try_parse(&text).map_err(Error::undecodable)?.into_bytes().into())
             }
-            (value, ..) => value.resolve(read).map_err(Error::undecodable)?,
+            (Value::Bytes(bytes), Schema::Uuid(_), Schema::Uuid(UuidSchema::String)) => {
+                Value::String(Uuid::from_slice(&bytes).map_err(Error::undecodable)?.to_string())
+            }
+            (value, ..) => {
+                let value = promote(value, read).map_err(Error::undecodable)?;
+                if is_logical(read) && !is_logical(written) {
+                    // Its writer never meant it as a UUID, say, so it may be none.
+                    value.clone().resolve(read).map_err(Error::undecodable)?;
+                }
+                value
+            }
         })
-    }
-
-    fn default_of(&self, field: &RecordField) -> Result<Value> {
-        let default =
-            field.default.as_ref().ok_or_else(|| Error::undecodable("the writer lacks it, and it has no default"))?;
-        let as_type = |schema: &Schema| match (default, schema) {
-            // Each character of such a default is one byte, where apache-avro would take its UTF-8.
-            (serde_json::Value::String(text), Schema::Bytes) => {
-                Ok(Value::Bytes(text.chars().map(|byte| byte as u8).collect()))
-            }
-            _ => Value::try_from(default.clone())?.resolve_with_names(schema, self.reader.named()),
-        };
-        let Schema::Union(union) = &field.schema else { return as_type(&field.schema).map_err(Error::undecodable) };
-        let mut branches = (0..).zip(union.variants());
-        let fitting = branches.find_map(|(place, branch)| Some(Value::Union(place, Box::new(as_type(branch).ok()?))));
-        fitting.ok_or_else(|| Error::undecodable("its default fits no branch of its union"))
     }
 }
 
-/// The value as a reader that knows nothing of its logical type sees it.
-fn without_logical_type(value: Value, written: &Schema) -> Result<Value> {
-    Ok(match (value, written) {
-        (Value::Date(number) | Value::TimeMillis(number), _) => Value::Int(number),
-        (
-            Value::TimeMicros(number)
-            | Value::TimestampMillis(number)
-            | Value::TimestampMicros(number)
-            | Value::TimestampNanos(number)
-            | Value::LocalTimestampMillis(number)
-            | Value::LocalTimestampMicros(number)
-            | Value::LocalTimestampNanos(number),
-            _,
-        ) => Value::Long(number),
-        (Value::Uuid(uuid), Schema::Uuid(apache_avro::schema::UuidSchema::String)) => Value::String(uuid.to_string()),
-        (Value::Uuid(uuid), _) => Value::Bytes(uuid.as_bytes().to_vec()),
-        (Value::Decimal(decimal), _) => Value::Bytes(Vec::try_from(decimal).map_err(Error::undecodable)?),
-        (Value::Duration(duration), _) => Value::Bytes(<[u8; 12]>::from(duration).to_vec()),
-        (other, _) => other,
-    })
+/// A single value, as the type that lies under this one holds it.
+pub(super) fn promote(value: Value, to: &Schema) -> AvroResult<Value> {
+    match encoding(to).0 {
+        SchemaKind::Int => value.resolve(&Schema::Int),
+        SchemaKind::Long => value.resolve(&Schema::Long),
+        SchemaKind::Bytes => value.resolve(&Schema::Bytes),
+        SchemaKind::String => value.resolve(&Schema::String),
+        SchemaKind::Fixed if matches!(value, Value::Fixed(size, _) if size == encoding(to).1) => Ok(value),
+        _ => value.resolve(to),
+    }
 }

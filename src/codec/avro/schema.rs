@@ -23,6 +23,8 @@ pub struct AvroSchema(Arc<Parsed>);
 
 struct Parsed {
     root: Schema,
+    /// `root` without logical types, by which values are resolved.
+    structure: Schema,
     named: HashMap<Name, Schema>,
     json: Value,
     /// The schema as far as it decides what bytes mean.
@@ -46,6 +48,20 @@ fn define(files: &[Value]) -> Definitions<'_> {
 
 fn invalid(error: apache_avro::Error) -> Error {
     Error::caused_by(Kind::Invalid, error).context("the schema is not valid Avro")
+}
+
+fn read_whole<T>(
+    schema: &Schema,
+    mut datum: &[u8],
+    read: impl FnOnce(&GenericDatumReader, &mut &[u8]) -> apache_avro::AvroResult<T>,
+) -> Result<T> {
+    let reader = GenericDatumReader::builder(schema).build().map_err(Error::undecodable)?;
+    let value = read(&reader, &mut datum).map_err(Error::undecodable)?;
+    if datum.is_empty() {
+        Ok(value)
+    } else {
+        Err(Error::undecodable(format!("{} bytes follow the datum", datum.len())))
+    }
 }
 
 impl AvroSchema {
@@ -87,7 +103,8 @@ impl AvroSchema {
         let structure = Schema::parse(definitions.expand(top, Keep::Structure)?).map_err(invalid)?;
         let fingerprint =
             structure.fingerprint::<Rabin>().bytes.iter().rev().fold(0, |high, &byte| high << 8 | u64::from(byte));
-        Ok(Self(Arc::new(Parsed { meaning: definitions.expand(top, Keep::Meaning)?, root, named, json, fingerprint })))
+        let meaning = definitions.expand(top, Keep::Meaning)?;
+        Ok(Self(Arc::new(Parsed { meaning, root, structure, named, json, fingerprint })))
     }
 
     /// The specification's 64-bit fingerprint (CRC-64-AVRO).
@@ -119,9 +136,9 @@ impl AvroSchema {
     /// Undecodable, if the bytes are not such a datum or it does not resolve to this schema.
     pub fn read<T: DeserializeOwned>(&self, writer: &Self, datum: &[u8]) -> Result<T> {
         if self.means_the_same_as(writer) {
-            return self.read_whole(datum, |reader, bytes| reader.read_deser(bytes));
+            return read_whole(self.root(), datum, |reader, bytes| reader.read_deser(bytes));
         }
-        self.read_whole(&self.convert(writer, datum)?, |reader, bytes| reader.read_deser(bytes))
+        read_whole(self.root(), &self.convert(writer, datum)?, |reader, bytes| reader.read_deser(bytes))
     }
 
     /// Like [`read`](Self::read), without a Rust type: gives the datum as this schema writes it.
@@ -129,24 +146,10 @@ impl AvroSchema {
     /// # Errors
     /// As for `read`.
     pub fn convert(&self, writer: &Self, datum: &[u8]) -> Result<Vec<u8>> {
-        let value =
-            resolve::resolve(writer.read_whole(datum, |reader, bytes| reader.read_value(bytes))?, writer, self)?;
-        let datum_writer = GenericDatumWriter::builder(self.root()).validate(false).build();
+        let written = read_whole(&writer.0.structure, datum, |reader, bytes| reader.read_value(bytes))?;
+        let value = resolve::resolve(written, writer, self)?;
+        let datum_writer = GenericDatumWriter::builder(&self.0.structure).validate(false).build();
         datum_writer.and_then(|writer| writer.write_value_to_vec(value)).map_err(Error::undecodable)
-    }
-
-    fn read_whole<T>(
-        &self,
-        mut datum: &[u8],
-        read: impl FnOnce(&GenericDatumReader, &mut &[u8]) -> apache_avro::AvroResult<T>,
-    ) -> Result<T> {
-        let reader = GenericDatumReader::builder(self.root()).build().map_err(Error::undecodable)?;
-        let value = read(&reader, &mut datum).map_err(Error::undecodable)?;
-        if datum.is_empty() {
-            Ok(value)
-        } else {
-            Err(Error::undecodable(format!("{} bytes follow the datum", datum.len())))
-        }
     }
 
     pub(super) fn means_the_same_as(&self, other: &Self) -> bool {
@@ -155,10 +158,6 @@ impl AvroSchema {
 
     pub(super) fn root(&self) -> &Schema {
         &self.0.root
-    }
-
-    pub(super) fn named(&self) -> &HashMap<Name, Schema> {
-        &self.0.named
     }
 
     /// The definition, if this is a reference.
