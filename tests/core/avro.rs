@@ -167,6 +167,52 @@ fn with_length(bytes: &[u8]) -> Vec<u8> {
 }
 
 #[test]
+fn every_change_of_type_that_passes_the_check_reads() {
+    let fixed = |size: usize, name: &str| json!({"type": "fixed", "name": "F", "size": size, "logicalType": name, "precision": 2});
+    // Each type, with the datum that other types are least likely to take.
+    let types = [
+        (json!("int"), vec![1]),
+        (json!("long"), vec![0x80, 0x80, 0x80, 0x80, 0x40]),
+        (json!("double"), vec![1; 8]),
+        (json!("string"), with_length(b"not a UUID")),
+        (json!("bytes"), with_length(&[0x81; 3])),
+        (logical("int", "date"), vec![1]),
+        (logical("long", "timestamp-millis"), vec![0x80, 0x80, 0x80, 0x80, 0x40]),
+        (logical("string", "uuid"), with_length(Uuid::max().to_string().as_bytes())),
+        (logical("bytes", "uuid"), with_length(&[0x81; 16])),
+        (logical("bytes", "decimal"), with_length(&[0xff])),
+        (logical("bytes", "big-decimal"), with_length(&[2, 0xff, 2])),
+        (fixed(16, "none"), vec![0x81; 16]),
+        (fixed(16, "uuid"), vec![0x81; 16]),
+        (fixed(16, "decimal"), vec![0xff; 16]),
+        (fixed(12, "none"), vec![0x81; 12]),
+        (fixed(12, "duration"), vec![0x81; 12]),
+    ];
+    let mut unread = Vec::new();
+    for ((written, datum), (read, _)) in types.iter().flat_map(|old| types.iter().map(move |new| (old, new))) {
+        for (old, new) in [field(read.clone()), field(json!(["null", read]))].map(|new| (field(written.clone()), new)) {
+            let passes = new.check([&old], Backward).is_ok();
+            assert_eq!(passes, old.check([&new], Forward).is_ok());
+            assert!(passes || written != read);
+            if passes && new.convert(&old, datum).and_then(|datum| new.convert(&new, &datum)).is_err() {
+                unread.push(format!("{written} as {read}"));
+            }
+        }
+    }
+    assert!(unread.is_empty(), "{unread:#?}");
+
+    let (text, uuid) = (field(json!("string")), field(logical("string", "uuid")));
+    assert_mentions(uuid.check([&text], Backward), &["R.f", "not every string can be read as uuid"]);
+    text.check([&uuid], Backward).unwrap();
+    let (bytes, big) = (field(json!("bytes")), field(logical("bytes", "big-decimal")));
+    bytes.check([&big], Backward).unwrap();
+    assert_eq!(bytes.convert(&big, &[6, 2, 0xff, 2]).unwrap(), [6, 2, 0xff, 2]);
+    let (short, long) = (with_length(&[0xff; 16]), with_length(Uuid::max().to_string().as_bytes()));
+    assert_eq!(uuid.convert(&field(logical("bytes", "uuid")), &short).unwrap(), long);
+    assert_eq!(field(logical("bytes", "uuid")).convert(&uuid, &long).unwrap(), short);
+}
+
+#[test]
 fn adding_a_field_leaves_the_others_as_they_were_written() {
     let capitals = Uuid::max().to_string().to_uppercase();
     // `write` takes each of these, and the same schema reads them.

@@ -6,7 +6,11 @@ use serde_json::{Value, json};
 use crate::place::{Engine, Place, sql};
 use crate::streams::{assert_mentions, next_commit};
 
-on_each_database!(older_and_newer_builds_share_a_store, an_incompatible_schema_needs_a_migration);
+on_each_database!(
+    older_and_newer_builds_share_a_store,
+    an_incompatible_schema_needs_a_migration,
+    a_stored_schema_opens_though_it_could_not_be_added_now
+);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename = "User")]
@@ -83,6 +87,21 @@ async fn an_incompatible_schema_needs_a_migration<DB: Engine>(place: Place<DB>) 
         .open()
         .await
         .expect("a rollback must still open");
+}
+
+async fn a_stored_schema_opens_though_it_could_not_be_added_now<DB: Engine>(place: Place<DB>) {
+    let (db, name) = (place.connect().await, uuid::Uuid::max().to_string());
+    let old = db.store::<u8, V1>("users").codec(v1()).open().await.unwrap();
+    db.auto_commit().put(&old, &1, V1 { name: name.clone() }).await.unwrap();
+    let narrowed = || {
+        user(json!([{"name": "name", "type": {"type": "string", "logicalType": "uuid"}},
+                    {"name": "level", "type": "int", "default": 1}]))
+    };
+    assert_mentions(db.store::<u8, V2>("users").codec(narrowed()).open().await, &["User.name", "uuid"]);
+
+    db.store::<u8, V2>("users").codec(narrowed().compatibility(Compatibility::Forward)).open().await.unwrap();
+    let new = place.connect().await.store::<u8, V2>("users").codec(narrowed()).open().await.unwrap();
+    assert_eq!(*new.get(&1).await.unwrap().unwrap(), V2 { name, level: 1 });
 }
 
 /// Against a mock of the registry's documented REST API.

@@ -6,6 +6,7 @@ use parking_lot::RwLock;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::compatibility::check;
 #[cfg(feature = "confluent")]
 use super::confluent::Registry;
 use super::{AvroSchema, Compatibility};
@@ -91,26 +92,31 @@ impl Avro {
         known().ok_or_else(|| Error::undecodable(format!("no schema with the fingerprint {fingerprint:016x} is known")))
     }
 
+    fn is_among(&self, schemas: &[AvroSchema]) -> bool {
+        schemas.iter().any(|other| other.means_the_same_as(&self.schema))
+    }
+
     /// Checks this schema against those before it, or for the old side of a migration, notes which
-    /// of them it reads. Tells whether it is new.
-    fn admit(&self, stored: &[AvroSchema], store: &mut Opening) -> Result<bool> {
+    /// of them it reads.
+    fn admit(&self, stored: &[AvroSchema], is_new: bool, store: &mut Opening) -> Result<()> {
         if !store.writes {
-            let readable = stored.iter().filter(|old| self.schema.check([*old], Compatibility::Backward).is_ok());
+            let readable =
+                stored.iter().filter(|old| check(&self.schema, [*old], Compatibility::Backward, is_new).is_ok());
             store.migrated.extend(readable.map(AvroSchema::fingerprint));
-            return Ok(false);
+            return Ok(());
         }
         // A build that is rolled back to must still open, whatever came after it.
-        let place = stored.iter().position(|old| old.means_the_same_as(&self.schema));
-        let earlier = stored[..place.unwrap_or(stored.len())].iter();
+        let earlier = stored.iter().take_while(|old| !old.means_the_same_as(&self.schema));
         let earlier = earlier.filter(|old| !store.migrated.contains(&old.fingerprint()));
-        super::compatibility::check(&self.schema, earlier, self.compatibility, place.is_none())?;
-        Ok(place.is_none())
+        check(&self.schema, earlier, self.compatibility, is_new)
     }
 
     async fn open_embedded(&self, table: &dyn SchemaStore, store: &mut Opening) -> Result<()> {
         loop {
             let stored = self.stored_in(table).await?;
-            if !self.admit(&stored, store)? {
+            let is_new = !self.is_among(&stored);
+            self.admit(&stored, is_new, store)?;
+            if !is_new || !store.writes {
                 return Ok(());
             }
             if stored.iter().any(|old| old.fingerprint() == self.schema.fingerprint()) {
@@ -161,8 +167,10 @@ impl<V: Serialize + DeserializeOwned> Codec<V> for Avro {
         self.embedded.write().by_store.insert(Arc::clone(&store.store), Arc::clone(&table));
         #[cfg(feature = "confluent")]
         if let Some(registry) = &self.registry {
-            self.admit(&self.stored_in(&*table).await?, store)?;
-            self.admit(&registry.versions().await?, store)?;
+            let (stored, registered) = (self.stored_in(&*table).await?, registry.versions().await?);
+            let is_new = !self.is_among(&stored) && !self.is_among(&registered);
+            self.admit(&stored, is_new, store)?;
+            self.admit(&registered, is_new, store)?;
             return if store.writes { registry.register(&self.schema).await } else { Ok(()) };
         }
         self.open_embedded(&*table, store).await

@@ -5,7 +5,7 @@ use apache_avro::schema::Name;
 
 use super::AvroSchema;
 use super::defaults::default_of;
-use super::matching::{branch_for, describe, source_of, takes};
+use super::matching::{branch_for, describe, source_of, takes, takes_every_value};
 use crate::{Error, Result};
 
 /// Who must be able to read whom. In every mode, the top record keeps its name and namespace.
@@ -93,6 +93,10 @@ impl<'a> Walk<'a> {
                 None => self.report_type(path, read, written),
             },
             _ if !takes(read, written) => self.report_type(path, read, written),
+            _ if self.is_new && !takes_every_value(read, written) => {
+                let what = format!("not every {} can be read as {}", describe(written), describe(read));
+                self.report(path, &what, "Keep the type, and add a new field with a default");
+            }
             (Schema::Array(read), Schema::Array(written)) => {
                 self.compare(&format!("{path}[]"), &read.items, &written.items)
             }

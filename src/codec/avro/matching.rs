@@ -56,6 +56,17 @@ pub(super) fn takes(reader: &Schema, writer: &Schema) -> bool {
     (promotes || (read_as, read_size) == (written_as, written_size)) && same_name && same_meaning
 }
 
+/// Whether the reader's type, which [`takes`] the writer's, takes each of its values too.
+pub(super) fn takes_every_value(reader: &Schema, writer: &Schema) -> bool {
+    match reader {
+        Schema::String => encoding(writer).0 == SchemaKind::String,
+        Schema::Uuid(UuidSchema::String | UuidSchema::Bytes) | Schema::Decimal(_) | Schema::BigDecimal => {
+            is_logical(writer)
+        }
+        _ => true,
+    }
+}
+
 /// The branch of the reader's union for the writer's type: the same type if it has it, else the
 /// first that takes it.
 pub(super) fn branch_for<'a>(
