@@ -237,6 +237,19 @@ fn an_alias_may_be_any_text() {
 }
 
 #[test]
+fn an_old_build_reads_a_renamed_field_and_not_its_default() {
+    let old = record(json!([{"name": "was", "type": "int", "default": 0}]));
+    let renamed = |of: &str| json!({"name": "is", "type": of, "aliases": ["was"]});
+    let new = record(json!([renamed("int")]));
+    new.check([&old], Full).unwrap();
+    assert_eq!(old.convert(&new, &[14]).unwrap(), [14]);
+    assert_mentions(record(json!([renamed("long")])).check([&old], Forward), &["R.was", "long cannot be read as int"]);
+
+    let name_used_again = record(json!([{"name": "is", "type": "int"}, {"name": "was", "type": "int", "default": 0}]));
+    assert_eq!(name_used_again.convert(&new, &[14]).unwrap(), [14, 0]);
+}
+
+#[test]
 fn a_union_of_like_records_keeps_its_branch() {
     let pet = |name: &str| json!({"type": "record", "name": name, "fields": [{"name": "age", "type": "int"}]});
     let (old, new) = (field(json!([pet("Cat"), pet("Dog")])), field(json!(["null", pet("Cat"), pet("Dog")])));

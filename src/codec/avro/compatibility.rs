@@ -5,7 +5,7 @@ use apache_avro::schema::Name;
 
 use super::AvroSchema;
 use super::defaults::default_of;
-use super::matching::{branch_for, describe, source_of, takes, takes_every_value};
+use super::matching::{branch_for, describe, renamed_to, source_of, takes, takes_every_value};
 use crate::{Error, Result};
 
 /// Who must be able to read whom. In every mode, the top record keeps its name and namespace.
@@ -119,7 +119,10 @@ impl<'a> Walk<'a> {
             (Schema::Record(read), Schema::Record(written)) if self.seen.insert((&read.name, &written.name)) => {
                 for field in &read.fields {
                     let path = format!("{path}.{}", field.name);
-                    match source_of(field, written) {
+                    // Other Avro readers do not follow a rename forwards, so it still takes a default.
+                    let renamed =
+                        || renamed_to(field, read, written).filter(|_| self.is_new && field.default.is_some());
+                    match source_of(field, written).or_else(renamed) {
                         Some(place) => self.compare(&path, &field.schema, &written.fields[place].schema),
                         None if field.default.is_some() => {
                             if self.is_new

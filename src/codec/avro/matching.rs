@@ -89,6 +89,13 @@ pub(super) fn source_of(field: &RecordField, writer: &RecordSchema) -> Option<us
         .find_map(|name| writer.fields.iter().position(|other| other.name == *name))
 }
 
+/// The place of the writer's field that this one was renamed to, by the writer's aliases. The specification goes only
+/// by the reader's, so an old build would see its default, and write that back over the value.
+pub(super) fn renamed_to(field: &RecordField, reader: &RecordSchema, writer: &RecordSchema) -> Option<usize> {
+    let place = writer.fields.iter().position(|other| other.aliases.contains(&field.name))?;
+    reader.fields.iter().all(|other| source_of(other, writer) != Some(place)).then_some(place)
+}
+
 pub(super) fn describe(schema: &Schema) -> std::string::String {
     match (schema, schema.name()) {
         (Schema::Decimal(decimal), _) => format!("decimal({}, {})", decimal.precision, decimal.scale),

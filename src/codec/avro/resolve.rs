@@ -11,7 +11,7 @@ use apache_avro::{AvroResult, Schema, Uuid};
 
 use super::AvroSchema;
 use super::defaults::default_of;
-use super::matching::{branch_for, describe, encoding, is_logical, source_of, takes};
+use super::matching::{branch_for, describe, encoding, is_logical, renamed_to, source_of, takes};
 use crate::{Error, Result};
 
 pub(super) fn resolve(value: Value, writer: &AvroSchema, reader: &AvroSchema) -> Result<Value> {
@@ -37,7 +37,8 @@ impl Resolver<'_> {
             }
             _ if !takes(read, written) => return Err(mismatch()),
             (Value::Record(values), Schema::Record(written), Schema::Record(read)) => {
-                let sources: Vec<Option<usize>> = read.fields.iter().map(|field| source_of(field, written)).collect();
+                let source = |field| source_of(field, written).or_else(|| renamed_to(field, read, written));
+                let sources: Vec<Option<usize>> = read.fields.iter().map(source).collect();
                 let mut values: Vec<Value> = values.into_iter().map(|(_, value)| value).collect();
                 let fields = read.fields.iter().zip(&sources).enumerate().map(|(done, (field, source))| {
                     let value = match *source {
