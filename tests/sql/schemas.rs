@@ -122,7 +122,9 @@ mod registry {
     #[derive(Default)]
     struct Registry {
         schemas: Vec<String>,
-        outage: Option<StatusCode>,
+        /// What something in front of the registry answers instead.
+        outage: Option<(StatusCode, Value)>,
+        is_read_only: bool,
         requests: usize,
     }
 
@@ -132,8 +134,14 @@ mod registry {
             serde_json::from_slice(&axum::body::to_bytes(request.into_body(), 1 << 20).await.unwrap()).ok();
         let registry = &mut *registry.lock();
         registry.requests += 1;
-        if let Some(status) = registry.outage {
-            return (status, json!({"error_code": 50001, "message": "store error"}).into());
+        if let Some((status, body)) = registry.outage.clone() {
+            return (status, body.into());
+        }
+        if registry.is_read_only && posted.is_some() {
+            return (
+                StatusCode::FORBIDDEN,
+                json!({"error_code": 40301, "message": "User is denied operation Write"}).into(),
+            );
         }
         let found = match (&path.split('/').collect::<Vec<_>>()[1..], posted) {
             (["subjects", "users-value", "versions"], Some(posted)) => {
@@ -157,8 +165,7 @@ mod registry {
         })
     }
 
-    #[tokio::test]
-    async fn look_ups_are_cached_and_an_outage_delays_a_delta_but_never_skips_it() {
+    async fn start() -> (Arc<Mutex<Registry>>, SrSettings) {
         let registry = Arc::<Mutex<Registry>>::default();
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let settings =
@@ -166,6 +173,41 @@ mod registry {
         tokio::spawn(
             axum::serve(listener, axum::Router::new().fallback(answer).with_state(Arc::clone(&registry))).into_future(),
         );
+        (registry, settings)
+    }
+
+    #[tokio::test]
+    async fn credentials_that_only_read_are_enough_for_a_registered_schema() {
+        let (registry, settings) = start().await;
+        let schema = json!({"type": "record", "name": "User", "fields": [{"name": "name", "type": "string"}]});
+        *registry.lock() = Registry { schemas: vec![format!("{schema:#}")], is_read_only: true, ..Registry::default() };
+        let place = Sqlite::place();
+        let db = place.connect().await;
+        for codec in [v1(), user(json!([{"name": "name", "type": "string", "doc": "Only the prose differs."}]))] {
+            let users = db.store::<u8, V1>("users").codec(codec.confluent(settings.clone(), "users-value"));
+            db.auto_commit().put(&users.open().await.unwrap(), &1, V1 { name: "a".into() }).await.unwrap();
+            assert_eq!(place.shell("SELECT hex(value) FROM flowstore_entries"), "00000000010261");
+        }
+        let unregistered = db.store::<u8, V2>("users").codec(v2("int".into()).confluent(settings, "users-value"));
+        assert!(!assert_mentions(unregistered.open().await, &["refused", "denied operation Write"]).is_retryable());
+    }
+
+    #[tokio::test]
+    async fn a_404_that_is_not_about_a_schema_is_an_outage() {
+        use flowstore::codec::{Codec, Stored};
+
+        let (registry, settings) = start().await;
+        let codec = v1().confluent(settings, "users-value");
+        for body in [json!("no such route"), json!({"error_code": 404, "message": "HTTP 404 Not Found"})] {
+            registry.lock().outage = Some((StatusCode::NOT_FOUND, body));
+            let decoded = Codec::<V1>::decode(&codec, Stored::new("avro", &[0, 0, 0, 0, 1, 0])).await;
+            assert!(assert_mentions(decoded, &["registry", "404"]).is_retryable());
+        }
+    }
+
+    #[tokio::test]
+    async fn look_ups_are_cached_and_an_outage_delays_a_delta_but_never_skips_it() {
+        let (registry, settings) = start().await;
         let registered = |codec: Avro| codec.confluent(settings.clone(), "users-value");
 
         let place = Sqlite::place();
@@ -180,7 +222,8 @@ mod registry {
         );
 
         let mut events = old.subscribe();
-        registry.lock().outage = Some(StatusCode::INTERNAL_SERVER_ERROR);
+        registry.lock().outage =
+            Some((StatusCode::INTERNAL_SERVER_ERROR, json!({"error_code": 50001, "message": "store error"})));
         new_db.auto_commit().put(&new, &1, V2 { name: "a".into(), level: 2 }).await.unwrap();
         assert_eq!(place.shell("SELECT hex(value) FROM flowstore_entries"), "0000000002026104");
         eventually(async || old.status().health() != Health::Live).await;

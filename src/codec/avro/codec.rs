@@ -167,11 +167,12 @@ impl<V: Serialize + DeserializeOwned> Codec<V> for Avro {
         self.embedded.write().by_store.insert(Arc::clone(&store.store), Arc::clone(&table));
         #[cfg(feature = "confluent")]
         if let Some(registry) = &self.registry {
-            let (stored, registered) = (self.stored_in(&*table).await?, registry.versions().await?);
+            let (stored, versions) = (self.stored_in(&*table).await?, registry.versions().await?);
+            let registered: Vec<_> = versions.iter().map(|(_, schema)| schema.clone()).collect();
             let is_new = !self.is_among(&stored) && !self.is_among(&registered);
             self.admit(&stored, is_new, store)?;
             self.admit(&registered, is_new, store)?;
-            return if store.writes { registry.register(&self.schema).await } else { Ok(()) };
+            return if store.writes { registry.identify(&self.schema, &versions).await } else { Ok(()) };
         }
         self.open_embedded(&*table, store).await
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::RwLock;
 use schema_registry_converter::async_impl::schema_registry::{self as client, SrSettings};
 use schema_registry_converter::error::SRCError;
-use schema_registry_converter::schema_registry_common::{RegisteredSchema, SchemaType, SuppliedSchema};
+use schema_registry_converter::schema_registry_common::{RawError, RegisteredSchema, SchemaType, SuppliedSchema};
 
 use super::AvroSchema;
 use crate::error::Kind;
@@ -24,12 +24,15 @@ pub(super) struct Registry {
     by_id: RwLock<HashMap<u32, AvroSchema>>,
 }
 
-/// The client gives the HTTP status only in its message.
-fn has_status(error: &SRCError, status: u16) -> bool {
-    [Some(&error.error), error.cause.as_ref()]
-        .into_iter()
-        .flatten()
-        .any(|text| text.contains(&format!("status {status}")))
+/// The registry's own code for a failure: an HTTP status, or one with two more digits. It is 0 if the answer has none,
+/// as a proxy's does not.
+fn error_code(error: &SRCError) -> u32 {
+    std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<RawError>()).map_or(0, |raw| raw.error_code)
+}
+
+/// A bare 404 only says that the path is unknown, to a proxy or to the registry.
+fn is_absent(error: &SRCError) -> bool {
+    error_code(error) / 100 == 404
 }
 
 /// The client calls a 500 or a 429 final. Taking any such fault for bad data would skip deltas.
@@ -61,7 +64,7 @@ impl Registry {
         }
         match in_time(client::get_schema_by_id(id, &self.settings)).await? {
             Ok(registered) => self.learn(registered).await,
-            Err(error) if has_status(&error, 404) => {
+            Err(error) if is_absent(&error) => {
                 Err(Error::undecodable(format!("the registry has no schema with the id {id}")))
             }
             Err(error) => Err(outage(error)),
@@ -83,8 +86,8 @@ impl Registry {
         Ok(schema)
     }
 
-    /// The subject's schemas, oldest first.
-    pub async fn versions(&self) -> Result<Vec<AvroSchema>> {
+    /// The subject's schemas with their ids, oldest first.
+    pub async fn versions(&self) -> Result<Vec<(u32, AvroSchema)>> {
         // The client puts the subject in a URL as it is.
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
         if !self.subject.chars().all(is_plain) || self.subject.chars().all(|c| c == '.') {
@@ -94,32 +97,50 @@ impl Registry {
             )));
         }
         let mut numbers = match in_time(client::get_all_versions(&self.settings, self.subject.clone())).await? {
-            Err(error) if has_status(&error, 404) => Vec::new(),
+            Err(error) if is_absent(&error) => Vec::new(),
             listed => listed.map_err(outage)?,
         };
         numbers.sort_unstable();
         let mut schemas = Vec::new();
         for number in numbers {
             let registered =
-                in_time(client::get_schema_by_subject_and_version(&self.settings, &self.subject, Some(number))).await?;
-            schemas.push(self.learn(registered.map_err(outage)?).await?);
+                in_time(client::get_schema_by_subject_and_version(&self.settings, &self.subject, Some(number)))
+                    .await?
+                    .map_err(outage)?;
+            schemas.push((registered.id, self.learn(registered).await?));
         }
         Ok(schemas)
     }
 
-    pub async fn register(&self, schema: &AvroSchema) -> Result<()> {
-        let supplied = SuppliedSchema::new(None, SchemaType::Avro, schema.to_string());
-        let registered =
-            in_time(client::post_schema(&self.settings, self.subject.clone(), supplied)).await?.map_err(|error| {
-                let refused = [409, 422].into_iter().any(|status| has_status(&error, status));
-                if refused {
-                    Error::other(error).context("the schema registry refused the schema")
-                } else {
-                    outage(error)
-                }
-            })?;
-        self.by_id.write().insert(registered.id, schema.clone());
-        self.own_id.get_or_init(|| registered.id);
+    /// Finds the schema's id among `versions`, or else registers it. Many services may only read the registry.
+    pub async fn identify(&self, schema: &AvroSchema, versions: &[(u32, AvroSchema)]) -> Result<()> {
+        let id = match versions.iter().find(|(_, version)| version.is_identical_to(schema)) {
+            Some((id, _)) => *id,
+            None => self.register(schema, versions).await?,
+        };
+        self.own_id.get_or_init(|| id);
         Ok(())
+    }
+
+    async fn register(&self, schema: &AvroSchema, versions: &[(u32, AvroSchema)]) -> Result<u32> {
+        let supplied = SuppliedSchema::new(None, SchemaType::Avro, schema.to_string());
+        let error = match in_time(client::post_schema(&self.settings, self.subject.clone(), supplied)).await? {
+            Ok(registered) => {
+                self.by_id.write().insert(registered.id, schema.clone());
+                return Ok(registered.id);
+            }
+            Err(error) => error,
+        };
+        let refused = |error| Error::other(error).context("the schema registry refused the schema");
+        match error_code(&error) {
+            // These credentials, or the subject's mode, allow no writes. A version that differs only in its prose,
+            // defaults or aliases has the same bytes.
+            401 | 403 | 40100..=40199 | 40300..=40399 | 42205 => {
+                let alike = versions.iter().rfind(|(_, version)| version.means_the_same_as(schema));
+                alike.map(|(id, _)| *id).ok_or_else(|| refused(error))
+            }
+            409 | 422 | 40900..=40999 | 42200..=42299 => Err(refused(error)),
+            _ => Err(outage(error)),
+        }
     }
 }

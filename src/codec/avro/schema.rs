@@ -152,6 +152,11 @@ impl AvroSchema {
         datum_writer.and_then(|writer| writer.write_value_to_vec(value)).map_err(Error::undecodable)
     }
 
+    #[cfg(feature = "confluent")]
+    pub(super) fn is_identical_to(&self, other: &Self) -> bool {
+        self.0.json == other.0.json
+    }
+
     pub(super) fn means_the_same_as(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0) || self.0.meaning == other.0.meaning
     }
