@@ -9,7 +9,7 @@ use uuid::Uuid;
 use crate::place::{Engine, Place};
 use crate::streams::next_commit;
 
-on_each_database!(every_type_reads_the_same_from_any_writer, floats_are_exact);
+on_each_database!(every_type_reads_the_same_from_any_writer, floats_are_exact, a_whole_float_fits_an_integer_column);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -109,4 +109,17 @@ async fn floats_are_exact<DB: Engine>(place: Place<DB>) {
 
     place.shell(&format!("UPDATE t SET x = {} WHERE id = 0", DB::pick("-9e999", "'-Infinity'")));
     assert_eq!(next_commit(&mut events).await, [(0, Some(Float { x: f64::NEG_INFINITY }))]);
+}
+
+async fn a_whole_float_fits_an_integer_column<DB: Engine>(place: Place<DB>) {
+    let db = place.connect().await;
+    place.shell("CREATE TABLE t (id bigint PRIMARY KEY, n bigint)");
+    let store = db.adopt::<i64, Value>("t").open().await.unwrap();
+    for (given, stored) in [(7.0, 7), (-0.0, 0), (-1e18, -1_000_000_000_000_000_000_i64)] {
+        db.auto_commit().put(&store, &1, json!({"n": given})).await.unwrap();
+        assert_eq!(store.get(&1).await.unwrap().unwrap()["n"], json!(stored));
+    }
+    // SQLite keeps a fraction, and PostgreSQL refuses it. Neither rounds.
+    let fraction = db.auto_commit().put(&store, &1, json!({"n": 7.5})).await;
+    assert_eq!(fraction.ok().map(|_| place.shell("SELECT n FROM t")).as_deref(), DB::pick(Some("7.5"), None));
 }

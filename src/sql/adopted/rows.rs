@@ -21,7 +21,7 @@ impl<Extra> TableInfo<Extra> {
             let missing = || Error::invalid(format!("the table has no column {name:?}"));
             let column = self.columns.iter().find(|column| column.name == name).ok_or_else(missing)?;
             if !column.generated {
-                writable.insert(name, for_column(column, value));
+                writable.insert(name, whole_number(column, &value).unwrap_or_else(|| for_column(column, value)));
             }
         }
         Ok(writable)
@@ -51,4 +51,18 @@ fn bytes_text(column: &Column, value: &RawValue) -> Option<String> {
     };
     let bytes = column.binary.then(|| serde_json::from_str::<Vec<u8>>(value.get()).ok().or_else(as_uuid))??;
     Some(format!("\\x{}", hex::encode(bytes)))
+}
+
+/// PostgreSQL refuses `7.0` for an integer, though JSON has only one kind of number.
+fn whole_number(column: &Column, value: &RawValue) -> Option<Box<RawValue>> {
+    let json = value.get();
+    if !matches!(&*column.base_type, "smallint" | "integer" | "bigint") || !json.contains(['.', 'e', 'E']) {
+        return None;
+    }
+    let digits = match json.split_once('.') {
+        // Not through a float, which would round a long one.
+        Some((whole, fraction)) if fraction.bytes().all(|digit| digit == b'0') => whole.to_owned(),
+        _ => json.parse::<f64>().ok().filter(|number| number.fract() == 0.0)?.to_string(),
+    };
+    RawValue::from_string(digits).ok()
 }
