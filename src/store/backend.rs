@@ -34,8 +34,6 @@ impl<K, V> Staged<K, V> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Expect {
     Anything,
-    /// A value was seen lately. This is only a hint.
-    LikelyPresent,
     /// For a back end whose lock on an absent key does not stop every writer.
     Absent,
 }

@@ -49,10 +49,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> MutableFlowStore<K, V,
         K: Borrow<Q>,
         Q: ToOwned<Owned = K> + ?Sized,
     {
-        let key = key.to_owned();
-        let is_cached = self.owner.dispatcher.hot_set.settled_entry(&key).is_some_and(|known| known.value.is_some());
-        let expect = if is_cached { Expect::LikelyPresent } else { Expect::Anything };
-        only(self.write(tx, vec![(key, value)], expect).await?)
+        only(self.write(tx, vec![(key.to_owned(), value)], Expect::Anything).await?)
     }
 
     /// Writes a batch, and answers once for each distinct key. Of equal keys, the last value wins.
@@ -93,7 +90,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> MutableFlowStore<K, V,
         Q: ToOwned<Owned = K> + ?Sized,
     {
         self.compare(tx, key.to_owned(), expected).await?;
-        let expect = if expected.is_none() { Expect::Absent } else { Expect::LikelyPresent };
+        let expect = if expected.is_none() { Expect::Absent } else { Expect::Anything };
         only(self.write(tx, vec![(key.to_owned(), value)], expect).await?)
     }
 

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::adopted::{Heard, Person, people, person};
 use crate::place::{Engine, sql};
 use crate::plain_sql::PlainSql;
-use crate::streams::{PATIENCE, eventually, next_commit, next_event};
+use crate::streams::{eventually, next_commit, next_event};
 
 pub async fn until_waiting(db: &Database<Postgres>, sessions: i64) {
     let waiting =
@@ -41,29 +41,19 @@ async fn copy_and_truncate_are_captured() {
 }
 
 #[tokio::test]
-async fn a_put_tries_the_likelier_statement_first_and_a_wrong_guess_touches_no_row() {
+async fn a_put_updates_first_and_fires_one_row_trigger() {
     let place = Postgres::place();
     let db = place.connect().await;
     let store = people(&db).await;
     place.shell(
-        "INSERT INTO people OVERRIDING SYSTEM VALUE VALUES (8, 'h', 0), (9, 'i', 0);
+        "INSERT INTO people OVERRIDING SYSTEM VALUE VALUES (8, 'h', 0);
          CREATE TABLE fired (id serial, what text);
          CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS
              'BEGIN INSERT INTO fired (what) VALUES (CASE TG_LEVEL WHEN ''ROW'' THEN ''row'' ELSE TG_OP END); RETURN NEW; END';
          CREATE TRIGGER statements BEFORE INSERT OR UPDATE ON people EXECUTE FUNCTION note();
          CREATE TRIGGER rows BEFORE INSERT OR UPDATE ON people FOR EACH ROW EXECUTE FUNCTION note()",
     );
-    let puts = [
-        (1, "UPDATE INSERT row"),
-        (2, "INSERT row"),
-        (2, "UPDATE row"),
-        (3, "INSERT row"),
-        (8, "INSERT UPDATE row"),
-        (9, "UPDATE row"),
-    ];
-    // Once the follower has the old rows' commit, nothing but a put caches them.
-    db.catch_up(PATIENCE).await.unwrap();
-    store.invalidate_all();
+    let puts = [(1, "UPDATE INSERT row"), (2, "UPDATE INSERT row"), (2, "UPDATE row"), (8, "UPDATE row")];
     for (age, (key, statements)) in (1..).zip(puts) {
         db.auto_commit().put(&store, &key, person(&key.to_string(), age)).await.unwrap();
         let fired = "WITH gone AS (DELETE FROM fired RETURNING *) SELECT string_agg(what, ' ' ORDER BY id) FROM gone";

@@ -100,8 +100,6 @@ pub enum Put {
     Update,
     /// Gives no row if the key is taken.
     IfAbsent,
-    /// The same, but looks first, so that a key that is taken draws no default and fires no row trigger.
-    IfNew,
     /// The database may generate the key.
     Insert,
 }

@@ -156,8 +156,7 @@ where
         fit.look(shared).await?;
 
         let loads = Loads::new(&database, settings.load_timeout);
-        let table =
-            Table { database: database.clone(), loads, fit, format: Arc::clone(&format), puts_insert: Arc::default() };
+        let table = Table { database: database.clone(), loads, fit, format: Arc::clone(&format) };
         let parts = Parts {
             loader: Arc::new(table.clone()),
             backend: Box::new(table.clone()),

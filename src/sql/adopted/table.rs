@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use async_stream::stream;
 use futures::future::BoxFuture;
@@ -68,8 +67,6 @@ pub(super) struct Table<K, V, DB: Dialect> {
     pub loads: Arc<Loads<DB>>,
     pub fit: Arc<Fit<DB>>,
     pub format: Arc<Format<K, V>>,
-    /// Whether the last put of a key that was not cached made a new row.
-    pub puts_insert: Arc<AtomicBool>,
 }
 
 impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> {
@@ -178,28 +175,16 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
         verdict.map(|()| staged)
     }
 
-    /// A plain UPDATE or INSERT costs less than the statement that does either, so this tries the likelier first.
-    async fn put_one(
-        &self,
-        tx: &mut SqlTx<'_, DB>,
-        plan: &Plan<DB::Extra>,
-        row: &[Fields],
-        expect: Expect,
-    ) -> Result<Vec<Row>> {
-        let is_unknown = expect == Expect::Anything;
-        // A caller who has had the connection may have taken a role that can update, and not insert.
-        let is_likely_new = is_unknown && !tx.was_lent() && self.puts_insert.load(Ordering::Relaxed);
-        for how in if is_likely_new { [Put::IfNew, Put::Update] } else { [Put::Update, Put::IfNew] } {
-            let stored = self.run_in(tx, DB::put(&plan.table, &plan.columns(), row, how)).await;
-            let stored = stored.inspect_err(|_| self.puts_insert.store(false, Ordering::Relaxed))?;
+    /// A plain UPDATE or INSERT costs less than the statement that does either. The UPDATE comes first,
+    /// so that a row that exists needs no right to insert, and no default.
+    async fn put_one(&self, tx: &mut SqlTx<'_, DB>, plan: &Plan<DB::Extra>, row: &[Fields]) -> Result<Vec<Row>> {
+        for how in [Put::Update, Put::IfAbsent] {
+            let stored = self.run_in(tx, DB::put(&plan.table, &plan.columns(), row, how)).await?;
             if !stored.is_empty() {
-                if is_unknown {
-                    self.puts_insert.store(how == Put::IfNew, Ordering::Relaxed);
-                }
                 return Ok(stored);
             }
         }
-        // Someone inserted or removed the row between the two.
+        // Someone inserted the row between the two.
         self.run_in(tx, DB::put(&plan.table, &plan.columns(), row, Put::Upsert)).await
     }
 
@@ -372,7 +357,7 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
             rows.sort_by(|a, b| a.keys().cmp(b.keys()));
             let is_one = !DB::SINGLE_WRITER && matches!(&rows[..], [row] if row.len() > plan.table.key.len());
             let stored = match expect {
-                Expect::Anything | Expect::LikelyPresent if is_one => self.put_one(tx, &plan, &rows, expect).await?,
+                Expect::Anything if is_one => self.put_one(tx, &plan, &rows).await?,
                 _ => self.put_batch(tx, &plan, &rows, expect).await?,
             };
             if stored.is_empty() && expect == Expect::Absent {
@@ -478,7 +463,6 @@ impl<K, V, DB: Dialect> Clone for Table<K, V, DB> {
             loads: Arc::clone(&self.loads),
             fit: Arc::clone(&self.fit),
             format: Arc::clone(&self.format),
-            puts_insert: Arc::clone(&self.puts_insert),
         }
     }
 }

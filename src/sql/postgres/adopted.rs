@@ -315,7 +315,6 @@ impl Capture for Postgres {
         let queries = match how {
             Put::Insert => vec![format!("{insert} {returning}")],
             Put::IfAbsent => vec![format!("{insert} ON CONFLICT ({key}) DO NOTHING {returning}")],
-            Put::IfNew => vec![format!("{insert} {if_new} DO NOTHING {returning}")],
             Put::Update => {
                 vec![format!("UPDATE {target} t SET {} FROM {input} WHERE {same_key} {returning}", changes("input"))]
             }

@@ -232,7 +232,7 @@ impl Capture for Sqlite {
         let sql = match how {
             Put::Insert if columns.is_empty() => format!("INSERT INTO {target} DEFAULT VALUES {returning}"),
             Put::Insert => format!("INSERT INTO {target} ({names}) VALUES ({values}) {returning}"),
-            Put::IfAbsent | Put::IfNew => format!("{insert_if_absent} {returning}"),
+            Put::IfAbsent => format!("{insert_if_absent} {returning}"),
             Put::Update | Put::Upsert | Put::UpsertUnlessRaced => {
                 let changes = join(columns.iter().copied().filter(|column| !table.is_key(column)), ", ", assign);
                 let update = if changes.is_empty() {
