@@ -211,7 +211,7 @@ async fn identity_columns_are_left_alone_and_a_moved_key_is_followed() {
     eventually(async || by_n.get(&2).await.unwrap().is_none()).await;
 }
 
-/// A batch travels as JSON, and a lone row of simple types as parameters.
+/// They are different statements.
 #[tokio::test(flavor = "multi_thread")]
 async fn a_lone_put_stores_and_refuses_what_a_batch_does() {
     let place = Postgres::place();

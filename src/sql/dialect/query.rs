@@ -29,8 +29,6 @@ pub enum Param {
     Texts(Vec<String>),
     #[cfg(feature = "postgres")]
     ByteArrays(Vec<Option<Vec<u8>>>),
-    #[cfg(feature = "postgres")]
-    OptionalText(Option<String>),
     #[cfg(feature = "sqlite")]
     Float(f64),
 }

@@ -8,7 +8,7 @@ use super::catalog::{self, Layout};
 use super::function::{are_plain, literal, printable, record};
 use super::triggers;
 use crate::sql::adopted::{Capture, Column, Fields, Logging, Put, Repair, RowSecurity, TableInfo, Triggers, join};
-use crate::sql::dialect::query::{Param, Query};
+use crate::sql::dialect::query::Query;
 use crate::sql::dialect::{Home, Sql};
 use crate::sql::managed::PAGE;
 use crate::{Result, Version};
@@ -29,23 +29,6 @@ fn input<'a>(columns: impl IntoIterator<Item = &'a Column>, rows: &[Fields]) -> 
         _ => ("json_to_recordset", serde_json::to_string(rows)),
     };
     (format!("(SELECT {typed} FROM {function}($1::json) AS given ({given})) AS input"), json.unwrap_or_default())
-}
-
-/// The same for one row of simple types, with a parameter for each column. The server reads that faster than JSON.
-fn simple_input(columns: &[&Column], rows: &[Fields]) -> Option<(String, Vec<Param>)> {
-    let [row] = rows else { return None };
-    // A cast to a domain would cut long text short, where JSON input refuses it.
-    if !are_plain(columns) || columns.iter().any(|column| column.is_json() || column.sql_type != column.base_type) {
-        return None;
-    }
-    let as_text = |column: &&Column| match row[&column.name].get() {
-        json if json == "null" || json.starts_with('"') => serde_json::from_str(json).ok().map(Param::OptionalText),
-        json => Some(Param::OptionalText(Some(json.to_owned()))),
-    };
-    let typed = join((1..).zip(columns), ", ", |(place, column)| {
-        format!("${place}::text::{} AS {}", column.sql_type, column.quoted())
-    });
-    Some((format!("(SELECT {typed}) AS input"), columns.iter().map(as_text).collect::<Option<_>>()?))
 }
 
 /// A domain over an enum has no operators of its own. The cast costs nothing, and keeps the index.
@@ -300,10 +283,7 @@ impl Capture for Postgres {
         if columns.is_empty() {
             return vec![Query::new(format!("INSERT INTO {target} AS t DEFAULT VALUES {returning}"))];
         }
-        let (input, params) = simple_input(&columns, rows).unwrap_or_else(|| {
-            let (input, json) = input(columns.iter().copied(), rows);
-            (input, vec![json.into()])
-        });
+        let (input, json) = input(columns.iter().copied(), rows);
         let (names, key) = (join(&columns, ", ", |column| column.quoted()), join(&table.key, ", ", Column::quoted));
         let insert = format!("INSERT INTO {target} AS t ({names}) OVERRIDING SYSTEM VALUE SELECT * FROM {input}");
         let changes = |source: &str| {
@@ -343,7 +323,7 @@ impl Capture for Postgres {
                 )]
             }
         };
-        queries.into_iter().map(|sql| Query { sql: sql.into(), params: params.clone() }).collect()
+        queries.into_iter().map(|sql| Query::new(sql).bind(&*json)).collect()
     }
 
     fn delete(table: &Table, keys: &[Fields]) -> Vec<Query> {

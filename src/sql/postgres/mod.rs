@@ -33,7 +33,6 @@ fn bound(query: Query) -> sqlx::query::Query<'static, Postgres, PgArguments> {
     query.params.into_iter().fold(sqlx::query(AssertSqlSafe(query.sql)), |query, param| match param {
         Param::Int(number) => query.bind(number),
         Param::Text(text) => query.bind(text),
-        Param::OptionalText(text) => query.bind(text),
         Param::Bytes(bytes) => query.bind(bytes),
         Param::Texts(texts) => query.bind(texts),
         Param::ByteArrays(arrays) => query.bind(arrays),

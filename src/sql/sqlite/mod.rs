@@ -47,8 +47,6 @@ fn bound(query: Query) -> sqlx::query::Query<'static, Sqlite, SqliteArguments> {
         Param::Int(number) => query.bind(number),
         Param::Float(number) => query.bind(number),
         Param::Text(text) => query.bind(text),
-        #[cfg(feature = "postgres")]
-        Param::OptionalText(text) => query.bind(text),
         Param::Bytes(bytes) => query.bind(bytes),
         Param::Texts(texts) => query.bind(serde_json::Value::from(texts).to_string()),
         #[cfg(feature = "postgres")]
