@@ -235,6 +235,12 @@ impl Column {
     pub fn is_json(&self) -> bool {
         matches!(&*self.base_type, "json" | "jsonb")
     }
+
+    /// By the words that SQLite goes by, which PostgreSQL's text types have too.
+    pub fn is_text(&self) -> bool {
+        let name = self.base_type.to_lowercase();
+        ["text", "char", "clob"].iter().any(|word| name.contains(word)) && !name.ends_with(']')
+    }
 }
 
 pub fn join<T>(items: impl IntoIterator<Item = T>, between: &str, each: impl FnMut(T) -> String) -> String {

@@ -55,33 +55,19 @@ fn is_alike((byte, pattern): (u8, u8)) -> bool {
 
 /// JSON that the column could hold, and JSON that it could not.
 fn samples(column: &Column) -> (&'static str, Option<&'static str>) {
+    // SQLite's types are in capitals. Its dates and times are left out, since numbers often stand for them.
     match &*column.base_type {
-        "smallint" | "integer" | "bigint" => ("1", Some(A_UUID)),
+        _ if column.binary => (r#""\\x0a0a0a0a0a0a4a0a8a0a0a0a0a0a0a0a""#, Some("1")),
+        _ if column.is_text() => (A_UUID, Some("1")),
+        "smallint" | "integer" | "bigint" | "SMALLINT" | "INT" | "INTEGER" | "BIGINT" => ("1", Some(A_UUID)),
         "uuid" | "UUID" => (A_UUID, Some("1")),
-        "bytea" => (r#""\\x0a0a0a0a0a0a4a0a8a0a0a0a0a0a0a0a""#, Some("1")),
+        "boolean" | "BOOL" | "BOOLEAN" => ("true", Some(A_UUID)),
         "date" => (r#""2000-01-01""#, Some("1")),
         "timestamp without time zone" => (r#""2000-01-01T00:00:00""#, Some("1")),
         "timestamp with time zone" => (r#""2000-01-01T00:00:00+00:00""#, Some("1")),
         _ => ("1", None),
     }
 }
-
-/// The same, and stricter than keys are: those of a release may be numbers in a text column.
-fn index_samples(column: &Column) -> (&'static str, Option<&'static str>) {
-    let declared = column.base_type.to_lowercase();
-    match samples(column) {
-        known @ (_, Some(_)) => known,
-        _ if column.binary => (r#""\\x0a0a0a0a0a0a4a0a8a0a0a0a0a0a0a0a""#, Some("1")),
-        _ if ["text", "char", "clob"].iter().any(|word| declared.contains(word)) && !declared.ends_with(']') => {
-            (A_UUID, Some("1"))
-        }
-        _ if declared.starts_with("bool") => ("true", Some(A_UUID)),
-        _ if ["int", "integer", "bigint", "smallint"].contains(&&*declared) => ("1", Some(A_UUID)),
-        unknown => unknown,
-    }
-}
-
-type Samples = fn(&Column) -> (&'static str, Option<&'static str>);
 
 fn has_shape_of<K: DeserializeOwned>(columns: &[&Column]) -> bool {
     match (Shape::of::<K>(), columns.len()) {
@@ -92,19 +78,24 @@ fn has_shape_of<K: DeserializeOwned>(columns: &[&Column]) -> bool {
     }
 }
 
-/// Decodes each column's own sample, but for the `wrong` one.
-fn decode_samples<K: DeserializeOwned>(columns: &[&Column], samples: Samples, wrong: Option<&Column>) -> Option<K> {
-    let parts = join(columns, ",", |column| match samples(column) {
-        (_, Some(other)) if wrong == Some(column) => other.to_owned(),
-        (own, _) => own.to_owned(),
+/// A key of each column's own sample, but for one column's if `other` gives it.
+fn sample_key(columns: &[&Column], other: Option<(&Column, &str)>) -> String {
+    let parts = join(columns, ",", |column| match other {
+        Some((replaced, json)) if replaced == *column => json.to_owned(),
+        _ => samples(column).0.to_owned(),
     });
-    row::decode(if columns.len() == 1 { parts } else { format!("[{parts}]") }.as_bytes()).ok()
+    if columns.len() == 1 { parts } else { format!("[{parts}]") }
 }
 
 /// A type may refuse a sample for a rule of its own. Only taking another type's sample proves it wrong.
-fn misfit<'c, K: DeserializeOwned>(columns: &[&'c Column], samples: Samples) -> Option<&'c Column> {
-    let decodes = |wrong| decode_samples::<K>(columns, samples, wrong).is_some();
-    columns.iter().copied().find(|column| !decodes(None) && decodes(Some(column)))
+fn misfit<'c, K: DeserializeOwned>(columns: &[&'c Column]) -> Option<&'c Column> {
+    let decodes = |other| row::decode::<K>(sample_key(columns, other).as_bytes()).is_ok();
+    // A decimal, say, reads a number too. Plain JSON tells it from an integer, which takes no quotes there.
+    let is_digits = |column: &Column| {
+        column.is_text() && serde_json::from_str::<K>(&sample_key(columns, Some((column, r#""1""#)))).is_ok()
+    };
+    let takes_wrong = |column: &'c Column| samples(column).1.is_some_and(|wrong| decodes(Some((column, wrong))));
+    columns.iter().copied().find(|column| !decodes(None) && takes_wrong(column) && !is_digits(column))
 }
 
 /// Fails if `K` has the wrong shape for this primary key, or a part of it is of another type than its column.
@@ -119,7 +110,7 @@ pub(super) fn check_type<K: DeserializeOwned>(key: &[Column]) -> Result<()> {
     let cannot_hold = |column: &Column| {
         format!("the key column {:?} is of type {}, which the key type cannot hold", column.name, column.sql_type)
     };
-    misfit::<K>(&key, samples).map_or(Ok(()), |column| Err(Error::invalid(cannot_hold(column))))
+    misfit::<K>(&key).map_or(Ok(()), |column| Err(Error::invalid(cannot_hold(column))))
 }
 
 /// The same for an index's value type.
@@ -128,14 +119,14 @@ pub(super) fn check_index_type<I: Serialize + DeserializeOwned>(columns: &[&Colu
         return Err(Error::invalid("an index's type must be its one column's, or a tuple of its several columns'"));
     }
     // Any column reads as a `String`, but "7" is not how its users compare a number.
-    let as_written = decode_samples::<I>(columns, index_samples, None).and_then(|sample| Json::to_text(&sample).ok());
-    let as_written = as_written.and_then(|json| fields_of(columns, &json).ok()).unwrap_or_default();
+    let as_written = row::decode::<I>(sample_key(columns, None).as_bytes()).and_then(|sample| Json::to_text(&sample));
+    let as_written = as_written.and_then(|json| fields_of(columns, &json)).unwrap_or_default();
     let is_text_for_number = |column: &&Column| {
-        index_samples(column).1 == Some(A_UUID)
+        samples(column).1 == Some(A_UUID)
             && as_written.get(&column.name).is_some_and(|part| part.get().starts_with('"'))
     };
     let unfit = columns.iter().copied().find(|column| column.is_json() || is_text_for_number(column));
-    match unfit.or_else(|| misfit::<I>(columns, index_samples)) {
+    match unfit.or_else(|| misfit::<I>(columns)) {
         None => Ok(()),
         Some(column) => Err(Error::invalid(format!(
             "the column {:?} is of type {}, which does not fit the index's type {}",

@@ -71,10 +71,14 @@ async fn a_key_that_the_column_cannot_hold_is_absent<DB: Engine>(place: Place<DB
 }
 
 async fn a_key_type_that_cannot_fit_is_refused<DB: Engine>(place: Place<DB>) {
-    place.shell("CREATE TABLE t (id uuid PRIMARY KEY)");
+    place.shell("CREATE TABLE t (id uuid PRIMARY KEY); CREATE TABLE codes (code text PRIMARY KEY)");
     let db = place.connect().await;
     assert_mentions(db.adopt::<i64, Value>("t").open().await, &["\"id\"", DB::pick("UUID", "uuid")]);
+    assert_mentions(db.adopt::<i64, Value>("codes").open().await, &["\"code\"", DB::pick("TEXT", "text")]);
     assert!(db.stores().await.unwrap().is_empty());
+    // These read a number too, but they are written as text.
+    db.adopt::<rust_decimal::Decimal, Value>("codes").open().await.unwrap();
+    db.adopt::<char, Value>("codes").open().await.unwrap();
 }
 
 async fn another_spelling_of_a_key_removes_nothing<DB: Engine>(place: Place<DB>) {
