@@ -153,6 +153,11 @@ impl Error {
         self
     }
 
+    pub(crate) fn with_message(mut self, message: String) -> Self {
+        self.details.message = message;
+        self
+    }
+
     pub(crate) fn context(mut self, what: impl fmt::Display) -> Self {
         self.details.message = format!("{what}: {}", self.details.message);
         self

@@ -179,3 +179,13 @@ async fn a_statement_timeout_is_retryable() {
     assert!(matches!(next_event(&mut events).await, StoreEvent::Commit(_)));
     assert_eq!(sql(&db, "SELECT count(*) FROM flowstore_log").await, [[1]]);
 }
+
+#[tokio::test]
+async fn an_error_does_not_cite_a_line_of_the_servers_source() {
+    let db = Postgres::place().connect().await;
+    let failed = Postgres::run(&mut db.pool().acquire().await.unwrap(), "SELECT 1 / 0").await;
+    assert_eq!(
+        flowstore::Error::from(failed.unwrap_err()).to_string(),
+        "error returned from database: division by zero"
+    );
+}

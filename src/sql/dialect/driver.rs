@@ -68,7 +68,11 @@ impl From<sqlx::Error> for Error {
             sqlx::Error::Database(refusal) => refusal.code().is_some_and(|code| code_may_pass(&code)),
             _ => false,
         };
-        Self::caused_by(if may_pass { Kind::Retryable } else { Kind::Other }, error)
+        // sqlx adds a line of PostgreSQL's own source, which users take for a line of theirs.
+        let message =
+            error.as_database_error().map(|refusal| format!("error returned from database: {}", refusal.message()));
+        let error = Self::caused_by(if may_pass { Kind::Retryable } else { Kind::Other }, error);
+        message.into_iter().fold(error, Self::with_message)
     }
 }
 
