@@ -83,7 +83,6 @@ async fn a_read_goes_around_running_transactions_and_takes_each_once_it_commits(
     }
 }
 
-/// The highest row's version follows the last one read, as if it were the only new row.
 #[tokio::test]
 async fn a_low_version_that_commits_late_is_read_with_the_next_row() {
     let place = Postgres::place();

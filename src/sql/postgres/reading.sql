@@ -98,19 +98,7 @@ BEGIN
         high := low;
     END LOOP;
 
-    -- While commits are few, a round is often one row, and needs no loop. The versions only suggest that: a lower
-    -- one can commit later. It is so if the round's first row is the highest.
-    IF top.version = witness_version + 1 AND until IS NULL
-        AND pg_snapshot_xmin(since) = pg_snapshot_xmax(since) AND pg_snapshot_xmin(present) = pg_snapshot_xmax(present) THEN
-        SELECT c.version, c.version, c.store, c.key, c.codec, c.value, c.old_codec, c.old_value, c.bytes
-        INTO last_version, version, store, key, codec, value, old_codec, old_value, size
-        FROM flowstore_changes c WHERE c.xid >= pg_snapshot_xmax(since) ORDER BY c.xid, c.version LIMIT 1;
-    END IF;
-    IF version = top.version AND size <= bytes_left THEN
-        IF stores = '{}' OR store = ANY (stores) THEN
-            RETURN NEXT;
-        END IF;
-    ELSIF pg_snapshot_xmin(since)::text::bigint <= top.transaction THEN
+    IF pg_snapshot_xmin(since)::text::bigint <= top.transaction THEN
         until := coalesce(until, present);
         FOR transaction, version, store, key, codec, value, old_codec, old_value, size IN
             SELECT * FROM flowstore_between(since, until)
@@ -181,19 +169,7 @@ RETURNS TABLE (version bigint, store text, key text, codec text, value bytea, ol
 LANGUAGE plpgsql STABLE
 SET search_path = '' SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-    home := set_config('search_path', home, true);
-    -- Starting the view costs more than the rest. It changes nothing in a lone row, for a role that may read the log.
-    BEGIN
-        SELECT l.version, l.store, l.key, l.codec, l.value, l.old_codec, l.old_value
-        INTO STRICT version, store, key, codec, value, old_codec, old_value FROM flowstore_log l
-        WHERE l.xid = pg_current_xact_id_if_assigned() AND l.version > above
-            AND (l.store = ANY (stores) OR stores = '{}' AND split_part(l.codec, ':', 1) = 'row');
-        RETURN NEXT;
-        RETURN;
-    EXCEPTION
-        WHEN no_data_found THEN RETURN;
-        WHEN too_many_rows OR insufficient_privilege THEN
-    END;
+    PERFORM set_config('search_path', home, true);
     RETURN QUERY SELECT c.version, c.store, c.key, c.codec, c.value, c.old_codec, c.old_value FROM flowstore_changes c
     WHERE c.xid = pg_current_xact_id_if_assigned() AND c.version > above
         AND (c.store = ANY (stores) OR stores = '{}' AND split_part(c.codec, ':', 1) = 'row') ORDER BY c.version;
