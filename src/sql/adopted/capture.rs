@@ -6,7 +6,7 @@ use std::hash::Hasher;
 use futures::future::BoxFuture;
 use serde_json::value::RawValue;
 
-use super::Logging;
+use super::{Logging, Versions};
 use crate::codec::row;
 use crate::sql::dialect::Home;
 use crate::sql::dialect::query::{Query, quote_name};
@@ -107,7 +107,7 @@ pub enum Put {
 /// Statements that give rows give each one's key and value as JSON, then its version. A row with no
 /// key means that row-level security hides some.
 #[doc(hidden)]
-pub trait Capture: sqlx::Database {
+pub trait Capture: Versions {
     type Extra: Send + Sync + 'static;
 
     /// Gives the name of each of the user's tables.
@@ -146,10 +146,7 @@ pub trait Capture: sqlx::Database {
     /// Logs that any of the store's keys may have changed.
     fn reset_sql(home: &Home, store: &str, codec: &str) -> String;
 
-    /// An expression for text that changes with any DDL that matters to a store. `store` is SQL for its name.
-    fn fingerprint_sql(home: &Home, store: &str) -> String;
-
-    /// The same, for a number that changes with what this role may read of the table.
+    /// An expression for a number that changes with what this role may read of the table. `store` is SQL for its name.
     fn access_sql(home: &Home, store: &str) -> String;
 
     fn literal(text: &str) -> String;

@@ -31,6 +31,7 @@ mod store;
 mod table;
 mod timestamps;
 mod tracker;
+mod versions;
 
 pub use capture::{Capture, Column, Fields, Printing, Put, Repair, RowSecurity, TableInfo, Triggers};
 pub(super) use capture::{cannot_capture, join, object_name};
@@ -45,3 +46,4 @@ pub(super) use own::complete_own;
 pub(super) use scan::{Scan, Schemas};
 pub use store::{Adopted, AdoptedStore};
 pub(super) use tracker::Tracker;
+pub use versions::Versions;

@@ -6,7 +6,7 @@ use sqlx::{PgConnection, Postgres};
 use super::THIS_TRANSACTION;
 use super::catalog::{self, Layout};
 use super::function::{are_plain, literal, printable, record};
-use super::triggers;
+use super::{triggers, versions};
 use crate::sql::adopted::{Capture, Column, Fields, Logging, Put, Repair, RowSecurity, TableInfo, Triggers, join};
 use crate::sql::dialect::query::Query;
 use crate::sql::dialect::{Home, Sql};
@@ -65,16 +65,11 @@ fn if_hidden(table: &Table) -> String {
 }
 
 fn select_from(table: &Table, columns: &[&Column], source: &str) -> String {
-    let home = &table.extra.home;
-    let versions = format!(
-        "{home}.flowstore_versions({}, {}, ARRAY(SELECT key FROM found))",
-        literal(&home.schema),
-        literal(&table.store)
-    );
     format!(
         "WITH found (key, json) AS MATERIALIZED (SELECT {} FROM {source})
-         SELECT key, json, (SELECT {versions})[row_number() OVER ()] FROM found {}",
+         SELECT key, json, {} FROM found {}",
         key_and_row(table, columns),
+        versions::of_found(table),
         if_hidden(table),
     )
 }
@@ -174,11 +169,6 @@ impl Capture for Postgres {
 
     fn reset_sql(home: &Home, store: &str, codec: &str) -> String {
         triggers::reset_sql(home, store, codec)
-    }
-
-    fn fingerprint_sql(home: &Home, name: &str) -> String {
-        let [log, versions] = ["log", "version"].map(|name| literal(&format!("{home}.flowstore_{name}")));
-        format!("{home}.flowstore_fingerprint({home}.flowstore_table({name}, {log}), {log}, {versions})")
     }
 
     fn access_sql(home: &Home, name: &str) -> String {

@@ -6,6 +6,7 @@ mod function;
 mod reads;
 mod roles;
 mod triggers;
+mod versions;
 mod wakeups;
 
 use std::sync::Arc;

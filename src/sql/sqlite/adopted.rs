@@ -8,6 +8,7 @@ use sqlx::{Sqlite, SqliteConnection};
 use super::catalog::{self, UniqueIndex};
 use super::json::{Runs, key_json, literal, row_json};
 use super::triggers;
+use super::versions::{self, IS_INDEXED};
 use crate::sql::adopted::{Capture, Column, Fields, Logging, Put, Repair, TableInfo, Triggers, join};
 use crate::sql::dialect::query::{Param, Query};
 use crate::sql::dialect::{Home, Sql};
@@ -16,9 +17,6 @@ use crate::sql::managed::PAGE;
 use crate::{Result, Version};
 
 type Table = TableInfo<Vec<UniqueIndex>>;
-
-/// The condition of the log's index on keys.
-const IS_INDEXED: &str = "codec BETWEEN 'row' AND 'row:z'";
 
 /// Keys looked up by one statement.
 const KEYS_AT_ONCE: usize = 64;
@@ -60,18 +58,8 @@ fn has_key(table: &Table) -> String {
 }
 
 fn select_where(table: &Table, columns: &[&Column], condition: &str) -> String {
-    let (store, logged_key) = (literal(&table.store), key_json(table, "t.", Runs::Anywhere));
-    // Format 1 kept versions under the other form of the key, which differs if it has control characters.
-    format!(
-        "SELECT {}, max(
-             coalesce((SELECT l.version FROM flowstore_log AS l WHERE l.store = {store} AND l.key = {logged_key}
-                       AND l.{IS_INDEXED} AND l.codec <> '{MAYBE}' ORDER BY l.version DESC LIMIT 1), 0),
-             coalesce((SELECT max(e.version) FROM flowstore_entries AS e WHERE e.store = {store} AND e.key IN ({logged_key}, {})), 0))
-         FROM {} AS t WHERE {condition}",
-        key_and_row(table, columns, "t."),
-        key_json(table, "t.", Runs::Here),
-        table.quoted,
-    )
+    let (row, version) = (key_and_row(table, columns, "t."), versions::of_row(table));
+    format!("SELECT {row}, {version} FROM {} AS t WHERE {condition}", table.quoted)
 }
 
 fn placeholders(count: usize) -> String {
@@ -134,10 +122,6 @@ impl Capture for Sqlite {
              INSERT INTO flowstore_log (version, store, codec) SELECT version, {}, '{codec}' FROM flowstore_meta;\n",
             literal(store),
         )
-    }
-
-    fn fingerprint_sql(_: &Home, name: &str) -> String {
-        triggers::fingerprint(name)
     }
 
     fn access_sql(_: &Home, _: &str) -> String {

@@ -2,9 +2,11 @@
 
 mod adopted;
 mod catalog;
+mod fingerprint;
 mod json;
 mod reads;
 mod triggers;
+mod versions;
 
 use std::time::Duration;
 

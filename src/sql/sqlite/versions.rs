@@ -1,0 +1,31 @@
+//! SQLite's statements for versions.
+
+use sqlx::Sqlite;
+
+use super::catalog::UniqueIndex;
+use super::fingerprint;
+use super::json::{Runs, key_json, literal};
+use crate::sql::adopted::{TableInfo, Versions};
+use crate::sql::dialect::Home;
+use crate::sql::log::marker::MAYBE;
+
+/// The condition of the log's index on keys.
+pub(super) const IS_INDEXED: &str = "codec BETWEEN 'row' AND 'row:z'";
+
+/// An expression: the version of the row `t`.
+pub(super) fn of_row(table: &TableInfo<Vec<UniqueIndex>>) -> String {
+    let (store, logged_key) = (literal(&table.store), key_json(table, "t.", Runs::Anywhere));
+    // Format 1 kept versions under the other form of the key, which differs if it has control characters.
+    format!(
+        "max(coalesce((SELECT l.version FROM flowstore_log AS l WHERE l.store = {store} AND l.key = {logged_key}
+                       AND l.{IS_INDEXED} AND l.codec <> '{MAYBE}' ORDER BY l.version DESC LIMIT 1), 0),
+             coalesce((SELECT max(e.version) FROM flowstore_entries AS e WHERE e.store = {store} AND e.key IN ({logged_key}, {})), 0))",
+        key_json(table, "t.", Runs::Here),
+    )
+}
+
+impl Versions for Sqlite {
+    fn fingerprint_sql(_: &Home, store: &str) -> String {
+        fingerprint::of_table(store)
+    }
+}
