@@ -108,7 +108,7 @@ async fn check_adopted<DB: Dialect>(shared: &Shared<DB>, store: &str) -> Result<
     let found = shared.transaction(Work::Quick, look).await?;
     let logged = match &found {
         // Format 1 did not list them, and a single writer's values are fetched as the table is now.
-        Ok((table, _)) if logging.logged.is_empty() || DB::SINGLE_WRITER => logging.applied_to(table).logged,
+        Ok((table, _)) if logging.is_of_format_1() || DB::SINGLE_WRITER => logging.applied_to(table).logged,
         _ => logging.logged.clone(),
     };
     let problem = problem_of(found.and_then(|(table, triggers)| check_capture(&table, &triggers, &logging)))?;

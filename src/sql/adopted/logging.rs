@@ -45,6 +45,11 @@ impl Logging {
         Ok(Self { old_values, ..serde_json::from_str(json.as_deref().unwrap_or("{}")).map_err(bad)? })
     }
 
+    /// Whether the triggers are still those of format 1, which listed no columns. Later ones list at least the key.
+    pub fn is_of_format_1(&self) -> bool {
+        self.logged.is_empty()
+    }
+
     /// An old value cannot be fetched later, so with those there is no cap.
     pub fn size_cap(&self) -> Option<u64> {
         self.cap.filter(|_| !self.old_values)

@@ -98,7 +98,7 @@ REVOKE ALL ON FUNCTION {function} FROM PUBLIC;\n",
 }
 
 pub(super) fn undo_sql(home: &Home, store: &str) -> String {
-    // Format 1's loads call the second function. Without it they fail, rather than give old versions.
+    // Only format 1 made the second function.
     let [capture, json] = ["capture", "json"].map(|role| object_name(store, role));
     format!("DROP FUNCTION IF EXISTS {home}.{capture}(), {home}.{json}(anyelement) CASCADE;\n")
 }
@@ -161,7 +161,7 @@ pub(super) async fn examine(connection: &mut PgConnection, table: &Table, loggin
         return damaged("flowstore's tables have moved to another schema", Repair::Whole);
     }
     // Format 1's function has no `slot`, and comes with a second one that must go.
-    Ok(if !are(wanted) || !source.contains("hashtextextended") {
+    Ok(if !are(wanted) || logging.is_of_format_1() {
         Triggers::Outdated(Repair::Whole)
     } else if is_public || source != function::body(table, logging, is_by_statement(table, logging)) {
         Triggers::Outdated(Repair::Function)

@@ -170,7 +170,7 @@ pub(super) async fn examine(connection: &mut SqliteConnection, table: &Table, lo
     let (ours, wanted): (Vec<_>, _) = (found.iter().filter(is_ours).collect(), definitions(table, logging));
     let damaged = |why: String| Ok(Triggers::Damaged(why, Repair::Whole));
 
-    if ours.len() == 5 && ours.iter().all(|(_, sql)| sql.contains(&object_name(&table.store, "noted"))) {
+    if logging.is_of_format_1() && ours.len() == 5 {
         return Ok(Triggers::Outdated(Repair::Whole));
     }
     if ours.is_empty() {
