@@ -40,11 +40,12 @@ fn has_key(table: &Table, row: &str) -> String {
     join(&table.key, " AND ", |column| format!("{row}{} IS NOT NULL", column.quoted()))
 }
 
-/// The value is not null, since format 1's readers would take that for a removal.
 fn log_key(table: &Table, row: &str, codec: &str, old_codec: &str) -> String {
+    // A null value is a removal, and pruning forgets a removed key's version.
+    let value = if codec == marker::KEY_REMOVED { "NULL" } else { "x''" };
     format!(
         "WHEN {} BEGIN\n    {NEXT_VERSION};\n    INSERT INTO flowstore_log (version, store, codec, value, old_codec, key) \
-         VALUES ((SELECT version FROM flowstore_meta), {}, '{codec}', x'', {old_codec},\n        {});\nEND",
+         VALUES ((SELECT version FROM flowstore_meta), {}, '{codec}', {value}, {old_codec},\n        {});\nEND",
         has_key(table, row),
         literal(&table.store),
         key_json(table, row, Runs::Anywhere),
@@ -66,7 +67,7 @@ fn log_maybe(table: &Table, logging: &Logging, condition: &str) -> String {
     let named = table.columns.iter().filter(|column| text.contains(&column.name.to_lowercase().replace('"', "\"\"")));
     format!(
         "    INSERT INTO flowstore_log (version, store, codec, value, old_codec, key, old_value)
-    SELECT version + 1, {store}, '{maybe}', x'', {old_codec}, k, was FROM flowstore_meta, (
+    SELECT version + 1, {store}, '{maybe}', NULL, {old_codec}, k, was FROM flowstore_meta, (
         SELECT (SELECT {key} FROM {target} WHERE {condition} AND {has_key}) AS k, {old} AS was
         FROM (SELECT NULL{stand_ins}) AS NEW
     ) WHERE k IS NOT NULL;
@@ -159,12 +160,20 @@ pub(super) fn drop_all(store: &str) -> String {
     join(objects, "", |(kind, role)| format!("DROP {kind} IF EXISTS {};\n", object_name(store, role)))
 }
 
+/// Stored triggers may log an empty value with these codecs. Nothing reads it, so they are as good.
+fn without_unread_values(trigger: String) -> String {
+    [marker::KEY_REMOVED, marker::MAYBE]
+        .iter()
+        .fold(trigger, |sql, codec| sql.replace(&format!("'{codec}', x''"), &format!("'{codec}', NULL")))
+}
+
 pub(super) async fn examine(connection: &mut SqliteConnection, table: &Table, logging: &Logging) -> Result<Triggers> {
     let list = Query::new(
         "SELECT name, sql FROM sqlite_schema WHERE type = 'trigger' AND tbl_name = $1 COLLATE NOCASE ORDER BY rowid",
     );
     let found = list.bind(&*table.store).all::<Sqlite>(connection).await?.into_iter();
-    let found = found.map(|mut row| Ok((row.text()?, row.text()?))).collect::<Result<Vec<_>>>()?;
+    let found =
+        found.map(|mut row| Ok((row.text()?, without_unread_values(row.text()?)))).collect::<Result<Vec<_>>>()?;
     let prefix = object_name(&table.store, "");
     let is_ours = |(name, _): &&(String, String)| name.starts_with(&prefix);
     let (ours, wanted): (Vec<_>, _) = (found.iter().filter(is_ours).collect(), definitions(table, logging));
