@@ -3,8 +3,9 @@
 use flowstore::sqlx::Postgres;
 
 use super::{Item, item, until_qty};
-use crate::place::Engine;
-use crate::streams::next_commit;
+use crate::place::{Engine, sql};
+use crate::plain_sql::PlainSql;
+use crate::streams::{eventually, next_commit};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn writes_to_partitions_moved_rows_and_changes_of_partitions_are_followed() {
@@ -58,4 +59,34 @@ async fn a_table_that_becomes_a_partition_hears_of_writes_through_its_parent() {
     until_qty(&store, 1, Some(2)).await;
     place.shell("UPDATE parent SET qty = 3");
     until_qty(&store, 1, Some(3)).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_partitions_rows_go_while_its_concurrent_detach_waits() {
+    let place = Postgres::place();
+    if place.is_postgres_before(14) {
+        return;
+    }
+    place.shell(
+        "CREATE TABLE items (id int PRIMARY KEY, name text, qty int) PARTITION BY RANGE (id);
+         CREATE TABLE low PARTITION OF items FOR VALUES FROM (0) TO (10);
+         CREATE TABLE rest PARTITION OF items FOR VALUES FROM (10) TO (30) PARTITION BY RANGE (id);
+         CREATE TABLE high PARTITION OF rest FOR VALUES FROM (20) TO (30);
+         INSERT INTO items VALUES (1, '', 1), (21, '', 21)",
+    );
+    let db = place.connect().await;
+    let store = db.adopt::<i64, Item>("items").open().await.unwrap();
+    for (parent, partition, id) in [("items", "low", 1), ("rest", "high", 21)] {
+        // No reset for the last step may be left to come.
+        place.shell(&format!("UPDATE items SET qty = 0 WHERE id = {id}"));
+        let locked = async || store.get_for_update(&mut db.begin().await.unwrap(), &id).await.unwrap();
+        eventually(async || locked().await == store.get_versioned(&id).await.unwrap()).await;
+        let mut reader = db.pool().begin().await.unwrap();
+        Postgres::run(&mut reader, "SELECT count(*) FROM items").await.unwrap();
+        let detach = format!("ALTER TABLE {parent} DETACH PARTITION {partition} CONCURRENTLY");
+        tokio::join!(sql(&db, &detach), async {
+            until_qty(&store, id, None).await;
+            reader.commit().await.unwrap();
+        });
+    }
 }
