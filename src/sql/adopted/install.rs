@@ -130,7 +130,7 @@ pub(super) async fn install<DB: Dialect>(
         // Asked again, so as not to undo what a later migration has just installed.
         DB::script(tx, DB::hold_sql(table)).await.map_err(refused)?;
         let Some(sql) = still_needed::<DB>(tx, home, store, request).await? else { return Ok(()) };
-        run_ddl::<DB>(tx, home, store, sql).await.map_err(refused)
+        run_ddl::<DB>(tx, store, sql).await.map_err(refused)
     };
     shared.alter(Work::Exclusive, install).await?;
     shared.wakeups.wake_readers();
@@ -183,7 +183,7 @@ pub(crate) async fn undo_sql<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Re
 pub(crate) async fn undo<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<()> {
     shared.ensure_set_up()?;
     let (home, store) = (&shared.home, &store_of(shared, name).await?);
-    let undo = async |tx: &mut DB::Connection| run_ddl::<DB>(tx, home, store, undo_store_sql::<DB>(home, store)).await;
+    let undo = async |tx: &mut DB::Connection| run_ddl::<DB>(tx, store, undo_store_sql::<DB>(home, store)).await;
     shared.alter(Work::Migration, undo).await.map_err(|error| error.in_store(name))?;
     shared.tables.fits().iter().filter(|fit| fit.store == *store).for_each(|fit| fit.update(None));
     shared.wakeups.wake_readers();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::inspect::{Inspection, State};
+use super::inspect::Inspection;
 use super::{Logging, Repair, TableInfo, Triggers};
 use crate::Result;
 use crate::sql::Dialect;
@@ -43,26 +43,9 @@ pub(super) fn triggers_sql<DB: Dialect>(
     )
 }
 
-/// Runs DDL of ours. On SQLite that changes every table's fingerprint, so those that were stamped are again.
-pub(super) async fn run_ddl<DB: Dialect>(
-    tx: &mut DB::Connection,
-    home: &Home,
-    store: &str,
-    mut sql: String,
-) -> Result<()> {
-    if DB::SINGLE_WRITER {
-        for other in
-            State::of::<DB>(tx, home, &[]).await?.iter().filter(|other| other.store != store && other.is_stamped())
-        {
-            sql += &stamp_sql::<DB>(
-                home,
-                &other.store,
-                &other.logging,
-                &DB::fingerprint_sql(home, &DB::literal(&other.store)),
-            );
-        }
-    }
-    DB::script(tx, sql).await
+/// Runs DDL of ours about one store, and leaves the others' fingerprints as they are.
+pub(super) async fn run_ddl<DB: Dialect>(tx: &mut DB::Connection, store: &str, sql: String) -> Result<()> {
+    DB::script(tx, DB::note_schema_sql(None) + &sql + &DB::note_schema_sql(Some(store))).await
 }
 
 /// Repairs the triggers if this role may, and logs one reset for the DDL. False if trying again soon is no use.
@@ -79,13 +62,14 @@ async fn mend_in<DB: Dialect>(tx: &mut DB::Connection, home: &Home, store: &str)
     let Some(found) = Inspection::<DB>::of(tx, home, store).await?.filter(Inspection::needs_mending) else {
         return Ok(true);
     };
+    DB::script(tx, DB::note_schema_sql(None)).await?;
     let (state, reset) = (&found.state, DB::reset_sql(home, store, marker::LOST));
     let mut is_worth_retrying = true;
     if let Ok((table, Triggers::Outdated(repair) | Triggers::Damaged(_, repair))) = &found.table {
         // A table of format 1 has no stamp, and its triggers have missed nothing.
         let reset = if state.needs_reset() || found.is_damaged() { &*reset } else { "" };
         let sql = triggers_sql::<DB>(home, table, &state.logging, Some(*repair)) + reset;
-        match attempt::<DB, _>(tx, async |tx| run_ddl::<DB>(tx, home, store, sql).await).await? {
+        match attempt::<DB, _>(tx, async |tx| run_ddl::<DB>(tx, store, sql).await).await? {
             Ok(()) => return confirm::<DB>(tx, home, store, table).await,
             Err(error) => is_worth_retrying = is_lock_timeout(&error),
         }

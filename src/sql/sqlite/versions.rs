@@ -28,4 +28,8 @@ impl Versions for Sqlite {
     fn fingerprint_sql(_: &Home, store: &str) -> String {
         fingerprint::of_table(store)
     }
+
+    fn note_schema_sql(only: Option<&str>) -> String {
+        fingerprint::note_sql(only.map(literal).as_deref())
+    }
 }

@@ -1,6 +1,7 @@
 //! Adoption does no harm to a table's owner, and stores follow the table's schema.
 
 mod logging;
+mod other_ddl;
 mod owner;
 #[cfg(feature = "postgres")]
 mod owner_postgres;
