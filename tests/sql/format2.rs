@@ -22,6 +22,13 @@ async fn opens_whole<DB: Engine>(place: Place<DB>) {
         _ if place.is_postgres_before(15) => drop(place.shell(&text("sql").replace("UNLOGGED SEQUENCE", "SEQUENCE"))),
         _ => drop(place.shell(&text("sql"))),
     }
+    if DB::NAME != "SQLite" {
+        // As in the database that was dumped. A restore makes the table anew, which raises its versions as a rebuild does.
+        place.shell(
+            "UPDATE flowstore_schemas SET id = flowstore_fingerprint('people'::regclass, 'flowstore_log', 'flowstore_version')
+             WHERE position = -1",
+        );
+    }
     let (db, numbers) = with_numbers(place.connect_with(DatabaseOptions::new().retention(None)).await).await;
     assert_eq!((get(&numbers, "pruned").await, get(&numbers, "kept").await), (Some(1), Some(2)));
     assert!(matches!(numbers.loader().load(&"removed".into()).await, Ok(Loaded::Removed(_))));
@@ -54,4 +61,5 @@ async fn opens_whole<DB: Engine>(place: Place<DB>) {
     place.shell("UPDATE people SET age = 9 WHERE id = 1");
     eventually(async || people.get(&1).await.unwrap().unwrap().age == 9).await;
     assert!(numbers.version_in(&put(&db, &numbers, "removed", 1).await, "removed").unwrap().get() > 7);
+    assert_eq!(place.shell("SELECT count(*) FROM flowstore_log WHERE codec = 'row:lost'"), "0", "opening is no reset");
 }

@@ -104,14 +104,22 @@ async fn check_adoptable<DB: Dialect>(shared: &Shared<DB>, table: &TableInfo<DB:
 
 async fn check_adopted<DB: Dialect>(shared: &Shared<DB>, store: &str) -> Result<TableCheck> {
     let logging = Logging::of(shared, store).await?.unwrap_or_default();
-    let look = async |look: &mut DB::Connection| examine::<DB>(look, &shared.home, store, &logging).await;
-    let found = shared.transaction(Work::Quick, look).await?;
+    let look = async |look: &mut DB::Connection| {
+        let found = examine::<DB>(look, &shared.home, store, &logging).await?;
+        let logs_keys = match &found {
+            Ok((table, Triggers::Outdated(_))) => DB::logs_keys(look, table, &logging).await?,
+            _ => true,
+        };
+        Ok((found, logs_keys))
+    };
+    let (found, logs_keys) = shared.transaction(Work::Quick, look).await?;
     let logged = match &found {
         // Format 1 did not list them, and a single writer's values are fetched as the table is now.
         Ok((table, _)) if logging.is_of_format_1() || DB::SINGLE_WRITER => logging.applied_to(table).logged,
         _ => logging.logged.clone(),
     };
-    let problem = problem_of(found.and_then(|(table, triggers)| check_capture(&table, &triggers, &logging)))?;
+    let problem =
+        problem_of(found.and_then(|(table, triggers)| check_capture(&table, &triggers, &logging, logs_keys)))?;
     Ok(TableCheck {
         table: store.to_owned(),
         state: if problem.is_some() { TableState::Damaged } else { TableState::Whole },
@@ -122,14 +130,22 @@ async fn check_adopted<DB: Dialect>(shared: &Shared<DB>, store: &str) -> Result<
     })
 }
 
-fn check_capture<Extra>(table: &TableInfo<Extra>, triggers: &Triggers, logging: &Logging) -> Result<()> {
+fn check_capture<Extra>(
+    table: &TableInfo<Extra>,
+    triggers: &Triggers,
+    logging: &Logging,
+    logs_keys: bool,
+) -> Result<()> {
     check_triggers(triggers)?;
     if !logging.sees_every_row {
         check_row_security(table.row_security, false)?;
     }
     let is_named = logging.wanted.is_some() || !matches!(triggers, Triggers::Current);
     match logging.logged.iter().find(|name| is_named && table.columns.iter().all(|column| column.name != **name)) {
-        None => Ok(()),
+        None if logs_keys => Ok(()),
+        None => Err(Error::invalid(
+            "a logged column has changed, so writes may be logged as resets, and `put_if` conflicts: run `flowstore adopt --repair`",
+        )),
         Some(name) => Err(Error::invalid(format!(
             "the logged column {name:?} was renamed or dropped: once no value needs it, run `flowstore adopt --repair`"
         ))),

@@ -1,8 +1,9 @@
 //! Adopting a table, changing what it logs, and undoing that.
 
 use super::inspect::{Inspection, State};
-use super::mend::{self, run_ddl, triggers_sql};
+use super::mend::{self, has_missed, repair_sql, run_ddl};
 use super::plan::{Needs, Selection, check_triggers};
+use super::versions::{FLOOR, add_floor_sql, raise_floor_sql};
 use super::{Logging, Repair, TableInfo, Triggers};
 use crate::codec::row;
 use crate::sql::Dialect;
@@ -11,7 +12,6 @@ use crate::sql::database::shared::Shared;
 use crate::sql::database::upkeep::Work;
 use crate::sql::dialect::Home;
 use crate::sql::dialect::query::Query;
-use crate::sql::log::marker;
 use crate::{Error, Result};
 
 /// What a builder asks the triggers to log.
@@ -67,9 +67,14 @@ pub(super) async fn describe<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Re
     find(shared, name).await?.ok_or_else(no_such_table)
 }
 
-/// The reset stands for whatever was written while the table had no triggers.
+/// The reset stands for whatever was written while the table had no triggers. Only a table that was adopted
+/// before has given out versions, and needs a floor.
 fn first_adoption_sql<DB: Dialect>(home: &Home, table: &TableInfo<DB::Extra>, logging: &Logging) -> String {
-    triggers_sql::<DB>(home, table, logging, Some(Repair::Whole)) + &DB::reset_sql(home, &table.store, row::NAME)
+    let store = &table.store;
+    add_floor_sql::<DB>(home, store)
+        + &repair_sql::<DB>(home, table, logging, Some(Repair::Whole), false)
+        + &DB::reset_sql(home, store, row::NAME)
+        + &raise_floor_sql::<DB>(home, store, &DB::new_version_sql(home))
 }
 
 /// A script for a database in any state.
@@ -95,18 +100,17 @@ async fn still_needed<DB: Dialect>(
     };
     let (table, triggers) = found.table.as_ref().map_err(Error::clone)?;
     let logging = request.logging(table, Some(&found.state.logging))?;
-    let (repair, was_whole) = match triggers {
+    let repair = match triggers {
         Triggers::Disabled(_) if !request.replaces => return check_triggers(triggers).map(|()| None),
-        Triggers::Disabled(_) => (Some(Repair::Whole), false),
-        Triggers::Damaged(_, repair) => (Some(*repair), false),
+        Triggers::Disabled(_) => Some(Repair::Whole),
+        Triggers::Damaged(_, repair) => Some(*repair),
         Triggers::Current | Triggers::Outdated(_) => match DB::examine(tx, table, &logging).await? {
-            Triggers::Outdated(repair) | Triggers::Damaged(_, repair) => (Some(repair), !found.state.needs_reset()),
+            Triggers::Outdated(repair) | Triggers::Damaged(_, repair) => Some(repair),
             _ if logging == found.state.logging => return Ok(None),
-            _ => (None, !found.state.needs_reset()),
+            _ => None,
         },
     };
-    let reset = if was_whole { String::new() } else { DB::reset_sql(home, store, marker::LOST) };
-    Ok(Some(triggers_sql::<DB>(home, table, &logging, repair) + &reset))
+    Ok(Some(repair_sql::<DB>(home, table, &logging, repair, has_missed(tx, &found).await?)))
 }
 
 /// Changes nothing if it need not, so that a role without DDL rights can open an adopted table.
@@ -133,8 +137,8 @@ pub(super) async fn install<DB: Dialect>(
         run_ddl::<DB>(tx, store, sql).await.map_err(refused)
     };
     shared.alter(Work::Exclusive, install).await?;
-    shared.wakeups.wake_readers();
-    Ok(())
+    // The table may be left to stamp. This also wakes the readers.
+    mend::mend(shared, store).await.map(drop)
 }
 
 /// Whether a store can do without what `install` failed to add. It fetches the columns that the log lacks.
@@ -168,9 +172,11 @@ async fn store_of<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<String
 
 fn undo_store_sql<DB: Dialect>(home: &Home, store: &str) -> String {
     let (reset, literal) = (DB::reset_sql(home, store, row::NAME), DB::literal(store));
+    // The floor stays, by which a later adoption knows that versions were given out.
+    let floor = add_floor_sql::<DB>(home, store);
     let forget = format!(
-        "{reset}DELETE FROM {home}.flowstore_entries WHERE store = {literal};\n\
-         DELETE FROM {home}.flowstore_schemas WHERE store = {literal};\n\
+        "{reset}{floor}DELETE FROM {home}.flowstore_entries WHERE store = {literal};\n\
+         DELETE FROM {home}.flowstore_schemas WHERE store = {literal} AND position <> {FLOOR};\n\
          DELETE FROM {home}.flowstore_stores WHERE name = {literal};\n"
     );
     DB::undo_sql(home, store, &forget)

@@ -8,6 +8,7 @@
 //! |---|---|
 //! | Making the triggers | `install`, `logging`, and each dialect's `Capture` |
 //! | Following DDL | `inspect` reads the catalog, `tracker` polls it, `mend` repairs, `fit` and `plan` tell each store |
+//! | Versions after a change that fired no trigger | `versions` |
 //! | Reporting on tables | `check` |
 //! | Values that the log lacks | `fetch`, `own` |
 //! | Reads and writes | `store`, `table`, `groups`, `scan`, `keys`, `rows` |
@@ -47,3 +48,4 @@ pub(super) use scan::{Scan, Schemas};
 pub use store::{Adopted, AdoptedStore};
 pub(super) use tracker::Tracker;
 pub use versions::Versions;
+pub(super) use versions::floor_sql;

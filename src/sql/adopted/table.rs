@@ -403,7 +403,10 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
                 |_| vec![DB::lock_rows(&plan.table, &fields), DB::select(&plan.table, &plan.columns(), &fields)];
             let none_was_inserted = |_, answers: &[Vec<Row>]| answers[1].len() <= answers[0].len();
             let rows = self.in_key_order(tx, keys.len(), attempt, none_was_inserted).await?;
-            let mut found = self.read_rows(none_hidden(rows)?).await?;
+            let shared = self.database.shared();
+            let connection = Enlistment::statement(shared, tx).await?;
+            let rows = super::versions::of_locked(shared, connection, &plan.table, none_hidden(rows)?).await?;
+            let mut found = self.read_rows(rows).await?;
             Ok(keys.iter().map(|key| found.remove(key).unwrap_or(Loaded::Absent)).collect())
         })
     }

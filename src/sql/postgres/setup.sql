@@ -74,7 +74,7 @@ CREATE TABLE IF NOT EXISTS flowstore_marks (
 );
 
 -- A store's Avro schemas. At position -1, an adopted table's fingerprint and what its triggers log.
--- At -2, the mark of a dropped store.
+-- At -2, the mark of a dropped store. At -3, the least version of an adopted table's rows, and at -4 the next one.
 CREATE TABLE IF NOT EXISTS flowstore_schemas (
     store      text COLLATE "C",
     position   bigint,

@@ -5,6 +5,7 @@ use sqlx::{PgConnection, Postgres};
 use super::catalog::Layout;
 use super::function::{self, literal};
 use crate::Result;
+use crate::codec::row;
 use crate::sql::adopted::{Logging, Repair, TableInfo, Triggers, join, object_name};
 use crate::sql::dialect::Home;
 use crate::sql::dialect::query::{Query, quote_name};
@@ -168,6 +169,23 @@ pub(super) async fn examine(connection: &mut PgConnection, table: &Table, loggin
     } else {
         Triggers::Current
     })
+}
+
+/// Whether the function is the one that would be made now for the columns that it was made for. If not, its check
+/// of those columns may fail, and it then logs resets.
+pub(super) async fn logs_keys(connection: &mut PgConnection, table: &Table, logging: &Logging) -> Result<bool> {
+    if logging.is_of_format_1() {
+        return Ok(true);
+    }
+    let (home, name) = (&table.extra.home, object_name(&table.store, "capture"));
+    let found = Query::new(FUNCTION).bind(&*name).bind(&*home.schema).optional::<Postgres>(connection).await?;
+    let Some(mut function) = found else { return Ok(false) };
+    let (_oid, source) = (function.int()?, function.text()?);
+    let as_made = Logging { wanted: Some(logging.logged.iter().cloned().collect()), ..logging.clone() };
+    // The codec also tells whether the table has other columns.
+    let any_codec = |source: &str| source.replace(&literal(row::PARTIAL), &literal(row::NAME));
+    let is_it = |by_statement| any_codec(&function::body(table, &as_made, by_statement)) == any_codec(&source);
+    Ok(is_it(true) || is_it(false))
 }
 
 pub(super) fn reset_sql(home: &Home, store: &str, codec: &str) -> String {

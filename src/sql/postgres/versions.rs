@@ -1,19 +1,64 @@
 //! PostgreSQL's statements for versions and fingerprints.
 
-use sqlx::Postgres;
+use futures::future::BoxFuture;
+use sqlx::{PgConnection, Postgres};
 
 use super::catalog::Layout;
-use super::function::literal;
-use crate::sql::adopted::{TableInfo, Versions};
+use super::function::{literal, next_version};
+use super::triggers;
+use crate::Result;
+use crate::sql::adopted::{Capture, Logging, TableInfo, Versions, floor_sql};
 use crate::sql::dialect::Home;
+use crate::sql::dialect::query::Query;
 
 type Table = TableInfo<Layout>;
+
+/// The `position` in `flowstore_schemas` of a floor that waits. Its `id` is the fingerprint that it is for, and its
+/// `definition` lists its version, and then the transactions that it waits for.
+const WAITING_FLOOR: i64 = -4;
+
+/// The other transactions that have begun to write the relation `$1`, or a partition of it. Any role may ask.
+const WRITERS: &str = "
+    WITH RECURSIVE tree (id) AS (SELECT to_regclass($1)::oid UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = id)
+    SELECT DISTINCT virtualtransaction FROM pg_locks
+    WHERE mode = 'RowExclusiveLock' AND granted AND pid IS DISTINCT FROM pg_backend_pid() AND relation IN (TABLE tree)
+        AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
 
 /// An expression: the version of each row of `found`, which has a column `key`.
 pub(super) fn of_found(table: &Table) -> String {
     let (home, store) = (&table.extra.home, literal(&table.store));
     let logged = format!("{home}.flowstore_versions({}, {store}, ARRAY(SELECT key FROM found))", literal(&home.schema));
-    format!("(SELECT {logged})[row_number() OVER ()]")
+    format!("greatest((SELECT {logged})[row_number() OVER ()], {})", floor_sql::<Postgres>(home, &table.store))
+}
+
+/// Draws a version, and gives it once the writers of that moment have ended. To lock them out instead would stall
+/// the table, and take rights that a service need not have.
+async fn next_floor(tx: &mut PgConnection, home: &Home, store: &str, fingerprint: &str) -> Result<Option<String>> {
+    let take = format!(
+        "DELETE FROM flowstore_schemas WHERE store = $1 AND position = {WAITING_FLOOR} RETURNING id, definition"
+    );
+    let mut waiting = Query::new(take).bind(store).optional::<Postgres>(tx).await?;
+    let waiting = waiting.as_mut().map(|row| Result::<_>::Ok((row.text()?, row.text()?))).transpose()?;
+    let waiting = waiting.as_ref().filter(|(id, _)| id == fingerprint).and_then(|(_, list)| list.split_once(' '));
+    let floor = match waiting {
+        Some((floor, _)) => floor.to_owned(),
+        None => Query::new(format!("SELECT {}::text", next_version(home))).one::<Postgres>(tx).await?.text()?,
+    };
+    let writers = Query::new(WRITERS).bind(Postgres::table_of(home, store)).all::<Postgres>(tx).await?;
+    let mut writers = writers.into_iter().map(|mut row| row.text()).collect::<Result<Vec<_>>>()?;
+    writers.retain(|writer| waiting.is_none_or(|(_, earlier)| earlier.split(' ').any(|earlier| earlier == writer)));
+    if writers.is_empty() {
+        return Ok(Some(literal(&floor)));
+    }
+    let keep =
+        format!("INSERT INTO flowstore_schemas (store, position, id, definition) VALUES ($1, {WAITING_FLOOR}, $2, $3)");
+    Query::new(keep)
+        .bind(store)
+        .bind(fingerprint)
+        .bind(format!("{floor} {}", writers.join(" ")))
+        .all::<Postgres>(tx)
+        .await?;
+    Ok(None)
 }
 
 impl Versions for Postgres {
@@ -28,5 +73,26 @@ impl Versions for Postgres {
                      AND CASE WHEN inhdetachpending THEN relation IN (SELECT pg_partition_ancestors(inhparent)) END), '')
              FROM (SELECT {home}.flowstore_table({name}, {log}), false OFFSET 0) outer_query (relation, inhdetachpending))"
         )
+    }
+
+    fn new_version_sql(home: &Home) -> String {
+        next_version(home)
+    }
+
+    fn next_floor<'a>(
+        tx: &'a mut PgConnection,
+        home: &'a Home,
+        store: &'a str,
+        fingerprint: &'a str,
+    ) -> BoxFuture<'a, Result<Option<String>>> {
+        Box::pin(next_floor(tx, home, store, fingerprint))
+    }
+
+    fn logs_keys<'a>(
+        connection: &'a mut PgConnection,
+        table: &'a Table,
+        logging: &'a Logging,
+    ) -> BoxFuture<'a, Result<bool>> {
+        Box::pin(triggers::logs_keys(connection, table, logging))
     }
 }

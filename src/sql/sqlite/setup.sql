@@ -67,7 +67,8 @@ CREATE TABLE IF NOT EXISTS flowstore_marks (
 );
 
 -- A store's Avro schemas. At position -1, an adopted table's fingerprint and what its triggers log.
--- At -2, the mark of a dropped store. At -5, a note of the schema, which fingerprints go by.
+-- At -2, the mark of a dropped store. At -3, the least version of an adopted table's rows.
+-- At -5, a note of the schema, which fingerprints go by.
 CREATE TABLE IF NOT EXISTS flowstore_schemas (
     store      TEXT NOT NULL,
     position   INTEGER NOT NULL,

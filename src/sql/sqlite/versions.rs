@@ -5,7 +5,7 @@ use sqlx::Sqlite;
 use super::catalog::UniqueIndex;
 use super::fingerprint;
 use super::json::{Runs, key_json, literal};
-use crate::sql::adopted::{TableInfo, Versions};
+use crate::sql::adopted::{TableInfo, Versions, floor_sql};
 use crate::sql::dialect::Home;
 use crate::sql::log::marker::MAYBE;
 
@@ -19,8 +19,10 @@ pub(super) fn of_row(table: &TableInfo<Vec<UniqueIndex>>) -> String {
     format!(
         "max(coalesce((SELECT l.version FROM flowstore_log AS l WHERE l.store = {store} AND l.key = {logged_key}
                        AND l.{IS_INDEXED} AND l.codec <> '{MAYBE}' ORDER BY l.version DESC LIMIT 1), 0),
-             coalesce((SELECT max(e.version) FROM flowstore_entries AS e WHERE e.store = {store} AND e.key IN ({logged_key}, {})), 0))",
+             coalesce((SELECT max(e.version) FROM flowstore_entries AS e WHERE e.store = {store} AND e.key IN ({logged_key}, {})), 0),
+             {})",
         key_json(table, "t.", Runs::Here),
+        floor_sql::<Sqlite>(&Home { schema: "main".into(), ..Home::default() }, &table.store),
     )
 }
 
@@ -31,5 +33,9 @@ impl Versions for Sqlite {
 
     fn note_schema_sql(only: Option<&str>) -> String {
         fingerprint::note_sql(only.map(literal).as_deref())
+    }
+
+    fn new_version_sql(_: &Home) -> String {
+        "(SELECT version FROM flowstore_meta)".into()
     }
 }

@@ -12,6 +12,7 @@ mod rights;
 mod schema;
 mod twin;
 mod values;
+mod versions;
 
 use flowstore::sql::AdoptedStore;
 use flowstore::{Database, FlowStore, Health};

@@ -10,7 +10,7 @@ use crate::streams::{assert_mentions, eventually, next_commit, next_event};
 use crate::tenants::new_role;
 
 /// A role with the manual's grants, and these on `items`.
-fn service(place: &Place<Postgres>, on_items: &str) -> (String, Place<Postgres>) {
+pub fn service(place: &Place<Postgres>, on_items: &str) -> (String, Place<Postgres>) {
     let (role, as_role) = new_role(place);
     let manual = include_str!("../../../docs/tables.md");
     let grants = manual.split("```sql").nth(1).unwrap().split("```").next().unwrap();
