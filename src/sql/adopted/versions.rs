@@ -21,6 +21,7 @@ use crate::sql::Dialect;
 use crate::sql::database::shared::Shared;
 use crate::sql::dialect::Home;
 use crate::sql::dialect::query::{Cell, Query, Row};
+use crate::sql::log::Sequence;
 
 /// The floor's `position`.
 pub(super) const FLOOR: i64 = -3;
@@ -28,6 +29,9 @@ pub(super) const FLOOR: i64 = -3;
 /// What each dialect does for that.
 #[doc(hidden)]
 pub trait Versions: sqlx::Database {
+    /// `None` where the last version is kept in a table, which any copy has.
+    const SEQUENCE: Option<Sequence> = None;
+
     /// An expression for text that changes with any DDL that matters to a store. `store` is SQL for its name.
     fn fingerprint_sql(home: &Home, store: &str) -> String;
 

@@ -62,6 +62,12 @@ pub(in crate::sql) async fn set_up<DB: Dialect>(shared: &mut Shared<DB>) -> Resu
     shared.is_set_up = true;
     let address = shared.transaction(Work::Quick, async |look| address_of::<DB>(look).await).await?;
     shared.addresses.lock().insert(address, true);
+    // With set-up off, a process that follows the log leaves this to its reader, so that a look changes nothing.
+    if (may_change || !shared.options.change_log)
+        && let Err(error) = crate::sql::log::notice_copy(shared).await
+    {
+        tracing::warn!(kind = ?error.kind(), "could not check whether the database is a copy");
+    }
     Ok(())
 }
 

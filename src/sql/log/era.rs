@@ -4,13 +4,25 @@
 //! which no reader takes a place in it. Then a new era begins, which resets every reader.
 
 use super::head::Head;
+use super::sequence;
 use crate::sql::Dialect;
 use crate::sql::database::shared::Shared;
 use crate::sql::database::upkeep::Work;
 use crate::sql::dialect::query::Query;
 use crate::{Error, Result};
 
+/// For a process that starts: finds the copies that its reader of the log would not, or all if it has none.
+pub(in crate::sql) async fn notice_copy<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
+    sequence::notice(shared).await?;
+    let head = async |look: &mut DB::Connection| Head::fetch::<DB>(look, None).await;
+    if !shared.options.change_log && shared.transaction(Work::Quick, head).await?.is_foreign {
+        begin_new_era(shared).await?;
+    }
+    Ok(())
+}
+
 pub(super) async fn begin_new_era<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
+    sequence::raise(shared).await?;
     while !shared.transaction(Work::Exclusive, async |tx| clean_up::<DB>(tx).await).await? {}
     Ok(())
 }

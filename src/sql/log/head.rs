@@ -99,6 +99,11 @@ impl Head {
             && (self.witnessed || position.witness == horizon.map_or(Witness::default(), |horizon| horizon.witness))
     }
 
+    /// The version of the last row that was pruned, or 0.
+    pub fn last_pruned(&self) -> u64 {
+        self.horizon.as_ref().map_or(0, |horizon| horizon.position().witness.version)
+    }
+
     /// The end, cut down to the transactions that logged something: a reader that has missed none
     /// of those is not behind it.
     pub fn as_horizon(&self) -> Cursor {

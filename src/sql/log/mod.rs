@@ -13,6 +13,7 @@ mod merge;
 #[cfg(any(feature = "nats", feature = "kafka"))]
 pub(crate) mod relay_lease;
 mod retention;
+mod sequence;
 mod snapshot;
 mod spool;
 mod tail;
@@ -24,12 +25,14 @@ pub(super) use copier::{Copier, CopyStep};
 pub(crate) use entry::Entry;
 pub(super) use entry::{Missing, OldValue, escape_controls, marker};
 pub(crate) use entry::{by_store, split_at_reset};
+pub(super) use era::notice_copy;
 pub(super) use follower::follow;
 #[cfg(feature = "postgres")]
 pub(super) use head::standby_refused;
 pub(super) use inbox::{Follows, Inbox};
 pub use retention::Pruned;
 pub(super) use retention::{keep_pruning, mark, prune};
+pub use sequence::Sequence;
 pub(super) use snapshot::Snapshot;
 pub(crate) use tail::{Tail, TailCommit, TailStep, Wanted};
 pub use wakeups::Wakeups;

@@ -10,6 +10,7 @@ use crate::Result;
 use crate::sql::adopted::{Capture, Logging, TableInfo, Versions, floor_sql};
 use crate::sql::dialect::Home;
 use crate::sql::dialect::query::Query;
+use crate::sql::log::Sequence;
 
 type Table = TableInfo<Layout>;
 
@@ -42,7 +43,12 @@ async fn next_floor(tx: &mut PgConnection, home: &Home, store: &str, fingerprint
     let waiting = waiting.as_ref().filter(|(id, _)| id == fingerprint).and_then(|(_, list)| list.split_once(' '));
     let floor = match waiting {
         Some((floor, _)) => floor.to_owned(),
-        None => Query::new(format!("SELECT {}::text", next_version(home))).one::<Postgres>(tx).await?.text()?,
+        None => {
+            // A sequence that is behind would give a floor below the rows' versions.
+            let draw = Query::new("SELECT nextval('flowstore_version')::text FROM flowstore_meta WHERE origin <> $1");
+            let Some(mut drawn) = draw.bind(Sequence::RAISING).optional::<Postgres>(tx).await? else { return Ok(None) };
+            drawn.text()?
+        }
     };
     let writers = Query::new(WRITERS).bind(Postgres::table_of(home, store)).all::<Postgres>(tx).await?;
     let mut writers = writers.into_iter().map(|mut row| row.text()).collect::<Result<Vec<_>>>()?;
@@ -62,6 +68,32 @@ async fn next_floor(tx: &mut PgConnection, home: &Home, store: &str, fingerprint
 }
 
 impl Versions for Postgres {
+    const SEQUENCE: Option<Sequence> = Some(Sequence {
+        seems_behind: "
+            SELECT 1 FROM pg_sequences WHERE (schemaname, sequencename) = (current_schema(), 'flowstore_version')
+            AND has_sequence_privilege('flowstore_version', 'USAGE') AND coalesce(last_value, 0) < greatest(
+                (SELECT version FROM flowstore_log ORDER BY xid DESC, version DESC LIMIT 1),
+                (SELECT max(version) FROM (SELECT version FROM flowstore_entries LIMIT 1000) sample))",
+        highest_and_next: "
+            SELECT greatest(0, (SELECT max(version) FROM flowstore_entries), (SELECT max(version) FROM flowstore_log),
+                (SELECT max(id::bigint) FROM flowstore_schemas WHERE position = -3)), nextval('flowstore_version')",
+        // `setval` takes a right that a service need not have. Over a short way, it could also undo others' draws.
+        raise: "
+            SELECT CASE WHEN $1 - drawn > 1000000 AND has_sequence_privilege('flowstore_version', 'UPDATE')
+                THEN setval('flowstore_version', $1)
+                ELSE greatest(drawn, (SELECT max(nextval('flowstore_version')) FROM generate_series(1, least($1 - drawn, 50000))))
+            END FROM nextval('flowstore_version') drawn",
+        // `nextval` locks its sequence as a write locks its table.
+        drawers: WRITERS,
+        draw_again: "
+            UPDATE flowstore_entries SET version = nextval('flowstore_version') WHERE ctid = ANY (ARRAY(
+                SELECT e.ctid FROM flowstore_entries e JOIN (
+                    SELECT store, key, max(version) AS highest FROM flowstore_changes
+                    WHERE store IN (SELECT name FROM flowstore_stores WHERE adopted = 0) GROUP BY store, key
+                ) logged USING (store, key)
+                WHERE e.version > 0 AND e.version < greatest(highest, $1) FOR UPDATE OF e SKIP LOCKED))",
+    });
+
     fn fingerprint_sql(home: &Home, name: &str) -> String {
         let [log, versions] = ["log", "version"].map(|name| literal(&format!("{home}.flowstore_{name}")));
         // A partition's rows leave its table as soon as a concurrent detach is pending, long before it ends.

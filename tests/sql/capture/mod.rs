@@ -1,6 +1,8 @@
 //! Adoption does no harm to a table's owner, and stores follow the table's schema.
 
 mod logging;
+#[cfg(feature = "postgres")]
+mod moves;
 mod other_ddl;
 mod owner;
 #[cfg(feature = "postgres")]
