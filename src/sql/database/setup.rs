@@ -118,7 +118,8 @@ pub(in crate::sql) async fn refuse_to_stop_replication<DB: Dialect>(tx: &mut DB:
     };
     Err(Error::invalid(format!(
         "the publication {:?} would send flowstore's tables to subscribers that lack them, which stops replication: \
-         make it list its tables, or run `flowstore sql` on each subscriber and then here",
+         make it list its tables. Or, on each subscriber, run `flowstore sql` and `DELETE FROM flowstore_meta`, \
+         and then run `flowstore sql` here",
         publication.text()?
     )))
 }

@@ -6,11 +6,14 @@ use flowstore::sql::DatabaseOptions;
 use flowstore::sqlx::Postgres;
 use flowstore::{Database, Version};
 
-use super::{item, items};
+use super::rights::service;
+use super::{ITEMS, item, items};
 use crate::log::stopped;
 use crate::place::{Engine, Numbers, Place, get, put, with_numbers};
 use crate::plain_sql::PlainSql;
-use crate::streams::eventually;
+use crate::postgres::on;
+use crate::servers::Server;
+use crate::streams::{assert_mentions, eventually};
 
 /// What a move leaves, without the cost of one.
 const MOVED: &str = "ALTER SEQUENCE flowstore_version RESTART; UPDATE flowstore_meta SET origin = 'elsewhere'";
@@ -34,6 +37,38 @@ async fn assert_51_follows(place: &Place<Postgres>, last: Version) {
     let written = writer.version_in(&put(&db, &writer, "a", 51).await, "a").unwrap();
     assert!(written > last, "{written} came after {last}");
     eventually(async || get(&reader, "a").await == Some(51)).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_manuals_steps_keep_a_subscriber_going_and_it_can_take_over() {
+    let (source, target) = (Server::postgres_with(&["wal_level=logical"]), Server::postgres(false));
+    let (source, target) = (on(&source), on(&target));
+    source.shell(&format!("{ITEMS}; CREATE PUBLICATION everything FOR ALL TABLES"));
+    target.shell(ITEMS);
+    target.shell(&format!("CREATE SUBSCRIPTION copy CONNECTION '{}' PUBLICATION everything", source.url));
+
+    let manual = include_str!("../../../docs/tables.md");
+    let steps = manual.split("### Logical replication").nth(1).expect("the manual has no such section");
+    let mut statements = steps.split("```sql").skip(1).map(|block| block.split("```").next().unwrap());
+    let (empty, refresh) = (statements.next().unwrap(), statements.next().unwrap());
+    assert_mentions(Database::<Postgres>::connect(&source.url).await, &["everything", "DELETE FROM flowstore_meta"]);
+    target.shell(Database::<Postgres>::setup_sql());
+    target.shell(empty);
+    source.shell(Database::<Postgres>::setup_sql());
+    let (db, numbers) = source.numbers().await;
+    put(&db, &numbers, "before", 1).await;
+    target.shell(&refresh.replace("name", "copy"));
+    let last = fifty(&db, &numbers).await;
+    // The tables are copied apart, and the last write brings them into step.
+    eventually(async || {
+        source.shell("UPDATE flowstore_meta SET era = era");
+        target.shell("SELECT count(*) FROM pg_subscription_rel WHERE srsubstate <> 'r'") == "0"
+    })
+    .await;
+    eventually(async || target.shell("SELECT count(*) FROM flowstore_log") == "51").await;
+
+    target.shell("DROP SUBSCRIPTION copy");
+    assert_51_follows(&service(&target, "SELECT").1, last).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
