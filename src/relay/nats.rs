@@ -15,6 +15,14 @@ use super::adapter::{Acknowledgement, Adapter, Channel, Extent, Message, Offsets
 use super::wire::HEADERS;
 use crate::{Error, Result};
 
+/// What one pull may bring, unless a single message can be larger. The server cuts off a client for which it holds
+/// 64 MiB, and the client is the user's own.
+const PULLED_BYTES: usize = 4 << 20;
+/// Room for a message's subjects, which count towards a pull's bytes.
+const FRAMING: usize = 64 << 10;
+/// The client's own default, which its builder does not set.
+const HEARTBEAT: Duration = Duration::from_secs(15);
+
 pub(super) struct Nats(pub Context);
 
 fn stream_name(channel: &Channel) -> String {
@@ -108,7 +116,9 @@ impl Adapter for Nats {
             };
             let consumer = self.0.create_consumer_on_stream(config, stream_name(channel)).await.map_err(failure)?;
             let control = matches!(channel, Channel::Relayed(_)).then(|| channel.control_name());
-            let received = consumer.messages().await.map_err(failure)?.map(move |received| {
+            let bytes = PULLED_BYTES.max(self.0.client().max_payload() + FRAMING);
+            let pulls = consumer.stream().max_bytes_per_batch(bytes).heartbeat(HEARTBEAT);
+            let received = pulls.messages().await.map_err(failure)?.map(move |received| {
                 let received = received.map_err(failure)?;
                 let is_control = control.as_deref() == Some(received.subject.as_str());
                 let offset = received.info().map_err(failure)?.stream_sequence;

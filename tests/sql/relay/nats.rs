@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use flowstore::codec::Json;
+use flowstore::relay::async_nats::jetstream::stream::{Config, StorageType};
 use flowstore::relay::async_nats::jetstream::{self, Context};
 use flowstore::relay::async_nats::{self, HeaderMap};
 use flowstore::relay::{Broker, Relay};
@@ -246,4 +247,24 @@ async fn the_first_relay_announces_nothing_until_it_has_saved_its_cursor() {
 
     rig.place.shell("DROP TRIGGER refuse");
     rig.put("a", 1, &rig.follower("numbers").await).await;
+}
+
+#[tokio::test]
+async fn a_backlog_of_large_messages_does_not_get_the_client_cut_off() {
+    let cluster = Cluster::start().await;
+    let rig = Rig::new(cluster.broker()).await;
+    let theirs = Config { name: "theirs".into(), storage: StorageType::Memory, ..Config::default() };
+    cluster.jetstream.create_stream(theirs).await.unwrap();
+    let feed = rig.broker.plain_feed("theirs").await.unwrap();
+    // The server holds 64 MiB for a client. These are not JSON, which spares the test their parsing.
+    for _ in 0..150 {
+        cluster.publish("theirs", HeaderMap::new(), vec![0; 900_000]).await;
+    }
+    cluster.publish("theirs", HeaderMap::new(), r#"{"type":"upsert","key":"a","value":1,"version":1}"#).await;
+
+    let store = FlowStore::builder(rig.numbers.loader()).follow(feed).build().unwrap();
+    let mut events = store.subscribe();
+    while !matches!(next_event(&mut events).await, StoreEvent::Commit(_)) {}
+    let log = std::fs::read_to_string(cluster.server.path("log")).unwrap();
+    assert!(!log.contains("Slow Consumer"), "{log}");
 }
