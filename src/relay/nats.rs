@@ -15,6 +15,8 @@ use super::adapter::{Acknowledgement, Adapter, Channel, Extent, Message, Offsets
 use super::wire::HEADERS;
 use crate::{Error, Result};
 
+/// JetStream stores no message with more bytes of headers.
+const LARGEST_HEADERS: usize = u16::MAX as usize;
 /// What one pull may bring, unless a single message can be larger. The server cuts off a client for which it holds
 /// 64 MiB, and the client is the user's own.
 const PULLED_BYTES: usize = 4 << 20;
@@ -89,6 +91,10 @@ impl Adapter for Nats {
     fn send<'a>(&'a self, channel: &'a Channel, message: Message) -> BoxFuture<'a, Result<Option<Acknowledgement>>> {
         Box::pin(async move {
             let subject = if message.is_control { channel.control_name() } else { channel.name().to_owned() };
+            let lines = message.headers.iter().map(|(name, value)| name.len() + value.len() + ": \r\n".len());
+            if lines.sum::<usize>() + "NATS/1.0\r\n\r\n".len() > LARGEST_HEADERS {
+                return Ok(None);
+            }
             let mut headers = HeaderMap::new();
             message.headers.into_iter().for_each(|(name, value)| headers.insert(name, value));
             match self.0.publish_with_headers(subject, headers, message.payload.unwrap_or_default().into()).await {

@@ -34,8 +34,15 @@ struct Outlet {
 struct InFlight {
     store: Arc<str>,
     acknowledgement: MaybeDone<Acknowledgement>,
-    /// For a notice, if the broker finds the delta too large.
-    delta: Option<(RawDelta, PartOfCommit)>,
+    if_too_large: IfTooLarge,
+}
+
+/// What takes the place of a message that the broker refuses for its size.
+enum IfTooLarge {
+    Notice(RawDelta, PartOfCommit),
+    Reset,
+    /// Nothing can stand for a checkpoint.
+    Fail,
 }
 
 pub(super) struct Publisher<'a> {
@@ -61,6 +68,10 @@ fn milliseconds_since_1970(instant: Instant) -> u64 {
 
 fn replaced() -> Error {
     Error::new(Kind::Retryable, "the stream or topic was re-created or has lost messages")
+}
+
+fn too_small() -> Error {
+    Error::invalid("the broker's size limit is too small for a checkpoint")
 }
 
 impl<'a> Publisher<'a> {
@@ -101,6 +112,10 @@ impl<'a> Publisher<'a> {
         chosen.for_each(|(_, outlet)| outlet.needs_reset = true);
     }
 
+    pub fn is_reset_due(&self, store: &str) -> bool {
+        self.outlets.get(store).is_some_and(|outlet| outlet.needs_reset)
+    }
+
     /// Sends one store's part of a commit. Unless it is `whole`, followers skip it.
     pub async fn send_commit(&mut self, store: &str, deltas: Vec<&RawDelta>, whole: bool) -> Result<()> {
         let deltas = last_of_each_key(deltas);
@@ -108,18 +123,13 @@ impl<'a> Publisher<'a> {
         let (store, id, count) = (Arc::clone(store), last.version.get(), if whole { deltas.len() } else { 0 });
         for (index, delta) in deltas.into_iter().enumerate() {
             let place = PartOfCommit { id, index, count };
-            let without_value = || {
-                (
-                    RawDelta {
-                        value: RawValue::Withheld,
-                        key: delta.key.clone(),
-                        codec: delta.codec.clone(),
-                        ..*delta
-                    },
-                    place,
-                )
+            // In one lane, a notice that came after later messages would break up its commit.
+            let if_refused = if self.broker.adapter.is_one_lane() {
+                IfTooLarge::Reset
+            } else {
+                let (key, codec) = (delta.key.clone(), delta.codec.clone());
+                IfTooLarge::Notice(RawDelta { value: RawValue::Withheld, key, codec, ..*delta }, place)
             };
-            let if_refused = (!self.broker.adapter.is_one_lane()).then(without_value);
             let is_unknown = matches!(delta.value, RawValue::Withheld);
             if is_unknown || !self.send(&store, wire::delta_message(delta, self.epoch, place), if_refused).await? {
                 self.send_notice(&store, delta, place).await?;
@@ -132,12 +142,7 @@ impl<'a> Publisher<'a> {
     }
 
     /// False if the message is too large.
-    async fn send(
-        &mut self,
-        store: &Arc<str>,
-        message: Message,
-        delta: Option<(RawDelta, PartOfCommit)>,
-    ) -> Result<bool> {
+    async fn send(&mut self, store: &Arc<str>, message: Message, if_too_large: IfTooLarge) -> Result<bool> {
         let Some(outlet) = self.outlets.get_mut(store) else { return Ok(true) };
         outlet.has_news |= !message.is_control || message.place().is_some();
         // With room for the names of the headers, and the framing.
@@ -161,7 +166,7 @@ impl<'a> Publisher<'a> {
             never = read_acknowledgements => never,
         };
         let Some(acknowledgement) = sent.map(maybe_done) else { return Ok(false) };
-        self.in_flight.push_back(InFlight { store: Arc::clone(store), acknowledgement, delta });
+        self.in_flight.push_back(InFlight { store: Arc::clone(store), acknowledgement, if_too_large });
         Ok(true)
     }
 
@@ -170,7 +175,7 @@ impl<'a> Publisher<'a> {
             headers: wire::delta_headers(delta, self.epoch, place),
             ..self.control(store, ControlKind::Notice)
         };
-        if !self.send(store, notice, None).await? {
+        if !self.send(store, notice, IfTooLarge::Reset).await? {
             self.reset(Some(store));
         }
         Ok(())
@@ -184,20 +189,24 @@ impl<'a> Publisher<'a> {
     }
 
     async fn await_oldest(&mut self) -> Result<()> {
-        let Some(InFlight { store, acknowledgement, delta }) = self.in_flight.pop_front() else { return Ok(()) };
+        let Some(InFlight { store, acknowledgement, if_too_large }) = self.in_flight.pop_front() else { return Ok(()) };
         let stored = match acknowledgement {
             MaybeDone::Future(pending) => pending.await?,
             MaybeDone::Done(answer) => answer?,
             MaybeDone::Gone => return Ok(()),
         };
-        match (stored, delta, self.outlets.get_mut(&store)) {
+        match (stored, if_too_large, self.outlets.get_mut(&store)) {
             (Some((lane, offset)), _, Some(outlet)) if Some(&offset) >= outlet.announced.get(&lane) => {
                 outlet.offsets.entry(lane).and_modify(|end| *end = (offset + 1).max(*end)).or_insert(offset + 1);
                 Ok(())
             }
             (Some(_), ..) => Err(replaced()),
-            (None, Some((delta, place)), _) => self.send_notice(&store, &delta, place).await,
-            (None, None, _) => Err(Error::new(Kind::Retryable, "the broker refused a message as too large")),
+            (None, IfTooLarge::Notice(delta, place), _) => self.send_notice(&store, &delta, place).await,
+            (None, IfTooLarge::Reset, _) => {
+                self.reset(Some(&store));
+                Ok(())
+            }
+            (None, IfTooLarge::Fail, _) => Err(too_small().in_store(&store)),
         }
     }
 
@@ -227,8 +236,8 @@ impl<'a> Publisher<'a> {
             due.push((Arc::clone(store), if reset { ControlKind::Reset } else { ControlKind::Checkpoint }));
         }
         for (store, kind) in due {
-            if !self.send(&store, self.control(&store, kind), None).await? {
-                return Err(Error::invalid("the broker's size limit is too small for a checkpoint").in_store(&store));
+            if !self.send(&store, self.control(&store, kind), IfTooLarge::Fail).await? {
+                return Err(too_small().in_store(&store));
             }
         }
         self.flush().await

@@ -196,8 +196,8 @@ impl<DB: Dialect> Session<'_, DB> {
             self.publisher.send_commit(store, deltas, whole).await?;
             if reset || !whole {
                 self.publisher.reset(Some(store));
-                any_reset = true;
             }
+            any_reset |= self.publisher.is_reset_due(store);
         }
         Ok(any_reset)
     }

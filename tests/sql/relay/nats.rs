@@ -250,6 +250,26 @@ async fn the_first_relay_announces_nothing_until_it_has_saved_its_cursor() {
 }
 
 #[tokio::test]
+async fn a_key_too_long_for_a_header_is_a_reset() {
+    let cluster = Cluster::start().await;
+    let rig = Rig::new(cluster.broker()).await;
+    rig.place.shell("CREATE TABLE pages (url text PRIMARY KEY, hits bigint)");
+    let pages = rig.db.adopt::<String, serde_json::Value>("pages").open().await.unwrap();
+    let _relay = rig.relay();
+    let feed = rig.broker.feed::<String, serde_json::Value>("pages", Json).await.unwrap();
+    let follower = FlowStore::builder(pages.loader()).follow(feed).build().unwrap();
+    eventually(async || follower.status().health() == Health::Live).await;
+    let (mut events, long) = (follower.subscribe(), "k".repeat(50_000));
+    assert_eq!(follower.get(&long).await.unwrap(), None);
+
+    rig.place.shell(&format!("INSERT INTO pages VALUES ('{long}', 1)"));
+    assert!(matches!(next_event(&mut events).await, StoreEvent::Reset));
+    assert_eq!(follower.get(&long).await.unwrap().unwrap()["hits"], 1);
+    rig.place.shell("INSERT INTO pages VALUES ('short', 2)");
+    assert_eq!(next_commit(&mut events).await[0].0, "short");
+}
+
+#[tokio::test]
 async fn a_backlog_of_large_messages_does_not_get_the_client_cut_off() {
     let cluster = Cluster::start().await;
     let rig = Rig::new(cluster.broker()).await;
