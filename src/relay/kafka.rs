@@ -8,7 +8,7 @@ use async_stream::stream;
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt};
-use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication, TopicResult};
 use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{Consumer, StreamConsumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
@@ -19,14 +19,18 @@ use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use super::adapter::{Acknowledgement, Adapter, Channel, Extent, Lane, Message, Offsets, Received};
 use super::wire::HEADERS;
 use crate::error::Kind;
+use crate::task::Backoff;
 use crate::{Error, Result};
 
 const CONTROL: Lane = -1;
+const AUTO_CREATE: &str = "allow.auto.create.topics";
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Kafka {
     config: ClientConfig,
     current: parking_lot::Mutex<Client>,
+    /// Looks at others' topics. A broker may create any topic that `current` asks about. Made when first needed.
+    onlooker: parking_lot::Mutex<Option<FutureProducer>>,
 }
 
 /// An idempotent producer never recovers from a fatal error, nor from a broker that has forgotten its id and
@@ -101,7 +105,7 @@ impl Kafka {
             }
             other => Error::caused_by(Kind::Invalid, other).context("Kafka"),
         })?;
-        Ok(Self { config, current: client.into() })
+        Ok(Self { config, current: client.into(), onlooker: None.into() })
     }
 
     fn client(&self) -> Result<Client> {
@@ -112,25 +116,60 @@ impl Kafka {
         Ok(current.clone())
     }
 
-    async fn partitions(&self, topic: String) -> Result<Vec<i32>> {
-        let producer = self.client()?.producer;
-        let metadata = blocking(move || producer.client().fetch_metadata(Some(&topic), TIMEOUT)).await?;
-        Ok(metadata.topics().iter().flat_map(|topic| topic.partitions()).map(|partition| partition.id()).collect())
+    /// The client that asks about this channel's topics.
+    fn inquirer(&self, channel: &Channel) -> Result<FutureProducer> {
+        if matches!(channel, Channel::Relayed(_)) {
+            return Ok(self.client()?.producer);
+        }
+        let mut onlooker = self.onlooker.lock();
+        if let Some(made) = &*onlooker {
+            return Ok(made.clone());
+        }
+        Ok(onlooker.insert(self.config.clone().set(AUTO_CREATE, "false").create().map_err(failure)?).clone())
     }
 
-    /// The topic's partitions. One that is missing is created with the broker's defaults.
-    async fn ensure(&self, topic: String, create: bool) -> Result<Vec<i32>> {
-        let mut partitions = self.partitions(topic.clone()).await?;
-        if partitions.is_empty() && create {
-            let admin: AdminClient<DefaultClientContext> = self.config.create().map_err(failure)?;
-            let options = AdminOptions::new().request_timeout(Some(TIMEOUT)).operation_timeout(Some(TIMEOUT));
-            admin
-                .create_topics([&NewTopic::new(&topic, -1, TopicReplication::Fixed(-1))], &options)
-                .await
-                .map_err(failure)?;
-            partitions = self.partitions(topic.clone()).await?;
+    /// None if the topic is missing, or is still being created.
+    async fn partitions(&self, channel: &Channel, topic: &str) -> Result<Vec<i32>> {
+        let (inquirer, name) = (self.inquirer(channel)?, topic.to_owned());
+        let metadata = blocking(move || inquirer.client().fetch_metadata(Some(&name), TIMEOUT)).await?;
+        let Some(found) = metadata.topics().first() else { return Ok(Vec::new()) };
+        match found.error().map(RDKafkaErrorCode::from) {
+            None | Some(RDKafkaErrorCode::UnknownTopicOrPartition | RDKafkaErrorCode::LeaderNotAvailable) => {
+                Ok(found.partitions().iter().map(|partition| partition.id()).collect())
+            }
+            Some(code) => Err(failure(format!("the topic {topic:?} cannot be used: {code}"))),
         }
-        if partitions.is_empty() { Err(failure(format!("the topic {topic:?} does not exist"))) } else { Ok(partitions) }
+    }
+
+    /// The topic's partitions. A relayed one that is missing is created with the broker's defaults.
+    async fn ensure(&self, channel: &Channel, topic: &str) -> Result<Vec<i32>> {
+        let partitions = self.partitions(channel, topic).await?;
+        if !partitions.is_empty() {
+            return Ok(partitions);
+        }
+        if matches!(channel, Channel::Plain(_)) {
+            return Err(failure(format!("the topic {topic:?} does not exist")));
+        }
+        let admin: AdminClient<DefaultClientContext> = self.config.create().map_err(failure)?;
+        let options = AdminOptions::new().request_timeout(Some(TIMEOUT)).operation_timeout(Some(TIMEOUT));
+        let new = NewTopic::new(topic, -1, TopicReplication::Fixed(-1));
+        admin.create_topics([&new], &options).await.map_err(failure)?.into_iter().try_for_each(created)?;
+        // Brokers hear of a new topic a little later. The deadline on every call ends this.
+        let mut backoff = Backoff::new();
+        loop {
+            match self.partitions(channel, topic).await? {
+                partitions if partitions.is_empty() => backoff.wait().await,
+                partitions => return Ok(partitions),
+            }
+        }
+    }
+}
+
+/// The request succeeds even if the broker refuses the topic.
+fn created(answer: TopicResult) -> Result<()> {
+    match answer {
+        Ok(_) | Err((_, RDKafkaErrorCode::TopicAlreadyExists)) => Ok(()),
+        Err((topic, code)) => Err(failure(format!("the topic {topic:?} could not be created: {code}"))),
     }
 }
 
@@ -149,12 +188,12 @@ impl Adapter for Kafka {
             if channel.name().contains('\0') {
                 return Err(Error::invalid("a topic's name cannot hold NUL"));
             }
-            let mut lanes = self.ensure(channel.name().to_owned(), relayed).await?;
+            let mut lanes = self.ensure(channel, channel.name()).await?;
             if relayed {
-                self.ensure(channel.control_name(), true).await?;
+                self.ensure(channel, &channel.control_name()).await?;
                 lanes.push(CONTROL);
             }
-            let (producer, channel) = (self.client()?.producer, channel.clone());
+            let (producer, channel) = (self.inquirer(channel)?, channel.clone());
             blocking(move || {
                 // The client shows no topic id. A re-created topic is known by its offsets going
                 // back, which the relay checks and announces too.
@@ -239,6 +278,7 @@ impl Adapter for Kafka {
             config.set("group.id", self.config.get("group.id").unwrap_or("flowstore"));
             let consumer: StreamConsumer = config
                 .set("enable.auto.commit", "false")
+                .set(AUTO_CREATE, "false")
                 .set("auto.offset.reset", "error")
                 .create()
                 .map_err(failure)?;
@@ -259,5 +299,18 @@ impl Adapter for Kafka {
             };
             Ok(records.boxed())
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The mock cluster takes no request to create a topic.
+    #[test]
+    fn a_refused_creation_names_its_cause() {
+        let refusal = created(Err(("t".into(), RDKafkaErrorCode::PolicyViolation))).unwrap_err().to_string();
+        assert!(refusal.contains("\"t\" could not be created: PolicyViolation"), "{refusal}");
+        created(Err(("t".into(), RDKafkaErrorCode::TopicAlreadyExists))).unwrap();
     }
 }

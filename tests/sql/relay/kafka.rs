@@ -11,7 +11,7 @@ use flowstore::{FlowStore, StoreEvent};
 use super::{Rig, shared_tests};
 use crate::place::{get, one, put};
 use crate::servers::Server;
-use crate::streams::{PATIENCE, next_commit, next_event};
+use crate::streams::{PATIENCE, assert_mentions, next_commit, next_event};
 
 struct Cluster {
     mock: MockCluster<'static, DefaultProducerContext>,
@@ -160,4 +160,11 @@ async fn someone_elses_plain_deltas_can_be_followed() {
             .unwrap();
         assert_eq!(next_commit(&mut events).await, one("a", partition.into()));
     }
+}
+
+#[tokio::test]
+async fn a_mistyped_plain_feed_creates_no_topic() {
+    let cluster = Cluster::mock();
+    assert_mentions(cluster.broker().plain_feed::<String, i64>("thiers").await, &["\"thiers\"", "does not exist"]);
+    cluster.mock.create_topic("thiers", 1, 1).expect("the name must still be free");
 }
