@@ -68,6 +68,11 @@ pub(super) trait Adapter: Send + Sync + 'static {
     /// Whether a channel is one lane with no holes in its offsets, so that commits arrive whole.
     fn is_one_lane(&self) -> bool;
 
+    /// Whether a channel of this name would be taken for another store's control channel.
+    fn confuses(&self, _store: &str) -> bool {
+        false
+    }
+
     /// Creates a relayed channel if it is missing.
     fn extent<'a>(&'a self, channel: &'a Channel) -> BoxFuture<'a, Result<Extent>>;
 

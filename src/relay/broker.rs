@@ -58,9 +58,10 @@ impl Broker {
     }
 
     /// The subject or topic of a store's deltas: `flowstore.accounts`. A name with other
-    /// characters than letters, digits, `_` and `-` is cleaned and given a hash.
+    /// characters than letters, digits, `_` and `-` is cleaned and given a hash. So, on Kafka, is one
+    /// that ends in `_control`, which Kafka would take for the control topic of another store.
     pub fn topic(&self, store: &str) -> String {
-        if (1..=100).contains(&store.len()) && store.chars().all(is_plain) {
+        if (1..=100).contains(&store.len()) && store.chars().all(is_plain) && !self.adapter.confuses(store) {
             return format!("{}.{store}", self.prefix);
         }
         let mut hash = fnv::FnvHasher::default();

@@ -34,6 +34,10 @@ impl<A: Adapter> Adapter for WithDeadline<A> {
         self.0.is_one_lane()
     }
 
+    fn confuses(&self, store: &str) -> bool {
+        self.0.confuses(store)
+    }
+
     fn extent<'a>(&'a self, channel: &'a Channel) -> BoxFuture<'a, Result<Extent>> {
         in_time(self.0.extent(channel)).boxed()
     }

@@ -182,6 +182,11 @@ impl Adapter for Kafka {
         false
     }
 
+    /// Kafka allows no two topics whose names differ only in `.` and `_`.
+    fn confuses(&self, store: &str) -> bool {
+        store.ends_with("_control")
+    }
+
     fn extent<'a>(&'a self, channel: &'a Channel) -> BoxFuture<'a, Result<Extent>> {
         Box::pin(async move {
             let relayed = matches!(channel, Channel::Relayed(_));

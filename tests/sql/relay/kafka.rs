@@ -168,3 +168,14 @@ async fn a_mistyped_plain_feed_creates_no_topic() {
     assert_mentions(cluster.broker().plain_feed::<String, i64>("thiers").await, &["\"thiers\"", "does not exist"]);
     cluster.mock.create_topic("thiers", 1, 1).expect("the name must still be free");
 }
+
+/// Kafka refuses a topic whose name differs from another's only in `.` and `_`.
+#[test]
+fn no_two_stores_have_topics_that_collide() {
+    let broker = Cluster::mock().broker();
+    let topics =
+        ["access", "access_control", "access.control", "access_control_control"].map(|store| broker.topic(store));
+    let topics = topics.iter().flat_map(|topic| [topic.clone(), format!("{topic}.control")]);
+    assert_eq!(topics.map(|topic| topic.replace('.', "_")).collect::<std::collections::BTreeSet<_>>().len(), 8);
+    assert_eq!(broker.topic("access_log"), "flowstore.access_log");
+}
