@@ -12,6 +12,7 @@
 //! | another message at its last offset | a broker that lost its newest messages, and used their offsets again | resets |
 //! | a hole | a message lost on the way | connects again, and resets if the hole is still there |
 //! | silence, though the channel has more | a dead subscription | connects again |
+//! | another number of lanes | an added partition | resets |
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::BuildHasher;
@@ -21,6 +22,7 @@ use std::time::Duration;
 use foldhash::fast::FixedState;
 use futures::StreamExt;
 use futures::stream::BoxStream;
+use tokio::time::Instant;
 
 use super::adapter::{Adapter, Channel, Extent, Lane, Received};
 use super::assemble::{Assembled, Assembler};
@@ -29,6 +31,9 @@ use crate::{Error, Result};
 
 /// After this much silence the broker is asked whether there really is nothing.
 const SILENCE: Duration = Duration::from_millis(1500);
+
+/// How often a plain feed that is never silent looks for new partitions. A relay names its own.
+const LANE_CHECK: Duration = Duration::from_secs(3);
 
 type Messages = BoxStream<'static, Result<Received>>;
 
@@ -53,6 +58,7 @@ pub(super) struct Reading {
     pub has_heard: bool,
     /// Grows while a connection is slow to give its first message.
     patience: Duration,
+    next_lane_check: Instant,
 }
 
 impl Reading {
@@ -70,6 +76,7 @@ impl Reading {
             unconfirmed,
             has_heard: false,
             patience: SILENCE,
+            next_lane_check: Instant::now() + LANE_CHECK,
         })
     }
 
@@ -82,6 +89,9 @@ impl Reading {
         let assembled;
         (self.state, assembled) = match std::mem::replace(&mut self.state, State::Disconnected) {
             State::Disconnected => self.connect().await?,
+            State::Connected(messages) if self.is_others_topic() && Instant::now() >= self.next_lane_check => {
+                self.check_lanes(messages).await?
+            }
             State::Connected(mut messages) => match tokio::time::timeout(self.patience, messages.next()).await {
                 Err(_) => (self.after_silence(messages).await?, Vec::new()),
                 Ok(None) => return Err(Error::new(Kind::Retryable, "the broker ended the subscription")),
@@ -89,6 +99,17 @@ impl Reading {
             },
         };
         Ok(assembled)
+    }
+
+    fn is_others_topic(&self) -> bool {
+        matches!(self.channel, Channel::Plain(_)) && !self.adapter.is_one_lane()
+    }
+
+    async fn check_lanes(&mut self, messages: Messages) -> Result<Step> {
+        let extent = self.adapter.extent(&self.channel).await?;
+        self.next_lane_check = Instant::now() + LANE_CHECK;
+        let are_the_same = extent.ends.len() == self.assembler.position.len();
+        Ok(if are_the_same { (State::Connected(messages), Vec::new()) } else { self.reset(extent) })
     }
 
     fn reset(&mut self, extent: Extent) -> Step {
@@ -138,7 +159,7 @@ impl Reading {
         let hash = FixedState::default().hash_one(&received.message);
         let is_repeat = self.unconfirmed.remove(&received.lane) && expected == Some(received.offset + 1);
         // Others' Kafka topics have holes where their transactions end. Lost retention is an error there.
-        let holes_are_normal = matches!(self.channel, Channel::Plain(_)) && !self.adapter.is_one_lane();
+        let holes_are_normal = self.is_others_topic();
         let is_next = expected == Some(received.offset) || holes_are_normal && expected < Some(received.offset);
 
         if is_repeat && self.last_seen.get(&received.lane) == Some(&hash) {
@@ -157,5 +178,83 @@ impl Reading {
         let assembled = self.assembler.take(received);
         // A new partition takes a new subscription.
         Ok((if self.assembler.lacks_a_lane() { State::Disconnected } else { State::Connected(messages) }, assembled))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicI32, Ordering};
+
+    use futures::FutureExt;
+    use futures::future::BoxFuture;
+
+    use super::super::adapter::{Acknowledgement, Message, Offsets};
+    use super::*;
+
+    /// A topic with a message in each partition every second. Kafka's mock cluster cannot add a partition.
+    struct Busy {
+        partitions: AtomicI32,
+        began: Instant,
+    }
+
+    impl Adapter for Busy {
+        fn kind(&self) -> &'static str {
+            "busy"
+        }
+
+        fn is_one_lane(&self) -> bool {
+            false
+        }
+
+        fn extent<'a>(&'a self, _: &'a Channel) -> BoxFuture<'a, Result<Extent>> {
+            let all = |offset| (0..self.partitions.load(Ordering::Relaxed)).map(|lane| (lane, offset)).collect();
+            let (starts, ends) = (all(0), all(self.began.elapsed().as_secs()));
+            async { Ok(Extent { identity: String::new(), starts, ends, largest_message: None }) }.boxed()
+        }
+
+        fn last_control<'a>(&'a self, _: &'a Channel) -> BoxFuture<'a, Result<Option<Message>>> {
+            unreachable!()
+        }
+
+        fn send<'a>(&'a self, _: &'a Channel, _: Message) -> BoxFuture<'a, Result<Option<Acknowledgement>>> {
+            unreachable!()
+        }
+
+        fn read<'a>(&'a self, _: &'a Channel, from: &'a Offsets) -> BoxFuture<'a, Result<Messages>> {
+            let began = self.began;
+            let lanes = from.iter().map(|(&lane, &offset)| {
+                let messages = futures::stream::iter(offset..).then(move |offset| async move {
+                    tokio::time::sleep_until(began + Duration::from_secs(offset + 1)).await;
+                    let delta = format!(r#"{{"type":"removed","key":{lane},"version":{offset}}}"#);
+                    Ok(Received {
+                        lane,
+                        offset,
+                        message: Message { payload: Some(delta.into()), ..Message::default() },
+                    })
+                });
+                messages.boxed()
+            });
+            std::future::ready(Ok(futures::stream::select_all(lanes).boxed())).boxed()
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_partition_added_under_a_busy_plain_feed_is_read_after_a_reset() {
+        let topic = Arc::new(Busy { partitions: 1.into(), began: Instant::now() });
+        let mut reading = Reading::at_end(topic.clone(), Channel::Plain("theirs".into())).await.unwrap();
+        let mut heard_in_ten_seconds = async || {
+            let (until, mut heard) = (Instant::now() + Duration::from_secs(10), BTreeSet::new());
+            while Instant::now() < until {
+                heard.extend(reading.next().await.unwrap().into_iter().map(|assembled| match assembled {
+                    Assembled::Commit(deltas) => deltas[0].key.clone(),
+                    Assembled::Reset => "reset".into(),
+                    _ => unreachable!(),
+                }));
+            }
+            Vec::from_iter(heard)
+        };
+        assert_eq!(heard_in_ten_seconds().await, ["0"]);
+        topic.partitions.store(2, Ordering::Relaxed);
+        assert_eq!(heard_in_ten_seconds().await, ["0", "1", "reset"]);
     }
 }
