@@ -76,6 +76,9 @@ pub(super) trait Adapter: Send + Sync + 'static {
     /// Creates a relayed channel if it is missing.
     fn extent<'a>(&'a self, channel: &'a Channel) -> BoxFuture<'a, Result<Extent>>;
 
+    /// Whether the broker says anything about this channel, be it a refusal. If so, the channel's failure is its own.
+    fn answers<'a>(&'a self, channel: &'a Channel) -> BoxFuture<'a, bool>;
+
     fn last_control<'a>(&'a self, channel: &'a Channel) -> BoxFuture<'a, Result<Option<Message>>>;
 
     /// Queues a message, in order with earlier ones. `None` if it is too large.

@@ -42,6 +42,10 @@ impl<A: Adapter> Adapter for WithDeadline<A> {
         in_time(self.0.extent(channel)).boxed()
     }
 
+    fn answers<'a>(&'a self, channel: &'a Channel) -> BoxFuture<'a, bool> {
+        task::timeout(LIMIT, self.0.answers(channel)).map(|answer| answer.unwrap_or(false)).boxed()
+    }
+
     fn last_control<'a>(&'a self, channel: &'a Channel) -> BoxFuture<'a, Result<Option<Message>>> {
         in_time(self.0.last_control(channel)).boxed()
     }

@@ -13,6 +13,7 @@ use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{Consumer, StreamConsumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::{BorrowedMessage, Header, Headers, Message as _, OwnedHeaders};
+use rdkafka::metadata::Metadata;
 use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 
@@ -128,10 +129,14 @@ impl Kafka {
         Ok(onlooker.insert(self.config.clone().set(AUTO_CREATE, "false").create().map_err(failure)?).clone())
     }
 
+    async fn metadata(&self, channel: &Channel, topic: &str) -> Result<Metadata> {
+        let (inquirer, topic) = (self.inquirer(channel)?, topic.to_owned());
+        blocking(move || inquirer.client().fetch_metadata(Some(&topic), TIMEOUT)).await
+    }
+
     /// None if the topic is missing, or is still being created.
     async fn partitions(&self, channel: &Channel, topic: &str) -> Result<Vec<i32>> {
-        let (inquirer, name) = (self.inquirer(channel)?, topic.to_owned());
-        let metadata = blocking(move || inquirer.client().fetch_metadata(Some(&name), TIMEOUT)).await?;
+        let metadata = self.metadata(channel, topic).await?;
         let Some(found) = metadata.topics().first() else { return Ok(Vec::new()) };
         match found.error().map(RDKafkaErrorCode::from) {
             None | Some(RDKafkaErrorCode::UnknownTopicOrPartition | RDKafkaErrorCode::LeaderNotAvailable) => {
@@ -218,6 +223,10 @@ impl Adapter for Kafka {
             })
             .await
         })
+    }
+
+    fn answers<'a>(&'a self, channel: &'a Channel) -> BoxFuture<'a, bool> {
+        self.metadata(channel, channel.name()).map(|metadata| metadata.is_ok()).boxed()
     }
 
     fn last_control<'a>(&'a self, channel: &'a Channel) -> BoxFuture<'a, Result<Option<Message>>> {

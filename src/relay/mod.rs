@@ -5,6 +5,8 @@
 mod adapter;
 mod assemble;
 mod broker;
+#[cfg(any(feature = "sqlite", feature = "postgres"))]
+mod catch_up;
 mod deadline;
 mod feed;
 #[cfg(feature = "kafka")]
@@ -16,6 +18,8 @@ mod publisher;
 mod reading;
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 mod runner;
+#[cfg(any(feature = "sqlite", feature = "postgres"))]
+mod session;
 mod wire;
 
 /// The `async-nats` that this crate is built on.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use async_nats::HeaderMap;
 use async_nats::jetstream::Context;
 use async_nats::jetstream::consumer::{AckPolicy, DeliverPolicy, pull};
-use async_nats::jetstream::context::PublishErrorKind;
+use async_nats::jetstream::context::{GetStreamErrorKind, PublishErrorKind};
 use async_nats::jetstream::stream::{Config, LastRawMessageErrorKind};
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
@@ -74,6 +74,13 @@ impl Adapter for Nats {
                 ends: [(0, info.state.last_sequence + 1)].into(),
                 largest_message: usize::try_from(info.config.max_message_size).ok().filter(|&largest| largest > 0),
             })
+        })
+    }
+
+    fn answers<'a>(&'a self, channel: &'a Channel) -> BoxFuture<'a, bool> {
+        Box::pin(async move {
+            let asked = self.0.get_stream(stream_name(channel)).await;
+            asked.err().is_none_or(|error| matches!(error.kind(), GetStreamErrorKind::JetStream(_)))
         })
     }
 

@@ -1,10 +1,13 @@
 //! Publishes one relay's deltas and control messages, and keeps track of their acknowledgements.
+//!
+//! If a channel fails while the broker still answers, its store is *set aside*: nothing more is sent or announced for
+//! it here. So its last control message still says how far it got, which is where `catch_up` goes on from.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use futures::future::{MaybeDone, maybe_done};
+use futures::future::{MaybeDone, join_all, maybe_done};
 use tokio::time::Instant;
 
 use super::Broker;
@@ -45,6 +48,21 @@ enum IfTooLarge {
     Fail,
 }
 
+/// A store that has just been set aside.
+pub(super) struct Laggard {
+    pub store: Arc<str>,
+    /// Where to go on from if its channel does not say.
+    pub from: Cursor,
+    /// `None` if it is only behind, from an earlier turn.
+    pub error: Option<Error>,
+}
+
+struct Aside {
+    has_failed: bool,
+    /// Not every reset is in the log, to be found again there.
+    needs_reset: bool,
+}
+
 pub(super) struct Publisher<'a> {
     broker: &'a Broker,
     epoch: u64,
@@ -55,6 +73,9 @@ pub(super) struct Publisher<'a> {
     server: Option<ServerClock>,
     outlets: BTreeMap<Arc<str>, Outlet>,
     in_flight: VecDeque<InFlight>,
+    aside: BTreeMap<Arc<str>, Aside>,
+    /// For the caller to take.
+    pub laggards: Vec<Laggard>,
 }
 
 fn has_shrunk(extent: &Extent, offsets: &Offsets) -> bool {
@@ -76,11 +97,62 @@ fn too_small() -> Error {
 
 impl<'a> Publisher<'a> {
     pub fn new(broker: &'a Broker, epoch: u64, cursor: Cursor) -> Self {
-        Self { broker, epoch, cursor, as_of: None, server: None, outlets: BTreeMap::new(), in_flight: VecDeque::new() }
+        Self {
+            broker,
+            epoch,
+            cursor,
+            as_of: None,
+            server: None,
+            outlets: BTreeMap::new(),
+            in_flight: VecDeque::new(),
+            aside: BTreeMap::new(),
+            laggards: Vec::new(),
+        }
     }
 
-    pub fn is_open(&self, store: &str) -> bool {
-        self.outlets.contains_key(store)
+    /// Whether the store is open, or set aside.
+    pub fn knows(&self, store: &str) -> bool {
+        self.outlets.contains_key(store) || self.aside.contains_key(store)
+    }
+
+    pub fn has_any_aside(&self) -> bool {
+        !self.aside.is_empty()
+    }
+
+    pub fn has_only_failures(&self) -> bool {
+        self.outlets.is_empty() && self.aside.values().all(|aside| aside.has_failed)
+    }
+
+    /// For a publisher that has sent nothing yet.
+    pub fn start_at(&mut self, cursor: Cursor) {
+        self.cursor = cursor;
+    }
+
+    pub fn set_aside(&mut self, store: &str, error: Option<Error>) {
+        let needs_reset = self.outlets.remove(store).is_some_and(|outlet| outlet.needs_reset);
+        self.in_flight.retain(|sent| &*sent.store != store);
+        self.aside.insert(store.into(), Aside { has_failed: error.is_some(), needs_reset });
+        let error = error.map(|error| error.in_store(store));
+        self.laggards.push(Laggard { store: store.into(), from: self.cursor.clone(), error });
+    }
+
+    /// Sets the store aside. If it is the broker that has failed, gives the error back.
+    pub async fn fail(&mut self, store: &str, error: Error) -> Result<()> {
+        if !self.broker.adapter.answers(&Channel::Relayed(self.broker.topic(store))).await {
+            return Err(error);
+        }
+        self.set_aside(store, Some(error));
+        // Others may have been lost with it. A client's timeout starts when it is awaited, so they would add up.
+        join_all(self.in_flight.iter_mut().map(|sent| &mut sent.acknowledgement)).await;
+        Ok(())
+    }
+
+    /// Takes back the stores of a publisher that has sent all that this one has passed, with nothing in flight.
+    pub fn take_back(&mut self, caught_up: Self) {
+        for (store, mut outlet) in caught_up.outlets {
+            outlet.needs_reset |= self.aside.remove(&store).is_some_and(|aside| aside.needs_reset);
+            self.outlets.insert(store, outlet);
+        }
     }
 
     /// Opens a store's channel, and gives the cursor that its last relay announced. Unless there is
@@ -108,8 +180,10 @@ impl<'a> Publisher<'a> {
 
     /// Has the next checkpoint of one store, or of all, be a reset.
     pub fn reset(&mut self, store: Option<&str>) {
-        let chosen = self.outlets.iter_mut().filter(|(name, _)| store.is_none_or(|store| store == &***name));
-        chosen.for_each(|(_, outlet)| outlet.needs_reset = true);
+        let open = self.outlets.iter_mut().map(|(name, outlet)| (name, &mut outlet.needs_reset));
+        let aside = self.aside.iter_mut().map(|(name, aside)| (name, &mut aside.needs_reset));
+        let chosen = open.chain(aside).filter(|(name, _)| store.is_none_or(|store| store == &***name));
+        chosen.for_each(|(_, needs_reset)| *needs_reset = true);
     }
 
     pub fn is_reset_due(&self, store: &str) -> bool {
@@ -162,51 +236,58 @@ impl<'a> Publisher<'a> {
         };
         let sent = tokio::select! {
             biased;
-            sent = self.broker.adapter.send(&outlet.channel, message) => sent?,
+            sent = self.broker.adapter.send(&outlet.channel, message) => sent,
             never = read_acknowledgements => never,
         };
-        let Some(acknowledgement) = sent.map(maybe_done) else { return Ok(false) };
+        let acknowledgement = match sent {
+            Ok(Some(pending)) => maybe_done(pending),
+            Ok(None) => return Ok(false),
+            Err(error) => return self.fail(store, error).await.map(|()| true),
+        };
         self.in_flight.push_back(InFlight { store: Arc::clone(store), acknowledgement, if_too_large });
         Ok(true)
     }
 
     async fn send_notice(&mut self, store: &Arc<str>, delta: &RawDelta, place: PartOfCommit) -> Result<()> {
-        let notice = Message {
-            headers: wire::delta_headers(delta, self.epoch, place),
-            ..self.control(store, ControlKind::Notice)
-        };
+        let Some(control) = self.control(store, ControlKind::Notice) else { return Ok(()) };
+        let notice = Message { headers: wire::delta_headers(delta, self.epoch, place), ..control };
         if !self.send(store, notice, IfTooLarge::Reset).await? {
             self.reset(Some(store));
         }
         Ok(())
     }
 
-    fn control(&self, store: &str, kind: ControlKind) -> Message {
-        let outlet = &self.outlets[store];
+    fn control(&self, store: &str, kind: ControlKind) -> Option<Message> {
+        let outlet = self.outlets.get(store)?;
         let (generation, offsets) = (outlet.generation, outlet.announced.clone());
-        Control { kind, generation, cursor: self.cursor.clone(), offsets, as_of: self.as_of, server: self.server }
-            .message(self.epoch)
+        let control =
+            Control { kind, generation, cursor: self.cursor.clone(), offsets, as_of: self.as_of, server: self.server };
+        Some(control.message(self.epoch))
     }
 
     async fn await_oldest(&mut self) -> Result<()> {
         let Some(InFlight { store, acknowledgement, if_too_large }) = self.in_flight.pop_front() else { return Ok(()) };
-        let stored = match acknowledgement {
-            MaybeDone::Future(pending) => pending.await?,
-            MaybeDone::Done(answer) => answer?,
+        let answer = match acknowledgement {
+            MaybeDone::Future(pending) => pending.await,
+            MaybeDone::Done(answer) => answer,
             MaybeDone::Gone => return Ok(()),
+        };
+        let stored = match answer {
+            Ok(stored) => stored,
+            Err(error) => return self.fail(&store, error).await,
         };
         match (stored, if_too_large, self.outlets.get_mut(&store)) {
             (Some((lane, offset)), _, Some(outlet)) if Some(&offset) >= outlet.announced.get(&lane) => {
                 outlet.offsets.entry(lane).and_modify(|end| *end = (offset + 1).max(*end)).or_insert(offset + 1);
                 Ok(())
             }
-            (Some(_), ..) => Err(replaced()),
+            (Some(_), ..) => self.fail(&store, replaced()).await,
             (None, IfTooLarge::Notice(delta, place), _) => self.send_notice(&store, &delta, place).await,
             (None, IfTooLarge::Reset, _) => {
                 self.reset(Some(&store));
                 Ok(())
             }
-            (None, IfTooLarge::Fail, _) => Err(too_small().in_store(&store)),
+            (None, IfTooLarge::Fail, _) => self.fail(&store, too_small()).await,
         }
     }
 
@@ -236,8 +317,10 @@ impl<'a> Publisher<'a> {
             due.push((Arc::clone(store), if reset { ControlKind::Reset } else { ControlKind::Checkpoint }));
         }
         for (store, kind) in due {
-            if !self.send(&store, self.control(&store, kind), IfTooLarge::Fail).await? {
-                return Err(too_small().in_store(&store));
+            if let Some(control) = self.control(&store, kind)
+                && !self.send(&store, control, IfTooLarge::Fail).await?
+            {
+                self.fail(&store, too_small()).await?;
             }
         }
         self.flush().await
@@ -245,10 +328,12 @@ impl<'a> Publisher<'a> {
 
     /// Finds a channel that was re-created while nothing was sent to it.
     pub async fn check_channels(&mut self) -> Result<()> {
-        for outlet in self.outlets.values() {
-            let extent = self.broker.adapter.extent(&outlet.channel).await?;
-            if extent.identity != outlet.identity || has_shrunk(&extent, &outlet.offsets) {
-                return Err(replaced());
+        for store in Vec::from_iter(self.outlets.keys().cloned()) {
+            let outlet = &self.outlets[&store];
+            match self.broker.adapter.extent(&outlet.channel).await {
+                Ok(extent) if extent.identity == outlet.identity && !has_shrunk(&extent, &outlet.offsets) => {}
+                Ok(_) => self.fail(&store, replaced()).await?,
+                Err(error) => self.fail(&store, error).await?,
             }
         }
         Ok(())

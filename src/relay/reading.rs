@@ -212,6 +212,10 @@ mod tests {
             async { Ok(Extent { identity: String::new(), starts, ends, largest_message: None }) }.boxed()
         }
 
+        fn answers<'a>(&'a self, _: &'a Channel) -> BoxFuture<'a, bool> {
+            unreachable!()
+        }
+
         fn last_control<'a>(&'a self, _: &'a Channel) -> BoxFuture<'a, Result<Option<Message>>> {
             unreachable!()
         }

@@ -1,19 +1,23 @@
 use std::convert::Infallible;
 use std::fmt;
-use std::sync::Arc;
+use std::pin::pin;
 use std::time::Duration;
 
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use tokio::sync::Semaphore;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::Instant;
 
 use super::Broker;
-use super::publisher::Publisher;
+use super::catch_up::{self, CaughtUp};
+use super::publisher::{Laggard, Publisher};
+use super::session::{self, Session, Step};
+use crate::sql::Dialect;
 use crate::sql::relay_lease::Lease;
-use crate::sql::{Dialect, Entry, Tail, TailCommit, TailStep, Wanted, by_store, split_at_reset};
 use crate::task::Backoff;
 use crate::{Cursor, Database, Error, Result};
 
-/// How often every store gets a checkpoint, and the cursor is saved.
-const HEARTBEAT: Duration = Duration::from_millis(500);
 const CHANNEL_CHECK: Duration = Duration::from_secs(10);
 
 /// Publishes a database's change log to a broker, at least once.
@@ -22,8 +26,8 @@ const CHANNEL_CHECK: Duration = Duration::from_secs(10);
 /// and one is active. The first starts at the log's end.
 #[must_use = "a relay does nothing until it is run"]
 pub struct Relay<DB: Dialect> {
-    database: Database<DB>,
-    broker: Broker,
+    pub(super) database: Database<DB>,
+    pub(super) broker: Broker,
     name: String,
     stores: Vec<String>,
     lease: Duration,
@@ -55,7 +59,8 @@ impl<DB: Dialect> Relay<DB> {
         Self { lease, ..self }
     }
 
-    /// Hears of each failure that the relay is about to retry.
+    /// Hears of each failure that the relay is about to retry. One that holds up a single store names it, in
+    /// [`Error::store`].
     pub fn on_error(self, report: impl Fn(&Error) + Send + Sync + 'static) -> Self {
         Self { on_error: Box::new(report), ..self }
     }
@@ -78,8 +83,7 @@ impl<DB: Dialect> Relay<DB> {
         while !shared.progress.ended.is_cancelled() && !self.database.pool().is_closed() {
             let started = Instant::now();
             if let Err(error) = self.take_turn().await {
-                tracing::warn!(relay = self.name, kind = ?error.kind(), "relay interrupted");
-                (self.on_error)(&error);
+                self.report(&error);
                 if started.elapsed() > CHANNEL_CHECK {
                     backoff = Backoff::new();
                 }
@@ -106,100 +110,68 @@ impl<DB: Dialect> Relay<DB> {
         ended
     }
 
+    pub(super) fn report(&self, error: &Error) {
+        tracing::warn!(relay = self.name, store = error.store(), kind = ?error.kind(), "relay interrupted");
+        (self.on_error)(error);
+    }
+
     async fn publish(&self, lease: &Lease<'_, DB>, saved: Option<Cursor>) -> Result<Infallible> {
+        let slots = Semaphore::new(catch_up::MOST_AT_ONCE);
         let is_first = saved.is_none();
-        let mut tail = Tail::new(Arc::clone(self.database.shared()), Wanted::Relayed(self.stores.clone()), saved);
+        let mut tail = session::tail(&self.database, &self.stores, saved);
         let start = tail.place().await?;
         if is_first {
             // Before followers hear of this place: with no cursor, a successor would start at the log's end.
             lease.save(&start).await?;
         }
-        let mut session =
-            Session { relay: self, publisher: Publisher::new(&self.broker, lease.epoch, start.clone()), start };
-        let (mut last_end, mut saved) = (None, None);
-        let (mut next_heartbeat, mut next_check) = (Instant::now(), Instant::now() + CHANNEL_CHECK);
-        session.open_all().await?;
+        let publisher = Publisher::new(&self.broker, lease.epoch, start.clone());
+        let session = Session::new(&self.database, self.stores.clone(), publisher, start, tail);
+
+        let ((set_aside, mut laggards), (hand_back, caught_up)) = (unbounded_channel(), unbounded_channel());
+        let (mut main, mut catching_up) =
+            (pin!(follow_log(session, lease, set_aside, caught_up)), FuturesUnordered::new());
         loop {
-            let step = tail.next().await?;
-            let is_end = matches!(step, TailStep::End(_));
-            let (cursor, announce) = match step {
-                TailStep::Restarted => continue,
-                TailStep::Reset(fresh) => {
-                    session.publisher.reset(None);
-                    (fresh, true)
-                }
-                TailStep::Commit(TailCommit { entries, part, is_last_part, cursor }) => {
-                    (cursor, session.send(entries, part == 0 && is_last_part).await? && is_last_part)
-                }
-                TailStep::End(end) => (last_end.insert(end).cursor.clone(), true),
-            };
-            if Instant::now() >= next_heartbeat {
-                session.open_all().await?;
-                session.publisher.checkpoint(&cursor, last_end.as_ref(), true).await?;
-                if saved.as_ref() != Some(&cursor) {
-                    lease.save(&cursor).await?;
-                    saved = Some(cursor.clone());
-                }
-                next_heartbeat = Instant::now() + HEARTBEAT;
-            } else if announce {
-                session.publisher.checkpoint(&cursor, last_end.as_ref(), false).await?;
-            }
-            if is_end {
-                if Instant::now() >= next_check {
-                    session.publisher.check_channels().await?;
-                    next_check = Instant::now() + CHANNEL_CHECK;
-                }
-                let _ = tokio::time::timeout_at(next_heartbeat, tail.rest()).await;
+            tokio::select! {
+                ended = &mut main => return ended,
+                Some(laggard) = laggards.recv() => catching_up.push(catch_up::run(self, lease.epoch, &slots, laggard)),
+                Some(store) = catching_up.next() => drop(hand_back.send(store)),
             }
         }
     }
 }
 
-/// One turn as the active relay.
-struct Session<'a, DB: Dialect> {
-    relay: &'a Relay<DB>,
-    publisher: Publisher<'a>,
-    start: Cursor,
-}
-
-impl<DB: Dialect> Session<'_, DB> {
-    async fn open_all(&mut self) -> Result<()> {
-        let stores = match &self.relay.stores[..] {
-            [] => self.relay.database.stores().await?.into_iter().map(|store| store.name).collect(),
-            named => named.to_vec(),
-        };
-        for store in stores {
-            self.open(&store).await?;
-        }
-        Ok(())
-    }
-
-    /// Followers get a reset unless this turn starts no later than what they were last told, in
-    /// the same log. The saved cursor cannot tell that: it is restored along with the database.
-    async fn open(&mut self, store: &str) -> Result<()> {
-        if !self.publisher.is_open(store)
-            && let Some(told) = self.publisher.open(store).await?
-            && !Tail::leads_to(self.relay.database.shared(), &self.start, &told).await?
-        {
-            self.publisher.reset(Some(store));
-        }
-        Ok(())
-    }
-
-    /// Whether a reset is now due.
-    async fn send(&mut self, entries: Vec<Entry>, whole: bool) -> Result<bool> {
-        let mut any_reset = false;
-        for entries in by_store(entries) {
-            let store = entries[0].store();
-            self.open(store).await?;
-            let (reset, deltas) = split_at_reset(&entries);
-            self.publisher.send_commit(store, deltas, whole).await?;
-            if reset || !whole {
-                self.publisher.reset(Some(store));
+/// Publishes for every store that is not set aside.
+async fn follow_log<'a, DB: Dialect>(
+    mut session: Session<'a, DB>,
+    lease: &Lease<'_, DB>,
+    set_aside: UnboundedSender<Laggard>,
+    mut caught_up: UnboundedReceiver<CaughtUp<'a, DB>>,
+) -> Result<Infallible> {
+    let (mut saved, mut next_check) = (None, Instant::now() + CHANNEL_CHECK);
+    session.open_all().await?;
+    loop {
+        let Step { is_end, to_save } = session.step().await?;
+        for laggard in std::mem::take(&mut session.publisher.laggards) {
+            match laggard.error {
+                // The fault may be this relay's own, as with wrong credentials. A standby gets its turn.
+                Some(error) if session.publisher.has_only_failures() => return Err(error),
+                _ => drop(set_aside.send(laggard)),
             }
-            any_reset |= self.publisher.is_reset_due(store);
         }
-        Ok(any_reset)
+        if let Some(cursor) = to_save.filter(|cursor| saved.as_ref() != Some(cursor)) {
+            lease.save(&cursor).await?;
+            saved = Some(cursor);
+        }
+        if is_end {
+            while let Ok(store) = caught_up.try_recv() {
+                store.rejoin(&mut session.publisher).await;
+            }
+            if Instant::now() >= next_check {
+                session.publisher.check_channels().await?;
+                next_check = Instant::now() + CHANNEL_CHECK;
+            }
+            session.rest().await;
+        }
     }
 }
 

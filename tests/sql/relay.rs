@@ -8,15 +8,18 @@ use flowstore::relay::{Broker, Relay};
 use flowstore::sql::SqlStore;
 use flowstore::sqlx::Sqlite;
 use flowstore::{Database, Health, StoreEvent, Subscription};
+use futures::StreamExt;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::place::{Engine, Numbers, Place, get, one, put};
-use crate::streams::{PATIENCE, assert_mentions, eventually, next_commit, next_event};
+use crate::streams::{PATIENCE, assert_mentions, eventually, next, next_commit, next_event};
 
 #[cfg(feature = "kafka")]
 mod kafka;
 #[cfg(feature = "nats")]
 mod nats;
+
+type Errors = futures::channel::mpsc::UnboundedReceiver<flowstore::Error>;
 
 struct Rig {
     place: Place<Sqlite>,
@@ -33,8 +36,14 @@ impl Rig {
     }
 
     fn relay(&self) -> AbortOnDropHandle<()> {
+        self.relay_and_errors().0
+    }
+
+    fn relay_and_errors(&self) -> (AbortOnDropHandle<()>, Errors) {
+        let (report, errors) = futures::channel::mpsc::unbounded();
         let relay = Relay::new(&self.db, &self.broker).lease(Duration::from_millis(900));
-        AbortOnDropHandle::new(tokio::spawn(async { relay.run().await.unwrap() }))
+        let relay = relay.on_error(move |error| _ = report.unbounded_send(error.clone()));
+        (AbortOnDropHandle::new(tokio::spawn(async { relay.run().await.unwrap() })), errors)
     }
 
     /// A store of another process that follows the broker, once the relay's first checkpoint has come.
@@ -60,6 +69,11 @@ impl Rig {
     async fn put(&self, key: &str, value: i64, follower: &Numbers<Sqlite>) {
         follower.wait_for(&put(&self.db, &self.numbers, key, value).await, PATIENCE).await.unwrap();
     }
+}
+
+/// The relay's next error that concerns this store.
+async fn next_error_of(store: &str, errors: &mut Errors) -> flowstore::Result<()> {
+    Err(next(&mut errors.filter(|error| std::future::ready(error.store() == Some(store)))).await)
 }
 
 async fn until_reset(events: &mut Subscription<String, i64>) {

@@ -8,7 +8,7 @@ use flowstore::relay::rdkafka::producer::{DefaultProducerContext, FutureProducer
 use flowstore::relay::rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 use flowstore::{FlowStore, StoreEvent};
 
-use super::{Rig, shared_tests};
+use super::{Rig, next_error_of, shared_tests};
 use crate::place::{get, one, put};
 use crate::servers::Server;
 use crate::streams::{PATIENCE, assert_mentions, next_commit, next_event};
@@ -167,6 +167,21 @@ async fn a_mistyped_plain_feed_creates_no_topic() {
     let cluster = Cluster::mock();
     assert_mentions(cluster.broker().plain_feed::<String, i64>("thiers").await, &["\"thiers\"", "does not exist"]);
     cluster.mock.create_topic("thiers", 1, 1).expect("the name must still be free");
+}
+
+#[tokio::test]
+async fn a_forbidden_topic_is_named_as_such_and_holds_up_no_other_store() {
+    let cluster = Cluster::mock();
+    let rig = Rig::new(cluster.broker()).await;
+    rig.db.store::<String, i64>("extra").open().await.unwrap();
+    let (topic, forbidden) = (rig.broker.topic("extra"), RDKafkaRespErr::RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED);
+    cluster.mock.topic_error(&topic, forbidden).unwrap();
+    let (_relay, mut errors) = rig.relay_and_errors();
+    rig.put("a", 1, &rig.follower("numbers").await).await;
+    assert_mentions(next_error_of("extra", &mut errors).await, &[&topic, "authorization failed"]);
+
+    cluster.mock.topic_error(&topic, RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR).unwrap();
+    rig.follower::<i64>("extra").await;
 }
 
 /// Kafka refuses a topic whose name differs from another's only in `.` and `_`.

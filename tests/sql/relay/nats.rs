@@ -1,14 +1,15 @@
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use flowstore::codec::Json;
-use flowstore::relay::async_nats::jetstream::stream::{Config, StorageType};
+use flowstore::relay::async_nats::jetstream::stream::{Config, DiscardPolicy, StorageType};
 use flowstore::relay::async_nats::jetstream::{self, Context};
 use flowstore::relay::async_nats::{self, HeaderMap};
 use flowstore::relay::{Broker, Relay};
 use flowstore::{FlowStore, Health, StoreEvent};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Rig, shared_tests, until_reset};
+use super::{Rig, next_error_of, shared_tests, until_reset};
 use crate::place::{get, one, put};
 use crate::servers::Server;
 use crate::streams::{PATIENCE, assert_mentions, eventually, next_commit, next_event};
@@ -247,6 +248,68 @@ async fn the_first_relay_announces_nothing_until_it_has_saved_its_cursor() {
 
     rig.place.shell("DROP TRIGGER refuse");
     rig.put("a", 1, &rig.follower("numbers").await).await;
+}
+
+#[tokio::test]
+async fn a_store_whose_stream_is_refused_holds_up_no_other() {
+    let cluster = Cluster::start().await;
+    let rig = Rig::new(cluster.broker()).await;
+    let rival = Config { name: "rival".into(), subjects: vec![rig.broker.topic("extra")], ..Config::default() };
+    cluster.jetstream.create_stream(rival).await.unwrap();
+    let extra = rig.db.store("extra").open().await.unwrap();
+    let (_relay, mut errors) = rig.relay_and_errors();
+    let follower = rig.follower::<i64>("numbers").await;
+    let receipt = put(&rig.db, &extra, "a", 1).await;
+    rig.put("a", 1, &follower).await;
+    assert_mentions(next_error_of("extra", &mut errors).await, &["overlap"]);
+
+    cluster.jetstream.delete_stream("rival").await.unwrap();
+    rig.follower::<i64>("extra").await.wait_for(&receipt, PATIENCE).await.unwrap();
+    assert_eq!(
+        cluster.last(&rig.broker.topic("extra")).await.1,
+        br#"{"type":"upsert","key":"a","value":1,"version":1}"#
+    );
+}
+
+#[tokio::test]
+async fn a_full_stream_holds_up_no_other_and_then_gets_what_it_missed() {
+    let cluster = Cluster::start().await;
+    let rig = Rig::new(cluster.broker()).await;
+    let extra = rig.db.store("extra").open().await.unwrap();
+    let (mut relay, mut errors) = rig.relay_and_errors();
+    let (follower, behind) = (rig.follower::<i64>("numbers").await, rig.follower::<i64>("extra").await);
+    let mut events = behind.subscribe();
+    let mut stream = cluster.jetstream.get_stream(rig.broker.topic("extra").replace('.', "_")).await.unwrap();
+    let roomy = stream.cached_info().config.clone();
+
+    for (first, is_replaced) in [(10, false), (20, true)] {
+        let max_messages = stream.info().await.unwrap().state.messages.cast_signed() + 20;
+        let small = Config { max_messages, discard: DiscardPolicy::New, ..roomy.clone() };
+        cluster.jetstream.update_stream(small).await.unwrap();
+        let mut tx = rig.db.begin().await.unwrap();
+        extra.put_all(&mut tx, (0..100).map(|key| (key.to_string(), first))).await.unwrap();
+        tx.commit().await.unwrap();
+        put(&rig.db, &extra, "a", first).await;
+        let saved = || rig.place.shell("SELECT cursor FROM flowstore_relays");
+        rig.put("a", first, &follower).await;
+        assert_mentions(next_error_of("extra", &mut errors).await, &["maximum messages"]);
+        if is_replaced {
+            eventually(async || follower.status().cursor().is_some_and(|cursor| cursor.to_string() == saved())).await;
+            drop(relay);
+            (relay, errors) = rig.relay_and_errors();
+        }
+
+        cluster.jetstream.update_stream(&roomy).await.unwrap();
+        // A commit may come twice. A reset would be a panic.
+        let mut missed =
+            vec![(0..100).map(|key| (key.to_string(), Some(first))).collect(), BTreeMap::from(one("a", first))];
+        while !missed.is_empty() {
+            let commit = BTreeMap::from_iter(next_commit(&mut events).await);
+            missed.retain(|missed| *missed != commit);
+        }
+        put(&rig.db, &extra, "a", first + 1).await;
+        while next_commit(&mut events).await != one("a", first + 1) {}
+    }
 }
 
 #[tokio::test]
