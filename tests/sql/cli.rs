@@ -11,6 +11,7 @@ on_each_database!(
     tail_can_start_with_a_snapshot,
     an_import_is_all_or_nothing,
     an_import_of_many_batches_is_one_commit_and_can_be_dropped,
+    an_import_names_the_line_that_the_database_refuses,
     tables_are_adopted_and_released,
     keys_that_are_not_text_are_refused,
     the_printed_undo_can_be_run_by_hand
@@ -194,6 +195,29 @@ async fn an_import_is_all_or_nothing<DB: Engine>(place: Place<DB>) {
         "\u{feff}{\"value\":null,\"key\":\"ü\"}\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
     assert_says(run_with(&place.url, &["import", "s"], &utf16), 0, r#"{"imported":1}"#);
     assert_says(run(&place.url, &["get", "s", "ü"]), 0, r#"{"value":null,"#);
+}
+
+async fn an_import_names_the_line_that_the_database_refuses<DB: Engine>(place: Place<DB>) {
+    place.shell(
+        "CREATE TABLE items (id bigint PRIMARY KEY, qty integer NOT NULL CHECK (qty < 100), code bigint UNIQUE,
+                             parent bigint REFERENCES items)",
+    );
+    run(&place.url, &["adopt", "items"]);
+    let import = |count: usize, bad_line: usize, bad: &str| {
+        let line = |n: usize| match n == bad_line {
+            true => format!("{{\"key\":{n},\"value\":{bad}}}\n"),
+            false => format!("{{\"key\":{n},\"value\":{{\"qty\":1,\"code\":{n},\"parent\":1}}}}\n"),
+        };
+        run_with(&place.url, &["import", "items"], (1..=count).map(line).collect::<String>().as_bytes())
+    };
+    for bad in [r#"{"qty":100,"code":0,"parent":1}"#, r#"{"qty":null,"code":0,"parent":1}"#] {
+        for line in 1..=3 {
+            assert_says(import(3, line, bad), 2, &format!("error: line {line}: "));
+        }
+    }
+    // Its rival is in an earlier batch.
+    assert_says(import(5003, 5002, r#"{"qty":1,"code":7,"parent":1}"#), 2, "error: line 5002: ");
+    assert_eq!(place.shell("SELECT count(*) FROM items"), "0");
 }
 
 async fn tables_are_adopted_and_released<DB: Engine>(place: Place<DB>) {

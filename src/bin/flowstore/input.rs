@@ -72,6 +72,11 @@ impl Lines {
         Ok(Self { file: BufReader::new(file), count, first_other_key, read: 0 })
     }
 
+    pub fn rewind(&mut self) -> Result<(), Failure> {
+        self.read = 0;
+        Ok(self.file.rewind()?)
+    }
+
     /// Empty at the end.
     pub fn next_batch(&mut self) -> Result<Vec<Line>, Failure> {
         let (mut batch, mut bytes, mut text) = (Vec::new(), 0, String::new());
