@@ -15,6 +15,7 @@ mod faults;
 mod heard;
 mod inflict;
 mod ledger;
+mod migrations;
 mod observed;
 mod oracle;
 mod orders;

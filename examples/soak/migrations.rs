@@ -1,0 +1,59 @@
+//! The faults that are DDL, run as the tables' owner would.
+
+use std::time::Instant;
+
+use flowstore::sqlx::AssertSqlSafe;
+use tokio::time::sleep;
+
+use crate::faults::Fault;
+use crate::oracle::ADOPTED;
+use crate::orders::Order;
+use crate::plain_sql::PlainSql;
+use crate::supervisor::Supervisor;
+use crate::tally::TIME_TO_NOTICE_DDL;
+use crate::{Failure, retry};
+
+impl<DB: PlainSql> Supervisor<DB> {
+    pub async fn migrate(&mut self) -> Result<u64, Failure> {
+        let [table, counters, history] = ["adopted", "counters", "history"].map(|part| self.settings.name(part));
+        let (begin, rewrite) = match DB::NAME {
+            "SQLite" => (
+                "BEGIN IMMEDIATE".to_owned(),
+                format!(
+                    "CREATE TABLE rebuilt (id bigint PRIMARY KEY, n bigint, extra text); INSERT INTO rebuilt (id, n) SELECT id, n + 1 FROM {table};
+                     DROP TABLE {table}; ALTER TABLE rebuilt RENAME TO {table}"
+                ),
+            ),
+            _ => (format!("BEGIN; LOCK TABLE {counters}"), format!("ALTER TABLE {table} ALTER n TYPE bigint USING n + 1")),
+        };
+        // It changes every value, and fires no trigger.
+        let present = format!("store = {ADOPTED} AND present = 1");
+        let rewrite = format!(
+            "UPDATE {counters} SET n = n + 1 WHERE {present}; INSERT INTO {history} SELECT * FROM {counters} WHERE {present}; {rewrite}"
+        );
+        let alter = |change: &str| format!("ALTER TABLE {table} {change}");
+        let steps = [alter("ADD extra text"), alter("RENAME n TO m"), alter("RENAME m TO n"), rewrite.clone()];
+        let (pool, tally, has_broker) = (self.db.pool().clone(), self.tally.clone(), self.broker.is_some());
+        let run = async |step: &str| {
+            let attempt = async || {
+                let mut tx = pool.begin_with(AssertSqlSafe(&*begin)).await?;
+                DB::run(&mut tx, step).await?;
+                tally.lock().migrated_at = has_broker.then(Instant::now);
+                tx.commit().await
+            };
+            retry(attempt).await
+        };
+
+        self.start_writing(Fault::Migrate).await?;
+        for step in &steps {
+            run(step).await?;
+            self.let_writers_commit().await?;
+        }
+        // Writes would hide a stale entry by replacing it.
+        self.order(Order::Pause).await?;
+        self.order(Order::Run { fault: Some(Fault::Migrate), writes: false }).await?;
+        run(&format!("{rewrite}; {}", alter("DROP extra"))).await?;
+        sleep(TIME_TO_NOTICE_DDL).await;
+        Ok(steps.len() as u64 + 1)
+    }
+}
