@@ -48,7 +48,7 @@ pub async fn run<DB: PlainSql>(settings: Settings) -> Result<(), Failure> {
             Some(Order::Run { fault, .. }) => {
                 consumer.state.heard.iter_mut().for_each(|heard| heard.restoring = fault.is_some_and(Fault::restores));
             }
-            Some(Order::Flood | Order::Pause) => {}
+            Some(Order::Flood | Order::Notice | Order::Pause) => {}
             Some(Order::Recover(marker)) => consumer.reach(&marker, RECOVERY_TIME).await?,
             Some(Order::Compare(marker)) => {
                 consumer.reach(&marker, PATIENCE).await?;

@@ -41,7 +41,7 @@ pub async fn run<DB: PlainSql>(settings: Settings) -> Result<(), Failure> {
     while let Some(order) = copier.follow_until(orders.next()).await?? {
         match order {
             Order::Run { fault, .. } => copier.state.is_restoring = fault.is_some_and(Fault::restores),
-            Order::Flood | Order::Pause => {}
+            Order::Flood | Order::Notice | Order::Pause => {}
             Order::Recover(marker) => copier.reach(&marker, RECOVERY_TIME).await?,
             Order::Compare(marker) => {
                 copier.reach(&marker, PATIENCE).await?;

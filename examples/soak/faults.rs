@@ -56,9 +56,15 @@ impl Fault {
         matches!(self, Self::Restore | Self::SlowRestore)
     }
 
-    /// Whether the log's readers may get a reset.
+    pub fn is_ddl(self) -> bool {
+        self == Self::Migrate
+    }
+
+    /// Whether readers may get a reset. The restart of a server explains one, since it can lose commits or messages.
     pub fn may_reset(self) -> bool {
-        self.restores() || matches!(self, Self::Crash | Self::IdleCrash | Self::Migrate | Self::Prune)
+        self.restores()
+            || self.is_ddl()
+            || matches!(self, Self::Crash | Self::IdleCrash | Self::RestartBroker | Self::Prune)
     }
 
     /// The others share a round, in which any reset fails the soak.

@@ -12,7 +12,7 @@ use crate::proxy::Proxy;
 use crate::servers::Server;
 use crate::supervisor::Supervisor;
 use crate::throwaway::Throwaway;
-use crate::{Failure, PATIENCE, Role, Via, retry};
+use crate::{Failure, Role, comes_true, retry};
 
 impl<DB: PlainSql> Supervisor<DB> {
     pub fn possible_faults(&self) -> Vec<Fault> {
@@ -91,14 +91,11 @@ impl<DB: PlainSql> Supervisor<DB> {
     }
 
     async fn restart_broker(&mut self) -> Result<(), Failure> {
-        // Kafka's producer first waits 15 seconds for its messages to time out.
-        let recovery = Duration::from_secs(if self.settings.via == Via::Nats { 15 } else { 30 });
-        self.tally.lock().broker_recovers_by = Some(Instant::now() + recovery);
+        self.start_writing(Fault::RestartBroker).await?;
         let broker = self.broker.as_mut().ok_or("no broker")?;
         broker.stop();
         broker.start();
-        sleep(Duration::from_secs(2)).await;
-        Ok(())
+        self.let_writers_commit().await
     }
 
     async fn crash(&mut self) -> Result<(), Failure> {
@@ -175,13 +172,15 @@ impl<DB: PlainSql> Supervisor<DB> {
         self.let_writers_commit().await
     }
 
+    /// Slow writers pass, however slow. Only a long time with no commit at all is a failure.
     pub async fn let_writers_commit(&mut self) -> Result<(), Failure> {
-        let (started, enough) = (Instant::now(), self.tally.lock().count("commits") + self.random.u64(40..120));
-        while self.tally.lock().count("commits") < enough {
-            if started.elapsed() > PATIENCE {
+        let more = self.random.u64(40..120);
+        let commits = || self.tally.lock().count("commits");
+        let enough = commits() + more;
+        while let Some(seen) = Some(commits()).filter(|seen| *seen < enough) {
+            if !comes_true(async || Ok(commits() > seen)).await? {
                 return Err("the writers have stopped committing".into());
             }
-            sleep(Duration::from_millis(10)).await;
         }
         Ok(())
     }

@@ -116,6 +116,18 @@ async fn retry<T, E: Into<Failure>>(mut attempt: impl AsyncFnMut() -> Result<T, 
     }
 }
 
+/// Waits for a condition. False if it never came.
+async fn comes_true(mut holds: impl AsyncFnMut() -> Result<bool, Failure>) -> Result<bool, Failure> {
+    let started = std::time::Instant::now();
+    while !holds().await? {
+        if started.elapsed() > PATIENCE {
+            return Ok(false);
+        }
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    Ok(true)
+}
+
 async fn run<DB: PlainSql>(settings: Settings) -> Result<ExitCode, Failure> {
     match settings.role {
         None => return supervisor::run::<DB>(settings).await,

@@ -1,16 +1,12 @@
 //! The faults that are DDL, run as the tables' owner would.
 
-use std::time::Instant;
-
 use flowstore::sqlx::AssertSqlSafe;
-use tokio::time::sleep;
 
 use crate::faults::Fault;
 use crate::oracle::ADOPTED;
 use crate::orders::Order;
 use crate::plain_sql::PlainSql;
 use crate::supervisor::Supervisor;
-use crate::tally::TIME_TO_NOTICE_DDL;
 use crate::{Failure, retry};
 
 impl<DB: PlainSql> Supervisor<DB> {
@@ -33,12 +29,11 @@ impl<DB: PlainSql> Supervisor<DB> {
         );
         let alter = |change: &str| format!("ALTER TABLE {table} {change}");
         let steps = [alter("ADD extra text"), alter("RENAME n TO m"), alter("RENAME m TO n"), rewrite.clone()];
-        let (pool, tally, has_broker) = (self.db.pool().clone(), self.tally.clone(), self.broker.is_some());
+        let pool = self.db.pool().clone();
         let run = async |step: &str| {
             let attempt = async || {
                 let mut tx = pool.begin_with(AssertSqlSafe(&*begin)).await?;
                 DB::run(&mut tx, step).await?;
-                tally.lock().migrated_at = has_broker.then(Instant::now);
                 tx.commit().await
             };
             retry(attempt).await
@@ -53,7 +48,14 @@ impl<DB: PlainSql> Supervisor<DB> {
         self.order(Order::Pause).await?;
         self.order(Order::Run { fault: Some(Fault::Migrate), writes: false }).await?;
         run(&format!("{rewrite}; {}", alter("DROP extra"))).await?;
-        sleep(TIME_TO_NOTICE_DDL).await;
+        self.order(Order::Notice).await?;
+        self.log_resets().await?;
         Ok(steps.len() as u64 + 1)
+    }
+
+    /// A receipt does not wait for DDL to be noticed. A snapshot logs the resets that DDL is still owed, so after one
+    /// the round's marker comes behind them all.
+    async fn log_resets(&self) -> Result<(), Failure> {
+        retry(async || self.db.changes().with_snapshot().open().await).await.map(drop)
     }
 }

@@ -81,11 +81,15 @@ impl Observed {
         self.raise(key, version);
     }
 
+    pub fn stale_keys_in_view(&self, truth: &Truth) -> u64 {
+        let expected = |key: &i64| truth.contents.get(key).filter(|n| in_view(**n));
+        (0..KEYS).filter(|key| self.view.get(key) != expected(key)).count() as u64
+    }
+
     /// Counts what is wrong, by its name in the tally.
     pub fn errors(&self, truth: &Truth) -> Vec<(&'static str, u64)> {
-        let expected = |key: &i64| truth.contents.get(key).filter(|n| in_view(**n));
-        let stale = (0..KEYS).filter(|key| self.view.get(key) != expected(key)).count() as u64;
-        [&self.heard.errors(&truth.history)[..], &[("stale keys", stale), ("backwards reads", self.went_back)]].concat()
+        let own = [("stale keys", self.stale_keys_in_view(truth)), ("backwards reads", self.went_back)];
+        [&self.heard.errors(&truth.history)[..], &own].concat()
     }
 
     pub fn end_round(&mut self) {

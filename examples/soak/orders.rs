@@ -23,6 +23,8 @@ pub enum Order {
     Flood,
     /// Show within `RECOVERY_TIME` that you get as far as this commit, and can read and write.
     Recover(Marker),
+    /// Notice by yourself what was written past the triggers, and read what the oracle has. Nobody is writing.
+    Notice,
     /// Stop reading and writing.
     Pause,
     /// Get as far as this commit, and compare what you have with the oracle. That ends the round.

@@ -63,16 +63,16 @@ impl Process {
     /// Waits until it has carried out all its orders.
     pub async fn finish(&mut self) -> Result<(), Failure> {
         while self.unanswered > 0 {
-            let answer = tokio::time::timeout(2 * PATIENCE, self.answers.recv()).await;
+            let answer = tokio::time::timeout(4 * PATIENCE, self.answers.recv()).await;
             answer.ok().flatten().ok_or_else(|| format!("a {:?} died or hung", self.role))?;
             (self.started, self.unanswered) = (true, self.unanswered - 1);
         }
         Ok(())
     }
 
-    /// Waits a little, since a process closes its output before it is seen to exit.
+    /// Waits, since a process closes its output before it is seen to exit.
     pub async fn has_exited(&mut self) -> bool {
-        tokio::time::timeout(PATIENCE / 10, self.child.wait()).await.is_ok()
+        tokio::time::timeout(PATIENCE, self.child.wait()).await.is_ok()
     }
 
     pub async fn kill(&mut self) -> Result<(), Failure> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use flowstore::codec::Json;
 use flowstore::sql::SqlStore;
@@ -19,7 +19,7 @@ use crate::oracle::{ADOPTED, Count, Slot, Truth, contents_of, now};
 use crate::orders::{Marker, Order, Orders, RECOVERY_TIME, report};
 use crate::plain_sql::PlainSql;
 use crate::writes::Writer;
-use crate::{Failure, KEYS, PATIENCE, Role, Settings, relay, retry};
+use crate::{Failure, KEYS, PATIENCE, Role, Settings, comes_true, relay, retry};
 
 struct Replica<DB: PlainSql> {
     settings: Settings,
@@ -55,6 +55,7 @@ pub async fn run<DB: PlainSql>(settings: Settings, role: Role) -> Result<(), Fai
                 let recovered = tokio::time::timeout(RECOVERY_TIME, retry(async || replica.probe(&marker).await)).await;
                 report("hangs", u64::from(!matches!(recovered, Ok(Ok(())))));
             }
+            Order::Notice => report("hangs", u64::from(!comes_true(async || replica.has_noticed().await).await?)),
             Order::Pause => {
                 replica.paused.store(true, SeqCst);
                 std::mem::take(&mut tasks).join_all().await;
@@ -213,6 +214,12 @@ impl<DB: PlainSql> Replica<DB> {
         Ok(())
     }
 
+    /// The view shows it best, since nothing is ever evicted from that.
+    async fn has_noticed(&self) -> Result<bool, Failure> {
+        let truth = &Truth::read(&self.db, &self.settings).await?[ADOPTED];
+        Ok(self.observed[ADOPTED].lock().stale_keys_in_view(truth) == 0)
+    }
+
     async fn compare(&self, marker: &Marker) -> Result<(), Failure> {
         let truths = Truth::read(&self.db, &self.settings).await?;
         for ((store, observed), truth) in self.stores.iter().zip(&self.observed).zip(&truths) {
@@ -225,10 +232,7 @@ impl<DB: PlainSql> Replica<DB> {
                 errors.push(("unhealthy stores", u64::from(store.status().health() != Health::Live)));
                 errors
             };
-            let started = Instant::now();
-            while errors().iter().any(|(_, count)| *count > 0) && started.elapsed() < PATIENCE / 4 {
-                tokio::time::sleep(Duration::from_millis(20)).await;
-            }
+            comes_true(async || Ok(errors().iter().all(|(_, count)| *count == 0))).await?;
             errors().into_iter().for_each(|(what, count)| report(what, count));
             observed.lock().end_round();
         }

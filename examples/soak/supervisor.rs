@@ -60,7 +60,8 @@ impl<DB: PlainSql> Supervisor<DB> {
             settings.url.clone_from(&own.children_url);
         }
 
-        let (tally, mut random) = (Arc::default(), fastrand::Rng::with_seed(settings.seed));
+        let (tally, mut random) = (Arc::<Mutex<Tally>>::default(), fastrand::Rng::with_seed(settings.seed));
+        tally.lock().has_broker = broker.is_some();
         let relays = broker.iter().flat_map(|_| [Role::Relay; 2]);
         let roles = relays.chain([Role::Follower; 2]).chain([Role::Writer; 3]).chain([Role::Consumer, Role::Copier]);
         let children = roles.map(|role| Process::start(&settings, role, random.u64(..), &tally));

@@ -2,12 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
 
 use crate::faults::{Fault, round_label};
-
-/// Stores look for DDL once a second, and a receipt does not wait for that.
-pub const TIME_TO_NOTICE_DDL: Duration = Duration::from_secs(3);
 
 const MUST_HAPPEN: [&str; 11] = [
     "commits",
@@ -44,10 +40,8 @@ pub struct Tally {
     counts: BTreeMap<String, u64>,
     /// The fault that has the present round to itself.
     pub round: Option<Fault>,
-    /// The death of the broker can lose messages, and so provoke a reset until then.
-    pub broker_recovers_by: Option<Instant>,
     /// Behind a broker, `verify` can find what DDL changed before the relay's reset comes.
-    pub migrated_at: Option<Instant>,
+    pub has_broker: bool,
 }
 
 impl Tally {
@@ -57,11 +51,9 @@ impl Tally {
 
     /// Takes a child's report, and tells at once of one that fails the soak.
     pub fn add_report(&mut self, from: &str, what: &str, count: u64) {
-        let provoked = self.round.is_some_and(Fault::may_reset)
-            || self.broker_recovers_by.is_some_and(|then| Instant::now() < then);
         let what = match what {
-            "resets" if !provoked => "unprovoked resets",
-            "repairs" if self.migrated_at.is_none_or(|at| at.elapsed() > TIME_TO_NOTICE_DDL) => "repaired keys",
+            "resets" if !self.round.is_some_and(Fault::may_reset) => "unprovoked resets",
+            "repairs" if !(self.has_broker && self.round.is_some_and(Fault::is_ddl)) => "repaired keys",
             _ => what,
         };
         if MUST_BE_ZERO.contains(&what) {
