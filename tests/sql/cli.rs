@@ -218,6 +218,11 @@ async fn an_import_names_the_line_that_the_database_refuses<DB: Engine>(place: P
     // Its rival is in an earlier batch.
     assert_says(import(5003, 5002, r#"{"qty":1,"code":7,"parent":1}"#), 2, "error: line 5002: ");
     assert_eq!(place.shell("SELECT count(*) FROM items"), "0");
+
+    let (code, output) = import(3, 2, r#"{"qty":100,"code":0,"parent":1}"#);
+    assert!(code == 2 && output.matches("line").count() == 1, "{output}");
+    assert_prints(import(3, 2, r#"{"qty":7.0,"code":0,"parent":1}"#), json!({"imported": 3}));
+    assert_eq!(place.shell("SELECT qty FROM items WHERE id = 2"), "7");
 }
 
 async fn tables_are_adopted_and_released<DB: Engine>(place: Place<DB>) {
