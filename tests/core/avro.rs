@@ -158,6 +158,16 @@ fn a_default_is_read_by_its_type_at_any_depth() {
     }
 }
 
+#[test]
+fn a_field_that_is_left_out_is_never_written_as_other_bytes_than_its_default() {
+    #[derive(Serialize)]
+    struct R {}
+    let write = |of: &str, default: &str| record(json!([{"name": "f", "type": of, "default": default}])).write(&R {});
+    assert_eq!(write("bytes", "a").unwrap(), [2, b'a']);
+    assert_eq!(write("string", "\u{ff}").unwrap(), [4, 0xc3, 0xbf]);
+    assert_mentions(write("bytes", "\u{ff}"), &["'f'", "default"]);
+}
+
 fn logical(of: &str, name: &str) -> Value {
     json!({"type": of, "logicalType": name, "precision": 2})
 }

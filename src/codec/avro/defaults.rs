@@ -2,7 +2,7 @@
 //! character is one byte, and gives a union inside a default the wrong branch.
 
 use apache_avro::Schema;
-use apache_avro::schema::{RecordField, SchemaKind};
+use apache_avro::schema::{RecordField, SchemaKind, UnionSchema};
 use apache_avro::types::Value;
 use serde_json::Value as Json;
 
@@ -20,6 +20,44 @@ pub(super) fn default_of(schema: &AvroSchema, field: &RecordField) -> Result<Val
         Misfit::Type => Error::invalid("its default does not fit its type"),
         Misfit::Endless => Error::invalid(format!("its default is nested more than {DEEPEST} deep")),
     })
+}
+
+/// The type without the defaults that hold a byte above 127. `apache-avro` would write such a default as UTF-8 where a
+/// value leaves the field out. Without the default, it refuses that value.
+pub(super) fn without_miswritten(schema: &AvroSchema, of: &Schema) -> Schema {
+    let mut copy = of.clone();
+    match &mut copy {
+        Schema::Array(array) => *array.items = without_miswritten(schema, &array.items),
+        Schema::Map(map) => *map.types = without_miswritten(schema, &map.types),
+        Schema::Union(union) => {
+            let branches = union.variants().iter().map(|branch| without_miswritten(schema, branch)).collect();
+            // Defaults have no part in what makes a union valid.
+            if let Ok(same) = UnionSchema::new(branches) {
+                *union = same;
+            }
+        }
+        Schema::Record(record) => {
+            for field in &mut record.fields {
+                if default_of(schema, field).is_ok_and(|default| has_high_byte(&default)) {
+                    field.default = None;
+                }
+                field.schema = without_miswritten(schema, &field.schema);
+            }
+        }
+        _ => {}
+    }
+    copy
+}
+
+fn has_high_byte(value: &Value) -> bool {
+    match value {
+        Value::Bytes(bytes) | Value::Fixed(_, bytes) => !bytes.is_ascii(),
+        Value::Union(_, value) => has_high_byte(value),
+        Value::Array(items) => items.iter().any(has_high_byte),
+        Value::Map(entries) => entries.values().any(has_high_byte),
+        Value::Record(fields) => fields.iter().any(|(_, value)| has_high_byte(value)),
+        _ => false,
+    }
 }
 
 enum Misfit {

@@ -1,6 +1,6 @@
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use apache_avro::Schema;
 use apache_avro::rabin::Rabin;
@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::normalize::{Definitions, Keep, defined_name};
-use super::{Compatibility, compatibility, resolve};
+use super::{Compatibility, compatibility, defaults, resolve};
 use crate::error::Kind;
 use crate::{Error, Result};
 
@@ -25,6 +25,8 @@ struct Parsed {
     root: Schema,
     /// `root` without logical types, by which values are resolved.
     structure: Schema,
+    /// `root` as serde writes by it.
+    for_writing: OnceLock<Schema>,
     named: HashMap<Name, Schema>,
     json: Value,
     /// The schema as far as it decides what bytes mean.
@@ -104,7 +106,7 @@ impl AvroSchema {
         let fingerprint =
             structure.fingerprint::<Rabin>().bytes.iter().rev().fold(0, |high, &byte| high << 8 | u64::from(byte));
         let meaning = definitions.expand(top, Keep::Meaning)?;
-        Ok(Self(Arc::new(Parsed { meaning, root, structure, named, json, fingerprint })))
+        Ok(Self(Arc::new(Parsed { meaning, root, structure, for_writing: OnceLock::new(), named, json, fingerprint })))
     }
 
     /// The specification's 64-bit fingerprint (CRC-64-AVRO).
@@ -125,8 +127,8 @@ impl AvroSchema {
     /// # Errors
     /// The value does not fit the schema.
     pub fn write<T: Serialize>(&self, value: &T) -> Result<Vec<u8>> {
-        let written =
-            GenericDatumWriter::builder(self.root()).build().and_then(|writer| writer.write_ser_to_vec(value));
+        let schema = self.0.for_writing.get_or_init(|| defaults::without_miswritten(self, self.root()));
+        let written = GenericDatumWriter::builder(schema).build().and_then(|writer| writer.write_ser_to_vec(value));
         written.map_err(|error| Error::caused_by(Kind::Invalid, error).context("does not fit its Avro schema"))
     }
 
