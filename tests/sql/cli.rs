@@ -255,6 +255,22 @@ async fn tables_are_adopted_and_released<DB: Engine>(place: Place<DB>) {
 }
 
 #[test]
+fn a_key_is_never_rounded() {
+    let place = flowstore::sqlx::Postgres::place();
+    place.shell("CREATE TABLE parts (id numeric PRIMARY KEY, n bigint)");
+    run(&place.url, &["adopt", "parts"]);
+    let import = |key: &str| {
+        run_with(&place.url, &["import", "parts"], format!(r#"{{"key":{key},"value":{{"n":1}}}}"#).as_bytes())
+    };
+    for key in ["123456789012345678901234", "0.12345678901234567890123"] {
+        assert_says(import(key), 2, &format!("line 1: the key {key} would be rounded"));
+        run(&place.url, &["put", "parts", key, r#"{"n":1}"#]);
+        assert_eq!(place.shell(&format!("DELETE FROM parts WHERE id = {key}; SELECT count(*) FROM parts")), "0");
+    }
+    assert_prints(import("1.25"), json!({"imported": 1}));
+}
+
+#[test]
 fn no_password_is_printed() {
     let url = format!("postgres://user:hunter2@127.0.0.1:{}/db", crate::servers::free_port());
     let sqlite = Sqlite::place();

@@ -88,7 +88,7 @@ async fn ensure_text_keys(store: &FlowStore<Value, Json>) -> Result<(), Failure>
 
 /// What a key on the command line may mean. In a table, `7` could be a number or text.
 fn readings(key: String, adopted: bool) -> Vec<Value> {
-    let as_json = serde_json::from_str(&key).ok().filter(|_| adopted);
+    let as_json = input::parse_key(&key).ok().filter(|_| adopted);
     as_json.into_iter().chain([Value::String(key)]).collect()
 }
 

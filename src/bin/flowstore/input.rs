@@ -28,6 +28,28 @@ pub fn read_text(source: impl Read) -> Result<String, Failure> {
     Ok(text)
 }
 
+/// A key's JSON. A number that would be rounded is refused, since it would name another row.
+pub fn parse_key(json: &str) -> Result<Value, Failure> {
+    let key: Value = serde_json::from_str(json)?;
+    match &key {
+        Value::Number(number) if number.is_f64() && digits(&number.to_string()) != digits(json) => {
+            return Err(format!("the key {json} would be rounded to {number}").into());
+        }
+        Value::Array(_) => {
+            let parts: Vec<&RawValue> = serde_json::from_str(json)?;
+            parts.into_iter().try_for_each(|part| parse_key(part.get()).map(drop))?;
+        }
+        _ => {}
+    }
+    Ok(key)
+}
+
+/// A number's significant digits.
+fn digits(number: &str) -> String {
+    let mantissa = number.chars().take_while(|c| !matches!(c, 'e' | 'E'));
+    mantissa.filter(char::is_ascii_digit).collect::<String>().trim_matches('0').to_owned()
+}
+
 pub struct Line {
     pub number: usize,
     pub key: Value,
@@ -36,8 +58,9 @@ pub struct Line {
 
 #[derive(Deserialize)]
 #[serde(expecting = r#"{"key":…,"value":…}"#)]
-struct Fields {
-    key: Value,
+struct Fields<'a> {
+    #[serde(borrow)]
+    key: &'a RawValue,
     value: Box<RawValue>,
 }
 
@@ -110,5 +133,6 @@ fn read_line(source: &mut impl BufRead, text: &mut String, number: usize) -> Res
     }
     let Fields { key, value } = serde_json::from_str(text)
         .map_err(|error| format!("line {number}: {}", error.to_string().replace("line 1 ", "")))?;
+    let key = parse_key(key.get()).map_err(|failure| format!("line {number}: {failure}"))?;
     Ok(Some(Some(Line { number, key, value })))
 }
