@@ -155,6 +155,8 @@ async fn a_pruned_or_restored_log_resets_followers(rig: Rig) {
     Sqlite::back_up(&rig.place);
     rig.put("a", 3, &follower).await;
     drop(relay);
+    // The restore blocks this thread, so the relay must have let go of the write lock first.
+    put(&rig.db, &rig.numbers, "b", 0).await;
     Sqlite::restore(&rig.place);
     for value in 0..3 {
         put(&rig.db, &rig.numbers, "b", value).await;

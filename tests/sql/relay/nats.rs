@@ -10,7 +10,7 @@ use flowstore::{FlowStore, Health, StoreEvent};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Rig, next_error_of, shared_tests, until_reset};
-use crate::place::{get, one, put};
+use crate::place::{get, one, put, sql};
 use crate::servers::Server;
 use crate::streams::{PATIENCE, assert_mentions, eventually, next_commit, next_event};
 
@@ -246,7 +246,7 @@ async fn the_first_relay_announces_nothing_until_it_has_saved_its_cursor() {
     assert_mentions(Err::<(), _>(errors.recv().await.unwrap()), &["no saving"]);
     assert!(cluster.jetstream.stream_by_subject(rig.broker.topic("numbers")).await.is_err());
 
-    rig.place.shell("DROP TRIGGER refuse");
+    sql(&rig.db, "DROP TRIGGER refuse").await;
     rig.put("a", 1, &rig.follower("numbers").await).await;
 }
 
@@ -325,10 +325,10 @@ async fn a_key_too_long_for_a_header_is_a_reset() {
     let (mut events, long) = (follower.subscribe(), "k".repeat(50_000));
     assert_eq!(follower.get(&long).await.unwrap(), None);
 
-    rig.place.shell(&format!("INSERT INTO pages VALUES ('{long}', 1)"));
+    sql(&rig.db, &format!("INSERT INTO pages VALUES ('{long}', 1)")).await;
     assert!(matches!(next_event(&mut events).await, StoreEvent::Reset));
     assert_eq!(follower.get(&long).await.unwrap().unwrap()["hits"], 1);
-    rig.place.shell("INSERT INTO pages VALUES ('short', 2)");
+    sql(&rig.db, "INSERT INTO pages VALUES ('short', 2)").await;
     assert_eq!(next_commit(&mut events).await[0].0, "short");
 }
 
