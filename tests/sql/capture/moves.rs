@@ -55,6 +55,8 @@ async fn the_manuals_steps_keep_a_subscriber_going_and_it_can_take_over() {
     target.shell(Database::<Postgres>::setup_sql());
     target.shell(empty);
     source.shell(Database::<Postgres>::setup_sql());
+    // Further than one step of drawing goes.
+    source.shell("SELECT setval('flowstore_version', 120000)");
     let (db, numbers) = source.numbers().await;
     put(&db, &numbers, "before", 1).await;
     target.shell(&refresh.replace("name", "copy"));
