@@ -1,5 +1,6 @@
 //! Adoption does no harm to a table's owner, and stores follow the table's schema.
 
+mod displaced;
 mod logging;
 #[cfg(feature = "postgres")]
 mod moves;
