@@ -11,7 +11,7 @@
 //! | Versions after a change that fired no trigger | `versions` |
 //! | Reporting on tables | `check` |
 //! | Values that the log lacks | `fetch`, `own` |
-//! | Reads and writes | `store`, `table`, `groups`, `scan`, `keys`, `rows` |
+//! | Reads and writes | `store`, `table`, `put`, `groups`, `scan`, `keys`, `rows` |
 
 mod capture;
 mod check;
@@ -25,6 +25,7 @@ mod logging;
 mod mend;
 mod own;
 mod plan;
+mod put;
 mod rows;
 mod scan;
 mod skipped;

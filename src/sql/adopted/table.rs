@@ -1,4 +1,4 @@
-//! Reading and writing an adopted table.
+//! Reading and writing an adopted table. Putting values is in `put`.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::fit::Fit;
 use super::plan::Plan;
-use super::{Column, Fields, Put, join, rows, skipped, timestamps};
+use super::{Column, Fields, Put};
 use crate::codec::format::Format;
 use crate::codec::{Json, Stored, row};
 use crate::error::Kind;
@@ -128,7 +128,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
 
     /// By each row's own key. A row that SQL finds under another spelling, say without regard to
     /// case, is left out: its deltas would never reach the entry cached for that spelling.
-    async fn read_rows(&self, rows: Vec<Row>) -> Result<HashMap<K, Loaded<V>>> {
+    pub async fn read_rows(&self, rows: Vec<Row>) -> Result<HashMap<K, Loaded<V>>> {
         let mut found = HashMap::with_capacity(rows.len());
         for row in rows {
             let (key, loaded) = self.read_row(row).await?;
@@ -137,7 +137,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
         Ok(found)
     }
 
-    async fn run_in(&self, tx: &mut SqlTx<'_, DB>, queries: Vec<Query>) -> Result<Vec<Row>> {
+    pub async fn run_in(&self, tx: &mut SqlTx<'_, DB>, queries: Vec<Query>) -> Result<Vec<Row>> {
         tx.may_fire_triggers = true;
         let connection = Enlistment::statement(self.database.shared(), tx).await?;
         let mut rows = Vec::new();
@@ -148,7 +148,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
     }
 
     /// The rows as this transaction sees them, with their versions.
-    async fn select_in(&self, tx: &mut SqlTx<'_, DB>, plan: &Plan<DB::Extra>, keys: &[Fields]) -> Result<Vec<Row>> {
+    pub async fn select_in(&self, tx: &mut SqlTx<'_, DB>, plan: &Plan<DB::Extra>, keys: &[Fields]) -> Result<Vec<Row>> {
         none_hidden(self.run_in(tx, DB::select(&plan.table, &plan.columns(), keys)).await?)
     }
 
@@ -175,47 +175,12 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
         verdict.map(|()| staged)
     }
 
-    /// A plain UPDATE or INSERT costs less than the statement that does either. The UPDATE comes first,
-    /// so that a row that exists needs no right to insert, and no default.
-    async fn put_one(&self, tx: &mut SqlTx<'_, DB>, plan: &Plan<DB::Extra>, row: &[Fields]) -> Result<Vec<Row>> {
-        for how in [Put::Update, Put::IfAbsent] {
-            let stored = self.run_in(tx, DB::put(&plan.table, &plan.columns(), row, how)).await?;
-            if !stored.is_empty() {
-                return Ok(stored);
-            }
-        }
-        // Someone inserted the row between the two.
-        self.run_in(tx, DB::put(&plan.table, &plan.columns(), row, Put::Upsert)).await
-    }
-
-    async fn put_batch(
-        &self,
-        tx: &mut SqlTx<'_, DB>,
-        plan: &Plan<DB::Extra>,
-        rows: &[Fields],
-        expect: Expect,
-    ) -> Result<Vec<Row>> {
-        // A short answer can also be a trigger's doing, so the last try takes what it gets.
-        let how = |tries| match expect {
-            Expect::Absent => Put::IfAbsent,
-            _ if rows.len() > 1 && tries < 3 => Put::UpsertUnlessRaced,
-            _ => Put::Upsert,
-        };
-        let attempt = |tries| {
-            let alike = rows.chunk_by(|a, b| a.keys().eq(b.keys()));
-            vec![alike.flat_map(|rows| DB::put(&plan.table, &plan.columns(), rows, how(tries))).collect()]
-        };
-        let is_whole =
-            |tries, stored: &[Vec<Row>]| how(tries) != Put::UpsertUnlessRaced || stored[0].len() == rows.len();
-        self.in_key_order(tx, rows.len(), attempt, is_whole).await
-    }
-
     /// Runs `attempt` until it gives an answer. With several keys, each failed one is rolled back.
     ///
     /// Batches lock their rows in key order, so they cannot deadlock. But a row that is inserted
     /// while a batch waits was missed in that order, and the batch must let go of the later ones
     /// before it waits for it.
-    async fn in_key_order(
+    pub async fn in_key_order(
         &self,
         tx: &mut SqlTx<'_, DB>,
         keys: usize,
@@ -245,42 +210,6 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
     /// Depth 0 is free: the caller's savepoints count from 1.
     async fn savepoint(&self, tx: &mut SqlTx<'_, DB>, step: fn(usize) -> SavepointStep) -> Result<()> {
         DB::script(Enlistment::statement(self.database.shared(), tx).await?, step(0).sql()).await
-    }
-}
-
-impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static, DB: Dialect> Table<K, V, DB> {
-    fn row_fields(plan: &Plan<DB::Extra>, key: &K, value: &V) -> Result<Fields> {
-        let key = Json::to_text(key)?;
-        let mut fields = skipped::whole(value, plan)
-            .and_then(|fields| plan.table.writable(fields))
-            .map_err(|error| error.at_key(&key))?;
-        for (column, part) in plan.table.key_fields(&key)? {
-            if fields.get(&column).is_some_and(|field| field.get() != part.get() && field.get() != "null") {
-                return Err(Error::invalid(format!("the value's {column:?} differs from the key")).at_key(&key));
-            }
-            fields.insert(column, part);
-        }
-        Ok(fields)
-    }
-
-    /// Only SQLite stores a timestamp as it is spelled.
-    async fn respell_timestamps(
-        &self,
-        tx: &mut SqlTx<'_, DB>,
-        plan: &Plan<DB::Extra>,
-        rows: &mut [Fields],
-    ) -> Result<()> {
-        for row in rows.iter_mut().filter(|row| DB::SINGLE_WRITER && timestamps::has_any(row)) {
-            // A read alone would leave a transaction that cannot go on to write.
-            self.run_in(tx, DB::lock_rows(&plan.table, &[])).await?;
-            let Some(mut stored) = self.select_in(tx, plan, std::slice::from_ref(row)).await?.pop() else { continue };
-            let (_key, json) = (stored.text()?, stored.bytes()?.unwrap_or_default());
-            let reread = row::decode::<V>(&json).and_then(|value| rows::serialized(&value));
-            if let (Ok(stored), Ok(reread)) = (serde_json::from_slice(&json), reread) {
-                timestamps::respell(row, &stored, &reread);
-            }
-        }
-        Ok(())
     }
 }
 
@@ -346,34 +275,7 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
         entries: Vec<(K, V)>,
         expect: Expect,
     ) -> BoxFuture<'a, Result<Vec<Staged<K, V>>>> {
-        Box::pin(async move {
-            let plan = self.plan_to_write().await?;
-            let mut rows =
-                entries.iter().map(|(key, value)| Self::row_fields(&plan, key, value)).collect::<Result<Vec<_>>>()?;
-            self.respell_timestamps(tx, &plan, &mut rows).await?;
-            // By key too, so that batches insert new rows in one order.
-            let key_of = |row: &Fields| join(&plan.table.key, ",", |column| row[&column.name].to_string());
-            rows.sort_by_cached_key(key_of);
-            rows.sort_by(|a, b| a.keys().cmp(b.keys()));
-            let is_one = !DB::SINGLE_WRITER && matches!(&rows[..], [row] if row.len() > plan.table.key.len());
-            let stored = match expect {
-                Expect::Anything if is_one => self.put_one(tx, &plan, &rows).await?,
-                _ => self.put_batch(tx, &plan, &rows, expect).await?,
-            };
-            if stored.is_empty() && expect == Expect::Absent {
-                tx.end_statement(Ok(()))?;
-                return Err(Error::new(Kind::Conflict, "expected no value, found a row"));
-            }
-            let mut stored = self.read_rows(stored).await?;
-            let staged = entries.into_iter().map(|(key, _)| {
-                let Some(entry) = stored.remove(&key).map(Loaded::into_entry).transpose()?.flatten() else {
-                    return Err(Error::invalid("the database stored the row under another key, or not at all")
-                        .at_key(&Json::to_text(&key)?));
-                };
-                Ok(Staged { key, value: Some(entry.value), version: None })
-            });
-            staged.collect()
-        })
+        Box::pin(self.put(tx, entries, expect))
     }
 
     fn delete<'a>(&'a self, tx: &'a mut SqlTx<'_, DB>, keys: Vec<K>) -> BoxFuture<'a, Result<Vec<Staged<K, V>>>> {

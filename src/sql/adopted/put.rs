@@ -1,0 +1,114 @@
+//! Putting values into an adopted table.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::plan::Plan;
+use super::table::Table;
+use super::{Fields, Put, join, rows, skipped, timestamps};
+use crate::codec::{Json, row};
+use crate::error::Kind;
+use crate::sql::dialect::query::Row;
+use crate::sql::{Dialect, SqlTx};
+use crate::store::Expect;
+use crate::{Error, Key, Loaded, Result, Staged};
+
+impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static, DB: Dialect> Table<K, V, DB> {
+    pub async fn put(&self, tx: &mut SqlTx<'_, DB>, entries: Vec<(K, V)>, expect: Expect) -> Result<Vec<Staged<K, V>>> {
+        let plan = self.plan_to_write().await?;
+        let mut rows =
+            entries.iter().map(|(key, value)| Self::row_fields(&plan, key, value)).collect::<Result<Vec<_>>>()?;
+        self.respell_timestamps(tx, &plan, &mut rows).await?;
+        // By key too, so that batches insert new rows in one order.
+        let key_of = |row: &Fields| join(&plan.table.key, ",", |column| row[&column.name].to_string());
+        rows.sort_by_cached_key(key_of);
+        rows.sort_by(|a, b| a.keys().cmp(b.keys()));
+        let is_one = !DB::SINGLE_WRITER && matches!(&rows[..], [row] if row.len() > plan.table.key.len());
+        let stored = match expect {
+            Expect::Anything if is_one => self.put_one(tx, &plan, &rows).await?,
+            _ => self.put_batch(tx, &plan, &rows, expect).await?,
+        };
+        if stored.is_empty() && expect == Expect::Absent {
+            tx.end_statement(Ok(()))?;
+            return Err(Error::new(Kind::Conflict, "expected no value, found a row"));
+        }
+        let mut stored = self.read_rows(stored).await?;
+        let staged = entries.into_iter().map(|(key, _)| {
+            let Some(entry) = stored.remove(&key).map(Loaded::into_entry).transpose()?.flatten() else {
+                return Err(Error::invalid("the database stored the row under another key, or not at all")
+                    .at_key(&Json::to_text(&key)?));
+            };
+            Ok(Staged { key, value: Some(entry.value), version: None })
+        });
+        staged.collect()
+    }
+
+    fn row_fields(plan: &Plan<DB::Extra>, key: &K, value: &V) -> Result<Fields> {
+        let key = Json::to_text(key)?;
+        let mut fields = skipped::whole(value, plan)
+            .and_then(|fields| plan.table.writable(fields))
+            .map_err(|error| error.at_key(&key))?;
+        for (column, part) in plan.table.key_fields(&key)? {
+            if fields.get(&column).is_some_and(|field| field.get() != part.get() && field.get() != "null") {
+                return Err(Error::invalid(format!("the value's {column:?} differs from the key")).at_key(&key));
+            }
+            fields.insert(column, part);
+        }
+        Ok(fields)
+    }
+
+    /// Only SQLite stores a timestamp as it is spelled.
+    async fn respell_timestamps(
+        &self,
+        tx: &mut SqlTx<'_, DB>,
+        plan: &Plan<DB::Extra>,
+        rows: &mut [Fields],
+    ) -> Result<()> {
+        for row in rows.iter_mut().filter(|row| DB::SINGLE_WRITER && timestamps::has_any(row)) {
+            // A read alone would leave a transaction that cannot go on to write.
+            self.run_in(tx, DB::lock_rows(&plan.table, &[])).await?;
+            let Some(mut stored) = self.select_in(tx, plan, std::slice::from_ref(row)).await?.pop() else { continue };
+            let (_key, json) = (stored.text()?, stored.bytes()?.unwrap_or_default());
+            let reread = row::decode::<V>(&json).and_then(|value| rows::serialized(&value));
+            if let (Ok(stored), Ok(reread)) = (serde_json::from_slice(&json), reread) {
+                timestamps::respell(row, &stored, &reread);
+            }
+        }
+        Ok(())
+    }
+
+    /// A plain UPDATE or INSERT costs less than the statement that does either. The UPDATE comes first,
+    /// so that a row that exists needs no right to insert, and no default.
+    async fn put_one(&self, tx: &mut SqlTx<'_, DB>, plan: &Plan<DB::Extra>, row: &[Fields]) -> Result<Vec<Row>> {
+        for how in [Put::Update, Put::IfAbsent] {
+            let stored = self.run_in(tx, DB::put(&plan.table, &plan.columns(), row, how)).await?;
+            if !stored.is_empty() {
+                return Ok(stored);
+            }
+        }
+        // Someone inserted the row between the two.
+        self.run_in(tx, DB::put(&plan.table, &plan.columns(), row, Put::Upsert)).await
+    }
+
+    async fn put_batch(
+        &self,
+        tx: &mut SqlTx<'_, DB>,
+        plan: &Plan<DB::Extra>,
+        rows: &[Fields],
+        expect: Expect,
+    ) -> Result<Vec<Row>> {
+        // A short answer can also be a trigger's doing, so the last try takes what it gets.
+        let how = |tries| match expect {
+            Expect::Absent => Put::IfAbsent,
+            _ if rows.len() > 1 && tries < 3 => Put::UpsertUnlessRaced,
+            _ => Put::Upsert,
+        };
+        let attempt = |tries| {
+            let alike = rows.chunk_by(|a, b| a.keys().eq(b.keys()));
+            vec![alike.flat_map(|rows| DB::put(&plan.table, &plan.columns(), rows, how(tries))).collect()]
+        };
+        let is_whole =
+            |tries, stored: &[Vec<Row>]| how(tries) != Put::UpsertUnlessRaced || stored[0].len() == rows.len();
+        self.in_key_order(tx, rows.len(), attempt, is_whole).await
+    }
+}
