@@ -185,6 +185,11 @@ pub trait Capture: Versions {
     /// row, gives one for each that it locked.
     fn lock_rows(table: &TableInfo<Self::Extra>, keys: &[Fields]) -> Vec<Query>;
 
+    /// Locks the rows that exist in key order, where rows have locks of their own.
+    fn lock_in_order(_table: &TableInfo<Self::Extra>, _keys: &[Fields]) -> Vec<Query> {
+        Vec::new()
+    }
+
     /// Writes rows that all have the same fields, and gives the `returned` columns as stored.
     fn put(table: &TableInfo<Self::Extra>, returned: &[&Column], rows: &[Fields], how: Put) -> Vec<Query>;
 
@@ -195,6 +200,11 @@ impl<Extra> TableInfo<Extra> {
     /// The columns that a row gives.
     pub fn columns_of(&self, row: &Fields) -> Vec<&Column> {
         self.columns.iter().filter(|column| row.contains_key(&column.name)).collect()
+    }
+
+    /// A row's key columns alone.
+    pub fn key_of(&self, row: &Fields) -> Fields {
+        self.key.iter().filter_map(|column| Some((column.name.clone(), row.get(&column.name)?.clone()))).collect()
     }
 
     /// The key's columns and the named ones, in the table's order.

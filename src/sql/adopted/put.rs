@@ -13,6 +13,9 @@ use crate::sql::{Dialect, SqlTx};
 use crate::store::Expect;
 use crate::{Error, Key, Loaded, Result, Staged};
 
+/// PostgreSQL refuses a statement of a gigabyte, so a larger batch is sent in pieces.
+const LARGEST_STATEMENT: usize = 256 << 20;
+
 impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static, DB: Dialect> Table<K, V, DB> {
     pub async fn put(&self, tx: &mut SqlTx<'_, DB>, entries: Vec<(K, V)>, expect: Expect) -> Result<Vec<Staged<K, V>>> {
         let plan = self.plan_to_write().await?;
@@ -103,12 +106,15 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
             _ if rows.len() > 1 && tries < 3 => Put::UpsertUnlessRaced,
             _ => Put::Upsert,
         };
+        let pieces = rows::pieces(rows, LARGEST_STATEMENT);
         let attempt = |tries| {
-            let alike = rows.chunk_by(|a, b| a.keys().eq(b.keys()));
-            vec![alike.flat_map(|rows| DB::put(&plan.table, &plan.columns(), rows, how(tries))).collect()]
+            // Each statement locks only its own rows in key order.
+            let keys = (pieces.len() > 1).then(|| Vec::from_iter(rows.iter().map(|row| plan.table.key_of(row))));
+            let lock = keys.map(|keys| DB::lock_in_order(&plan.table, &keys)).unwrap_or_default();
+            vec![lock, pieces.iter().flat_map(|rows| DB::put(&plan.table, &plan.columns(), rows, how(tries))).collect()]
         };
         let is_whole =
-            |tries, stored: &[Vec<Row>]| how(tries) != Put::UpsertUnlessRaced || stored[0].len() == rows.len();
+            |tries, stored: &[Vec<Row>]| how(tries) != Put::UpsertUnlessRaced || stored[1].len() == rows.len();
         self.in_key_order(tx, rows.len(), attempt, is_whole).await
     }
 }

@@ -66,3 +66,39 @@ fn whole_number(column: &Column, value: &RawValue) -> Option<Box<RawValue>> {
     };
     RawValue::from_string(digits).ok()
 }
+
+/// Splits rows into runs that one statement can write: of the same columns, and at most `largest` bytes
+/// as JSON. A row that is larger still goes alone.
+pub(super) fn pieces(rows: &[Fields], largest: usize) -> Vec<&[Fields]> {
+    let size = |row: &Fields| row.iter().map(|(name, value)| name.len() + value.get().len() + 6).sum::<usize>();
+    let mut filled = rows.first().map_or(0, size);
+    let goes_on = |last: &Fields, next: &Fields| {
+        let fits = filled + size(next) <= largest && last.keys().eq(next.keys());
+        filled = size(next) + if fits { filled } else { 0 };
+        fits
+    };
+    rows.chunk_by(goes_on).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The number of rows in each piece, for rows of one column with a text of each length.
+    fn split(rows: &[(&str, usize)], largest: usize) -> Vec<usize> {
+        let row =
+            |(name, length): &(&str, usize)| serialized(&serde_json::json!({*name: "x".repeat(*length)})).unwrap();
+        let rows: Vec<Fields> = rows.iter().map(row).collect();
+        let pieces = pieces(&rows, largest);
+        assert!(pieces.iter().all(|piece| piece.len() == 1 || serde_json::to_vec(piece).unwrap().len() <= largest));
+        pieces.iter().map(|piece| piece.len()).collect()
+    }
+
+    #[test]
+    fn a_batch_is_split_by_bytes_and_by_columns() {
+        assert_eq!(split(&[("a", 400); 5], 1000), [2, 2, 1]);
+        assert_eq!(split(&[("a", 1), ("a", 2000), ("a", 1), ("a", 1)], 1000), [1, 1, 2]);
+        assert_eq!(split(&[("a", 400), ("b", 400), ("b", 400)], 1000), [1, 2]);
+        assert_eq!(split(&[("a", 0); 200], 1000), [111, 89], "names and punctuation count");
+    }
+}

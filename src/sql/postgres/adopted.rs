@@ -267,6 +267,10 @@ impl Capture for Postgres {
         vec![absent.bind(&*table.store), for_keys(table, keys, |rows| format!("{} {wait}", lock_in_order(table, rows)))]
     }
 
+    fn lock_in_order(table: &Table, keys: &[Fields]) -> Vec<Query> {
+        vec![for_keys(table, keys, |rows| lock_in_order(table, rows))]
+    }
+
     fn put(table: &Table, returned: &[&Column], rows: &[Fields], how: Put) -> Vec<Query> {
         let (target, columns) = (&table.quoted, rows.first().map(|row| table.columns_of(row)).unwrap_or_default());
         let returning = format!("RETURNING {}, 0", key_and_row(table, returned));
