@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::adopted::{Heard, Person, people, person};
 use crate::place::{Engine, sql};
 use crate::plain_sql::PlainSql;
-use crate::streams::{eventually, next_commit, next_event};
+use crate::streams::{assert_mentions, eventually, next_commit, next_event};
 
 pub async fn until_waiting(db: &Database<Postgres>, sessions: i64) {
     let waiting =
@@ -234,4 +234,57 @@ async fn a_lone_put_stores_and_refuses_what_a_batch_does() {
             assert_eq!(stored(&[1], value).await, stored(&[2, 3], value).await, "{value} as {sql_type}");
         }
     }
+}
+
+/// Such a table takes no `ON CONFLICT`, and a rule's action runs the statement's query again.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_table_with_rules_is_written_and_each_rule_acts_once() {
+    let place = Postgres::place();
+    place.shell(
+        "CREATE TABLE t (id bigint PRIMARY KEY, name text, age bigint); CREATE TABLE audit (n serial, what text);
+         CREATE RULE inserts AS ON INSERT TO t DO ALSO INSERT INTO audit (what) VALUES ('+' || NEW.id);
+         CREATE RULE updates AS ON UPDATE TO t DO ALSO INSERT INTO audit (what) VALUES ('=' || NEW.id);
+         CREATE RULE deletes AS ON DELETE TO t DO ALSO INSERT INTO audit (what) VALUES ('-');
+         CREATE RULE unborn AS ON INSERT TO t WHERE NEW.age < 0 DO INSTEAD NOTHING",
+    );
+    let db = place.connect().await;
+    let store = db.adopt::<i64, Person>("t").open().await.unwrap();
+    let mut tx = db.begin().await.unwrap();
+    store.put(&mut tx, &1, person("a", 1)).await.unwrap();
+    store.put_all(&mut tx, [1, 2].map(|id| (id, person("b", 2)))).await.unwrap();
+    store.put_if(&mut tx, &3, None, person("c", 3)).await.unwrap();
+    store.remove_all(&mut tx, [2, 3]).await.unwrap();
+    tx.commit().await.unwrap();
+    assert_eq!(place.shell("SELECT string_agg(what, ' ' ORDER BY n) FROM audit"), "+1 =1 +2 +3 - -");
+    assert_eq!(place.shell("SELECT * FROM t"), "1|b|2");
+    assert_mentions(db.auto_commit().put(&store, &4, person("d", -1)).await, &["not at all"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_rule_that_is_added_while_the_store_is_open_costs_one_retry() {
+    let place = Postgres::place();
+    let db = place.connect().await;
+    let store = people(&db).await;
+    place.shell("CREATE RULE inserts AS ON INSERT TO people DO ALSO NOTIFY people");
+    assert!(assert_mentions(db.auto_commit().put(&store, &1, person("a", 1)).await, &["new rule"]).is_retryable());
+    db.auto_commit().put(&store, &1, person("a", 1)).await.unwrap();
+    assert_eq!(place.shell("SELECT name FROM people"), "a");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_key_without_overlaps_is_written() {
+    let place = Postgres::place();
+    if place.is_postgres_before(18) {
+        return;
+    }
+    place.shell("CREATE TABLE t (room int4range, days int4range, n int, PRIMARY KEY (room, days WITHOUT OVERLAPS))");
+    let db = place.connect().await;
+    let store = db.adopt::<(String, String), Value>("t").open().await.unwrap();
+    let key = |days: &str| ("[1,2)".to_owned(), days.to_owned());
+    let mut tx = db.begin().await.unwrap();
+    store.put(&mut tx, &key("[1,5)"), json!({"n": 1})).await.unwrap();
+    store.put_all(&mut tx, ["[1,5)", "[5,9)"].map(|days| (key(days), json!({"n": 2})))).await.unwrap();
+    tx.commit().await.unwrap();
+    assert_mentions(db.auto_commit().put(&store, &key("[4,6)"), json!({"n": 3})).await, &["exclusion constraint"]);
+    assert_eq!(place.shell("SELECT days, n FROM t ORDER BY days"), "[1,5)|2\n[5,9)|2");
 }

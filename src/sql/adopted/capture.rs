@@ -22,6 +22,8 @@ pub struct TableInfo<Extra> {
     /// The primary key's columns, in its order.
     pub key: Vec<Column>,
     pub row_security: RowSecurity,
+    /// False if it takes only `Put::Update` and `Put::Insert`, and those perhaps with no columns returned.
+    pub takes_upserts: bool,
     pub extra: Extra,
 }
 
@@ -153,6 +155,9 @@ pub trait Capture: Versions {
 
     fn select(table: &TableInfo<Self::Extra>, columns: &[&Column], keys: &[Fields]) -> Vec<Query>;
 
+    /// The same with 0 for each version, so that it reads none of our tables.
+    fn select_values(table: &TableInfo<Self::Extra>, columns: &[&Column], keys: &[Fields]) -> Vec<Query>;
+
     /// The next `PAGE` rows in key order.
     fn page(table: &TableInfo<Self::Extra>, columns: &[&Column], after: Option<&Fields>) -> Query;
 
@@ -190,7 +195,7 @@ pub trait Capture: Versions {
         Vec::new()
     }
 
-    /// Writes rows that all have the same fields, and gives the `returned` columns as stored.
+    /// Writes rows that all have the same fields, and gives the `returned` columns as stored, if there are any.
     fn put(table: &TableInfo<Self::Extra>, returned: &[&Column], rows: &[Fields], how: Put) -> Vec<Query>;
 
     fn delete(table: &TableInfo<Self::Extra>, keys: &[Fields]) -> Vec<Query>;

@@ -8,6 +8,7 @@ use super::table::Table;
 use super::{Fields, Put, join, rows, skipped, timestamps};
 use crate::codec::{Json, row};
 use crate::error::Kind;
+use crate::sql::dialect::driver::code_of;
 use crate::sql::dialect::query::Row;
 use crate::sql::{Dialect, SqlTx};
 use crate::store::Expect;
@@ -15,6 +16,8 @@ use crate::{Error, Key, Loaded, Result, Staged};
 
 /// PostgreSQL refuses a statement of a gigabyte, so a larger batch is sent in pieces.
 const LARGEST_STATEMENT: usize = 256 << 20;
+/// PostgreSQL's code for a statement that a rule forbids.
+const NOT_SUPPORTED: &str = "0A000";
 
 impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static, DB: Dialect> Table<K, V, DB> {
     pub async fn put(&self, tx: &mut SqlTx<'_, DB>, entries: Vec<(K, V)>, expect: Expect) -> Result<Vec<Staged<K, V>>> {
@@ -26,11 +29,7 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
         let key_of = |row: &Fields| join(&plan.table.key, ",", |column| row[&column.name].to_string());
         rows.sort_by_cached_key(key_of);
         rows.sort_by(|a, b| a.keys().cmp(b.keys()));
-        let is_one = !DB::SINGLE_WRITER && matches!(&rows[..], [row] if row.len() > plan.table.key.len());
-        let stored = match expect {
-            Expect::Anything if is_one => self.put_one(tx, &plan, &rows).await?,
-            _ => self.put_batch(tx, &plan, &rows, expect).await?,
-        };
+        let stored = self.write_rows(tx, &plan, &rows, expect).await?;
         if stored.is_empty() && expect == Expect::Absent {
             tx.end_statement(Ok(()))?;
             return Err(Error::new(Kind::Conflict, "expected no value, found a row"));
@@ -78,6 +77,58 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
             }
         }
         Ok(())
+    }
+
+    /// Gives the rows as stored.
+    async fn write_rows(
+        &self,
+        tx: &mut SqlTx<'_, DB>,
+        plan: &Plan<DB::Extra>,
+        rows: &[Fields],
+        expect: Expect,
+    ) -> Result<Vec<Row>> {
+        if !plan.table.takes_upserts {
+            return self.put_each(tx, plan, rows, expect).await;
+        }
+        let is_one = !DB::SINGLE_WRITER && matches!(rows, [row] if row.len() > plan.table.key.len());
+        let stored = match expect {
+            Expect::Anything if is_one => self.put_one(tx, plan, rows).await,
+            _ => self.put_batch(tx, plan, rows, expect).await,
+        };
+        // A new rule changes no fingerprint, so this is the first sign of one.
+        let has_new_rule =
+            async || self.fit.look(self.database.shared()).await.is_ok_and(|now| !now.table.takes_upserts);
+        match stored {
+            Err(error) if code_of(&error).as_deref() == Some(NOT_SUPPORTED) && has_new_rule().await => {
+                Err(error.with_kind(Kind::Retryable).context("the table has a new rule, which the next try allows for"))
+            }
+            stored => stored,
+        }
+    }
+
+    /// Writes with the plainest statements. A rule's action runs its statement's query again, after an
+    /// insert, so that query must not ask whether the row exists. The lock on the key tells that.
+    async fn put_each(
+        &self,
+        tx: &mut SqlTx<'_, DB>,
+        plan: &Plan<DB::Extra>,
+        rows: &[Fields],
+        expect: Expect,
+    ) -> Result<Vec<Row>> {
+        let (table, mut written) = (&plan.table, Vec::new());
+        for row in rows {
+            let key = [table.key_of(row)];
+            let exists = !self.run_in(tx, DB::lock_rows(table, &key)).await?.is_empty();
+            if exists && expect == Expect::Absent {
+                continue;
+            }
+            if !exists || row.len() > table.key.len() {
+                let how = if exists { Put::Update } else { Put::Insert };
+                self.run_in(tx, DB::put(table, &[], std::slice::from_ref(row), how)).await?;
+            }
+            written.extend(key);
+        }
+        self.run_in(tx, DB::select_values(table, &plan.columns(), &written)).await
     }
 
     /// A plain UPDATE or INSERT costs less than the statement that does either. The UPDATE comes first,

@@ -186,6 +186,10 @@ impl Capture for Postgres {
         vec![for_keys(table, keys, |rows| select_from(table, columns, rows))]
     }
 
+    fn select_values(table: &Table, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
+        vec![for_keys(table, keys, |rows| format!("SELECT {}, 0 FROM {rows}", key_and_row(table, columns)))]
+    }
+
     fn page(table: &Table, columns: &[&Column], after: Option<&Fields>) -> Query {
         let key = key_of(table, "t");
         let page = |condition: &str| {
@@ -273,7 +277,10 @@ impl Capture for Postgres {
 
     fn put(table: &Table, returned: &[&Column], rows: &[Fields], how: Put) -> Vec<Query> {
         let (target, columns) = (&table.quoted, rows.first().map(|row| table.columns_of(row)).unwrap_or_default());
-        let returning = format!("RETURNING {}, 0", key_and_row(table, returned));
+        let returning = match returned {
+            [] => String::new(),
+            _ => format!("RETURNING {}, 0", key_and_row(table, returned)),
+        };
         if columns.is_empty() {
             return vec![Query::new(format!("INSERT INTO {target} AS t DEFAULT VALUES {returning}"))];
         }

@@ -22,6 +22,9 @@ const TABLE: &str = "
         qualified, nspname::text, relname::text, (relkind = 'p')::int,
         (relkind = 'p' OR EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid) OR getdatabaseencoding() <> 'UTF8')::int,
         relrowsecurity::int, row_security_active(c.oid)::int,
+        -- A rule for UPDATE or INSERT forbids ON CONFLICT, and so does a key WITHOUT OVERLAPS.
+        (NOT EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_type IN ('2', '3'))
+            AND NOT EXISTS (SELECT FROM pg_index WHERE indexrelid = pk.conindid AND indisexclusion))::int,
         CASE WHEN relkind NOT IN ('r', 'p') THEN 'it is a view or other relation, not a table'
             WHEN relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid)
                 THEN 'other tables inherit from it, and their rows can come and go unseen'
@@ -89,6 +92,7 @@ pub(super) async fn describe(
         (true, false) => RowSecurity::Bypassed,
         (true, true) => RowSecurity::Applies,
     };
+    let takes_upserts = found.flag()?;
     if let Some(why) = found.optional_text()? {
         return Err(cannot_capture(why));
     }
@@ -111,5 +115,5 @@ pub(super) async fn describe(
     }
     key.sort_by_key(|(place, _)| *place);
     let key = key.into_iter().map(|(_, column)| column).collect();
-    Ok(Some(TableInfo { store, quoted, columns, key, row_security, extra: layout }))
+    Ok(Some(TableInfo { store, quoted, columns, key, row_security, takes_upserts, extra: layout }))
 }

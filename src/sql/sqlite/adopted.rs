@@ -136,6 +136,11 @@ impl Capture for Sqlite {
         for_keys(table, keys, &key_of(table, "t"), |condition| select_where(table, columns, condition))
     }
 
+    fn select_values(table: &Table, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
+        let select = format!("SELECT {}, 0 FROM {} AS t", key_and_row(table, columns, "t."), table.quoted);
+        for_keys(table, keys, &key_of(table, "t"), |condition| format!("{select} WHERE {condition}"))
+    }
+
     fn page(table: &Table, columns: &[&Column], after: Option<&Fields>) -> Query {
         let key = key_of(table, "t");
         let mut condition = has_key(table);

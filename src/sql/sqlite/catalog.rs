@@ -93,7 +93,15 @@ pub(super) async fn describe(
     });
     let indexes = indexes.drain(..).map(|(index, _)| index).chain(rowid).collect();
     let key = key.into_iter().map(|(_, column)| column).collect();
-    Ok(Some(TableInfo { store, quoted, columns, key, row_security: RowSecurity::Off, extra: indexes }))
+    Ok(Some(TableInfo {
+        store,
+        quoted,
+        columns,
+        key,
+        row_security: RowSecurity::Off,
+        takes_upserts: true,
+        extra: indexes,
+    }))
 }
 
 /// No pragma tells a column's collation, but a compound query takes on that of its first part.
