@@ -1,5 +1,7 @@
 //! Each column type reads the same through a load and through a delta.
 
+mod round_trips;
+
 use chrono::{DateTime, NaiveDate, NaiveDateTime, Utc};
 use rust_decimal::Decimal;
 use serde::{Deserialize, Serialize};

@@ -6,7 +6,7 @@ use serde_json::value::RawValue;
 use sqlx::{Sqlite, SqliteConnection};
 
 use super::catalog::{self, UniqueIndex};
-use super::json::{Runs, key_json, literal, row_json};
+use super::json::{Runs, key_json, literal, row_json, value_json};
 use super::triggers;
 use super::versions::{self, IS_INDEXED};
 use crate::sql::adopted::{Capture, Column, Fields, Logging, Put, Repair, TableInfo, Triggers, join};
@@ -60,6 +60,17 @@ fn has_key(table: &Table) -> String {
 fn select_where(table: &Table, columns: &[&Column], condition: &str) -> String {
     let (row, version) = (key_and_row(table, columns, "t."), versions::of_row(table));
     format!("SELECT {row}, {version} FROM {} AS t WHERE {condition}", table.quoted)
+}
+
+/// `column = value`, unless the column reads as that value already. Some things read alike that are stored
+/// differently, such as NULL and a JSON `null`, or a blob and its hex.
+fn assign(column: &Column, value: &str) -> String {
+    let (name, reads_as) = (column.quoted(), |value: &str| value_json(value, column.is_json(), Runs::Here));
+    let stays_binary = match column.is_json() {
+        true => format!("WHEN typeof({name}) = 'blob' AND json_valid({name}, 8) THEN jsonb({value})"),
+        false => String::new(),
+    };
+    format!("{name} = CASE WHEN {} = {} THEN {name} {stays_binary} ELSE {value} END", reads_as(&name), reads_as(value))
 }
 
 fn placeholders(count: usize) -> String {
@@ -204,13 +215,7 @@ impl Capture for Sqlite {
         let (target, columns) = (&table.quoted, rows.first().map(|row| table.columns_of(row)).unwrap_or_default());
         let value =
             |column: &Column| format!("?{}", 1 + columns.iter().take_while(|other| other.name != column.name).count());
-        let assign = |column: &Column| match (column.quoted(), value(column)) {
-            // A JSON `null` reads as NULL does, so a NULL leaves it as it is.
-            (name, value) if column.is_json() => {
-                format!("{name} = coalesce({value}, iif({name} = 'null', {name}, NULL))")
-            }
-            (name, value) => format!("{name} = {value}"),
-        };
+        let assign = |column: &Column| assign(column, &value(column));
         let (names, values) =
             (join(&columns, ", ", |column| column.quoted()), join(&columns, ", ", |column| value(column)));
         let has_key = join(&table.key, " AND ", |column| format!("{target}.{} = {}", column.quoted(), value(column)));

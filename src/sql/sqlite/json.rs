@@ -18,15 +18,20 @@ pub(super) fn literal(text: &str) -> String {
     format!("'{}'", text.replace('\'', "''"))
 }
 
-fn value_json(value: &str, holds_json: bool, runs: Runs) -> String {
+pub(super) fn value_json(value: &str, holds_json: bool, runs: Runs) -> String {
     let text = match runs {
         Runs::Anywhere => format!(r#"'"' || replace(replace({value}, '\', '\\'), '"', '\"') || '"'"#),
         Runs::Here if holds_json => format!("iif(json_valid({value}), json({value}), json_quote({value} || ''))"),
         Runs::Here => format!("json_quote({value} || '')"),
     };
+    let mut blob = format!(r#"'"\\x' || lower(hex({value})) || '"'"#);
+    if holds_json && runs == Runs::Here {
+        // 9 takes both SQLite's binary JSON, and JSON text that was bound as bytes.
+        blob = format!("iif(json_valid({value}, 9), json({value}), {blob})");
+    }
     format!(
         "CASE typeof({value}) WHEN 'integer' THEN {value} || '' WHEN 'text' THEN {text} WHEN 'null' THEN 'null' \
-         WHEN 'blob' THEN '\"\\\\x' || lower(hex({value})) || '\"' \
+         WHEN 'blob' THEN {blob} \
          ELSE CASE {value} WHEN 9e999 THEN '\"Infinity\"' WHEN -9e999 THEN '\"-Infinity\"' ELSE printf('%!.20e', {value}) END END"
     )
 }
