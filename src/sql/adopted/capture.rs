@@ -248,6 +248,10 @@ impl Column {
         matches!(&*self.base_type, "json" | "jsonb")
     }
 
+    pub fn is_json_array(&self) -> bool {
+        matches!(&*self.base_type, "json[]" | "jsonb[]")
+    }
+
     /// By the words that SQLite goes by, which PostgreSQL's text types have too.
     pub fn is_text(&self) -> bool {
         let name = self.base_type.to_lowercase();

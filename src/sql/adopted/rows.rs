@@ -21,7 +21,7 @@ impl<Extra> TableInfo<Extra> {
             let missing = || Error::invalid(format!("the table has no column {name:?}"));
             let column = self.columns.iter().find(|column| column.name == name).ok_or_else(missing)?;
             if !column.generated {
-                writable.insert(name, whole_number(column, &value).unwrap_or_else(|| for_column(column, value)));
+                writable.insert(name, for_column(column, whole_numbers(column, value)));
             }
         }
         Ok(writable)
@@ -30,35 +30,58 @@ impl<Extra> TableInfo<Extra> {
 
 /// A value as the dialects' statements take it.
 pub(super) fn for_column(column: &Column, value: Box<RawValue>) -> Box<RawValue> {
-    let text = if column.is_json() { json_text(column, &value) } else { bytes_text(column, &value) };
-    text.and_then(|text| to_raw_value(&text).ok()).unwrap_or(value)
+    let converted = match &*column.base_type {
+        _ if column.is_json() => json_text(column, &value),
+        // As text, or PostgreSQL would take a document that is a list for one more dimension.
+        _ if column.is_json_array() => {
+            map_elements(&value, &|item| (item.get() != "null").then(|| string(item.get()))?)
+        }
+        "bytea[]" => map_elements(&value, &bytes_text),
+        _ if column.binary => bytes_text(&value),
+        _ => None,
+    };
+    converted.unwrap_or(value)
+}
+
+fn string(text: &str) -> Option<Box<RawValue>> {
+    to_raw_value(text).ok()
+}
+
+/// Converts an array's elements. A list that `convert` does not take is a further dimension.
+fn map_elements(array: &RawValue, convert: &impl Fn(&RawValue) -> Option<Box<RawValue>>) -> Option<Box<RawValue>> {
+    let items: Vec<Box<RawValue>> = serde_json::from_str(array.get()).ok()?;
+    let items = items.into_iter().map(|item| convert(&item).or_else(|| map_elements(&item, convert)).unwrap_or(item));
+    to_raw_value(&items.collect::<Vec<_>>()).ok()
 }
 
 /// JSON travels as text, so that its `null` can be told from SQL's.
-fn json_text(column: &Column, value: &RawValue) -> Option<String> {
+fn json_text(column: &Column, value: &RawValue) -> Option<Box<RawValue>> {
     // A `String` field reads a document as its text. SQLite, which has only text, takes that back as it is.
     let is_document = |text: String| text.starts_with(['{', '[']) && serde_json::from_str::<&RawValue>(&text).is_ok();
     let is_text_already =
         column.sql_type.starts_with("JSON") && serde_json::from_str(value.get()).is_ok_and(is_document);
-    (!is_text_already && (column.not_null || value.get() != "null")).then(|| value.get().to_owned())
+    (!is_text_already && (column.not_null || value.get() != "null")).then(|| string(value.get()))?
 }
 
 /// Serde gives bytes as an array of numbers, and a UUID as text.
-fn bytes_text(column: &Column, value: &RawValue) -> Option<String> {
+fn bytes_text(value: &RawValue) -> Option<Box<RawValue>> {
     let as_uuid = || {
         let text: &str = serde_json::from_str(value.get()).ok().filter(|text: &&str| text.len() == 36)?;
         hex::decode(text.replace('-', "")).ok().filter(|bytes| bytes.len() == 16)
     };
-    let bytes = column.binary.then(|| serde_json::from_str::<Vec<u8>>(value.get()).ok().or_else(as_uuid))??;
-    Some(format!("\\x{}", hex::encode(bytes)))
+    let bytes = serde_json::from_str::<Vec<u8>>(value.get()).ok().or_else(as_uuid)?;
+    string(&format!("\\x{}", hex::encode(bytes)))
 }
 
 /// PostgreSQL refuses `7.0` for an integer, though JSON has only one kind of number.
-fn whole_number(column: &Column, value: &RawValue) -> Option<Box<RawValue>> {
-    let json = value.get();
-    if !matches!(&*column.base_type, "smallint" | "integer" | "bigint") || !json.contains(['.', 'e', 'E']) {
-        return None;
-    }
+fn whole_numbers(column: &Column, value: Box<RawValue>) -> Box<RawValue> {
+    let is_integer = matches!(column.base_type.trim_end_matches("[]"), "smallint" | "integer" | "bigint");
+    let converted = is_integer.then(|| whole_number(&value).or_else(|| map_elements(&value, &whole_number)));
+    converted.flatten().unwrap_or(value)
+}
+
+fn whole_number(value: &RawValue) -> Option<Box<RawValue>> {
+    let json = Some(value.get()).filter(|json| json.contains(['.', 'e', 'E']))?;
     let digits = match json.split_once('.') {
         // Not through a float, which would round a long one.
         Some((whole, fraction)) if fraction.bytes().all(|digit| digit == b'0') => whole.to_owned(),

@@ -18,17 +18,37 @@ type Table = TableInfo<Layout>;
 /// The rows as the relation `input`, and the parameter `$1` that it reads.
 fn input<'a>(columns: impl IntoIterator<Item = &'a Column>, rows: &[Fields]) -> (String, String) {
     let columns: Vec<&Column> = columns.into_iter().collect();
-    // JSON comes as text: read as part of the record, `null` would be SQL's NULL, and `\u0000` an error.
-    let given = join(&columns, ", ", |column| {
-        format!("{} {}", column.quoted(), if column.is_json() { "text" } else { &column.sql_type })
-    });
-    let typed = join(&columns, ", ", |column| format!("{0}::{1} AS {0}", column.quoted(), column.sql_type));
+    let given = join(&columns, ", ", |column| format!("{} {}", column.quoted(), given_type(column)));
+    let typed =
+        join(&columns, ", ", |column| format!("{}::{} AS {}", in_utc(column), column.sql_type, column.quoted()));
     // The planner takes a set for 100 rows, and might scan a small table for one key.
     let (function, json) = match rows {
         [only] => ("json_to_record", serde_json::to_string(only)),
         _ => ("json_to_recordset", serde_json::to_string(rows)),
     };
     (format!("(SELECT {typed} FROM {function}($1::json) AS given ({given})) AS input"), json.unwrap_or_default())
+}
+
+const ZONELESS: &str = "timestamp without time zone";
+
+/// JSON comes as text: read as part of the record, `null` would be SQL's NULL, and `\u0000` an error.
+fn given_type(column: &Column) -> &str {
+    match column {
+        _ if column.is_json() || column.base_type == ZONELESS => "text",
+        _ if column.is_json_array() => "text[]",
+        _ => &column.sql_type,
+    }
+}
+
+/// A timestamp with no zone reads as UTC, and the server would just drop a given one's offset.
+fn in_utc(column: &Column) -> String {
+    match column.quoted() {
+        name if column.base_type == ZONELESS => format!(
+            "CASE WHEN {name} ~ 'T.*[+-][0-9][0-9]:[0-9][0-9]$' THEN {name}::timestamptz AT TIME ZONE 'UTC' \
+             ELSE {name}::timestamp END"
+        ),
+        name => name,
+    }
 }
 
 /// A domain over an enum has no operators of its own. The cast costs nothing, and keeps the index.

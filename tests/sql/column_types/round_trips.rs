@@ -73,4 +73,26 @@ mod postgres {
     use flowstore::sqlx::Postgres;
 
     use super::*;
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn new_values_are_stored_as_what_they_are() {
+        let place = Postgres::place();
+        let db = place.connect().await;
+        let documents = Subject::<Value, _>::new(&place, &db, "jsonb[]", &[]).await;
+        documents.put(1, json!([[1], [2], "a", null])).await.unwrap();
+        assert_eq!(documents.held(), r#"E'{[1],[2],"\\"a\\"",NULL}'"#);
+
+        let bytes = Subject::<Vec<Vec<u8>>, _>::new(&place, &db, "bytea[]", &[]).await;
+        bytes.put(1, vec![vec![0, 255], vec![]]).await.unwrap();
+        assert_eq!(bytes.get(1).await, [vec![0, 255], vec![]]);
+
+        let integers = Subject::<Value, _>::new(&place, &db, "int[]", &[]).await;
+        integers.put(1, json!([[7.0], [null]])).await.unwrap();
+        assert_eq!(integers.held(), "'{{7},{NULL}}'");
+
+        let times = Subject::<DateTime<FixedOffset>, _>::new(&place, &db, "timestamp", &[]).await;
+        let time = "2030-01-02T03:04:05+02:00".parse().unwrap();
+        times.put(1, time).await.unwrap();
+        assert_eq!(times.get(1).await, time);
+    }
 }
