@@ -42,6 +42,8 @@ pub struct Column {
     pub readable: bool,
     /// SQL takes two of its values as equal only if they print alike.
     pub is_exact: bool,
+    /// It stores each value in one form, which no type that reads it would write differently.
+    pub is_canonical: bool,
     pub printing: Printing,
 }
 
@@ -228,6 +230,10 @@ impl<Extra> TableInfo<Extra> {
 
     pub fn is_key(&self, column: &Column) -> bool {
         self.key.iter().any(|key| key.name == column.name)
+    }
+
+    pub fn is_set_by_put(&self, column: &Column) -> bool {
+        !column.generated && !self.is_key(column)
     }
 
     /// SQL for the key as JSON, given SQL for each of its columns as JSON.

@@ -12,6 +12,7 @@
 //! | Reporting on tables | `check` |
 //! | Values that the log lacks | `fetch`, `own` |
 //! | Reads and writes | `store`, `table`, `put`, `groups`, `scan`, `keys`, `rows` |
+//! | Storing a value as it was read | `unchanged`, `skipped`, `timestamps` |
 
 mod capture;
 mod check;
@@ -33,6 +34,7 @@ mod store;
 mod table;
 mod timestamps;
 mod tracker;
+mod unchanged;
 mod versions;
 
 pub use capture::{Capture, Column, Fields, Printing, Put, Repair, RowSecurity, TableInfo, Triggers};

@@ -1,11 +1,14 @@
 //! Putting values into an adopted table.
 
+use std::collections::HashMap;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::plan::Plan;
 use super::table::Table;
-use super::{Fields, Put, join, rows, skipped, timestamps};
+use super::unchanged::{self, Before};
+use super::{Column, Fields, Put, join, rows, skipped};
 use crate::codec::{Json, row};
 use crate::error::Kind;
 use crate::sql::dialect::driver::code_of;
@@ -22,9 +25,7 @@ const NOT_SUPPORTED: &str = "0A000";
 impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static, DB: Dialect> Table<K, V, DB> {
     pub async fn put(&self, tx: &mut SqlTx<'_, DB>, entries: Vec<(K, V)>, expect: Expect) -> Result<Vec<Staged<K, V>>> {
         let plan = self.plan_to_write().await?;
-        let mut rows =
-            entries.iter().map(|(key, value)| Self::row_fields(&plan, key, value)).collect::<Result<Vec<_>>>()?;
-        self.respell_timestamps(tx, &plan, &mut rows).await?;
+        let mut rows = self.rows_of(tx, &plan, &entries, expect).await?;
         // By key too, so that batches insert new rows in one order.
         let key_of = |row: &Fields| join(&plan.table.key, ",", |column| row[&column.name].to_string());
         rows.sort_by_cached_key(key_of);
@@ -45,38 +46,86 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
         staged.collect()
     }
 
-    fn row_fields(plan: &Plan<DB::Extra>, key: &K, value: &V) -> Result<Fields> {
-        let key = Json::to_text(key)?;
-        let mut fields = skipped::whole(value, plan)
-            .and_then(|fields| plan.table.writable(fields))
-            .map_err(|error| error.at_key(&key))?;
-        for (column, part) in plan.table.key_fields(&key)? {
+    /// The columns to write for each entry.
+    async fn rows_of(
+        &self,
+        tx: &mut SqlTx<'_, DB>,
+        plan: &Plan<DB::Extra>,
+        entries: &[(K, V)],
+        expect: Expect,
+    ) -> Result<Vec<Fields>> {
+        let (mut values, mut to_read) = (Vec::with_capacity(entries.len()), Vec::new());
+        for (key, value) in entries {
+            let key = Json::to_text(key)?;
+            let fields = skipped::whole(value, plan).map_err(|error| error.at_key(&key))?;
+            let needs_row = |column: &Column| {
+                fields.get(&column.name).is_some_and(|field| unchanged::may_hide(column, field.get()))
+            };
+            if expect != Expect::Absent
+                && plan.columns().into_iter().any(|column| plan.table.is_set_by_put(column) && needs_row(column))
+            {
+                to_read.push(plan.table.key_fields(&key)?);
+            }
+            values.push((key, fields));
+        }
+        let mut stored = self.stored_rows(tx, plan, &to_read).await?;
+        let rows = entries.iter().zip(values).map(|((key, _), (text, fields))| {
+            let before = stored.remove(key).and_then(|json| Before::of::<V>(&json));
+            Self::row_of(plan, &text, fields, before.as_ref()).map_err(|error| error.at_key(&text))
+        });
+        rows.collect()
+    }
+
+    /// Each row's JSON, as this transaction sees it.
+    async fn stored_rows(
+        &self,
+        tx: &mut SqlTx<'_, DB>,
+        plan: &Plan<DB::Extra>,
+        keys: &[Fields],
+    ) -> Result<HashMap<K, Vec<u8>>> {
+        let mut stored = HashMap::new();
+        if keys.is_empty() {
+            return Ok(stored);
+        }
+        if DB::SINGLE_WRITER {
+            // A read alone would leave a transaction that cannot go on to write.
+            self.run_in(tx, DB::lock_rows(&plan.table, &[])).await?;
+        }
+        for mut row in self.run_in(tx, DB::select_values(&plan.table, &plan.columns(), keys)).await? {
+            stored.insert(self.format.key(&row.text()?, row::NAME)?, row.bytes()?.unwrap_or_default());
+        }
+        // Nothing is written yet, so a value that is refused after this leaves the transaction usable.
+        tx.end_statement(Ok(stored))
+    }
+
+    fn row_of(plan: &Plan<DB::Extra>, key: &str, mut fields: Fields, before: Option<&Before>) -> Result<Fields> {
+        let mut verbatim = Fields::new();
+        for column in plan.table.columns.iter().filter(|column| plan.table.is_set_by_put(column)) {
+            let name = &column.name;
+            let may_hide = fields.get(name).is_some_and(|field| unchanged::may_hide(column, field.get()));
+            if !may_hide {
+                continue;
+            }
+            if before.is_some_and(|before| before.restore::<V>(&mut fields, name)) {
+                // Text in a column of bytes must not be taken for a UUID to pack.
+                verbatim.extend((column.binary && !column.is_json()).then(|| (name.clone(), fields[name].clone())));
+                continue;
+            }
+            // A `String` reads a document as its text, so that text is the document. A `Value` means a string.
+            let document = rows::document_in(column, &fields[name]);
+            if let Some(document) = document.filter(|document| unchanged::reads_back::<V>(&fields, name, document)) {
+                fields.insert(name.clone(), document);
+            }
+        }
+        let mut fields = plan.table.columns_for(fields)?;
+        fields.extend(verbatim);
+        for (column, part) in plan.table.key_fields(key)? {
             if fields.get(&column).is_some_and(|field| field.get() != part.get() && field.get() != "null") {
-                return Err(Error::invalid(format!("the value's {column:?} differs from the key")).at_key(&key));
+                return Err(Error::invalid(format!("the value's {column:?} differs from the key")));
             }
             fields.insert(column, part);
         }
         Ok(fields)
-    }
-
-    /// Only SQLite stores a timestamp as it is spelled.
-    async fn respell_timestamps(
-        &self,
-        tx: &mut SqlTx<'_, DB>,
-        plan: &Plan<DB::Extra>,
-        rows: &mut [Fields],
-    ) -> Result<()> {
-        for row in rows.iter_mut().filter(|row| DB::SINGLE_WRITER && timestamps::has_any(row)) {
-            // A read alone would leave a transaction that cannot go on to write.
-            self.run_in(tx, DB::lock_rows(&plan.table, &[])).await?;
-            let Some(mut stored) = self.select_in(tx, plan, std::slice::from_ref(row)).await?.pop() else { continue };
-            let (_key, json) = (stored.text()?, stored.bytes()?.unwrap_or_default());
-            let reread = row::decode::<V>(&json).and_then(|value| rows::serialized(&value));
-            if let (Ok(stored), Ok(reread)) = (serde_json::from_slice(&json), reread) {
-                timestamps::respell(row, &stored, &reread);
-            }
-        }
-        Ok(())
     }
 
     /// Gives the rows as stored.

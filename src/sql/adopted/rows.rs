@@ -14,8 +14,19 @@ pub(super) fn serialized(value: &impl Serialize) -> Result<Fields> {
 }
 
 impl<Extra> TableInfo<Extra> {
+    /// The columns to insert for the fields of any struct.
+    pub(super) fn writable(&self, mut fields: Fields) -> Result<Fields> {
+        // SQLite's programs write a document as text.
+        for column in self.columns.iter().filter(|column| column.sql_type.starts_with("JSON")) {
+            if let Some(document) = fields.get(&column.name).and_then(|field| document_in(column, field)) {
+                fields.insert(column.name.clone(), document);
+            }
+        }
+        self.columns_for(fields)
+    }
+
     /// The columns to write for these fields.
-    pub(super) fn writable(&self, fields: Fields) -> Result<Fields> {
+    pub(super) fn columns_for(&self, fields: Fields) -> Result<Fields> {
         let mut writable = Fields::new();
         for (name, value) in fields {
             let missing = || Error::invalid(format!("the table has no column {name:?}"));
@@ -56,11 +67,13 @@ fn map_elements(array: &RawValue, convert: &impl Fn(&RawValue) -> Option<Box<Raw
 
 /// JSON travels as text, so that its `null` can be told from SQL's.
 fn json_text(column: &Column, value: &RawValue) -> Option<Box<RawValue>> {
-    // A `String` field reads a document as its text. SQLite, which has only text, takes that back as it is.
-    let is_document = |text: String| text.starts_with(['{', '[']) && serde_json::from_str::<&RawValue>(&text).is_ok();
-    let is_text_already =
-        column.sql_type.starts_with("JSON") && serde_json::from_str(value.get()).is_ok_and(is_document);
-    (!is_text_already && (column.not_null || value.get() != "null")).then(|| string(value.get()))?
+    (column.not_null || value.get() != "null").then(|| string(value.get()))?
+}
+
+/// The array or object whose text this string is, in a JSON column.
+pub(super) fn document_in(column: &Column, value: &RawValue) -> Option<Box<RawValue>> {
+    let text: String = column.is_json().then(|| serde_json::from_str(value.get()).ok())??;
+    text.starts_with(['{', '[']).then(|| RawValue::from_string(text).ok())?
 }
 
 /// Serde gives bytes as an array of numbers, and a UUID as text.

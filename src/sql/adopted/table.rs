@@ -147,11 +147,6 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
         Ok(rows)
     }
 
-    /// The rows as this transaction sees them, with their versions.
-    pub async fn select_in(&self, tx: &mut SqlTx<'_, DB>, plan: &Plan<DB::Extra>, keys: &[Fields]) -> Result<Vec<Row>> {
-        none_hidden(self.run_in(tx, DB::select(&plan.table, &plan.columns(), keys)).await?)
-    }
-
     pub async fn insert(&self, tx: &mut SqlTx<'_, DB>, row: Fields) -> Result<Staged<K, V>> {
         let plan = self.plan_to_write().await?;
         let stored = self.run_in(tx, DB::put(&plan.table, &plan.columns(), &[row], Put::Insert)).await?.pop();

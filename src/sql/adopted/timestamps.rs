@@ -5,8 +5,6 @@
 
 use serde_json::value::{RawValue, to_raw_value};
 
-use super::Fields;
-
 /// The text of a timestamp with this character between its date and its time.
 fn timestamp(value: &RawValue, between: u8) -> Option<&str> {
     let text: &str = serde_json::from_str(value.get()).ok()?;
@@ -14,22 +12,11 @@ fn timestamp(value: &RawValue, between: u8) -> Option<&str> {
         .then_some(text)
 }
 
-pub(super) fn has_any(row: &Fields) -> bool {
-    row.values().any(|value| timestamp(value, b'T').is_some())
-}
-
-/// Spells a new row's timestamps as the `stored` row does. `reread` is that row, decoded and serialized again.
-pub(super) fn respell(new: &mut Fields, stored: &Fields, reread: &Fields) {
-    for (name, value) in new {
-        let (Some(stored), Some(reread)) = (stored.get(name), reread.get(name)) else { continue };
-        // A text field reads the stored spelling as it is, and its owner's new text is not ours to change.
-        let (Some(new), Some(was)) = (timestamp(value, b'T'), timestamp(reread, b'T')) else { continue };
-        if new == was {
-            value.clone_from(stored);
-        } else if let Some(stored) = timestamp(stored, b' ') {
-            let has_zone = stored[11..].contains(['Z', '+', '-']);
-            let new = if has_zone { new } else { new.trim_end_matches('Z').trim_end_matches("+00:00") };
-            *value = to_raw_value(&new.replacen('T', " ", 1)).unwrap_or_else(|_| value.clone());
-        }
-    }
+/// Spells a new timestamp as the `stored` one, which its field reads as `reread`.
+pub(super) fn respell(new: &RawValue, stored: &RawValue, reread: &RawValue) -> Option<Box<RawValue>> {
+    // A text field reads the stored spelling as it is, and its owner's new text is not ours to change.
+    let (new, stored, _) = (timestamp(new, b'T')?, timestamp(stored, b' ')?, timestamp(reread, b'T')?);
+    let has_zone = stored[11..].contains(['Z', '+', '-']);
+    let new = if has_zone { new } else { new.trim_end_matches('Z').trim_end_matches("+00:00") };
+    to_raw_value(&new.replacen('T', " ", 1)).ok()
 }

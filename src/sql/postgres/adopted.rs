@@ -7,7 +7,9 @@ use super::THIS_TRANSACTION;
 use super::catalog::{self, Layout};
 use super::function::{are_plain, literal, printable, record};
 use super::{triggers, versions};
-use crate::sql::adopted::{Capture, Column, Fields, Logging, Put, Repair, RowSecurity, TableInfo, Triggers, join};
+use crate::sql::adopted::{
+    Capture, Column, Fields, Logging, Printing, Put, Repair, RowSecurity, TableInfo, Triggers, join,
+};
 use crate::sql::dialect::query::Query;
 use crate::sql::dialect::{Home, Sql};
 use crate::sql::managed::PAGE;
@@ -94,11 +96,22 @@ fn select_from(table: &Table, columns: &[&Column], source: &str) -> String {
     )
 }
 
-/// `column = source.column`. A JSON `null` reads as NULL does, so a NULL leaves it as it is.
-fn assign(column: &Column, source: &str) -> String {
+/// `column = source.column`, unless the column reads as that already. Some things read alike that are stored
+/// differently, such as NULL and a JSON `null`, or arrays with other bounds.
+fn assign(table: &Table, column: &Column, source: &str) -> String {
+    let reads_as = |row: &str| to_json(table, &[column], &printable(row, column));
+    // An array, or a type of the user's own. Only the names of those have a schema.
+    let may_have_parts = !column.is_exact && column.printing != Printing::Text && column.base_type.contains(['[', '.']);
     match column.quoted() {
         name if column.is_json() && !column.not_null => {
             format!("{name} = coalesce({source}.{name}, CASE t.{name}::text WHEN 'null' THEN t.{name} END)")
+        }
+        name if may_have_parts => {
+            format!(
+                "{name} = CASE WHEN {} = {} THEN t.{name} ELSE {source}.{name} END",
+                reads_as("t"),
+                reads_as(source)
+            )
         }
         name => format!("{name} = {source}.{name}"),
     }
@@ -309,7 +322,7 @@ impl Capture for Postgres {
         let insert = format!("INSERT INTO {target} AS t ({names}) OVERRIDING SYSTEM VALUE SELECT * FROM {input}");
         let changes = |source: &str| {
             let changed = columns.iter().filter(|column| !table.is_key(column));
-            join(changed, ", ", |column| assign(column, source))
+            join(changed, ", ", |column| assign(table, column, source))
         };
         let same_key = format!("({}) = ({})", key_of(table, "t"), key_of(table, "input"));
         let if_new = format!("WHERE NOT EXISTS (SELECT FROM {target} t WHERE {same_key}) ON CONFLICT ({key})");

@@ -109,7 +109,19 @@ pub(super) async fn describe(
         // A cast can fail, and only the row trigger turns every failure into a reset.
         layout.needs_row_trigger |= row.flag()? && printing == Printing::Json;
         let binary = base_type == "bytea";
-        let column = Column { name, sql_type, base_type, binary, generated, not_null, readable, is_exact, printing };
+        let is_canonical = is_exact && !["text", "character varying"].contains(&&*base_type);
+        let column = Column {
+            name,
+            sql_type,
+            base_type,
+            binary,
+            generated,
+            not_null,
+            readable,
+            is_exact,
+            is_canonical,
+            printing,
+        };
         key.extend(row.optional_int()?.map(|place| (place, column.clone())));
         columns.push(column);
     }

@@ -58,6 +58,7 @@ pub(super) async fn describe(
             generated,
             not_null: row.flag()?,
             readable: true,
+            is_canonical: false,
             printing: Printing::Json,
         };
         if place_in_key > 0 {

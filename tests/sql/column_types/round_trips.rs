@@ -13,6 +13,12 @@ use crate::place::{Engine, Place};
 use crate::plain_sql::PlainSql;
 use crate::streams::assert_mentions;
 
+on_each_database!(
+    threaded:
+    a_document_keeps_the_digits_that_its_field_drops,
+    a_string_field_holds_a_documents_text_and_a_value_a_string,
+);
+
 trait Field: Clone + Serialize + DeserializeOwned + Send + Sync + 'static {}
 impl<T: Clone + Serialize + DeserializeOwned + Send + Sync + 'static> Field for T {}
 
@@ -56,6 +62,76 @@ impl<'a, T: Field, DB: Engine> Subject<'a, T, DB> {
     }
 }
 
+/// Puts back each row alone, and then all together. Says what went wrong, if anything did.
+async fn round_trip<T: Field, DB: Engine>(
+    (place, db): (&Place<DB>, &Database<DB>),
+    sql_type: &str,
+    values: &[&str],
+) -> Option<String> {
+    let subject = Subject::<T, DB>::new(place, db, sql_type, values).await;
+    let (before, mut rows) = (subject.held(), Vec::new());
+    let case = format!("{sql_type} as {}", std::any::type_name::<T>());
+    for id in (1..).take(values.len()) {
+        let v = subject.get(id).await;
+        if let Err(error) = subject.put(id, v.clone()).await {
+            return Some(format!("{case}: {error}"));
+        }
+        rows.push((id, Row { v, n: 2 }));
+    }
+    let mut tx = db.begin().await.unwrap();
+    subject.store.put_all(&mut tx, rows).await.unwrap();
+    tx.commit().await.unwrap();
+    let after = subject.held();
+    (after != before).then(|| format!("{case}: {before:?} became {after:?}"))
+}
+
+fn assert_none_changed(outcomes: Vec<Option<String>>) {
+    let changed: Vec<String> = outcomes.into_iter().flatten().collect();
+    assert!(changed.is_empty(), "{}", changed.join("\n"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn sqlite_values_survive_in_a_column_of_any_type() {
+    let place = Sqlite::place();
+    let on = (&place, &place.connect().await);
+    let anything = [
+        "NULL",
+        "7",
+        "7.0",
+        "0.1 + 0.2",
+        "9e999",
+        "-9223372036854775808",
+        "''",
+        "'007'",
+        "'null'",
+        "'tea'",
+        "'\"tea\"'",
+        r#"'{"b": 1.50,  "a": 123456789012345678901234567890}'"#,
+        r"'\x00ff'",
+        "x'00ff'",
+        "x''",
+        "'0A0A0A0A-0A0A-4A0A-8A0A-0A0A0A0A0A0A'",
+        r#"jsonb('{"b":1.0,"a":[null]}')"#,
+        "jsonb('1.0')",
+        "jsonb('null')",
+        "CAST('[1, 2]' AS BLOB)",
+    ];
+    let mut outcomes = Vec::new();
+    for sql_type in ["", "INTEGER", "REAL", "NUMERIC", "TEXT", "BLOB", "JSON", "JSONB", "JSON TEXT"] {
+        outcomes.push(round_trip::<Value, _>(on, sql_type, &anything).await);
+        outcomes.push(round_trip::<Option<String>, _>(on, sql_type, &anything).await);
+    }
+    let uuids = ["x'0a0a0a0a0a0a4a0a8a0a0a0a0a0a0a0a'", "'0A0A0A0A-0A0A-4A0A-8A0A-0A0A0A0A0A0A'"];
+    for sql_type in ["", "UUID", "TEXT", "BLOB"] {
+        outcomes.push(round_trip::<Uuid, _>(on, sql_type, &uuids).await);
+        outcomes.push(round_trip::<Vec<u8>, _>(on, sql_type, &["x'00ff'", "'[0, 255]'"]).await);
+        outcomes.push(round_trip::<Decimal, _>(on, sql_type, &["7", "0.1 + 0.2", "'12.50'"]).await);
+        outcomes.push(round_trip::<f64, _>(on, sql_type, &["7", "'0.30000000000000004'", "9007199254740993"]).await);
+    }
+    outcomes.push(round_trip::<f32, _>(on, "REAL", &["0.1 + 0.2"]).await);
+    assert_none_changed(outcomes);
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn sqlite_jsonb_reads_as_its_document_and_stays_jsonb() {
     let place = Sqlite::place();
@@ -67,12 +143,90 @@ async fn sqlite_jsonb_reads_as_its_document_and_stays_jsonb() {
     assert_eq!((subject.get(1).await, crate::place::sql(&db, &is_jsonb).await), (json!({"a": 2}), vec![vec![1]]));
 }
 
+async fn a_document_keeps_the_digits_that_its_field_drops<DB: Engine>(place: Place<DB>) {
+    let db = place.connect().await;
+    let document = r#"'{"a": 1, "b": [0.12345678901234567890123], "c": 5}'"#;
+    let subject = Subject::<Value, _>::new(&place, &db, "jsonb", &[document]).await;
+    let mut changed = subject.get(1).await;
+    changed["a"] = json!(2);
+    changed.as_object_mut().unwrap().remove("c");
+    subject.put(1, changed).await.unwrap();
+    assert_eq!(subject.held().replace(' ', ""), r#"'{"a":2,"b":[0.12345678901234567890123]}'"#);
+}
+
+async fn a_string_field_holds_a_documents_text_and_a_value_a_string<DB: Engine>(place: Place<DB>) {
+    let db = place.connect().await;
+    let text = Subject::<String, _>::new(&place, &db, "jsonb", &[]).await;
+    text.put(1, "[1]".into()).await.unwrap();
+    let value = Subject::<Value, _>::new(&place, &db, "jsonb", &[]).await;
+    value.put(1, json!("[1]")).await.unwrap();
+    assert_eq!([text.held(), value.held()], ["'[1]'", r#"'"[1]"'"#]);
+}
+
 #[cfg(feature = "postgres")]
 mod postgres {
     use chrono::{DateTime, FixedOffset};
     use flowstore::sqlx::Postgres;
 
     use super::*;
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn values_of_every_type_survive() {
+        let place = Postgres::place();
+        let on = (&place, &place.connect().await);
+        place.shell("CREATE TYPE pair AS (a numeric, b jsonb, c int[]); CREATE DOMAIN documents AS jsonb[]");
+        let documents = [
+            "NULL",
+            "'null'",
+            "'\"[1]\"'",
+            "'1.0'",
+            "'18446744073709551616'",
+            "'[1e2, -0]'",
+            r#"'{"b": 1.50,  "a": 123456789012345678901234567890, "b": 2}'"#,
+        ];
+        let lists = ["NULL", "'{}'", "'{[1],[2]}'", r#"'{[1],"[2, 3]",1.50}'"#, "'{{1},{2}}'", r#"'{"null",NULL}'"#];
+        let cases: &[(&str, &[&str])] = &[
+            ("json", &documents),
+            ("jsonb", &documents),
+            ("json[]", &lists),
+            ("jsonb[]", &lists),
+            ("documents", &lists),
+            ("numeric", &["12.50", "1234567890123456789.120", "1e30", "1e-30", "'NaN'"]),
+            ("numeric[]", &["'{12.50,1234567890123456789.120}'"]),
+            ("float8", &["'-0'", "'NaN'", "'-Infinity'", "5e-324"]),
+            ("real", &["0.1", "3.4e38"]),
+            ("int[]", &["'[0:1]={1,2}'", "'{{1,NULL},{3,4}}'"]),
+            ("text[]", &[r#"'{"NULL",NULL,"","a,b"}'"#]),
+            ("bytea[]", &[r"ARRAY['\x00ff'::bytea, NULL]"]),
+            ("pair", &["ROW(1.50, 'null', '[0:0]={1}')", "ROW(NULL, NULL, NULL)", "NULL"]),
+            ("char(3)", &["'a'"]),
+            ("\"char\"", &["'a'"]),
+            ("bit(3)", &["'101'"]),
+            ("money", &["'-1234.56'"]),
+            ("interval", &["'1 mon -2 days 25:00:00.5'"]),
+            ("timetz", &["'24:00+05:30'"]),
+            ("timestamp", &["'infinity'", "'0044-03-15 12:00 BC'"]),
+            ("timestamptz", &["'1800-01-01 00:00:00.000001+05:53:28'"]),
+            ("tstzrange", &["'[2030-01-01,)'", "'empty'"]),
+            ("inet", &["'10.0.0.1/8'"]),
+            ("point", &["'(0.1,1e300)'"]),
+            ("box[]", &["'{(1,1),(0,0);(2,2),(0,0)}'"]),
+            ("tsvector", &["'a:1A b'"]),
+        ];
+        let mut outcomes = Vec::new();
+        for (sql_type, values) in cases {
+            outcomes.push(round_trip::<Value, _>(on, sql_type, values).await);
+        }
+        outcomes.extend([
+            round_trip::<Option<String>, _>(on, "jsonb", &documents).await,
+            round_trip::<Decimal, _>(on, "numeric", &["0.1234567890123456789012345678901234"]).await,
+            round_trip::<Decimal, _>(on, "jsonb", &["'12.50'"]).await,
+            round_trip::<f32, _>(on, "float8", &["0.123456789012"]).await,
+            round_trip::<Uuid, _>(on, "text", &["'0A0A0A0A-0A0A-4A0A-8A0A-0A0A0A0A0A0A'"]).await,
+            round_trip::<Vec<Vec<u8>>, _>(on, "bytea[]", &[r"ARRAY['\x00ff'::bytea]"]).await,
+        ]);
+        assert_none_changed(outcomes);
+    }
 
     #[tokio::test(flavor = "multi_thread")]
     async fn new_values_are_stored_as_what_they_are() {
