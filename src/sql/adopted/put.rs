@@ -58,8 +58,9 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
         for (key, value) in entries {
             let key = Json::to_text(key)?;
             let fields = skipped::whole(value, plan).map_err(|error| error.at_key(&key))?;
+            // A field that is not given may have been skipped.
             let needs_row = |column: &Column| {
-                fields.get(&column.name).is_some_and(|field| unchanged::may_hide(column, field.get()))
+                fields.get(&column.name).map_or(plan.fields.is_none(), |field| unchanged::may_hide(column, field.get()))
             };
             if expect != Expect::Absent
                 && plan.columns().into_iter().any(|column| plan.table.is_set_by_put(column) && needs_row(column))
@@ -102,6 +103,9 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
         let mut verbatim = Fields::new();
         for column in plan.table.columns.iter().filter(|column| plan.table.is_set_by_put(column)) {
             let name = &column.name;
+            if let Some(before) = before.filter(|_| plan.fields.is_none()) {
+                skipped::add_unlisted::<V>(&mut fields, name, before);
+            }
             let may_hide = fields.get(name).is_some_and(|field| unchanged::may_hide(column, field.get()));
             if !may_hide {
                 continue;

@@ -6,6 +6,7 @@ use serde::ser::{self, Error as _, Impossible};
 use serde_json::value::RawValue;
 
 use super::plan::Plan;
+use super::unchanged::{Before, reread_with};
 use super::{Fields, rows};
 use crate::codec::row;
 use crate::{Error, Result};
@@ -33,6 +34,25 @@ pub(super) fn whole<V: Serialize + DeserializeOwned, Extra>(value: &V, plan: &Pl
         fields.insert(column.name.clone(), empty.ok_or_else(|| Error::invalid(unknown))?);
     }
     Ok(fields)
+}
+
+/// The same for a type that does not list its fields, as with `flatten`. It has skipped a field if it gives that
+/// for the stored row, and stops giving it once the column is empty. A map never stops.
+pub(super) fn add_unlisted<V: Serialize + DeserializeOwned>(fields: &mut Fields, name: &str, before: &Before) {
+    if fields.contains_key(name) || !before.reread.contains_key(name) {
+        return;
+    }
+    for empty in EMPTY_VALUES.into_iter().filter_map(|empty| RawValue::from_string(empty.into()).ok()) {
+        match reread_with::<V>(&before.stored, name, &empty).map(|mut reread| reread.remove(name)) {
+            Some(None) => {
+                fields.insert(name.into(), empty);
+                return;
+            }
+            // It would have given a null, had it meant one.
+            Some(Some(given)) if given.get() == "null" => return,
+            _ => {}
+        }
+    }
 }
 
 /// The one that the field reads, and then skips again.

@@ -17,6 +17,7 @@ on_each_database!(
     threaded:
     a_document_keeps_the_digits_that_its_field_drops,
     a_string_field_holds_a_documents_text_and_a_value_a_string,
+    a_skipped_field_under_flatten_is_stored,
 );
 
 trait Field: Clone + Serialize + DeserializeOwned + Send + Sync + 'static {}
@@ -161,6 +162,34 @@ async fn a_string_field_holds_a_documents_text_and_a_value_a_string<DB: Engine>(
     let value = Subject::<Value, _>::new(&place, &db, "jsonb", &[]).await;
     value.put(1, json!("[1]")).await.unwrap();
     assert_eq!([text.held(), value.held()], ["'[1]'", r#"'"[1]"'"#]);
+}
+
+async fn a_skipped_field_under_flatten_is_stored<DB: Engine>(place: Place<DB>) {
+    #[derive(Serialize, Deserialize)]
+    struct Inner {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        name: Option<String>,
+        #[serde(default, skip_serializing)]
+        #[expect(dead_code, reason = "nothing can read it back")]
+        secret: String,
+    }
+    #[derive(Serialize, Deserialize)]
+    struct Outer {
+        #[serde(flatten)]
+        inner: Inner,
+        n: i64,
+    }
+    place.shell(
+        "CREATE TABLE t (id bigint PRIMARY KEY, name text, secret text, other text, n bigint);
+         INSERT INTO t VALUES (1, 'tea', 's', 'o', 0)",
+    );
+    let db = place.connect().await;
+    let maps = db.adopt::<i64, Value>("t").open().await.unwrap();
+    db.auto_commit().put(&maps, &1, json!({"n": 1})).await.unwrap();
+    assert_eq!(place.shell("SELECT * FROM t"), "1|tea|s|o|1");
+    let store = db.adopt::<i64, Outer>("t").open().await.unwrap();
+    db.auto_commit().put(&store, &1, Outer { inner: Inner { name: None, secret: String::new() }, n: 2 }).await.unwrap();
+    assert_eq!(place.shell("SELECT * FROM t WHERE name IS NULL"), "1||s|o|2");
 }
 
 #[cfg(feature = "postgres")]
