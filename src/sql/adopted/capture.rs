@@ -176,6 +176,11 @@ pub trait Capture: Versions {
     /// False if the column surely cannot hold this value.
     fn key_type_admits(column: &Column, json: &str) -> bool;
 
+    /// The other number that the column would keep in place of this JSON, though its type does not ask for rounding.
+    fn changed_number(_column: &Column, _json: &str) -> Option<String> {
+        None
+    }
+
     /// Only converts a value to these columns' types, where that can fail.
     fn convert(columns: &[&Column], value: &Fields) -> Option<Query>;
 

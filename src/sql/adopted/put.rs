@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
 
 use super::plan::Plan;
 use super::table::Table;
@@ -119,6 +120,12 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
             let document = rows::document_in(column, &fields[name]);
             if let Some(document) = document.filter(|document| unchanged::reads_back::<V>(&fields, name, document)) {
                 fields.insert(name.clone(), document);
+            }
+            let reads_back = |kept: &String| {
+                RawValue::from_string(kept.clone()).is_ok_and(|kept| unchanged::reads_back::<V>(&fields, name, &kept))
+            };
+            if DB::changed_number(column, fields[name].get()).is_some_and(|kept| !reads_back(&kept)) {
+                return Err(rows::number_refused(column));
             }
         }
         let mut fields = plan.table.columns_for(fields)?;

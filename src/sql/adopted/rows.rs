@@ -76,6 +76,14 @@ pub(super) fn document_in(column: &Column, value: &RawValue) -> Option<Box<RawVa
     text.starts_with(['{', '[']).then(|| RawValue::from_string(text).ok())?
 }
 
+pub(super) fn number_refused(column: &Column) -> Error {
+    let (name, sql_type, better) =
+        (&column.name, &column.sql_type, if column.is_json() { "JSON TEXT" } else { "TEXT" });
+    Error::invalid(format!(
+        "the column {name:?} of type {sql_type} would keep another number than this one: declare it {better}"
+    ))
+}
+
 /// Serde gives bytes as an array of numbers, and a UUID as text.
 fn bytes_text(value: &RawValue) -> Option<Box<RawValue>> {
     let as_uuid = || {

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::fit::Fit;
 use super::plan::Plan;
-use super::{Column, Fields, Put};
+use super::{Column, Fields, Put, rows};
 use crate::codec::format::Format;
 use crate::codec::{Json, Stored, row};
 use crate::error::Kind;
@@ -149,6 +149,10 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
 
     pub async fn insert(&self, tx: &mut SqlTx<'_, DB>, row: Fields) -> Result<Staged<K, V>> {
         let plan = self.plan_to_write().await?;
+        let is_changed = |column: &&Column| DB::changed_number(column, row[&column.name].get()).is_some();
+        if let Some(column) = plan.table.columns_of(&row).into_iter().find(is_changed) {
+            return Err(rows::number_refused(column));
+        }
         let stored = self.run_in(tx, DB::put(&plan.table, &plan.columns(), &[row], Put::Insert)).await?.pop();
         let (key, loaded) =
             self.read_row(stored.ok_or_else(|| Error::invalid("the database did not store the row"))?).await?;

@@ -7,6 +7,7 @@ use sqlx::{Sqlite, SqliteConnection};
 
 use super::catalog::{self, UniqueIndex};
 use super::json::{Runs, key_json, literal, row_json, value_json};
+use super::numbers::{self, Affinity};
 use super::triggers;
 use super::versions::{self, IS_INDEXED};
 use crate::sql::adopted::{Capture, Column, Fields, Logging, Put, Repair, TableInfo, Triggers, join};
@@ -26,7 +27,10 @@ fn param(column: &Column, json: &RawValue) -> Param {
     match serde_json::from_str(json.get()) {
         Ok(Value::Null) => Param::Bytes(None),
         Ok(Value::Bool(flag)) => Param::Int(flag.into()),
-        Ok(Value::Number(number)) if number.is_f64() => number.as_f64().map_or_else(as_json, Param::Float),
+        // As text wherever a float could lose digits.
+        Ok(Value::Number(number)) if json.get().contains(['.', 'e', 'E']) && Affinity::of(column) != Affinity::Text => {
+            number.as_f64().map_or_else(as_json, Param::Float)
+        }
         Ok(Value::Number(number)) => number.as_i64().map_or_else(as_json, Param::Int),
         Ok(Value::String(text)) => {
             let bytes = text.strip_prefix("\\x").filter(|_| column.binary).and_then(|digits| hex::decode(digits).ok());
@@ -187,6 +191,10 @@ impl Capture for Sqlite {
 
     fn key_type_admits(_: &Column, _: &str) -> bool {
         true
+    }
+
+    fn changed_number(column: &Column, json: &str) -> Option<String> {
+        numbers::changed(column, json)
     }
 
     fn convert(_: &[&Column], _: &Fields) -> Option<Query> {

@@ -4,6 +4,7 @@ mod adopted;
 mod catalog;
 mod fingerprint;
 mod json;
+mod numbers;
 mod reads;
 mod triggers;
 mod versions;

@@ -144,6 +144,33 @@ async fn sqlite_jsonb_reads_as_its_document_and_stays_jsonb() {
     assert_eq!((subject.get(1).await, crate::place::sql(&db, &is_jsonb).await), (json!({"a": 2}), vec![vec![1]]));
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn sqlite_refuses_a_number_that_its_column_would_change() {
+    let place = Sqlite::place();
+    let db = place.connect().await;
+    let (json, text) = (
+        Subject::<Value, _>::new(&place, &db, "JSON", &[]).await,
+        Subject::<Value, _>::new(&place, &db, "JSON TEXT", &[]).await,
+    );
+    for number in [json!(1.0), json!(u64::MAX)] {
+        assert!(assert_mentions(json.put(1, number.clone()).await, &["\"v\"", "JSON TEXT"]).is_invalid());
+        text.put(1, number.clone()).await.unwrap();
+        assert_eq!(text.get(1).await, number);
+    }
+    for number in [json!(1), json!(0.1 + 0.2), json!(1e300), json!(i64::MIN)] {
+        json.put(1, number.clone()).await.unwrap();
+        assert_eq!(json.get(1).await, number);
+    }
+    Subject::<f64, _>::new(&place, &db, "JSON", &[]).await.put(1, 1.0).await.unwrap();
+
+    let integers = Subject::<Value, _>::new(&place, &db, "INTEGER", &[]).await;
+    assert_mentions(integers.put(1, json!(u64::MAX)).await, &["\"v\"", "TEXT"]);
+    let decimals = Subject::<Decimal, _>::new(&place, &db, "DECIMAL(30, 2)", &[]).await;
+    assert_mentions(decimals.put(1, "1234567890123456789.12".parse().unwrap()).await, &["\"v\"", "TEXT"]);
+    decimals.put(1, "1200.50".parse().unwrap()).await.unwrap();
+    assert_eq!((integers.held(), decimals.held()), (String::new(), "1200.5".into()));
+}
+
 async fn a_document_keeps_the_digits_that_its_field_drops<DB: Engine>(place: Place<DB>) {
     let db = place.connect().await;
     let document = r#"'{"a": 1, "b": [0.12345678901234567890123], "c": 5}'"#;
