@@ -202,6 +202,11 @@ pub trait Capture: Versions {
         Vec::new()
     }
 
+    /// Gives a row that says why, if the session's settings would change a value of these rows.
+    fn unfit_session(_table: &TableInfo<Self::Extra>, _rows: &[Fields]) -> Option<Query> {
+        None
+    }
+
     /// Writes rows that all have the same fields, and gives the `returned` columns as stored, if there are any.
     fn put(table: &TableInfo<Self::Extra>, returned: &[&Column], rows: &[Fields], how: Put) -> Vec<Query>;
 

@@ -27,6 +27,7 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
     pub async fn put(&self, tx: &mut SqlTx<'_, DB>, entries: Vec<(K, V)>, expect: Expect) -> Result<Vec<Staged<K, V>>> {
         let plan = self.plan_to_write().await?;
         let mut rows = self.rows_of(tx, &plan, &entries, expect).await?;
+        self.ensure_session_fits(tx, &plan, &rows).await?;
         // By key too, so that batches insert new rows in one order.
         let key_of = |row: &Fields| join(&plan.table.key, ",", |column| row[&column.name].to_string());
         rows.sort_by_cached_key(key_of);

@@ -147,12 +147,25 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
         Ok(rows)
     }
 
+    pub async fn ensure_session_fits(
+        &self,
+        tx: &mut SqlTx<'_, DB>,
+        plan: &Plan<DB::Extra>,
+        rows: &[Fields],
+    ) -> Result<()> {
+        let Some(query) = DB::unfit_session(&plan.table, rows) else { return Ok(()) };
+        let why = self.run_in(tx, vec![query]).await?.pop();
+        tx.end_statement(Ok(()))?;
+        why.map_or(Ok(()), |mut why| Err(Error::invalid(why.text()?)))
+    }
+
     pub async fn insert(&self, tx: &mut SqlTx<'_, DB>, row: Fields) -> Result<Staged<K, V>> {
         let plan = self.plan_to_write().await?;
         let is_changed = |column: &&Column| DB::changed_number(column, row[&column.name].get()).is_some();
         if let Some(column) = plan.table.columns_of(&row).into_iter().find(is_changed) {
             return Err(rows::number_refused(column));
         }
+        self.ensure_session_fits(tx, &plan, std::slice::from_ref(&row)).await?;
         let stored = self.run_in(tx, DB::put(&plan.table, &plan.columns(), &[row], Put::Insert)).await?.pop();
         let (key, loaded) =
             self.read_row(stored.ok_or_else(|| Error::invalid("the database did not store the row"))?).await?;

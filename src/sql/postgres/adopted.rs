@@ -308,6 +308,13 @@ impl Capture for Postgres {
         vec![for_keys(table, keys, |rows| lock_in_order(table, rows))]
     }
 
+    fn unfit_session(table: &Table, rows: &[Fields]) -> Option<Query> {
+        let name = table.extra.money.iter().find(|name| rows.iter().any(|row| row.contains_key(*name)))?;
+        let sql = "SELECT format('the column %I holds money as lc_monetary %L spells it, and this session has %L: set it back', \
+                   $1, $2, setting) FROM current_setting('lc_monetary') AS setting WHERE setting <> $2";
+        Some(Query::new(sql).bind(&**name).bind(&*table.extra.lc_monetary))
+    }
+
     fn put(table: &Table, returned: &[&Column], rows: &[Fields], how: Put) -> Vec<Query> {
         let (target, columns) = (&table.quoted, rows.first().map(|row| table.columns_of(row)).unwrap_or_default());
         let returning = match returned {

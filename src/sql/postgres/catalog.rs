@@ -15,6 +15,10 @@ pub struct Layout {
     pub is_partitioned: bool,
     /// Statement triggers would miss writes, or could fail.
     pub needs_row_trigger: bool,
+    /// The columns that hold `money`, which is printed and parsed by `lc_monetary`.
+    pub money: Vec<String>,
+    /// The one that the triggers print by, or else this session's.
+    pub lc_monetary: String,
 }
 
 const TABLE: &str = "
@@ -70,12 +74,18 @@ const COLUMNS: &str = "
         (base.typcategory = 'A' AND base.typdelim = ',')::int,
         EXISTS (SELECT FROM types t JOIN pg_cast ON castsource = t.oid AND casttarget = 'json'::regtype
                 WHERE t.attnum = a.attnum AND t.oid >= 16384)::int,
+        EXISTS (SELECT FROM types t WHERE t.attnum = a.attnum AND t.oid = ANY ('{money, money[]}'::regtype[]))::int,
         array_position(pk.conkey, a.attnum)
     FROM pg_attribute a
     JOIN types declared ON declared.attnum = a.attnum AND declared.is_column AND declared.oid = a.atttypid
     JOIN types base ON base.attnum = a.attnum AND base.is_column AND base.typtype <> 'd'
     JOIN pg_constraint pk ON pk.conrelid = a.attrelid AND pk.contype = 'p'
     WHERE a.attrelid = to_regclass($1) ORDER BY a.attnum";
+
+const LC_MONETARY: &str = "
+    SELECT coalesce((SELECT split_part(setting, '=', 2) FROM pg_proc, unnest(proconfig) setting
+                     WHERE proname = $1::name AND pronamespace::regnamespace::text = $2 AND starts_with(setting, 'lc_monetary=')),
+                    current_setting('lc_monetary'))";
 
 pub(super) async fn describe(
     connection: &mut PgConnection,
@@ -85,8 +95,15 @@ pub(super) async fn describe(
     let found = Query::new(TABLE).bind(name).bind(&*home.schema).optional::<Postgres>(connection).await?;
     let Some(mut found) = found else { return Ok(None) };
     let (store, quoted, schema, name) = (found.text()?, found.text()?, found.text()?, found.text()?);
-    let mut layout =
-        Layout { home: home.clone(), schema, name, is_partitioned: found.flag()?, needs_row_trigger: found.flag()? };
+    let mut layout = Layout {
+        home: home.clone(),
+        schema,
+        name,
+        is_partitioned: found.flag()?,
+        needs_row_trigger: found.flag()?,
+        money: Vec::new(),
+        lc_monetary: String::new(),
+    };
     let row_security = match (found.flag()?, found.flag()?) {
         (false, _) => RowSecurity::Off,
         (true, false) => RowSecurity::Bypassed,
@@ -108,6 +125,7 @@ pub(super) async fn describe(
         };
         // A cast can fail, and only the row trigger turns every failure into a reset.
         layout.needs_row_trigger |= row.flag()? && printing == Printing::Json;
+        layout.money.extend(row.flag()?.then(|| name.clone()));
         let binary = base_type == "bytea";
         let is_canonical = is_exact && !["text", "character varying"].contains(&&*base_type);
         let column = Column {
@@ -124,6 +142,10 @@ pub(super) async fn describe(
         };
         key.extend(row.optional_int()?.map(|place| (place, column.clone())));
         columns.push(column);
+    }
+    if !layout.money.is_empty() {
+        let locale = Query::new(LC_MONETARY).bind(object_name(&store, "capture")).bind(&*home.schema);
+        layout.lc_monetary = locale.one::<Postgres>(connection).await?.text()?;
     }
     key.sort_by_key(|(place, _)| *place);
     let key = key.into_iter().map(|(_, column)| column).collect();

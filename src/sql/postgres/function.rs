@@ -43,7 +43,13 @@ pub(super) fn are_plain(columns: &[&Column]) -> bool {
 
 pub(super) fn settings(table: &Table, logging: &Logging) -> String {
     let printing = if are_plain(&table.logged_columns(logging)) { String::new() } else { format!("\n    {PRINTING}") };
-    format!("SET search_path = pg_catalog, pg_temp SET jit = off{printing}")
+    format!("SET search_path = pg_catalog, pg_temp SET jit = off{printing}{}", money_setting(table))
+}
+
+/// No one locale suits every database, since it decides where the decimal point is. So each table keeps its adopter's.
+fn money_setting(table: &Table) -> String {
+    let Layout { money, lc_monetary, .. } = &table.extra;
+    if money.is_empty() { String::new() } else { format!(" SET lc_monetary = {}", literal(lc_monetary)) }
 }
 
 /// As JSON, more text or bytes than this could pass PostgreSQL's limit of a gigabyte.

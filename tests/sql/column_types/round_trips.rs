@@ -305,4 +305,18 @@ mod postgres {
         times.put(1, time).await.unwrap();
         assert_eq!(times.get(1).await, time);
     }
+
+    /// Every machine has both of these locales. That they print alike is more than their names tell.
+    #[tokio::test(flavor = "multi_thread")]
+    async fn money_is_logged_and_written_under_one_locale() {
+        let place = Postgres::place();
+        let db = place.connect().await;
+        let subject = Subject::<String, _>::new(&place, &db, "money", &["'1234.56'"]).await;
+        let pinned =
+            "SELECT count(*) FROM pg_proc WHERE proname LIKE 'flowstore%capture' AND 'lc_monetary=C' = ANY (proconfig)";
+        let (row, mut tx) = (Row { v: subject.get(1).await, n: 1 }, db.begin().await.unwrap());
+        Postgres::run(tx.connection(), "SET LOCAL lc_monetary = 'POSIX'").await.unwrap();
+        assert_mentions(subject.store.put(&mut tx, &1, row).await, &["lc_monetary", "POSIX"]);
+        assert_eq!(place.shell(pinned), "1");
+    }
 }
