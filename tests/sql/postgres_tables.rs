@@ -288,3 +288,25 @@ async fn a_key_without_overlaps_is_written() {
     assert_mentions(db.auto_commit().put(&store, &key("[4,6)"), json!({"n": 3})).await, &["exclusion constraint"]);
     assert_eq!(place.shell("SELECT days, n FROM t ORDER BY days"), "[1,5)|2\n[5,9)|2");
 }
+
+/// Rows with other columns go in other statements, as those of a very large batch do.
+#[tokio::test(flavor = "multi_thread")]
+async fn batches_of_several_statements_do_not_deadlock() {
+    let place = Postgres::place();
+    place.shell("CREATE TABLE t (id bigint PRIMARY KEY, a int, b int, c int); INSERT INTO t VALUES (1), (2), (3)");
+    let db = place.connect().await;
+    let store = db.adopt::<i64, Value>("t").open().await.unwrap();
+    let write = async |columns: [&str; 3]| {
+        let mut tx = db.begin().await.unwrap();
+        store.put_all(&mut tx, (1..).zip(columns.map(|column| json!({column: 1})))).await.unwrap();
+        tx.commit().await.unwrap();
+    };
+    let mut middle = db.begin().await.unwrap();
+    store.put(&mut middle, &2, json!({"a": 0})).await.unwrap();
+    let release = async {
+        until_waiting(&db, 2).await;
+        middle.rollback().await.unwrap();
+    };
+    tokio::join!(write(["a", "b", "c"]), write(["c", "b", "a"]), release);
+    assert_eq!(place.shell("SELECT * FROM t ORDER BY id"), "1|1||1\n2||1|\n3|1||1");
+}
