@@ -51,6 +51,7 @@ mod mirrors;
 #[cfg(feature = "postgres")]
 mod one_statement;
 mod operating;
+mod outsiders;
 mod place;
 #[path = "../support/plain_sql.rs"]
 mod plain_sql;

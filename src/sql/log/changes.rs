@@ -207,7 +207,7 @@ async fn bring_up_to_date<C: 'static>(stores: Vec<Arc<dyn OpenStore<C>>>) {
 /// One transaction in the change log, across stores. Nothing is decoded until you ask.
 ///
 /// A commit of more than 100,000 changes comes in parts. On SQLite, commits that were not made
-/// through a [`TxContext`](crate::TxContext) may come merged with their neighbours.
+/// through a [`TxContext`](crate::TxContext) may come merged with each other.
 pub struct LoggedCommit<DB: Dialect> {
     shared: Arc<Shared<DB>>,
     entries: Vec<Entry>,

@@ -9,7 +9,6 @@ mod era;
 mod follower;
 mod head;
 mod inbox;
-mod merge;
 #[cfg(any(feature = "nats", feature = "kafka"))]
 pub(crate) mod relay_lease;
 mod retention;

@@ -26,7 +26,6 @@ use tokio::time::Instant;
 use super::backlog::{Backlog, LONGEST_LIST, Piece};
 use super::connection::LogConnection;
 use super::head::{self, Head};
-use super::merge::Merger;
 use super::{Entry, Wakeups, era};
 use crate::cursor::Position;
 use crate::sql::Dialect;
@@ -102,10 +101,9 @@ pub(crate) struct Tail<DB: Dialect> {
     pub(super) connection: LogConnection<DB>,
     state: State,
     tracker: Tracker,
-    merger: Merger,
     /// Read, and not given yet.
     ready: VecDeque<TailStep>,
-    /// The place after all of `ready`, and what `merger` holds. `None` starts at the end.
+    /// The place after all of `ready`. `None` starts at the end.
     cursor: Option<Cursor>,
     server_start: Option<u64>,
     wakeups: watch::Receiver<()>,
@@ -122,7 +120,6 @@ impl<DB: Dialect> Tail<DB> {
             connection: LogConnection::new(shared.pool.clone(), shared.options.transaction_pooler),
             state: State::Idle,
             tracker: Tracker::new(),
-            merger: Merger::default(),
             ready: VecDeque::new(),
             cursor: cursor.map(|cursor| cursor.as_copy_of(None)),
             server_start: None,
@@ -144,8 +141,7 @@ impl<DB: Dialect> Tail<DB> {
 
     /// Drops what it has read, and goes on from this place.
     pub(super) fn skip_to(&mut self, cursor: Cursor) {
-        (self.state, self.merger, self.ready, self.cursor) =
-            (State::Idle, Merger::default(), VecDeque::new(), Some(cursor));
+        (self.state, self.ready, self.cursor) = (State::Idle, VecDeque::new(), Some(cursor));
     }
 
     /// Whether reading from `start` skips nothing that comes after `later`, in the log as it is now.
@@ -248,7 +244,6 @@ impl<DB: Dialect> Tail<DB> {
         let checkpoint = Checkpoint { cursor: head.end.clone().into(), as_of, server: Some(head.server) };
         let restarted = self.server_start.replace(head.server.started).is_some_and(|then| then != head.server.started);
         let Some(from) = from.filter(|from| head.continues(from)) else {
-            self.merger.flush();
             self.tracker.hurry();
             self.ready.extend(from.map(|_| TailStep::Reset(checkpoint.cursor.clone())));
             return Ok(self.finish(checkpoint.cursor.clone(), Some(checkpoint)));
@@ -259,10 +254,6 @@ impl<DB: Dialect> Tail<DB> {
             return Ok(State::Listing(round));
         }
         self.give(&mut round, pieces, entries, true);
-        if round.checkpoint.is_some() {
-            // The log has nothing later to wait for.
-            self.ready.extend(self.merger.flush().map(TailStep::Commit));
-        }
         Ok(self.finish(round.end, round.checkpoint))
     }
 
@@ -327,14 +318,13 @@ impl<DB: Dialect> Tail<DB> {
         if commit.entries.iter().any(|entry| matches!(entry, Entry::Reset { .. })) {
             self.tracker.hurry();
         }
-        let ready = if DB::SINGLE_WRITER { self.merger.push(commit) } else { [Some(commit), None] };
-        self.ready.extend(ready.into_iter().flatten().map(TailStep::Commit));
+        self.ready.push_back(TailStep::Commit(commit));
     }
 
     fn finish(&mut self, end: Cursor, checkpoint: Option<Checkpoint>) -> State {
         self.cursor = Some(end);
         self.connection.caught_up();
-        self.ready.extend(checkpoint.filter(|_| !self.merger.is_holding()).map(TailStep::End));
+        self.ready.extend(checkpoint.map(TailStep::End));
         State::Idle
     }
 }

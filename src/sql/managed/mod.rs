@@ -215,8 +215,9 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Tab
             tx.end_statement(Ok(()))?;
             return Err(Error::invalid("the store has been dropped: open it again to create it afresh"));
         }
+        let may_have_logged = tx.may_fire_triggers;
         let enlistment = Enlistment::of(shared, tx);
-        enlistment.wrote = true;
+        let is_first_write = !std::mem::replace(&mut enlistment.wrote, true) && !may_have_logged;
         for mut row in rows {
             let (key, version) = (row.text()?, Version::new(row.int()?));
             enlistment.logged_as = LoggedAs::read(&mut row)?;
@@ -224,6 +225,9 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Tab
                 piece[place].staged.version = Some(version);
             }
             enlistment.changes.add(std::iter::once_with(|| Entry::key_only(store, key, codec, version)));
+        }
+        if let Some(first) = piece.iter().filter_map(|write| write.staged.version).min().filter(|_| is_first_write) {
+            enlistment.began_after = first.get() - 1;
         }
         Ok(())
     }

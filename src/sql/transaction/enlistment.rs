@@ -57,8 +57,8 @@ pub(in crate::sql) struct Enlistment<DB: Dialect> {
     pub logged_as: LoggedAs,
     /// For indexes and derived values.
     pub changes: OwnChanges,
-    /// The last version that other transactions logged, if a single writer has had to find out.
-    began_after: i64,
+    /// The last version that other transactions logged, if a single writer knows it.
+    pub began_after: i64,
     /// The last version, and the count of the connection's uses, at the last collection.
     collected: (i64, u64),
     has_fired_deferred: bool,
@@ -116,7 +116,7 @@ impl<DB: Dialect> Enlistment<DB> {
             return Ok(());
         }
         let (stores, wants_every_table) = (shared.stores.adopted(), shared.derived.wants_every_table().is_some());
-        if stores.is_empty() && !wants_every_table {
+        if stores.is_empty() && !wants_every_table && !Self::others_need_values(shared, tx).await? {
             return Ok(());
         }
         let access = Self::take_our_role(shared, tx).await?;
@@ -154,6 +154,15 @@ impl<DB: Dialect> Enlistment<DB> {
             Self::of(shared, tx).changes.add(entries);
         }
         Ok(())
+    }
+
+    /// A single writer's triggers log only keys. Readers get this commit by itself only if it adds the values.
+    async fn others_need_values(shared: &Arc<Shared<DB>>, tx: &mut SqlTx<'_, DB>) -> Result<bool> {
+        if !DB::SINGLE_WRITER || !shared.options.change_log || !shared.is_set_up {
+            return Ok(false);
+        }
+        let any_adopted = Query::new("SELECT 1 FROM flowstore_stores WHERE adopted = 1 LIMIT 1");
+        Ok(any_adopted.optional::<DB>(Self::statement(shared, tx).await?).await?.is_some())
     }
 
     /// Otherwise a deferred trigger would write an adopted table after its listeners had their say.

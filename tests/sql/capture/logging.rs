@@ -79,12 +79,10 @@ async fn a_value_over_the_cap_is_fetched_or_unavailable<DB: Engine>(place: Place
     }
     assert_eq!(sql(&db, "SELECT CAST(max(length(value)) AS bigint) FROM flowstore_log").await, [[0]]);
 
-    // The change stream comes too late for the first value. SQLite gives the two commits as one.
-    let mut late = next_logged(&mut changes).await.deltas(&store).await.unwrap();
-    if DB::pick(false, true) {
-        assert_eq!((late.deltas().len(), late.unavailable().len()), (0, 1));
-        late = next_logged(&mut changes).await.deltas(&store).await.unwrap();
-    }
+    // The change stream comes too late for the first value.
+    let late = next_logged(&mut changes).await.deltas(&store).await.unwrap();
+    assert_eq!((late.deltas().len(), late.unavailable().len()), (0, 1));
+    let late = next_logged(&mut changes).await.deltas(&store).await.unwrap();
     assert_eq!((late.deltas()[0].value().unwrap().qty, late.unavailable().len()), (2, 0));
 }
 
