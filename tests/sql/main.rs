@@ -49,6 +49,8 @@ mod log;
 mod managed;
 mod mirrors;
 #[cfg(feature = "postgres")]
+mod neighbours;
+#[cfg(feature = "postgres")]
 mod one_statement;
 mod operating;
 mod outsiders;

@@ -179,10 +179,14 @@ impl Server {
     }
 
     pub fn pgbouncer(postgres_port: u16) -> Self {
+        Self::pgbouncer_with(postgres_port, 8)
+    }
+
+    pub fn pgbouncer_with(postgres_port: u16, sessions: u32) -> Self {
         let server = Self::new("TERM");
         let settings = format!(
             "[databases]\n* = host=127.0.0.1 port={postgres_port} user=postgres\n[pgbouncer]\nlisten_addr = 127.0.0.1\n\
-             listen_port = {}\nunix_socket_dir =\nauth_type = any\npool_mode = transaction\ndefault_pool_size = 8\n\
+             listen_port = {}\nunix_socket_dir =\nauth_type = any\npool_mode = transaction\ndefault_pool_size = {sessions}\n\
              server_round_robin = 1\n",
             server.port
         );

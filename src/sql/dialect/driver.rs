@@ -61,6 +61,11 @@ pub(in crate::sql) fn is_lock_timeout(error: &Error) -> bool {
     code_of(error).is_some_and(|code| code == "55P03")
 }
 
+/// Whether the server's timeout for a lock or a statement ended it.
+pub(in crate::sql) fn is_timeout(error: &Error) -> bool {
+    code_of(error).is_some_and(|code| ["55P03", "57014"].contains(&&*code))
+}
+
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
         let may_pass = match &error {

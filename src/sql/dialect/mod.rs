@@ -174,9 +174,6 @@ pub trait Sql: sqlx::Database {
     /// Gives key, version, codec and value of store `$1`'s rows whose keys are in the list `$2`.
     fn load_all(home: &Home) -> String;
 
-    /// Sets a connection of our own to let each statement take as long as `limit`.
-    fn set_timeouts(limit: Duration) -> String;
-
     /// Makes a database fit for flowstore, or refuses it.
     fn prepare(connection: &mut Self::Connection) -> BoxFuture<'_, Result<()>>;
 

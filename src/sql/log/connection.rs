@@ -6,11 +6,14 @@ use sqlx::Pool;
 
 use crate::sql::Dialect;
 use crate::sql::dialect::Isolation;
+use crate::sql::dialect::driver::is_timeout;
 use crate::sql::dialect::query::{Query, Row};
 use crate::sql::pool::{SILENCE, close_silent, dedicated_connection, no_answer};
 use crate::{Result, task};
 
 /// Reads every statement to its end, so that none stays open between calls.
+///
+/// Its timeouts are set for one transaction at a time. Behind a pooler, a session's would reach other clients.
 pub(super) struct LogConnection<DB: Dialect> {
     pool: Pool<DB>,
     through_pooler: bool,
@@ -18,18 +21,30 @@ pub(super) struct LogConnection<DB: Dialect> {
     idle: Option<DB::Connection>,
     /// How long a statement may take. It doubles on expiry, for a backlog that is slow to list.
     patience: Duration,
+    /// A call has failed since the reader last caught up.
+    has_failed: bool,
 }
 
 impl<DB: Dialect> LogConnection<DB> {
     const MOST_PATIENCE: Duration = Duration::from_secs(3600);
 
     pub fn new(pool: Pool<DB>, through_pooler: bool) -> Self {
-        Self { pool, through_pooler, idle: None, patience: SILENCE }
+        Self { pool, through_pooler, idle: None, patience: SILENCE, has_failed: false }
+    }
+
+    /// For a statement that is quick as a rule. While all goes well it runs alone, under the role's timeouts.
+    pub async fn quick_rows(&mut self, query: impl Fn() -> Query) -> Result<Vec<Row>> {
+        if !self.through_pooler && !self.has_failed {
+            match self.run(None, async |connection| query().all::<DB>(connection).await).await {
+                Err(error) if is_timeout(&error) => {}
+                answer => return answer,
+            }
+        }
+        self.rows(query()).await
     }
 
     pub async fn rows(&mut self, query: Query) -> Result<Vec<Row>> {
-        let isolation = self.through_pooler.then_some(Isolation::Plain);
-        self.run(isolation, async |connection| query.all::<DB>(connection).await).await
+        self.in_transaction(async |connection| query.all::<DB>(connection).await).await
     }
 
     /// Runs `work` so that each statement sees what had committed when it got its locks.
@@ -47,17 +62,14 @@ impl<DB: Dialect> LogConnection<DB> {
         isolation: Option<Isolation>,
         work: impl AsyncFnOnce(&mut DB::Connection) -> Result<T>,
     ) -> Result<T> {
-        let (limit, through_pooler) = (self.patience, self.through_pooler);
-        let (mut connection, is_new) = match self.idle.take() {
-            Some(connection) => (connection, false),
-            None => (dedicated_connection(&self.pool).await?, true),
+        let (limit, had_failed) = (self.patience, std::mem::replace(&mut self.has_failed, true));
+        let mut connection = match self.idle.take() {
+            Some(connection) => connection,
+            None => dedicated_connection(&self.pool).await?,
         };
         // This replaces the role's timeout. It ends a statement whose connection was closed here.
         let server_limit = limit + Duration::from_secs(1);
         let answer = task::timeout(limit, async {
-            if is_new && !through_pooler {
-                DB::script(&mut connection, DB::set_timeouts(server_limit)).await?;
-            }
             if let Some(isolation) = isolation {
                 DB::script(&mut connection, DB::begin_own(isolation, server_limit)).await?;
             }
@@ -73,12 +85,12 @@ impl<DB: Dialect> LogConnection<DB> {
             return Err(no_answer(limit).context("cannot read the change log"));
         };
         let done = done?;
-        self.idle = Some(connection);
+        (self.idle, self.has_failed) = (Some(connection), had_failed);
         Ok(done)
     }
 
     /// The reader has caught up, so statements are quick again.
     pub fn caught_up(&mut self) {
-        self.patience = SILENCE;
+        (self.patience, self.has_failed) = (SILENCE, false);
     }
 }

@@ -202,7 +202,7 @@ impl<DB: Dialect> Tail<DB> {
 
     /// Gives the head, and the round's commits if they are few.
     async fn read_round(&mut self, poll: impl Fn() -> Query) -> Result<(Head, Vec<Piece>, Vec<Entry>)> {
-        let round = divide(self.connection.rows(poll()).await?)?;
+        let round = divide(self.connection.quick_rows(&poll).await?)?;
         let fetcher = Fetcher::new(&self.shared, self.wanted.purpose());
         if !round.2.iter().any(|entry| fetcher.wants(entry)) {
             return Ok(round);
@@ -267,7 +267,7 @@ impl<DB: Dialect> Tail<DB> {
         let (page, pieces) = backlog.next_page(&round.stores);
         let listed_rows = page.rows;
         let rows = if listed_rows == 0 { Vec::new() } else { self.connection.rows(DB::read_page(page)).await? };
-        let head = Head::read(self.connection.rows(Head::query::<DB>(Some(&round.at))).await?.pop())?;
+        let head = Head::read(self.connection.quick_rows(|| Head::query::<DB>(Some(&round.at))).await?.pop())?;
         if !head.continues(&round.at) || rows.len() != listed_rows {
             // The next poll finds out whether that takes a reset.
             return Ok(State::Idle);

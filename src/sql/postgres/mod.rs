@@ -56,6 +56,10 @@ fn cells(row: &PgRow) -> Result<Row> {
 
 const THIS_TRANSACTION: &str = "pg_current_xact_id()::text::bigint";
 
+/// For the rest of a transaction. Servers before PostgreSQL 17 have no such setting.
+const NO_TRANSACTION_TIMEOUT: &str = "SELECT set_config('transaction_timeout', '0', true) \
+                                      WHERE current_setting('transaction_timeout', true) <> '0'";
+
 impl Sql for Postgres {
     const SETUP: &str =
         concat!(include_str!("setup.sql"), "\n", include_str!("tables.sql"), "\n", include_str!("reading.sql"));
@@ -115,7 +119,7 @@ impl Sql for Postgres {
         // The server ends the session of a process that goes silent, which frees its locks.
         format!(
             "BEGIN ISOLATION LEVEL {}; SET LOCAL idle_in_transaction_session_timeout = {}; \
-             SET LOCAL lock_timeout = {}; SET LOCAL statement_timeout = {}; {}",
+             SET LOCAL lock_timeout = {}; SET LOCAL statement_timeout = {}; {NO_TRANSACTION_TIMEOUT}; {}",
             if isolation == Isolation::Snapshot { "REPEATABLE READ" } else { "READ COMMITTED" },
             SILENCE.as_millis(),
             2 * SILENCE.as_millis(),
@@ -138,10 +142,6 @@ impl Sql for Postgres {
             "SELECT e.* FROM unnest($2) AS wanted (key), LATERAL (SELECT key, version, codec, value \
              FROM {home}.flowstore_entries WHERE store = $1 AND key = wanted.key LIMIT 1) AS e"
         )
-    }
-
-    fn set_timeouts(limit: Duration) -> String {
-        format!("SET statement_timeout = {0}; SET lock_timeout = {0}", limit.as_millis())
     }
 
     fn prepare(connection: &mut PgConnection) -> BoxFuture<'_, Result<()>> {

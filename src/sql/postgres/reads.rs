@@ -17,6 +17,7 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use sqlx::{PgConnection, Postgres, SqlStr};
 
+use super::NO_TRANSACTION_TIMEOUT;
 use super::function::literal;
 use crate::sql::adopted::{Capture, join};
 use crate::sql::derived::{Catalog, OurRead, ReadTracking, TableRead};
@@ -127,7 +128,7 @@ impl ReadTracking for Postgres {
         let begin = format!(
             "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL max_parallel_workers = 0; \
              SET LOCAL statement_timeout = {limit}; SET LOCAL idle_in_transaction_session_timeout = {}{}; \
-             SAVEPOINT flowstore_ours",
+             {NO_TRANSACTION_TIMEOUT}; SAVEPOINT flowstore_ours",
             limit + 2000,
             if catalog.has_folded_reads { "; DISCARD PLANS" } else { "" },
         );

@@ -136,10 +136,6 @@ impl Sql for Sqlite {
             .into()
     }
 
-    fn set_timeouts(_: Duration) -> String {
-        String::new()
-    }
-
     fn prepare(connection: &mut SqliteConnection) -> BoxFuture<'_, Result<()>> {
         Box::pin(async {
             match Query::new("PRAGMA journal_mode = WAL").one::<Self>(connection).await?.text()?.as_str() {
