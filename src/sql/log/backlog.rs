@@ -15,6 +15,8 @@ pub(super) const LONGEST_LIST: usize = 1_000_000;
 /// A page takes whole commits until it has this many rows or bytes.
 const PAGE_ROWS: usize = 10_000;
 const PAGE_BYTES: u64 = 4 << 20;
+/// A backlog is read all at once up to this many bytes, if it has no more rows than one commit may.
+const MOST_BYTES_AT_ONCE: u64 = 4 * PAGE_BYTES;
 
 /// One store's rows in one commit.
 struct Share {
@@ -73,6 +75,12 @@ impl Backlog {
 
     pub fn is_empty(&self) -> bool {
         self.current.is_none() && self.shares.is_empty()
+    }
+
+    /// Whether all of it may be read before any is given.
+    pub fn is_small(&self) -> bool {
+        self.shares.iter().map(|share| share.rows).sum::<usize>() <= LARGEST_FOLLOWED_COMMIT
+            && self.shares.iter().map(|share| share.bytes).sum::<u64>() <= MOST_BYTES_AT_ONCE
     }
 
     fn next_commit(&mut self) -> Option<Listed> {

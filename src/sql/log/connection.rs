@@ -23,18 +23,20 @@ pub(super) struct LogConnection<DB: Dialect> {
     patience: Duration,
     /// A call has failed since the reader last caught up.
     has_failed: bool,
+    /// `idle` is in a snapshot, which every call reads.
+    holds_snapshot: bool,
 }
 
 impl<DB: Dialect> LogConnection<DB> {
     const MOST_PATIENCE: Duration = Duration::from_secs(3600);
 
     pub fn new(pool: Pool<DB>, through_pooler: bool) -> Self {
-        Self { pool, through_pooler, idle: None, patience: SILENCE, has_failed: false }
+        Self { pool, through_pooler, idle: None, patience: SILENCE, has_failed: false, holds_snapshot: false }
     }
 
     /// For a statement that is quick as a rule. While all goes well it runs alone, under the role's timeouts.
     pub async fn quick_rows(&mut self, query: impl Fn() -> Query) -> Result<Vec<Row>> {
-        if !self.through_pooler && !self.has_failed {
+        if !self.through_pooler && !self.has_failed && !self.holds_snapshot {
             match self.run(None, async |connection| query().all::<DB>(connection).await).await {
                 Err(error) if is_timeout(&error) => {}
                 answer => return answer,
@@ -57,6 +59,37 @@ impl<DB: Dialect> LogConnection<DB> {
         self.run(Some(Isolation::Snapshot), work).await
     }
 
+    /// Has every call read one snapshot, until `release_snapshot` or an error. Each call keeps a deadline of its own.
+    pub async fn hold_snapshot(&mut self) -> Result<()> {
+        let begin = DB::begin_own(Isolation::Snapshot, self.server_limit());
+        self.run(None, async |connection| DB::script(connection, begin).await).await?;
+        self.holds_snapshot = true;
+        Ok(())
+    }
+
+    pub fn holds_snapshot(&self) -> bool {
+        self.holds_snapshot
+    }
+
+    pub async fn release_snapshot(&mut self) -> Result<()> {
+        if !std::mem::take(&mut self.holds_snapshot) {
+            return Ok(());
+        }
+        self.run(None, async |connection| DB::script(connection, "COMMIT".into()).await).await
+    }
+
+    /// Closes the connection if it is in a snapshot, for a caller that has failed.
+    pub fn abandon_snapshot(&mut self) {
+        if std::mem::take(&mut self.holds_snapshot) {
+            self.idle = None;
+        }
+    }
+
+    /// Replaces the role's timeout. It ends a statement whose connection was closed here.
+    fn server_limit(&self) -> Duration {
+        self.patience + Duration::from_secs(1)
+    }
+
     async fn run<T>(
         &mut self,
         isolation: Option<Isolation>,
@@ -67,8 +100,7 @@ impl<DB: Dialect> LogConnection<DB> {
             Some(connection) => connection,
             None => dedicated_connection(&self.pool).await?,
         };
-        // This replaces the role's timeout. It ends a statement whose connection was closed here.
-        let server_limit = limit + Duration::from_secs(1);
+        let (isolation, server_limit) = (isolation.filter(|_| !self.holds_snapshot), self.server_limit());
         let answer = task::timeout(limit, async {
             if let Some(isolation) = isolation {
                 DB::script(&mut connection, DB::begin_own(isolation, server_limit)).await?;

@@ -15,6 +15,8 @@
 //!
 //! Adopted tables add two things. Before a round, a `Tracker` may check them for DDL. And if the log
 //! lacks a value, the round is read again in one snapshot with the table, which then has every key's last value.
+//! A small backlog is read in one snapshot for the same reason: under steady writes, each round would otherwise end
+//! with keys that have changed again. Nothing is given meanwhile, so a slow consumer holds no snapshot open.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -167,15 +169,25 @@ impl<DB: Dialect> Tail<DB> {
 
     pub async fn next(&mut self) -> Result<TailStep> {
         loop {
-            if let Some(step) = self.next_ready() {
+            if !self.connection.holds_snapshot()
+                && let Some(step) = self.next_ready()
+            {
                 return Ok(step);
             }
-            self.state = match std::mem::replace(&mut self.state, State::Idle) {
-                State::Idle => self.poll().await?,
-                State::Listing(round) => self.list(round).await?,
-                State::Reading(round, backlog) => self.read_page(round, backlog).await?,
-            };
+            self.step().await.inspect_err(|_| self.connection.abandon_snapshot())?;
         }
+    }
+
+    async fn step(&mut self) -> Result<()> {
+        self.state = match std::mem::replace(&mut self.state, State::Idle) {
+            State::Idle => self.poll().await?,
+            State::Listing(round) => self.list(round).await?,
+            State::Reading(round, backlog) => self.read_page(round, backlog).await?,
+        };
+        if matches!(self.state, State::Idle) {
+            self.connection.release_snapshot().await?;
+        }
+        Ok(())
     }
 
     async fn check_tables(&mut self) -> Result<()> {
@@ -202,7 +214,11 @@ impl<DB: Dialect> Tail<DB> {
 
     /// Gives the head, and the round's commits if they are few.
     async fn read_round(&mut self, poll: impl Fn() -> Query) -> Result<(Head, Vec<Piece>, Vec<Entry>)> {
-        let round = divide(self.connection.quick_rows(&poll).await?)?;
+        let mut round = divide(self.connection.quick_rows(&poll).await?)?;
+        if round.0.has_backlog {
+            self.connection.hold_snapshot().await?;
+            round = divide(self.connection.rows(poll()).await?)?;
+        }
         let fetcher = Fetcher::new(&self.shared, self.wanted.purpose());
         if !round.2.iter().any(|entry| fetcher.wants(entry)) {
             return Ok(round);
@@ -237,6 +253,7 @@ impl<DB: Dialect> Tail<DB> {
         let (head, pieces, entries) = self.read_round(poll).await?;
         self.shared.database_id.store(head.end.database, Ordering::Relaxed);
         if head.is_foreign {
+            self.connection.release_snapshot().await?;
             era::begin_new_era(&self.shared).await?;
             return Ok(State::Idle);
         }
@@ -260,6 +277,9 @@ impl<DB: Dialect> Tail<DB> {
     async fn list(&mut self, round: Round) -> Result<State> {
         let list = DB::list_log(head::unread(&round.at, round.stores.clone()), LONGEST_LIST as u64);
         let backlog = Backlog::read(self.connection.rows(list).await?, matches!(self.wanted, Wanted::Open))?;
+        if !backlog.is_small() {
+            self.connection.release_snapshot().await?;
+        }
         Ok(State::Reading(round, backlog))
     }
 

@@ -116,14 +116,19 @@ impl<DB: Dialect> Follower<DB> {
                 CopyStep::Commit(commit) => {
                     self.apply(commit.entries).await.inspect_err(|_| self.copier.start_over())?
                 }
-                CopyStep::End { is_exact: false, .. } => return Ok(()),
-                CopyStep::End { at, .. } if self.has_same_schemas().await? => {
+                CopyStep::End { is_exact: false, .. } if self.is_well_within_bound() => return Ok(()),
+                CopyStep::End { at, is_exact: true } if self.has_same_schemas().await? => {
                     self.publish(at);
                     return Ok(());
                 }
                 CopyStep::End { .. } => self.copier.start_over(),
             }
         }
+    }
+
+    /// Rounds that are too large for one snapshot may never end exactly. Past this, loading afresh is the surer way.
+    fn is_well_within_bound(&self) -> bool {
+        self.published.progress.is_within(self.limits.max_staleness / 2)
     }
 
     async fn load(&mut self) -> Result<()> {
