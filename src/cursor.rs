@@ -18,6 +18,8 @@ pub struct Cursor {
     position: Arc<Position>,
     /// Set by a stream with snapshots: a hash of the stores of which its consumer has every row up to here.
     pub(crate) copy_of: Option<u64>,
+    /// When the server had last recovered from a crash, if it tells. A later crash may have lost commits behind this place.
+    pub(crate) recovered_at: Option<u64>,
 }
 
 /// Where one commit lies in a change log.
@@ -53,7 +55,7 @@ impl Cursor {
 
     #[cfg(any(feature = "sqlite", feature = "postgres"))]
     pub(crate) fn as_copy_of(&self, copy_of: Option<u64>) -> Self {
-        Self { position: Arc::clone(&self.position), copy_of }
+        Self { copy_of, ..self.clone() }
     }
 
     #[cfg(any(feature = "sqlite", feature = "postgres"))]
@@ -64,7 +66,7 @@ impl Cursor {
 
 impl From<Position> for Cursor {
     fn from(position: Position) -> Self {
-        Self { position: Arc::new(position), copy_of: None }
+        Self { position: Arc::new(position), copy_of: None, recovered_at: None }
     }
 }
 
@@ -125,6 +127,7 @@ impl Snapshot {
 }
 
 const FORMAT: &str = "c1";
+const RECOVERED_AT: &str = ".r";
 const COPY_OF: &str = ".s";
 
 impl fmt::Display for Snapshot {
@@ -140,6 +143,7 @@ impl fmt::Display for Cursor {
         let Witness { transaction, version, token } = witness;
         write!(f, "{FORMAT}.{database}.{era}.{read}.{transaction}.{version}.{token}")?;
         partway.iter().try_for_each(|(target, version)| write!(f, ".{target}.{version}"))?;
+        self.recovered_at.iter().try_for_each(|time| write!(f, "{RECOVERED_AT}{time}"))?;
         self.copy_of.iter().try_for_each(|stores| write!(f, "{COPY_OF}{stores}"))
     }
 }
@@ -178,13 +182,15 @@ fn parse_position(text: &str) -> Option<Position> {
     })
 }
 
+/// Splits off the number that follows this mark, if the mark is there.
+fn split_marked<'a>(text: &'a str, mark: &str) -> Option<(&'a str, Option<u64>)> {
+    text.split_once(mark).map_or(Some((text, None)), |(rest, number)| Some((rest, Some(number.parse().ok()?))))
+}
+
 fn parse_cursor(text: &str) -> Option<Cursor> {
-    match text.split_once(COPY_OF) {
-        None => parse_position(text).map(Cursor::from),
-        Some((position, stores)) => {
-            Some(Cursor { copy_of: Some(stores.parse().ok()?), ..parse_position(position)?.into() })
-        }
-    }
+    let (text, copy_of) = split_marked(text, COPY_OF)?;
+    let (text, recovered_at) = split_marked(text, RECOVERED_AT)?;
+    Some(Cursor { position: Arc::new(parse_position(text)?), copy_of, recovered_at })
 }
 
 impl FromStr for Cursor {

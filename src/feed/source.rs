@@ -8,7 +8,6 @@ use tokio::time::Instant;
 
 use super::freshness::Upstreams;
 use super::{Dispatcher, Freshness, Progress};
-use crate::hot_set::Clear;
 use crate::task::{self, Task};
 use crate::{Commit, Error, Key, Result, StoreEvent, VersionedMapEvent};
 
@@ -119,9 +118,6 @@ impl<K: Key, V: Send + Sync + 'static> Feed<K, V> {
                         dispatcher.follow(&event);
                         if let StoreEvent::Checkpoint(checkpoint) = event {
                             timed_by_checkpoints = true;
-                            if progress.latest().is_some_and(|last| checkpoint.follows_restart(&last)) {
-                                dispatcher.reread_all(Clear::Reset);
-                            }
                             dispatcher.telemetry.feed_delayed_by(checkpoint.as_of.elapsed());
                             progress.reach(checkpoint);
                         } else if !timed_by_checkpoints {

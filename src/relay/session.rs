@@ -50,7 +50,6 @@ impl<'a, DB: Dialect> Session<'a, DB> {
         let step = self.tail.next().await?;
         let is_end = matches!(step, TailStep::End(_));
         let (cursor, announce) = match step {
-            TailStep::Restarted => return Ok(Step { is_end, to_save: None }),
             TailStep::Reset(fresh) => {
                 self.publisher.reset(None);
                 (fresh, true)

@@ -91,11 +91,6 @@ impl Checkpoint {
     pub(crate) fn covers(&self, commit: LogPosition) -> bool {
         self.cursor.has_passed(commit) && self.server.is_none_or(|server| server.time >= commit.time)
     }
-
-    /// Whether the server restarted in between. It may then have lost commits that loads had read.
-    pub(crate) fn follows_restart(&self, earlier: &Self) -> bool {
-        self.server.zip(earlier.server).is_some_and(|(now, before)| now.started != before.started)
-    }
 }
 
 impl<K, V> Clone for Commit<K, V> {

@@ -9,6 +9,7 @@ use flowstore::{Cursor, Database, Health, StoreEvent};
 
 use crate::log::{next_logged, stopped};
 use crate::place::{Engine, Place, get, one, put, sql, with_numbers};
+use crate::plain_sql::PlainSql;
 use crate::postgres::on;
 use crate::servers::{Server, program, run};
 use crate::streams::{PATIENCE, assert_mentions, eventually, next, next_commit, next_event};
@@ -41,6 +42,8 @@ async fn ids_that_a_crash_hands_out_again_hide_no_commit() {
     }
     other.wait_for(&put(&db, &numbers, "a", 41).await, PATIENCE).await.unwrap();
     let mut changes = reader.changes().after(saved).open().await.unwrap();
+    assert!(matches!(next(&mut changes).await, Ok(LogEvent::Reset(_))));
+    assert!(matches!(next_event(&mut events).await, StoreEvent::Reset));
     for value in 1..=41 {
         let commit = next_logged(&mut changes).await.deltas(&other).await.unwrap();
         assert_eq!(**commit.deltas()[0].value().unwrap(), value);
@@ -61,10 +64,58 @@ async fn a_saved_cursor_skips_nothing_after_a_crash() {
         put(&db, &numbers, "a", value).await;
     }
     let mut changes = db.changes().after(saved.parse::<Cursor>().unwrap()).open().await.unwrap();
+    assert!(matches!(next(&mut changes).await, Ok(LogEvent::Reset(_))));
     for value in 1..=40 {
         let commit = next_logged(&mut changes).await.deltas(&numbers).await.unwrap();
         assert_eq!(**commit.deltas()[0].value().unwrap(), value);
     }
+}
+
+/// The cursor's witness is the later transaction's row, which survives.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_lost_commit_that_began_first_is_a_reset_for_every_reader() {
+    let mut server = Server::postgres_with(&["wal_writer_delay=10s", "autovacuum=off"]);
+    let place = on(&server);
+    let (db, numbers) = with_numbers(place.connect_with(DatabaseOptions::new().retention(None)).await).await;
+    let mut builder = db.mirror();
+    let table = builder.table(&numbers);
+    let (mirror, mut changes) = (builder.open().await.unwrap(), db.changes().open().await.unwrap());
+    let mut events = numbers.subscribe();
+
+    let mut first = db.begin().await.unwrap();
+    Postgres::run(first.connection(), "SET LOCAL synchronous_commit = off").await.unwrap();
+    numbers.put(&mut first, "lost", 1).await.unwrap();
+    put(&db, &numbers, "kept", 2).await;
+    // Nothing else writes the WAL out, so the commit is lost however long the rest takes.
+    let wal_writer = place.shell("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'");
+    run(Command::new("sh").args(["-c", r#"kill -STOP "$0""#, &wal_writer]));
+    mirror.wait_for(&first.commit().await.unwrap(), PATIENCE).await.unwrap();
+    next_logged(&mut changes).await;
+    let saved = next_logged(&mut changes).await.cursor().to_string();
+    next_commit(&mut events).await;
+    next_commit(&mut events).await;
+    run(Command::new("sh").args(["-c", r#"kill -KILL "$0""#, &wal_writer]));
+    server.crash();
+    assert_eq!(place.shell("SELECT key FROM flowstore_entries"), r#""kept""#);
+
+    let mut resumed = db.changes().after(saved.parse::<Cursor>().unwrap()).open().await.unwrap();
+    for changes in [&mut changes, &mut resumed] {
+        while !matches!(next(changes).await, Ok(LogEvent::Reset(_))) {}
+    }
+    assert!(matches!(next_event(&mut events).await, StoreEvent::Reset));
+    eventually(async || mirror.snapshot().is_ok_and(|now| now.iter(&table).map(|(key, _)| key).eq(["kept"]))).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_clean_restart_is_no_reset() {
+    let mut server = Server::postgres(false);
+    let (db, numbers) = on(&server).numbers().await;
+    let (mut events, saved) = (numbers.subscribe(), numbers.status().cursor().cloned());
+    server.stop();
+    server.start();
+    put(&db, &numbers, "a", 1).await;
+    assert_eq!(next_commit(&mut events).await, one("a", 1));
+    assert!(next_logged(&mut db.changes().after(saved).open().await.unwrap()).await.stores().eq(["numbers"]));
 }
 
 #[tokio::test]

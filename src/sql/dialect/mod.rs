@@ -143,6 +143,8 @@ pub trait Sql: sqlx::Database {
     const RUNNING_ELSEWHERE: &str;
     /// An expression that changes when the database is restored elsewhere or promoted.
     const ORIGIN: &str;
+    /// Gives a time that changes with each recovery from a crash, and not with a clean restart.
+    const RECOVERED_AT: Option<&str>;
     /// Gives a row unless a restore is still filling flowstore's tables.
     const IS_RESTORED: &str;
     /// Each rids up to 10,000 rows of another server's transaction numbers, and gives a row for each.

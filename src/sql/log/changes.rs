@@ -47,7 +47,7 @@ pub enum LogEvent<DB: Dialect> {
     Commit(LoggedCommit<DB>),
     /// The stream has caught up, and its place has moved.
     Checkpoint(Cursor),
-    /// The log was pruned past your cursor, or the database was restored or replaced. The stream goes on
+    /// The log was pruned past your cursor, or the database crashed, was restored or was replaced. The stream goes on
     /// from this place. Rebuild from this `Database`'s stores, which are no older than that.
     ///
     /// [With a snapshot](Changes::with_snapshot), clear your copy: every row comes next.
@@ -162,7 +162,6 @@ impl<DB: Dialect> Reader<DB> {
                 }
             };
             let event = match step {
-                Ok(TailStep::Restarted) => continue,
                 Ok(TailStep::Reset(cursor)) => {
                     bring_up_to_date(self.database.shared().stores.all()).await;
                     LogEvent::Reset(cursor)

@@ -25,13 +25,23 @@ pub(super) struct LogConnection<DB: Dialect> {
     has_failed: bool,
     /// `idle` is in a snapshot, which every call reads.
     holds_snapshot: bool,
+    /// When the server last recovered from a crash, as `idle` has told. A crash would have broken that connection.
+    recovered_at: Option<u64>,
 }
 
 impl<DB: Dialect> LogConnection<DB> {
     const MOST_PATIENCE: Duration = Duration::from_secs(3600);
 
     pub fn new(pool: Pool<DB>, through_pooler: bool) -> Self {
-        Self { pool, through_pooler, idle: None, patience: SILENCE, has_failed: false, holds_snapshot: false }
+        Self {
+            pool,
+            through_pooler,
+            idle: None,
+            patience: SILENCE,
+            has_failed: false,
+            holds_snapshot: false,
+            recovered_at: None,
+        }
     }
 
     /// For a statement that is quick as a rule. While all goes well it runs alone, under the role's timeouts.
@@ -57,6 +67,19 @@ impl<DB: Dialect> LogConnection<DB> {
     /// Runs `work` in one snapshot.
     pub async fn in_snapshot<T>(&mut self, work: impl AsyncFnOnce(&mut DB::Connection) -> Result<T>) -> Result<T> {
         self.run(Some(Isolation::Snapshot), work).await
+    }
+
+    /// When the server last recovered from a crash. The next call runs on that very server process, or fails.
+    pub async fn recovered_at(&mut self) -> Result<Option<u64>> {
+        if DB::RECOVERED_AT.is_some() && (self.recovered_at.is_none() || self.idle.is_none()) {
+            self.recovered_at = self.in_transaction(async |tx| recovered_at::<DB>(tx).await).await?;
+        }
+        Ok(self.recovered_at)
+    }
+
+    /// Behind a pooler, a connection outlives the server.
+    pub fn forget_server(&mut self) {
+        self.recovered_at = None;
     }
 
     /// Has every call read one snapshot, until `release_snapshot` or an error. Each call keeps a deadline of its own.
@@ -98,7 +121,10 @@ impl<DB: Dialect> LogConnection<DB> {
         let (limit, had_failed) = (self.patience, std::mem::replace(&mut self.has_failed, true));
         let mut connection = match self.idle.take() {
             Some(connection) => connection,
-            None => dedicated_connection(&self.pool).await?,
+            None => {
+                self.forget_server();
+                dedicated_connection(&self.pool).await?
+            }
         };
         let (isolation, server_limit) = (isolation.filter(|_| !self.holds_snapshot), self.server_limit());
         let answer = task::timeout(limit, async {
@@ -125,4 +151,9 @@ impl<DB: Dialect> LogConnection<DB> {
     pub fn caught_up(&mut self) {
         (self.patience, self.has_failed) = (SILENCE, false);
     }
+}
+
+pub(super) async fn recovered_at<DB: Dialect>(connection: &mut DB::Connection) -> Result<Option<u64>> {
+    let Some(sql) = DB::RECOVERED_AT else { return Ok(None) };
+    Ok(Query::new(sql).one::<DB>(connection).await?.optional_int()?.map(i64::cast_unsigned))
 }

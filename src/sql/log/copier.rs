@@ -64,7 +64,6 @@ impl<DB: Dialect> Copier<DB> {
     pub async fn next(&mut self) -> Result<CopyStep> {
         while !self.needs_snapshot {
             match self.tail.next().await? {
-                TailStep::Restarted => {}
                 TailStep::Commit(commit) if commit.entries.iter().all(|entry| self.can_follow(entry)) => {
                     return Ok(CopyStep::Commit(commit));
                 }

@@ -18,10 +18,6 @@ pub(crate) async fn follow<DB: Dialect>(shared: Arc<Shared<DB>>) {
     let (mut backoff, mut last_end) = (Backoff::new(), None);
     while !shared.pool.is_closed() {
         match tail.next().await {
-            Ok(TailStep::Restarted) => {
-                shared.derived.reset();
-                shared.stores.all().iter().for_each(|store| store.reread());
-            }
             Ok(TailStep::Reset(_)) => {
                 // First, since a store tells its subscribers at once.
                 shared.derived.reset();

@@ -9,6 +9,7 @@ use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use tokio::time::Instant;
 
+use super::connection::recovered_at;
 use super::era;
 use super::head::Head;
 use crate::codec::format::{RawDelta, RawValue};
@@ -18,7 +19,7 @@ use crate::sql::database::shared::Shared;
 use crate::sql::dialect::Isolation;
 use crate::sql::dialect::query::{Query, Row};
 use crate::sql::pool::{SILENCE, dedicated_connection, no_answer, within};
-use crate::{Checkpoint, Error, Result, Version};
+use crate::{Checkpoint, Cursor, Error, Result, Version};
 
 /// How long one store may take to read.
 const LONGEST_SCAN: Duration = Duration::from_secs(3600);
@@ -81,7 +82,9 @@ impl<DB: Dialect> Snapshot<DB> {
         {
             return Ok(None);
         }
-        let at = Checkpoint { cursor: head.end.into(), as_of, server: Some(head.server) };
+        let mut cursor = Cursor::from(head.end);
+        cursor.recovered_at = recovered_at::<DB>(&mut connection).await?;
+        let at = Checkpoint { cursor, as_of, server: Some(head.server) };
         Ok(Some(Self {
             at,
             schemas,

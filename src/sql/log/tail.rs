@@ -13,6 +13,9 @@
 //! count only if a head that is no older continues the cursor. Otherwise they may have been pruned
 //! or restored. After any error the reader is `Idle`, and starts again from the cursor.
 //!
+//! A crash can lose commits that were read, and leave the cursor's witness. So each cursor that is given names the
+//! server's last recovery, and a later one is a reset. Reading then goes on from the same place, so nothing is skipped.
+//!
 //! Adopted tables add two things. Before a round, a `Tracker` may check them for DDL. And if the log
 //! lacks a value, the round is read again in one snapshot with the table, which then has every key's last value.
 //! A small backlog is read in one snapshot for the same reason: under steady writes, each round would otherwise end
@@ -40,9 +43,7 @@ use crate::{Checkpoint, Cursor, Result, Version};
 const FETCHED_AT_ONCE: usize = 10_000;
 
 pub(crate) enum TailStep {
-    /// The server restarted, and may have lost commits that were read from its tables.
-    Restarted,
-    /// The log does not continue from the cursor. Reading goes on from this one.
+    /// The log does not continue from the cursor, or may have lost commits behind it. Reading goes on from this one.
     Reset(Cursor),
     /// A commit, or a part of a large one. Until its last part, the cursor stays before it.
     Commit(TailCommit),
@@ -107,6 +108,8 @@ pub(crate) struct Tail<DB: Dialect> {
     ready: VecDeque<TailStep>,
     /// The place after all of `ready`. `None` starts at the end.
     cursor: Option<Cursor>,
+    /// For the cursors in `ready`.
+    recovered_at: Option<u64>,
     server_start: Option<u64>,
     wakeups: watch::Receiver<()>,
     commits_last_round: usize,
@@ -123,6 +126,7 @@ impl<DB: Dialect> Tail<DB> {
             state: State::Idle,
             tracker: Tracker::new(),
             ready: VecDeque::new(),
+            recovered_at: cursor.as_ref().and_then(|cursor| cursor.recovered_at),
             cursor: cursor.map(|cursor| cursor.as_copy_of(None)),
             server_start: None,
             wakeups: shared.wakeups.readers.subscribe(),
@@ -134,8 +138,9 @@ impl<DB: Dialect> Tail<DB> {
     /// Where reading starts. With no cursor yet, takes the log's end.
     pub async fn place(&mut self) -> Result<Cursor> {
         loop {
-            if let Some(cursor) = &self.cursor {
-                return Ok(cursor.clone());
+            if let Some(mut cursor) = self.cursor.clone() {
+                cursor.recovered_at = self.recovered_at;
+                return Ok(cursor);
             }
             self.next().await?;
         }
@@ -143,6 +148,7 @@ impl<DB: Dialect> Tail<DB> {
 
     /// Drops what it has read, and goes on from this place.
     pub(super) fn skip_to(&mut self, cursor: Cursor) {
+        self.recovered_at = cursor.recovered_at;
         (self.state, self.ready, self.cursor) = (State::Idle, VecDeque::new(), Some(cursor));
     }
 
@@ -164,7 +170,12 @@ impl<DB: Dialect> Tail<DB> {
 
     /// The next step, if it needs no statement.
     pub fn next_ready(&mut self) -> Option<TailStep> {
-        self.ready.pop_front()
+        let mut step = self.ready.pop_front()?;
+        let (TailStep::Reset(cursor)
+        | TailStep::Commit(TailCommit { cursor, .. })
+        | TailStep::End(Checkpoint { cursor, .. })) = &mut step;
+        cursor.recovered_at = self.recovered_at;
+        Some(step)
     }
 
     pub async fn next(&mut self) -> Result<TailStep> {
@@ -250,7 +261,12 @@ impl<DB: Dialect> Tail<DB> {
                 from.map(|from| head::unread(from, stores.clone())),
             )
         };
+        let recovered_at = self.connection.recovered_at().await?;
         let (head, pieces, entries) = self.read_round(poll).await?;
+        if self.server_start.replace(head.server.started).is_some_and(|then| then != head.server.started) {
+            self.connection.forget_server();
+            return Ok(State::Idle);
+        }
         self.shared.database_id.store(head.end.database, Ordering::Relaxed);
         if head.is_foreign {
             self.connection.release_snapshot().await?;
@@ -259,13 +275,16 @@ impl<DB: Dialect> Tail<DB> {
         }
 
         let checkpoint = Checkpoint { cursor: head.end.clone().into(), as_of, server: Some(head.server) };
-        let restarted = self.server_start.replace(head.server.started).is_some_and(|then| then != head.server.started);
+        let has_crashed =
+            std::mem::replace(&mut self.recovered_at, recovered_at).is_some_and(|then| Some(then) != recovered_at);
         let Some(from) = from.filter(|from| head.continues(from)) else {
             self.tracker.hurry();
             self.ready.extend(from.map(|_| TailStep::Reset(checkpoint.cursor.clone())));
             return Ok(self.finish(checkpoint.cursor.clone(), Some(checkpoint)));
         };
-        self.ready.extend(restarted.then_some(TailStep::Restarted));
+        if has_crashed {
+            self.ready.push_front(TailStep::Reset(from.clone().into()));
+        }
         let mut round = Round::new(from, checkpoint, stores);
         if head.has_backlog {
             return Ok(State::Listing(round));

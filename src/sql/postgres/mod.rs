@@ -87,6 +87,9 @@ impl Sql for Postgres {
         SELECT backend_xid::text::bigint FROM pg_stat_activity WHERE backend_xid IS NOT NULL AND datname <> current_database()
         UNION ALL SELECT transaction::text::bigint FROM pg_prepared_xacts WHERE database <> current_database()";
     const ORIGIN: &str = "flowstore_origin()";
+    // Recovery discards the statistics, and a clean shutdown keeps them.
+    const RECOVERED_AT: Option<&str> =
+        Some("SELECT (date_part('epoch', pg_stat_get_bgwriter_stat_reset_time()) * 1000)::bigint");
     // pg_restore adds the keys once it has copied the rows.
     const IS_RESTORED: &str = "SELECT 1 FROM pg_index WHERE indisprimary \
                                AND indrelid IN ('flowstore_log'::regclass, 'flowstore_entries'::regclass) HAVING count(*) = 2";

@@ -85,6 +85,7 @@ impl Sql for Sqlite {
     const BARRIER: &str = "0";
     const RUNNING_ELSEWHERE: &str = "SELECT 0 WHERE false";
     const ORIGIN: &str = "''";
+    const RECOVERED_AT: Option<&str> = None;
     const IS_RESTORED: &str = "SELECT 1";
     const FORGET: &[&str] = &[];
     // Not a SELECT, whose snapshot would make the transaction's first write fail if another is writing.
