@@ -15,6 +15,7 @@ on_each_database!(threaded:
     rows_come_first_and_then_only_later_commits,
     only_a_cursor_of_a_whole_copy_of_the_same_stores_resumes,
     any_reset_is_a_new_snapshot,
+    a_rewrite_is_a_new_snapshot_before_any_later_commit,
     a_paused_consumer_holds_no_snapshot_and_large_values_make_small_parts,
     a_checkpoint_is_exact_though_values_are_not_logged,
     a_store_that_cannot_be_followed_is_named,
@@ -104,6 +105,31 @@ async fn rows_come_first_and_then_only_later_commits<DB: Engine>(place: Place<DB
     let later = crate::log::next_logged(&mut changes).await;
     assert_eq!(later.deltas(&numbers).await.unwrap().deltas()[0].key(), "later");
     assert!(matches!(next(&mut changes).await, Ok(LogEvent::Checkpoint(_))));
+}
+
+async fn a_rewrite_is_a_new_snapshot_before_any_later_commit<DB: Engine>(place: Place<DB>) {
+    let rewrite = |n: i64| {
+        let rewrite = DB::pick(
+            format!("ALTER TABLE items DROP COLUMN n; ALTER TABLE items ADD n bigint DEFAULT {n}"),
+            format!("ALTER TABLE items ALTER n TYPE bigint USING {n}"),
+        );
+        place.shell(&format!("BEGIN; {rewrite}; UPDATE items SET n = n + 1 WHERE id = 1; COMMIT"));
+    };
+    let (db, store) = items(&place, 2).await;
+    let mut running = Consumer::open(&db, &store, None).await;
+    running.until_checkpoint().await;
+    rewrite(20);
+    let mut news =
+        running.changes.by_ref().filter(|event| std::future::ready(!matches!(event, Ok(LogEvent::Checkpoint(_)))));
+    assert!(matches!(next(&mut news).await, Ok(LogEvent::Reset(_))));
+    running.until(&[(1, 21), (2, 20)]).await;
+
+    let saved = running.cursors.pop();
+    drop(running);
+    rewrite(30);
+    let mut resumed = Consumer::open(&db, &store, saved.as_ref()).await;
+    resumed.until_checkpoint().await;
+    assert_eq!((resumed.snapshots, resumed.copy), (1, [(1, 31), (2, 30)].into()));
 }
 
 async fn only_a_cursor_of_a_whole_copy_of_the_same_stores_resumes<DB: Engine>(place: Place<DB>) {

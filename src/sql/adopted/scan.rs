@@ -31,6 +31,16 @@ pub(in crate::sql) struct Scan<DB: Dialect> {
 pub(in crate::sql) struct Schemas(Vec<State>);
 
 impl Schemas {
+    /// Of those stores that are adopted. `None` if DDL has run that no reset in the log stands for yet.
+    pub async fn if_announced<DB: Dialect>(
+        connection: &mut DB::Connection,
+        home: &Home,
+        stores: &[String],
+    ) -> Result<Option<Self>> {
+        let now = State::of::<DB>(connection, home, stores).await?;
+        Ok((!now.iter().any(State::needs_reset)).then_some(Self(now)))
+    }
+
     /// False if DDL has run on any of the tables since.
     pub async fn still_hold<DB: Dialect>(&self, connection: &mut DB::Connection, home: &Home) -> Result<bool> {
         let stores: Vec<String> = self.0.iter().map(|then| then.store.clone()).collect();

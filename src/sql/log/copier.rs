@@ -3,12 +3,17 @@
 //! The invariant: after an `End` that `is_exact`, a copy that has taken every step holds a state that the
 //! database had. A snapshot is needed at the start, after a reset, and if a value cannot be fetched.
 //!
+//! DDL can change rows and log nothing, and later commits on top of the old rows would make a state that never was.
+//! So the schemas are checked once a round has been read, before any of it is given.
+//!
 //! A value that is not logged is read from its table. If the key has changed again by then, that value is
 //! gone, and the key is *owed* until the later change comes. No end is exact while a key is owed.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashSet;
+use tokio::time::Instant;
 
 use super::{Entry, Missing, Tail, TailCommit, TailStep, Wanted};
 use crate::sql::Dialect;
@@ -27,51 +32,96 @@ pub(in crate::sql) enum CopyStep {
     },
 }
 
+/// What the copy's rows were read from.
+enum Basis {
+    /// Only a snapshot can make it right.
+    Lost,
+    /// It resumes from a saved cursor.
+    Unknown,
+    /// With when they were last seen to hold.
+    Schemas(Schemas, Instant),
+}
+
 pub(in crate::sql) struct Copier<DB: Dialect> {
     shared: Arc<Shared<DB>>,
+    stores: Vec<String>,
     tail: Tail<DB>,
-    needs_snapshot: bool,
+    basis: Basis,
+    /// How often to look for DDL while there are no commits.
+    check_every: Duration,
+    /// Taken from the tail, and waiting for the check of its round.
+    unchecked: Option<TailStep>,
     /// Stores and keys.
     owed: HashSet<(String, String)>,
 }
 
 impl<DB: Dialect> Copier<DB> {
     /// `after` is where the copy stands, if there is one.
-    pub fn new(shared: &Arc<Shared<DB>>, stores: Vec<String>, after: Option<Cursor>) -> Self {
-        let (shared, needs_snapshot) = (Arc::clone(shared), after.is_none());
+    pub fn new(shared: &Arc<Shared<DB>>, stores: Vec<String>, after: Option<Cursor>, check_every: Duration) -> Self {
         Self {
-            tail: Tail::new(Arc::clone(&shared), Wanted::Copied(stores), after),
-            shared,
-            needs_snapshot,
+            basis: if after.is_some() { Basis::Unknown } else { Basis::Lost },
+            tail: Tail::new(Arc::clone(shared), Wanted::Copied(stores.clone()), after),
+            shared: Arc::clone(shared),
+            stores,
+            check_every,
+            unchecked: None,
             owed: HashSet::default(),
         }
     }
 
     pub fn needs_snapshot(&self) -> bool {
-        self.needs_snapshot
+        matches!(self.basis, Basis::Lost)
     }
 
     pub fn start_over(&mut self) {
-        self.needs_snapshot = true;
+        self.basis = Basis::Lost;
     }
 
-    /// The copy has been replaced by a snapshot that stands here.
-    pub fn resume_after(&mut self, snapshot: Cursor) {
-        (self.needs_snapshot, self.owed) = (false, HashSet::default());
-        self.tail.skip_to(snapshot);
+    /// The copy has been replaced by a snapshot that stands here, and had these schemas.
+    pub fn resume_after(&mut self, snapshot: Checkpoint, schemas: Schemas) {
+        (self.basis, self.unchecked, self.owed) = (Basis::Schemas(schemas, snapshot.as_of), None, HashSet::default());
+        self.tail.skip_to(snapshot.cursor);
     }
 
     pub async fn next(&mut self) -> Result<CopyStep> {
-        while !self.needs_snapshot {
-            match self.tail.next().await? {
-                TailStep::Commit(commit) if commit.entries.iter().all(|entry| self.can_follow(entry)) => {
-                    return Ok(CopyStep::Commit(commit));
-                }
-                TailStep::Commit(_) | TailStep::Reset(_) => self.start_over(),
-                TailStep::End(at) => return Ok(CopyStep::End { at, is_exact: self.owed.is_empty() }),
+        if matches!(self.basis, Basis::Unknown) {
+            // Before the first round, which then has the reset for any DDL that these have been through.
+            let (home, stores, now) = (&self.shared.home, &self.stores, Instant::now());
+            let look = async |tx: &mut DB::Connection| Schemas::if_announced::<DB>(tx, home, stores).await;
+            let schemas = self.tail.connection.in_transaction(look).await?;
+            self.basis = schemas.map_or(Basis::Lost, |schemas| Basis::Schemas(schemas, now));
+        }
+        if !self.needs_snapshot() && self.unchecked.is_none() {
+            self.unchecked = Some(self.tail.next().await?);
+        }
+        self.check_schemas().await?;
+        Ok(match self.unchecked.take().filter(|_| !self.needs_snapshot()) {
+            Some(TailStep::Commit(commit)) if commit.entries.iter().all(|entry| self.can_follow(entry)) => {
+                CopyStep::Commit(commit)
+            }
+            Some(TailStep::End(at)) => CopyStep::End { at, is_exact: self.owed.is_empty() },
+            _ => {
+                self.start_over();
+                CopyStep::SnapshotNeeded
+            }
+        })
+    }
+
+    /// Looks for DDL, which the log may not tell for a second more.
+    async fn check_schemas(&mut self) -> Result<()> {
+        let Basis::Schemas(schemas, checked) = &mut self.basis else { return Ok(()) };
+        let is_due = match self.unchecked {
+            Some(TailStep::Commit(_)) => *checked <= self.tail.polled_at(),
+            _ => checked.elapsed() >= self.check_every,
+        };
+        if is_due && !schemas.is_empty() {
+            let (home, now) = (&self.shared.home, Instant::now());
+            match self.tail.connection.in_snapshot(async |tx| schemas.still_hold::<DB>(tx, home).await).await? {
+                true => *checked = now,
+                false => self.start_over(),
             }
         }
-        Ok(CopyStep::SnapshotNeeded)
+        Ok(())
     }
 
     fn can_follow(&mut self, entry: &Entry) -> bool {
@@ -84,13 +134,6 @@ impl<DB: Dialect> Copier<DB> {
             None => _ = self.owed.remove(&key()),
         }
         true
-    }
-
-    /// Looks for DDL now, which the log may not tell for a second more.
-    pub async fn has_schemas(&mut self, schemas: &Schemas) -> Result<bool> {
-        let home = &self.shared.home;
-        Ok(schemas.is_empty()
-            || self.tail.connection.in_snapshot(async |tx| schemas.still_hold::<DB>(tx, home).await).await?)
     }
 
     /// Waits, after an `End`, until there may be more to read. Cancel safe.

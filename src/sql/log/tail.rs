@@ -113,6 +113,7 @@ pub(crate) struct Tail<DB: Dialect> {
     server_start: Option<u64>,
     wakeups: watch::Receiver<()>,
     commits_last_round: usize,
+    polled_at: Instant,
 }
 
 impl<DB: Dialect> Tail<DB> {
@@ -131,6 +132,7 @@ impl<DB: Dialect> Tail<DB> {
             server_start: None,
             wakeups: shared.wakeups.readers.subscribe(),
             commits_last_round: 0,
+            polled_at: Instant::now(),
             shared,
         }
     }
@@ -166,6 +168,11 @@ impl<DB: Dialect> Tail<DB> {
             tokio::time::sleep(Wakeups::PAUSE_WHEN_BUSY).await;
         }
         let _ = tokio::time::timeout(self.shared.options.poll_interval, self.wakeups.changed()).await;
+    }
+
+    /// Every commit that has been given was made before this.
+    pub(super) fn polled_at(&self) -> Instant {
+        self.polled_at
     }
 
     /// The next step, if it needs no statement.
@@ -263,6 +270,7 @@ impl<DB: Dialect> Tail<DB> {
         };
         let recovered_at = self.connection.recovered_at().await?;
         let (head, pieces, entries) = self.read_round(poll).await?;
+        self.polled_at = Instant::now();
         if self.server_start.replace(head.server.started).is_some_and(|then| then != head.server.started) {
             self.connection.forget_server();
             return Ok(State::Idle);

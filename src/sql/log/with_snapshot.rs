@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 use std::hash::Hasher;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::BoxStream;
@@ -13,15 +14,16 @@ use tokio::sync::mpsc;
 
 use super::spool::Spool;
 use super::{Copier, CopyStep, LogEvent, LoggedCommit, Snapshot, TailCommit};
+use crate::sql::adopted::Schemas;
 use crate::sql::{Database, Dialect};
 use crate::task::{self, Backoff};
-use crate::{Cursor, Result};
+use crate::{Checkpoint, Cursor, Result};
 
 enum State {
     /// A snapshot has been read, and none of it given.
-    Resetting(Spool, Cursor),
+    Resetting(Spool, Checkpoint, Schemas),
     /// With the number of its next part.
-    GivingRows(Spool, Cursor, u32),
+    GivingRows(Spool, Checkpoint, Schemas, u32),
     Following,
     /// The log has been read to its end.
     Resting,
@@ -56,7 +58,9 @@ pub(super) async fn open<DB: Dialect>(
     after: Option<Cursor>,
 ) -> Result<BoxStream<'static, Result<LogEvent<DB>>>> {
     let copy_of = mark_of(&stores);
-    let copier = Copier::new(database.shared(), stores.clone(), after.filter(|after| after.copy_of == Some(copy_of)));
+    let after = after.filter(|after| after.copy_of == Some(copy_of));
+    // With no commit after it, DDL leaves a past state, and its reset comes by the log.
+    let copier = Copier::new(database.shared(), stores.clone(), after, Duration::MAX);
     let mut reader = Reader {
         database,
         stores,
@@ -99,14 +103,17 @@ impl<DB: Dialect> Reader<DB> {
     async fn step(&mut self) -> Result<Option<LogEvent<DB>>> {
         let event;
         (self.state, event) = match std::mem::replace(&mut self.state, State::Failed) {
-            State::Resetting(spool, at) => (State::GivingRows(spool, at.clone(), 0), Some(LogEvent::Reset(at))),
-            State::GivingRows(spool, at, part) => {
+            State::Resetting(spool, at, schemas) => {
+                let reset = LogEvent::Reset(at.cursor.clone());
+                (State::GivingRows(spool, at, schemas, 0), Some(reset))
+            }
+            State::GivingRows(spool, at, schemas, part) => {
                 let (entries, rest) = spool.pop().await?;
-                let commit = TailCommit { entries, part, is_last_part: rest.is_none(), cursor: at.clone() };
+                let commit = TailCommit { entries, part, is_last_part: rest.is_none(), cursor: at.cursor.clone() };
                 match rest {
-                    Some(rest) => (State::GivingRows(rest, at, part + 1), Some(self.event_of(commit, None))),
+                    Some(rest) => (State::GivingRows(rest, at, schemas, part + 1), Some(self.event_of(commit, None))),
                     None => {
-                        self.copier.resume_after(at);
+                        self.copier.resume_after(at, schemas);
                         (State::Following, Some(self.event_of(commit, Some(self.copy_of))))
                     }
                 }
@@ -135,8 +142,8 @@ impl<DB: Dialect> Reader<DB> {
 
     async fn take_snapshot(&mut self) -> Result<State> {
         let snapshot = Snapshot::take(self.database.shared(), &self.stores).await?;
-        let at = snapshot.at.cursor.clone();
-        Ok(State::Resetting(Spool::of(snapshot).await?, at))
+        let (at, schemas) = (snapshot.at.clone(), snapshot.schemas.clone());
+        Ok(State::Resetting(Spool::of(snapshot).await?, at, schemas))
     }
 
     fn event_of(&mut self, commit: TailCommit, copy_of: Option<u64>) -> LogEvent<DB> {

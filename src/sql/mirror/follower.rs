@@ -1,7 +1,7 @@
 //! Keeps a mirror's working copy up to date, and publishes it.
 //!
 //! The invariant: what is published is a state that the database had, or an error. The copy is such a state
-//! after a snapshot, and after an exact end of the log if no DDL has run since the snapshot. In between, and
+//! after a snapshot, and after an exact end of the log. In between, and
 //! while it loads afresh, readers have the last one, for as long as that is within `max_staleness`.
 
 use std::sync::Arc;
@@ -16,7 +16,6 @@ use super::snapshot::State;
 use super::table::AnyTable;
 use crate::codec::format::{RawDelta, last_of_each_key};
 use crate::error::Kind;
-use crate::sql::adopted::Schemas;
 use crate::sql::log::{Copier, CopyStep, Entry, Snapshot, by_store};
 use crate::sql::{Database, Dialect};
 use crate::task::{self, Backoff};
@@ -39,8 +38,6 @@ pub(super) struct Follower<DB: Dialect> {
     limits: Limits,
     published: Arc<Published>,
     copier: Copier<DB>,
-    /// The snapshot's, and when they were last known to hold.
-    schemas: Option<(Schemas, Instant)>,
     has_unpublished_changes: bool,
 }
 
@@ -56,8 +53,8 @@ impl<DB: Dialect> Follower<DB> {
         limits: Limits,
     ) -> Result<Mirror> {
         let published = Arc::new(Published::new(names_of(&tables).join(", "), limits.max_staleness));
-        let (copier, ended) =
-            (Copier::new(database.shared(), names_of(&tables), None), database.shared().progress.ended.clone());
+        let copier = Copier::new(database.shared(), names_of(&tables), None, limits.max_staleness / 2);
+        let ended = database.shared().progress.ended.clone();
         if ended.is_cancelled() {
             return Err(Error::invalid("the database has been shut down"));
         }
@@ -69,7 +66,6 @@ impl<DB: Dialect> Follower<DB> {
             limits,
             published: Arc::clone(&published),
             copier,
-            schemas: None,
             has_unpublished_changes: false,
         };
         follower.load().await?;
@@ -117,7 +113,7 @@ impl<DB: Dialect> Follower<DB> {
                     self.apply(commit.entries).await.inspect_err(|_| self.copier.start_over())?
                 }
                 CopyStep::End { is_exact: false, .. } if self.is_well_within_bound() => return Ok(()),
-                CopyStep::End { at, is_exact: true } if self.has_same_schemas().await? => {
+                CopyStep::End { at, is_exact: true } => {
                     self.publish(at);
                     return Ok(());
                 }
@@ -154,8 +150,8 @@ impl<DB: Dialect> Follower<DB> {
                 table.apply(&Vec::from_iter(&rows.map_err(|failed| failed.1)?)).await?;
             }
         }
-        (self.schemas, self.has_unpublished_changes) = (Some((snapshot.schemas, snapshot.at.as_of)), true);
-        self.copier.resume_after(snapshot.at.cursor.clone());
+        self.has_unpublished_changes = true;
+        self.copier.resume_after(snapshot.at.clone(), snapshot.schemas);
         self.publish(snapshot.at);
         Ok(())
     }
@@ -178,16 +174,6 @@ impl<DB: Dialect> Follower<DB> {
             self.copier.start_over();
         }
         Ok(())
-    }
-
-    /// DDL can change rows and log nothing. Later commits on top of the old rows would make a state that never was.
-    async fn has_same_schemas(&mut self) -> Result<bool> {
-        let Some((schemas, checked)) = &mut self.schemas else { return Ok(false) };
-        if !self.has_unpublished_changes && checked.elapsed() < self.limits.max_staleness / 2 {
-            return Ok(true);
-        }
-        let now = Instant::now();
-        self.copier.has_schemas(schemas).await.inspect(|_| *checked = now)
     }
 
     fn publish(&mut self, at: Checkpoint) {
