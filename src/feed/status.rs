@@ -1,5 +1,6 @@
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use serde::{Serialize, Serializer};
 
 use super::Progress;
@@ -97,4 +98,9 @@ pub(crate) trait Monitored: Send + Sync {
 
     /// `None` if it follows nothing.
     fn progress(&self) -> Option<&Progress>;
+
+    /// Returns once it gives only errors, and will give nothing that is older than this call.
+    fn until_refused(&self) -> BoxFuture<'_, ()> {
+        Box::pin(std::future::pending())
+    }
 }

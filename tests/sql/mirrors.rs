@@ -18,6 +18,7 @@ on_each_database!(threaded:
     a_bad_row_is_an_error_that_names_it_until_it_is_mended,
     a_rewrite_never_mixes_with_later_commits,
     a_mirror_that_is_behind_or_stopped_fails,
+    catch_up_does_not_wait_for_a_mirror_that_serves_nothing,
     handles_and_stores_of_others_are_refused,
 );
 
@@ -205,6 +206,21 @@ async fn a_mirror_that_is_behind_or_stopped_fails<DB: Engine>(place: Place<DB>) 
     .await;
     db.shutdown().await;
     eventually(async || mirror.snapshot().is_err_and(|error| error.to_string().contains("stopped"))).await;
+}
+
+async fn catch_up_does_not_wait_for_a_mirror_that_serves_nothing<DB: Engine>(place: Place<DB>) {
+    let (db, store) = items(&place, 1).await;
+    let mirrored = Mirrored::open(&db, &store).await.unwrap();
+    place.shell("DROP TABLE items");
+    db.catch_up(PATIENCE).await.unwrap();
+    mirrored.until_refused(&["items", "gone"]).await;
+    db.catch_up(PATIENCE).await.unwrap();
+
+    place.shell("CREATE TABLE items (id bigint PRIMARY KEY, n bigint, note text)");
+    mirrored.until_rows(0).await;
+    place.shell("INSERT INTO items VALUES (1, 1, '')");
+    db.catch_up(PATIENCE).await.unwrap();
+    assert_eq!(mirrored.mirror.snapshot().unwrap().iter(&mirrored.table).len(), 1);
 }
 
 async fn handles_and_stores_of_others_are_refused<DB: Engine>(place: Place<DB>) {

@@ -18,7 +18,7 @@ impl<DB: Dialect> Database<DB> {
     /// committed when it was called, by any client. Call it after your own commit, to read that.
     ///
     /// Concurrent calls share one read of the log. It also wakes other processes' followers. DDL is noticed apart,
-    /// within a second.
+    /// within a second. A mirror that gives only errors, as when its table is gone, is not waited for.
     ///
     /// ```
     /// # use flowstore::{Database, sqlx::{self, Sqlite}};
@@ -63,12 +63,18 @@ impl<DB: Dialect> Database<DB> {
                         |cause| cause.context(&why).with_kind(Kind::Retryable),
                     ))
                 };
-                let waited = match receipt {
-                    Some(receipt) => progress.wait_for_receipt(receipt, left).await,
-                    None => task::timeout(left, progress.wait_until(|at| at.as_of > asked))
-                        .await
-                        .unwrap_or_else(late)
-                        .map(drop),
+                let caught_up = async {
+                    match receipt {
+                        Some(receipt) => progress.wait_for_receipt(receipt, left).await,
+                        None => task::timeout(left, progress.wait_until(|at| at.as_of > asked))
+                            .await
+                            .unwrap_or_else(late)
+                            .map(drop),
+                    }
+                };
+                let waited = tokio::select! {
+                    waited = caught_up => waited,
+                    () = cache.until_refused() => Ok(()),
                 };
                 waited.map_err(|error| error.in_store(cache.name()))
             })

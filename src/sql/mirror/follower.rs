@@ -95,6 +95,7 @@ impl<DB: Dialect> Follower<DB> {
                     // A refusal will not pass by itself, so readers are told at once.
                     if error.kind() == Kind::Invalid {
                         self.published.set(Err(error.clone()));
+                        self.published.is_refused.send_replace(true);
                         self.copier.start_over();
                     }
                     self.published.progress.interrupt(error);
@@ -152,7 +153,10 @@ impl<DB: Dialect> Follower<DB> {
         }
         self.has_unpublished_changes = true;
         self.copier.resume_after(snapshot.at.clone(), snapshot.schemas);
-        self.publish(snapshot.at);
+        // `catch_up` did not wait while it was refused, so only the end of a round that begins now will do.
+        if !self.published.is_refused.send_replace(false) {
+            self.publish(snapshot.at);
+        }
         Ok(())
     }
 

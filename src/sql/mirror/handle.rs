@@ -3,6 +3,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
+use futures::future::BoxFuture;
 use futures::{Stream, StreamExt};
 use tokio::sync::watch;
 
@@ -34,13 +35,16 @@ pub(super) struct Published {
     state: ArcSwapOption<State>,
     outcome: watch::Sender<Result<Arc<State>>>,
     pub progress: Progress,
+    /// Set while it cannot load, and so makes no progress. No state that was read meanwhile is ever published.
+    pub is_refused: watch::Sender<bool>,
     max_staleness: Duration,
 }
 
 impl Published {
     pub fn new(name: String, max_staleness: Duration) -> Self {
         let outcome = watch::Sender::new(Err(Error::invalid("the mirror is not loaded yet")));
-        Self { name: name.into(), state: ArcSwapOption::empty(), outcome, progress: Progress::new(true), max_staleness }
+        let (progress, is_refused) = (Progress::new(true), watch::Sender::new(false));
+        Self { name: name.into(), state: ArcSwapOption::empty(), outcome, progress, is_refused, max_staleness }
     }
 
     pub fn set(&self, outcome: Result<State>) {
@@ -100,6 +104,10 @@ impl Monitored for Handle {
     fn progress(&self) -> Option<&Progress> {
         Some(&self.published.progress)
     }
+
+    fn until_refused(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async { drop(self.published.is_refused.subscribe().wait_for(|is_refused| *is_refused).await) })
+    }
 }
 
 impl Mirror {
@@ -143,11 +151,15 @@ impl Mirror {
     /// Waits until snapshots have this commit. That is needed for this process's own commits too.
     ///
     /// # Errors
-    /// A retryable one on timeout. At once, if the receipt is not from this database's change log.
+    /// A retryable one on timeout. At once, if the receipt is not from this database's change log, or the
+    /// mirror cannot load.
     pub async fn wait_for(&self, receipt: &Receipt, timeout: Duration) -> Result<()> {
-        // A mirror that has been refused makes no progress, and the refusal tells why.
-        let waited = self.0.published.progress.wait_for_receipt(receipt, timeout).await;
-        waited.map_err(|late| self.0.published.latest().err().unwrap_or(late))
+        let published = &self.0.published;
+        tokio::select! {
+            biased;
+            waited = published.progress.wait_for_receipt(receipt, timeout) => waited,
+            () = self.0.until_refused() => published.latest().map(drop),
+        }
     }
 
     /// The health of its feed. While `snapshot` fails for another cause than staleness, that is [`LoadsFailing`](Health::LoadsFailing).
