@@ -54,6 +54,7 @@ mod neighbours;
 mod one_statement;
 mod operating;
 mod outsiders;
+mod own_commits;
 mod place;
 #[path = "../support/plain_sql.rs"]
 mod plain_sql;

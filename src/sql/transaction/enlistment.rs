@@ -6,7 +6,7 @@
 //! | Stage | What happens here |
 //! |---|---|
 //! | `Collect` | Reads the log rows since the last collection, and gives them to stores, listeners and derived values. |
-//! | `FireDeferred` | Runs deferred triggers early, if a listener could veto what they write. |
+//! | `FireDeferred` | Runs deferred triggers early, so that what they write is collected too. |
 //! | `Seal` | Learns the transaction's number, for the receipt. On SQLite, marks where the commit ends. |
 //!
 //! The invariant: when COMMIT is sent, every log row that an open cache or a listener needs has been collected. The
@@ -165,7 +165,13 @@ impl<DB: Dialect> Enlistment<DB> {
         Ok(any_adopted.optional::<DB>(Self::statement(shared, tx).await?).await?.is_some())
     }
 
-    /// Otherwise a deferred trigger would write an adopted table after its listeners had their say.
+    /// Whether deferred triggers may yet write a table that this process caches.
+    fn awaits_deferred(&self) -> bool {
+        let has_readers = || self.shared.derived.is_open() || !self.shared.stores.adopted().is_empty();
+        DB::FIRE_DEFERRED.is_some() && !self.has_fired_deferred && has_readers()
+    }
+
+    /// Otherwise a deferred trigger would write an adopted table after the last collection.
     async fn fire_deferred(shared: &Arc<Shared<DB>>, tx: &mut SqlTx<'_, DB>) -> Result<()> {
         let Some(sql) = DB::FIRE_DEFERRED.filter(|_| tx.may_fire_triggers) else { return Ok(()) };
         DB::script(Self::statement(shared, tx).await?, sql.into()).await
@@ -213,11 +219,14 @@ impl<DB: Dialect> Participant<DB::Connection> for Enlistment<DB> {
 
     fn step(&mut self, stage: Stage) -> Option<Step<DB::Connection>> {
         let has_work = match stage {
-            Stage::Collect | Stage::Seal => true,
+            // With no listener to hear it first, one collection after the deferred triggers will do.
+            Stage::Collect => self.shared.stores.any_adopted_is_listened() || !self.awaits_deferred(),
             Stage::Listen => false,
             Stage::FireDeferred => {
-                self.shared.stores.any_adopted_is_listened() && !std::mem::replace(&mut self.has_fired_deferred, true)
+                self.has_fired_deferred |= !self.awaits_deferred();
+                !std::mem::replace(&mut self.has_fired_deferred, true)
             }
+            Stage::Seal => true,
         };
         let shared = has_work.then(|| Arc::clone(&self.shared))?;
         Some(Box::new(move |tx| {
