@@ -22,7 +22,8 @@ pub struct TxContext<'c, C: 'static> {
     in_statement: bool,
     /// Counts lendings and statements of ours, to tell whether anything can have changed.
     uses: u64,
-    pub(super) ever_lent: bool,
+    /// How often the caller has had the connection.
+    lendings: u64,
     /// A database began it.
     pub(crate) has_database: bool,
     /// The caller's SQL has run, or a write to an adopted table.
@@ -61,7 +62,7 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
             unverified: lent,
             in_statement: false,
             uses: u64::from(lent),
-            ever_lent: lent,
+            lendings: u64::from(lent),
             has_database: false,
             may_fire_triggers: lent,
             address: None,
@@ -73,7 +74,7 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
     /// Lends the connection, for your own statements.
     pub fn connection(&mut self) -> &mut C {
         self.unverified = true;
-        self.ever_lent = true;
+        self.lendings += 1;
         self.may_fire_triggers = true;
         self.uses += 1;
         self.handle.connection()
@@ -245,7 +246,11 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
     }
 
     pub(crate) fn was_lent(&self) -> bool {
-        self.ever_lent
+        self.lendings > 0
+    }
+
+    pub(crate) fn lendings(&self) -> u64 {
+        self.lendings
     }
 
     pub(crate) fn metadata(&self) -> &BTreeMap<String, String> {

@@ -1,8 +1,10 @@
 use std::any::Any;
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, Hash};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use foldhash::quality::FixedState;
 use futures::future::BoxFuture;
 
 use super::{Receipt, TxContext};
@@ -17,6 +19,11 @@ impl ParticipantId {
     pub fn new() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// The same for equal names, and never one that `new` gives.
+    pub fn named(name: impl Hash) -> Self {
+        Self(FixedState::default().hash_one(name) | 1 << 63)
     }
 }
 

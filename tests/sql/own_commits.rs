@@ -1,8 +1,38 @@
 //! What a transaction reads from the caches, and what they hold once it has committed.
 
-use crate::place::Engine;
+use flowstore::Error;
+use flowstore::sql::DatabaseOptions;
+
+use crate::place::{Engine, Place, get, put, with_numbers};
 use crate::plain_sql::PlainSql;
 use crate::snapshots::items;
+use crate::streams::assert_mentions;
+
+on_each_database!(a_write_that_the_callers_own_savepoint_undid_is_not_published);
+
+async fn a_write_that_the_callers_own_savepoint_undid_is_not_published<DB: Engine>(place: Place<DB>) {
+    for change_log in [true, false] {
+        let (db, numbers) = with_numbers(place.connect_with(DatabaseOptions::new().change_log(change_log)).await).await;
+        put(&db, &numbers, "a", 1).await;
+        for ending in ["ROLLBACK TO mine", "ROLLBACK; BEGIN"] {
+            let mut tx = db.begin().await.unwrap();
+            DB::run(tx.connection(), "SAVEPOINT mine").await.unwrap();
+            numbers.put(&mut tx, "a", 2).await.unwrap();
+            DB::run(tx.connection(), ending).await.unwrap();
+            // On SQLite this draws the version of the write that was undone.
+            numbers.put(&mut tx, "b", 2).await.unwrap();
+            assert_mentions(tx.commit().await, &["numbers", "\"a\"", "undone", "savepoint"]);
+            assert_eq!((get(&numbers, "a").await, get(&numbers, "b").await), (Some(1), None));
+        }
+
+        let mut tx = db.begin().await.unwrap();
+        numbers.put(&mut tx, "a", 3).await.unwrap();
+        let undone = tx.savepoint(async |tx| numbers.put(tx, "a", 4).await.and(Err::<(), _>(Error::other("no")))).await;
+        DB::run(tx.connection(), "SAVEPOINT mine; ROLLBACK TO mine").await.unwrap();
+        tx.commit().await.unwrap();
+        assert_eq!((undone.is_err(), get(&numbers, "a").await), (true, Some(3)));
+    }
+}
 
 #[cfg(feature = "postgres")]
 #[tokio::test]

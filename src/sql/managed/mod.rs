@@ -2,6 +2,7 @@
 
 pub(super) mod drop_store;
 mod schemas;
+mod undone;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -14,6 +15,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use self::schemas::SchemaTable;
+use self::undone::Undoable;
 use super::database::open_store::{self, Parts, StoredRows};
 use super::database::setup::{Registration, validate_name};
 use super::database::upkeep::Work;
@@ -196,6 +198,9 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Tab
         for piece in pieces {
             self.send_piece(tx, piece).await?;
         }
+        let versions =
+            encoded.iter_mut().filter_map(|write| Some((std::mem::take(&mut write.text), write.staged.version?)));
+        Undoable::record(self.database.shared(), &self.format.store, tx, versions);
         Ok(encoded.into_iter().map(|write| write.staged).collect())
     }
 
