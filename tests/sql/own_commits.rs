@@ -1,11 +1,13 @@
 //! What a transaction reads from the caches, and what they hold once it has committed.
 
-use flowstore::Error;
 use flowstore::sql::DatabaseOptions;
+use flowstore::sqlx::Sqlite;
+use flowstore::{Database, Error};
 
+use crate::log::stopped;
 use crate::place::{Engine, Place, get, put, with_numbers};
 use crate::plain_sql::PlainSql;
-use crate::snapshots::items;
+use crate::snapshots::{Item, items};
 use crate::streams::assert_mentions;
 
 on_each_database!(a_write_that_the_callers_own_savepoint_undid_is_not_published);
@@ -31,6 +33,31 @@ async fn a_write_that_the_callers_own_savepoint_undid_is_not_published<DB: Engin
         DB::run(tx.connection(), "SAVEPOINT mine; ROLLBACK TO mine").await.unwrap();
         tx.commit().await.unwrap();
         assert_eq!((undone.is_err(), get(&numbers, "a").await), (true, Some(3)));
+    }
+}
+
+#[tokio::test]
+async fn with_sqlites_write_lock_held_a_plain_get_is_current() {
+    let place = Sqlite::place();
+    items(&place, 1).await;
+    let open = async || {
+        let (db, numbers) = with_numbers(place.connect_with(stopped()).await).await;
+        let adopted = db.adopt::<i64, Item>("items").max_staleness(crate::streams::PATIENCE).open().await.unwrap();
+        let total = |cx, ()| async move { Ok(Sqlite::number(&cx, "SELECT sum(n) FROM items").await?) };
+        (db.derive("total", total).open().await.unwrap(), db, numbers, adopted)
+    };
+    let processes = [open().await, open().await];
+    for (turn, (total, db, numbers, adopted)) in (0..20).zip(processes.iter().cycle()) {
+        let add_one = async |db: &Database<Sqlite>| {
+            let mut tx = db.begin().await?;
+            let (count, n) = (get(numbers, "count").await.unwrap_or(0), adopted.get(&1).await?.unwrap().n);
+            assert_eq!((count, n, *total.get(&()).await?), (turn, turn + 1, turn + 1));
+            numbers.put(&mut tx, "count", count + 1).await?;
+            adopted.put(&mut tx, &1, Item { n: n + 1 }).await?;
+            tx.commit().await
+        };
+        add_one(db).await.unwrap();
+        total.get(&()).await.unwrap();
     }
 }
 

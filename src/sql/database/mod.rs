@@ -22,6 +22,7 @@ use super::dialect::TempFolder;
 use super::dialect::query::Query;
 use super::log::{self, Changes, Pruned};
 use super::pool::{self, SILENCE, side_pool, within};
+use super::transaction::current;
 use super::transaction::enlistment::Enlistment;
 use super::{Adopted, DatabaseOptions, Dialect, Managed, MirrorBuilder, SqlTx, TableCheck, adopted};
 use crate::run_scope::RunScope;
@@ -237,7 +238,8 @@ impl<DB: Dialect> Database<DB> {
         adopted::undo_sql(self.shared(), table).await
     }
 
-    /// Begins a transaction. On SQLite it takes the write lock at once.
+    /// Begins a transaction. On SQLite it takes the write lock at once, and every cache but a mirror then has all
+    /// that has committed.
     ///
     #[doc = with_posts!()]
     /// let posts = db.adopt::<i64, Post>("posts").open().await?;
@@ -251,6 +253,13 @@ impl<DB: Dialect> Database<DB> {
     /// # Errors
     /// The database's. Waiting too long for a connection or the lock is retryable.
     pub async fn begin(&self) -> Result<SqlTx<'static, DB>> {
+        let mut tx = self.begin_to_write().await?;
+        current::drop_outdated(self.shared(), &mut tx).await?;
+        Ok(tx)
+    }
+
+    /// For a transaction that reads no cache.
+    async fn begin_to_write(&self) -> Result<SqlTx<'static, DB>> {
         let shared = self.shared();
         let turn = shared.turn_to_write().await?;
         let mut tx = pool::begin(shared).await?;
@@ -262,7 +271,7 @@ impl<DB: Dialect> Database<DB> {
     /// A transaction for one write. On PostgreSQL, for a managed store with no listener, it is one statement.
     pub fn auto_commit(&self) -> AutoCommitTxContext<DB::Connection> {
         let database = self.clone();
-        AutoCommitTxContext::beginning(Some(self.shared().participant), async move { database.begin().await })
+        AutoCommitTxContext::beginning(Some(self.shared().participant), async move { database.begin_to_write().await })
     }
 
     /// Starts to open a resumable stream of whole commits.

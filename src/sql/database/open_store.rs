@@ -16,7 +16,7 @@ use crate::listen::{RawChange, Recorded, ToJson};
 use crate::loader::DynLoader;
 use crate::sql::derived::{KeySource, Source};
 use crate::sql::dialect::query::Statements;
-use crate::sql::log::{Entry, Follows, Inbox, split_at_reset};
+use crate::sql::log::{Entry, Follows, Inbox, drop_keys, split_at_reset};
 use crate::sql::{CacheKind, Database, Dialect, SqlStore};
 use crate::store::{Backend, Owner, Settings};
 use crate::{Error, FlowStore, Key, Result, StoreEvent, TxContext};
@@ -34,6 +34,12 @@ pub(in crate::sql) trait OpenStore<C>: Any + Send + Sync {
 
     /// An entry as listeners see it, or `None` if this handle did not ask for old values.
     fn describe<'a>(&'a self, entry: &'a Entry) -> BoxFuture<'a, Result<Option<Recorded>>>;
+
+    /// Drops what is older than these entries from its cache, and tells nobody. Its feed will.
+    fn drop_keys(&self, entries: &[Entry]);
+
+    /// The same for every key.
+    fn drop_all(&self);
 
     /// Has everything that was read from the database read again.
     fn reread(&self);
@@ -294,6 +300,14 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> OpenStore<C> for Typed
             let Some(to_json) = &self.to_json else { return Ok(None) };
             self.record(entry, to_json).await.map(Some)
         })
+    }
+
+    fn drop_keys(&self, entries: &[Entry]) {
+        drop_keys(&self.owner.dispatcher, &self.format, entries);
+    }
+
+    fn drop_all(&self) {
+        self.owner.dispatcher.hot_set.clear(Clear::Gap);
     }
 
     fn reread(&self) {

@@ -38,6 +38,8 @@ pub(crate) struct Shared<DB: Dialect> {
     pub(in crate::sql) wakeups: Arc<Wakeups>,
     /// Queues this process's writers fairly, where the database would have them poll for its lock.
     writers: Arc<Semaphore>,
+    /// The last version whose key a single writer has dropped from the caches, ahead of the log's reader.
+    pub(in crate::sql) dropped_up_to: AtomicU64,
     /// Sees what has committed while a single writer's transaction is open.
     pub(in crate::sql) second_connection: Mutex<Option<DB::Connection>>,
     /// For each address seen so far, whether it is this database's.
@@ -66,6 +68,7 @@ impl<DB: Dialect> Shared<DB> {
             progress: Arc::new(Progress::new(true)),
             wakeups: Arc::new(Wakeups::new()),
             writers: Arc::new(Semaphore::new(1)),
+            dropped_up_to: AtomicU64::new(0),
             second_connection: Mutex::new(None),
             addresses: parking_lot::Mutex::default(),
             _temp_folder: temp_folder,

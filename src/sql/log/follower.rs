@@ -1,6 +1,7 @@
 //! The one reader that feeds all of a process's stores.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use futures::FutureExt;
 use tokio::time::Instant;
@@ -19,6 +20,7 @@ pub(crate) async fn follow<DB: Dialect>(shared: Arc<Shared<DB>>) {
     while !shared.pool.is_closed() {
         match tail.next().await {
             Ok(TailStep::Reset(_)) => {
+                shared.dropped_up_to.store(0, Ordering::Release);
                 // First, since a store tells its subscribers at once.
                 shared.derived.reset();
                 shared.stores.following().iter().for_each(|store| store.reset());

@@ -204,20 +204,29 @@ impl<K: Key, V: Send + Sync + 'static> Delivery for Postponed<K, V> {
     /// Whoever hears of the commit from another store must not find older data in this one.
     fn apply(&mut self) {
         let Inner { dispatcher, format, .. } = &*self.inbox.inner;
-        let (reset, deltas) = split_at_reset(self.share.entries.iter());
-        if reset {
-            return dispatcher.hot_set.clear(Clear::Reset);
-        }
-        for delta in deltas {
-            match format.key(&delta.key, &delta.codec) {
-                Ok(key) => dispatcher.hot_set.invalidate(&key, Some(delta.version)),
-                Err(_) => return dispatcher.hot_set.clear(Clear::Gap),
-            }
-        }
+        drop_keys(dispatcher, format, &self.share.entries);
     }
 
     /// Queued only now, or the task could announce it before the other stores have it.
     fn announce(&mut self) {
         self.inbox.enqueue(self.share.clone(), self.begun.take());
+    }
+}
+
+/// Drops from a store's cache what is older than these entries, with no decoding of values.
+pub(in crate::sql) fn drop_keys<K: Key, V: Send + Sync + 'static>(
+    dispatcher: &Dispatcher<K, V>,
+    format: &Format<K, V>,
+    entries: &[Entry],
+) {
+    let (reset, deltas) = split_at_reset(entries);
+    if reset {
+        return dispatcher.hot_set.clear(Clear::Reset);
+    }
+    for delta in deltas {
+        match format.key(&delta.key, &delta.codec) {
+            Ok(key) => dispatcher.hot_set.invalidate(&key, Some(delta.version)),
+            Err(_) => return dispatcher.hot_set.clear(Clear::Gap),
+        }
     }
 }

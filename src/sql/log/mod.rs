@@ -28,7 +28,7 @@ pub(super) use era::notice_copy;
 pub(super) use follower::follow;
 #[cfg(feature = "postgres")]
 pub(super) use head::standby_refused;
-pub(super) use inbox::{Follows, Inbox};
+pub(super) use inbox::{Follows, Inbox, drop_keys};
 pub use retention::Pruned;
 pub(super) use retention::{keep_pruning, mark, prune};
 pub use sequence::Sequence;
