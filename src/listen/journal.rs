@@ -1,6 +1,6 @@
 //! Carries a store's writes to its listeners.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -37,6 +37,12 @@ impl<K, V, C: Send + 'static> Listeners<K, V, C> {
         if self.all.iter().all(|other| other.id != listener.id) {
             self.all.push(listener.clone());
         }
+    }
+
+    /// The listeners that hear only their own handle's writes. With `is_captured`, change sets come from triggers.
+    pub fn of_one_handle(&self, is_captured: bool) -> HashSet<ParticipantId> {
+        let hears_one = |listener: &&Listener<C>| !is_captured || matches!(listener.kind, ListenerKind::Operations(_));
+        self.all.iter().filter(hears_one).map(|listener| listener.id).collect()
     }
 
     pub fn hears_operations(&self) -> bool {

@@ -136,10 +136,12 @@ async fn race_batches_with_an_insert(listened: bool) {
     impl flowstore::listen::OperationListener for Quiet {}
 
     let db = Postgres::place().connect().await;
-    let mut store = people(&db).await;
+    people(&db).await;
+    let mut store = db.adopt("people");
     if listened {
-        store = db.adopt("people").listen(&flowstore::listen::Listener::operations(Quiet)).open().await.unwrap();
+        store = store.listen(&flowstore::listen::Listener::operations(Quiet));
     }
+    let store = store.open().await.unwrap();
     db.auto_commit().put(&store, &2, person("2", 0)).await.unwrap();
     let mut holder = db.begin().await.unwrap();
     store.put(&mut holder, &2, person("2", 1)).await.unwrap();

@@ -11,6 +11,7 @@ use crate::streams::assert_mentions;
 on_each_database!(
     a_write_to_a_store_of_another_database_is_refused,
     a_second_handle_is_no_way_around_a_veto,
+    a_store_is_not_opened_twice_with_different_listeners,
     an_insert_is_vetoed_by_its_key,
 );
 
@@ -63,6 +64,23 @@ async fn a_second_handle_is_no_way_around_a_veto<DB: Engine>(place: Place<DB>) {
     }
     assert_mentions(second.auto_commit().put(&unguarded, &1, person("a", 1)).await, &["vetoed"]);
     assert_eq!(place.shell("SELECT count(*) FROM people"), "0");
+}
+
+async fn a_store_is_not_opened_twice_with_different_listeners<DB: Engine>(place: Place<DB>) {
+    let (db, veto) = (place.connect().await, Listener::change_sets(Veto));
+    let numbers = || db.store::<String, i64>("numbers");
+    let guarded = numbers().listen(&veto).open().await.unwrap();
+    assert_mentions(numbers().open().await, &["numbers", "other listeners", "clone"]);
+    let twin = numbers().listen(&veto).open().await.unwrap();
+    assert_mentions(db.auto_commit().put(&twin, "a", 1).await, &["vetoed"]);
+    drop((guarded, twin));
+    let _unguarded = numbers().open().await.unwrap();
+    assert_mentions(numbers().listen(&veto).open().await, &["other listeners"]);
+
+    // Triggers show every write to a change-set listener, but an operation listener hears only its own handle.
+    let _unguarded = people(&db).await;
+    let guarded = db.adopt::<i64, Person>("people").listen(&Listener::operations(Veto));
+    assert_mentions(guarded.open().await, &["people", "other listeners"]);
 }
 
 async fn an_insert_is_vetoed_by_its_key<DB: Engine>(place: Place<DB>) {

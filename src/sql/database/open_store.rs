@@ -1,6 +1,7 @@
 //! The stores open on a database, with their types erased, and how log entries reach them.
 
 use std::any::Any;
+use std::collections::HashSet;
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
@@ -19,6 +20,7 @@ use crate::sql::dialect::query::Statements;
 use crate::sql::log::{Entry, Follows, Inbox, drop_keys, split_at_reset};
 use crate::sql::{CacheKind, Database, Dialect, SqlStore};
 use crate::store::{Backend, Owner, Settings};
+use crate::tx::ParticipantId;
 use crate::{Error, FlowStore, Key, Result, StoreEvent, TxContext};
 
 pub(in crate::sql) trait OpenStore<C>: Any + Send + Sync {
@@ -50,7 +52,11 @@ pub(in crate::sql) trait OpenStore<C>: Any + Send + Sync {
 
 struct Registered<C> {
     store: Weak<dyn OpenStore<C>>,
+    /// Gone as soon as the store's last clone is, whatever a reader of the log still holds.
+    handle: Weak<()>,
     adopted: bool,
+    /// Those that a write through another handle would go around.
+    listeners: HashSet<ParticipantId>,
 }
 
 pub(in crate::sql) struct OpenStores<C> {
@@ -74,9 +80,15 @@ impl<C: 'static> OpenStores<C> {
             by_name.retain(|_, handles| handles.iter().any(|handle| handle.store.strong_count() > 0));
         }
         let handles = by_name.entry(name).or_default();
-        handles.retain(|handle| handle.store.strong_count() > 0);
+        handles.retain(|other| other.handle.strong_count() > 0);
         if alone && !handles.is_empty() {
             return Err(Error::invalid("it is open already; without the change log, clone that handle"));
+        }
+        if handles.iter().any(|other| other.listeners != new.listeners) {
+            return Err(Error::invalid(
+                "it is open already with other listeners, which this handle's writes would go around: \
+                 clone that handle, or give both the same `Listener`",
+            ));
         }
         if new.adopted {
             let mut adopted = self.adopted.write();
@@ -135,7 +147,7 @@ pub(in crate::sql) struct Attachment<K, V> {
     pub key_source: Arc<dyn Source>,
     /// A `Box<dyn StoredRows<K, V, DB>>`.
     table: Box<dyn Any + Send + Sync>,
-    _registered: Arc<dyn Any + Send + Sync>,
+    _registered: (Arc<dyn Any + Send + Sync>, Arc<()>),
 }
 
 pub(in crate::sql) fn attachment_of<K: Key, V: Send + Sync + 'static>(
@@ -210,12 +222,19 @@ pub(in crate::sql) async fn open<K: Key, V: Send + Sync + 'static, DB: Dialect>(
     let inbox = |progress| Arc::new(Inbox::new(Arc::clone(&store.owner.dispatcher), Arc::clone(&format), progress));
     let inbox = progress.clone().map(inbox);
     let typed = Arc::new(Typed { owner: Arc::clone(&store.owner), format: Arc::clone(&format), to_json, inbox });
-    let registered = Registered { store: Arc::downgrade(&typed) as _, adopted: table.is_adopted() };
+    let (handle, adopted) = (Arc::new(()), table.is_adopted());
+    let listeners = store.owner.listeners.iter().flat_map(|listeners| listeners.of_one_handle(adopted)).collect();
+    let registered =
+        Registered { store: Arc::downgrade(&typed) as _, handle: Arc::downgrade(&handle), adopted, listeners };
     shared.stores.add(Arc::clone(&format.store), registered, !shared.options.change_log)?;
     let key_source = KeySource::of(&format);
     shared.derived.add_source(&key_source);
-    let _ =
-        store.attachment().set(Box::new(Attachment { format, key_source, table: Box::new(table), _registered: typed }));
+    let _ = store.attachment().set(Box::new(Attachment {
+        format,
+        key_source,
+        table: Box::new(table),
+        _registered: (typed, handle),
+    }));
     shared.caches.add(
         CacheKind::Store,
         store.monitored(),
