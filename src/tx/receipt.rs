@@ -32,18 +32,15 @@ impl Receipt {
     }
 }
 
-const FORMAT: &str = "r1";
-/// The same, with the transaction's time.
-const TIMED_FORMAT: &str = "r2";
+const FORMAT: &str = "r2";
+/// It has no time. Users may have stored such receipts.
+const FIRST_FORMAT: &str = "r1";
 
 impl fmt::Display for Receipt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.position {
             None => f.write_str(FORMAT),
-            Some(LogPosition { database, transaction, time: 0 }) => write!(f, "{FORMAT}.{database}.{transaction}"),
-            Some(LogPosition { database, transaction, time }) => {
-                write!(f, "{TIMED_FORMAT}.{database}.{transaction}.{time}")
-            }
+            Some(LogPosition { database, transaction, time }) => write!(f, "{FORMAT}.{database}.{transaction}.{time}"),
         }
     }
 }
@@ -61,9 +58,9 @@ impl FromStr for Receipt {
         let malformed = || Error::invalid(format!("\"{text:.80}\" is not a receipt"));
         let number = |text| parse_number(text).ok_or_else(malformed);
         let (database, transaction, time) = match text.trim().split('.').collect::<Vec<_>>()[..] {
-            [FORMAT] => return Ok(Self::empty()),
-            [FORMAT, database, transaction] => (database, transaction, "0"),
-            [TIMED_FORMAT, database, transaction, time] => (database, transaction, time),
+            [FORMAT | FIRST_FORMAT] => return Ok(Self::empty()),
+            [FIRST_FORMAT, database, transaction] => (database, transaction, "0"),
+            [FORMAT, database, transaction, time] => (database, transaction, time),
             _ => return Err(malformed()),
         };
         let position =

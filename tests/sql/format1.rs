@@ -124,5 +124,5 @@ async fn cursors_and_receipts_go_on_in_the_same_postgres_cluster() {
 
 #[test]
 fn a_receipt_with_no_place_in_a_log_parses() {
-    assert_eq!("r1".parse::<Receipt>().unwrap().to_string(), "r1");
+    assert_eq!("r1".parse::<Receipt>().unwrap().to_string(), "r2");
 }
