@@ -6,11 +6,86 @@ use flowstore::Database;
 use flowstore::sql::DatabaseOptions;
 use flowstore::sqlx::Postgres;
 use flowstore::sqlx::postgres::{PgConnectOptions, PgPoolOptions};
+use futures::future::join_all;
 
-use crate::place::{Engine, Place, put, shared_postgres};
+use crate::place::{Engine, Place, put, shared_postgres, sql};
 use crate::plain_sql::PlainSql;
 use crate::postgres::through;
+use crate::postgres_tables::until_waiting;
 use crate::servers::Server;
+use crate::snapshots::{Item, Items};
+use crate::streams::{PATIENCE, eventually};
+
+async fn two_tables(place: &Place<Postgres>) -> (Database<Postgres>, [Items<Postgres>; 2]) {
+    place.shell(
+        "CREATE TABLE a (id bigint PRIMARY KEY, n bigint); INSERT INTO a VALUES (1, 1);
+         CREATE TABLE b (id bigint PRIMARY KEY, n bigint); INSERT INTO b VALUES (1, 2)",
+    );
+    // The server ends whichever side of a deadlock looks for it first. Only the migration is to look.
+    let url = format!("{}&options=-c%20deadlock_timeout=1h", place.url);
+    let db = Database::connect(&url).await.unwrap();
+    let open = async |table| db.adopt::<i64, Item>(table).open().await.unwrap();
+    let stores = [open("a").await, open("b").await];
+    (db, stores)
+}
+
+/// Alters `b`, and once `reader` waits for that, alters `a`.
+async fn migrate_under<T>(place: &Place<Postgres>, reader: impl Future<Output = T>) -> T {
+    let owner = place.connect().await;
+    let mut migration = owner.pool().begin().await.unwrap();
+    Postgres::run(&mut migration, "SET LOCAL deadlock_timeout = '5s'; ALTER TABLE b ADD x int").await.unwrap();
+    let rest = async {
+        until_waiting(&owner, 1).await;
+        Postgres::run(&mut migration, "ALTER TABLE a ADD x int").await.unwrap();
+        migration.commit().await.unwrap();
+    };
+    tokio::join!(reader, rest).0
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_mirrors_load_gives_way_to_a_migration_of_two_tables() {
+    let place = Postgres::place();
+    let (db, [a, b]) = two_tables(&place).await;
+    let mut builder = db.mirror();
+    let tables = [builder.table(&a), builder.table(&b)];
+    let mirror = migrate_under(&place, builder.open()).await.unwrap();
+    eventually(async || {
+        mirror.snapshot().is_ok_and(|now| tables.map(|table| now.get(&table, &1).unwrap().n) == [1, 2])
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_run_gives_way_to_a_migration_of_two_tables() {
+    let place = Postgres::place();
+    let (db, _stores) = two_tables(&place).await;
+    let sum = db.derive("sum", |cx, (): ()| async move {
+        Ok(Postgres::number(&cx, "SELECT n FROM a").await? + Postgres::number(&cx, "SELECT n FROM b").await?)
+    });
+    let sum = sum.load_timeout(PATIENCE).open().await.unwrap();
+    assert_eq!(*migrate_under(&place, sum.get(&())).await.unwrap(), 3);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn runs_that_wait_for_a_locked_table_hold_up_no_other() {
+    let place = Postgres::place();
+    let (db, _stores) = two_tables(&place).await;
+    let open = async |table: &'static str| {
+        let read = move |cx, _: u8| async move { Ok(Postgres::number(&cx, &format!("SELECT n FROM {table}")).await?) };
+        db.derive(table, read).load_timeout(2 * PATIENCE).open().await.unwrap()
+    };
+    let (of_a, of_b, owner) = (open("a").await, open("b").await, place.connect().await);
+    let (of_b_too, mut lock) = (open("b").await, owner.pool().begin().await.unwrap());
+    Postgres::run(&mut lock, "LOCK TABLE b").await.unwrap();
+    let meanwhile = async {
+        let waiting = "SELECT count(*) FROM pg_locks WHERE relation = 'b'::regclass AND NOT granted";
+        eventually(async || sql(&owner, waiting).await[0][0] >= 5).await;
+        assert_eq!(*tokio::time::timeout(PATIENCE, of_a.get(&0)).await.unwrap().unwrap(), 1);
+        lock.rollback().await.unwrap();
+    };
+    let reads = [&of_b, &of_b_too].into_iter().flat_map(|of_b| [0, 1, 2, 3].iter().map(|key| of_b.get(key)));
+    assert!(tokio::join!(join_all(reads), meanwhile).0.into_iter().all(|read| *read.unwrap() == 2));
+}
 
 #[tokio::test]
 async fn no_timeout_is_left_on_a_poolers_session() {

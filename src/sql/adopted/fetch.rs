@@ -17,7 +17,7 @@ use crate::codec::format::{RawDelta, RawValue};
 use crate::codec::row;
 use crate::sql::Dialect;
 use crate::sql::database::shared::Shared;
-use crate::sql::database::upkeep::attempt;
+use crate::sql::database::upkeep::read_and_let_go;
 use crate::sql::log::{Entry, Missing, OldValue, escape_controls};
 use crate::{Result, Version};
 
@@ -109,7 +109,9 @@ impl<'a, DB: Dialect> Fetcher<'a, DB> {
             // Only PostgreSQL ends a transaction for one statement's error.
             let found = match DB::SINGLE_WRITER {
                 true => self.find(tx, inspected, table, &deltas).await,
-                false => attempt::<DB, _>(tx, async |tx| self.find(tx, inspected, table, &deltas).await).await?,
+                false => {
+                    read_and_let_go::<DB, _>(tx, async |tx| self.find(tx, inspected, table, &deltas).await).await?
+                }
             };
             match found {
                 Ok(found) => entries.iter_mut().for_each(|entry| self.resolve(entry, &found, table)),

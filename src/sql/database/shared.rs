@@ -55,7 +55,7 @@ impl<DB: Dialect> Shared<DB> {
         participant: ParticipantId,
     ) -> Self {
         Self {
-            derived: Receiver::new(pool.options().get_max_connections()),
+            derived: Receiver::new(),
             pool,
             options,
             home: Home::default(),

@@ -16,8 +16,8 @@ use crate::sql::dialect::query::{Query, Row};
 use crate::sql::pool::{Pooled, SILENCE, within};
 use crate::task::Backoff;
 
-/// How long DDL keeps trying for a table that a long transaction has written.
-const LONGEST_LOCK_WAIT: Duration = Duration::from_secs(60);
+/// How long to keep trying for a table that a long transaction has locked.
+pub(in crate::sql) const LONGEST_LOCK_WAIT: Duration = Duration::from_secs(60);
 
 /// What a transaction of ours does.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -110,4 +110,15 @@ pub(in crate::sql) async fn attempt<DB: Dialect, T>(
     let undo = if done.is_ok() { "" } else { "ROLLBACK TO flowstore_attempt;" };
     DB::script(tx, format!("{undo} RELEASE flowstore_attempt")).await?;
     Ok(done)
+}
+
+/// Like [`attempt`], for work that only reads. Its locks are freed, so that none is held while the next is awaited.
+pub(in crate::sql) async fn read_and_let_go<DB: Dialect, T>(
+    tx: &mut DB::Connection,
+    read: impl AsyncFnOnce(&mut DB::Connection) -> Result<T>,
+) -> Result<Result<T>> {
+    DB::script(tx, "SAVEPOINT flowstore_attempt".into()).await?;
+    let found = read(tx).await;
+    DB::script(tx, "ROLLBACK TO flowstore_attempt; RELEASE flowstore_attempt".into()).await?;
+    Ok(found)
 }

@@ -56,7 +56,8 @@ impl<T> DerivedBuilder<T> {
         self
     }
 
-    /// How long one run may take, with its wait for a connection. The default is 10 seconds.
+    /// How long one run may take, with its wait for a connection. It may wait as long again behind other runs.
+    /// The default is 10 seconds.
     pub fn load_timeout(mut self, timeout: Duration) -> Self {
         self.settings.load_timeout = timeout;
         self

@@ -10,17 +10,15 @@ use std::panic::AssertUnwindSafe;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, Weak};
 
-use foldhash::HashMap;
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use parking_lot::Mutex;
-use tokio::sync::SetOnce;
 use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::builder::Settings;
 use super::dependency::{Dependencies, Dependency};
 use super::graph::{Graph, Notes, Registration};
+use super::runs::{Runs, Ticket, Turn};
 use crate::error::Kind;
 use crate::feed::Freshness;
 use crate::hot_set::{Bounds, HotSet, Known, Weigher};
@@ -48,6 +46,12 @@ pub(super) struct Ran<V> {
     pub may_be_cached: bool,
 }
 
+impl<V> Ran<V> {
+    pub fn failed(error: Error) -> Self {
+        Self { value: Err(error), read: Dependencies::default(), may_be_cached: false }
+    }
+}
+
 /// One run's result.
 pub(super) struct Computed<V> {
     pub value: Result<Arc<V>>,
@@ -55,8 +59,8 @@ pub(super) struct Computed<V> {
     pub registration: Registration,
 }
 
-/// `None` if the run was stopped.
-type Run<V> = SetOnce<Option<Arc<Computed<V>>>>;
+/// A run's result, and whether a reader who came after the run began may take it.
+type Answer<V> = (Arc<Computed<V>>, bool);
 
 pub(super) struct Cache<K, V> {
     pub settings: Settings,
@@ -69,9 +73,9 @@ pub(super) struct Cache<K, V> {
     graph: Arc<Graph>,
     /// The handles own it. Watches hold the cache, and must not keep a database running.
     compute: Weak<dyn Compute<K, V>>,
-    running: Mutex<HashMap<K, Arc<Run<V>>>>,
+    runs: Arc<Runs<K, Answer<V>>>,
     /// The hot set orders a key's results by a version.
-    runs: AtomicI64,
+    next_version: AtomicI64,
 }
 
 impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
@@ -82,6 +86,7 @@ impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
         freshness: Freshness,
         compute: Weak<dyn Compute<K, V>>,
         weigh: Option<fn(&V) -> u32>,
+        connections: u32,
     ) -> Self {
         let weigher = weigh.map(|weigh| -> Weigher<K, Computed<V>> {
             Box::new(move |_, computed| computed.and_then(|computed| computed.value.as_deref().ok()).map_or(1, weigh))
@@ -97,8 +102,8 @@ impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
             id: fastrand::u64(..),
             graph,
             compute,
-            running: Mutex::default(),
-            runs: AtomicI64::new(1),
+            runs: Runs::new(connections),
+            next_version: AtomicI64::new(1),
             settings,
         }
     }
@@ -127,34 +132,75 @@ impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
             if self.settings.when_stale == WhenStale::Fail && !self.is_trusted() {
                 return Err(Error::new(Kind::Retryable, "the feed is down or behind, so the cache may be stale"));
             }
-            let asked = Instant::now();
-            let (first, is_ours) = self.join_or_start(&key).await?;
-            // While the feed is down nothing outdates a result, so its age must be within the bound.
-            let is_recent = self.is_trusted() || asked.duration_since(first.began) <= self.freshness.max_staleness;
-            if is_ours || is_recent && !first.registration.is_outdated() {
-                return Ok(first);
+            if !self.is_trusted() {
+                // Nothing would outdate a run that began before the reader's own write.
+                return self.run_alone(&key).await;
             }
-            Ok(self.join_or_start(&key).await?.0)
+            match self.share_run(&key).await? {
+                (first, true) => Ok(first),
+                (_, false) => Ok(self.share_run(&key).await?.0),
+            }
+        })
+    }
+
+    /// A miss that lets every `get` go first. It waits on a task, so a watch that is not polled holds no place.
+    pub fn miss_for_watch(self: &Arc<Self>, key: K) -> BoxFuture<'static, Result<Arc<Computed<V>>>> {
+        let cache = Arc::clone(self);
+        self.tasks.clone().run(async move {
+            let _place = cache.runs.for_watches.acquire().await;
+            cache.miss(key).await
         })
     }
 
     /// Also tells whether the result is as good as that of a run which this call began.
-    async fn join_or_start(self: &Arc<Self>, key: &K) -> Result<(Arc<Computed<V>>, bool)> {
-        let (run, is_new) = {
-            let mut running = self.running.lock();
-            match (running.get(key), self.cached(key).filter(|_| self.is_trusted())) {
-                (Some(run), _) => (Arc::clone(run), false),
-                // A run has ended since this read missed.
-                (None, Some(cached)) => return Ok((cached, true)),
-                (None, None) => (Arc::clone(running.entry(key.clone()).or_default()), true),
+    async fn share_run(self: &Arc<Self>, key: &K) -> Result<Answer<V>> {
+        let (ticket, turn) = self.runs.share(key);
+        let is_ours = turn.is_some();
+        match (turn, self.cached(key).filter(|_| is_ours)) {
+            // A run has ended since this read missed.
+            (Some(turn), Some(cached)) => turn.end(|_, _| (cached, true)),
+            (Some(turn), None) => self.start(turn),
+            (None, _) => {}
+        }
+        let (computed, may_be_shared) = answer_of(ticket).await?;
+        let is_current = is_ours || may_be_shared && !computed.registration.is_outdated();
+        Ok((computed, is_current))
+    }
+
+    async fn run_alone(self: &Arc<Self>, key: &K) -> Result<Arc<Computed<V>>> {
+        let (ticket, turn) = self.runs.alone(key);
+        self.start(turn);
+        Ok(answer_of(ticket).await?.0)
+    }
+
+    /// On a task, so that it ends and frees its connection whatever its readers do.
+    fn start(self: &Arc<Self>, turn: Turn<K, Answer<V>>) {
+        Runtime::current().detach(self.tasks.until_stopped(Arc::clone(self).run(turn)).map(drop));
+    }
+
+    async fn run(self: Arc<Self>, mut turn: Turn<K, Answer<V>>) {
+        let (limit, key) = (self.settings.load_timeout, turn.key.clone());
+        let (computed, may_be_cached) = match tokio::time::timeout(limit, turn.begin()).await {
+            Ok(false) => return,
+            Ok(true) => self.compute(&key).await,
+            Err(_) => {
+                let late = Error::new(Kind::Retryable, format!("the run timed out after {limit:?} behind other runs"));
+                self.conclude(&key, Instant::now(), self.graph.start_notes(), Err(late))
             }
         };
-        if is_new {
-            // On a task, so that it ends and frees its connection whatever its readers do.
-            let lead = Lead { cache: Arc::clone(self), key: key.clone(), run: Arc::clone(&run), result: None };
-            Runtime::current().detach(self.tasks.until_stopped(lead.run()).map(drop));
-        }
-        Ok((run.wait().await.clone().ok_or_else(StoreTasks::stopped_error)?, is_new))
+        let computed = Arc::new(computed);
+        turn.end(|key, is_newest| {
+            // Once a reader has this result, no older one may be served.
+            self.hot_set.invalidate(key, None);
+            if is_newest && may_be_cached && !computed.registration.is_outdated() {
+                let version = Version::new(self.next_version.fetch_add(1, Ordering::Relaxed));
+                self.hot_set.pin(key);
+                self.hot_set.unpin(key, Some(&Known { value: Some(Arc::clone(&computed)), version: Some(version) }));
+                // A hit that came just before found nothing to evict.
+                self.evict_if_outdated(key);
+            }
+            (Arc::clone(&computed), is_newest)
+        });
     }
 
     /// Does not count as a use.
@@ -168,7 +214,7 @@ impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
         let run = async { self.compute.upgrade().ok_or_else(StoreTasks::stopped_error)?.run(key, &mut notes).await };
         let run = AssertUnwindSafe(run).catch_unwind().instrument(tracing::debug_span!("run", store = name));
         let ran = match tokio::time::timeout(self.settings.load_timeout, run).await {
-            Ok(ran) => ran.unwrap_or_else(|_| Err(Error::new(Kind::Other, "its function panicked"))),
+            Ok(ran) => ran.unwrap_or_else(|_| Ok(Ran::failed(Error::new(Kind::Other, "its function panicked")))),
             Err(_) => {
                 let why = format!(
                     "the run timed out after {:?}, counting its wait for a connection",
@@ -178,11 +224,14 @@ impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
             }
         };
         self.telemetry.loaded_in(began.elapsed());
-        // A refusal, such as of a table that is not adopted, is no fault of the key.
-        self.load_health.record(ran.as_ref().err().map(|error| error.clone().with_kind(Kind::Other)).as_ref());
+        self.conclude(key, began, notes, ran)
+    }
 
-        let Ran { value, mut read, may_be_cached } =
-            ran.unwrap_or_else(|error| Ran { value: Err(error), read: Dependencies::default(), may_be_cached: false });
+    /// Registers what a run has read.
+    fn conclude(self: &Arc<Self>, key: &K, began: Instant, notes: Notes, ran: Result<Ran<V>>) -> (Computed<V>, bool) {
+        self.load_health.record(ran.as_ref().err());
+
+        let Ran { value, mut read, may_be_cached } = ran.unwrap_or_else(Ran::failed);
         read.add(Dependency::entry(self.id, key));
         read.add(Dependency::cache(self.id));
         if value.is_err() {
@@ -192,7 +241,7 @@ impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
         let (cache, key, may_be_cached) = (Arc::downgrade(self), key.clone(), may_be_cached && value.is_ok());
         let evict =
             move || cache.upgrade().filter(|_| may_be_cached).iter().for_each(|cache| cache.evict_if_outdated(&key));
-        let value = value.map(Arc::new).map_err(|error| error.in_store(name));
+        let value = value.map(Arc::new).map_err(|error| error.in_store(&self.settings.name));
         (Computed { value, began, registration: notes.register(read, evict) }, may_be_cached)
     }
 
@@ -218,36 +267,7 @@ impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
     }
 }
 
-/// The one run of a key that is going. However it ends, its readers are told.
-struct Lead<K: Key, V> {
-    cache: Arc<Cache<K, V>>,
-    key: K,
-    run: Arc<Run<V>>,
-    result: Option<Arc<Computed<V>>>,
-}
-
-impl<K: Key, V: Send + Sync + 'static> Lead<K, V> {
-    async fn run(mut self) {
-        let (cache, key) = (&self.cache, &self.key);
-        // Once a stale cache has read through, its older entry must not be served again.
-        cache.hot_set.invalidate(key, None);
-        let (computed, may_be_cached) = cache.compute(key).await;
-        let computed = Arc::new(computed);
-        if may_be_cached && !computed.registration.is_outdated() {
-            let version = Version::new(cache.runs.fetch_add(1, Ordering::Relaxed));
-            cache.hot_set.pin(key);
-            cache.hot_set.unpin(key, Some(&Known { value: Some(Arc::clone(&computed)), version: Some(version) }));
-            // A hit that came just before found nothing to evict.
-            cache.evict_if_outdated(key);
-        }
-        self.result = Some(computed);
-    }
-}
-
-impl<K: Key, V> Drop for Lead<K, V> {
-    fn drop(&mut self) {
-        // In this order, so that a reader that needs the next run does not find this one again.
-        self.cache.running.lock().remove(&self.key);
-        let _ = self.run.set(self.result.take());
-    }
+async fn answer_of<V>(mut ticket: Ticket<Answer<V>>) -> Result<Answer<V>> {
+    let answer = ticket.wait_for(Option::is_some).await;
+    answer.ok().and_then(|answer| answer.clone()).ok_or_else(StoreTasks::stopped_error)
 }

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use sqlx::Connection;
-use tokio::sync::Semaphore;
 
 use super::cache::{Compute, Ran};
 use super::dependency::{Dependencies, Dependency};
@@ -24,6 +23,8 @@ use crate::{Error, Key, Result};
 
 /// How often one run starts again because DDL came in between.
 const ATTEMPTS: usize = 4;
+/// How long a run that met a locked table leaves its connection to others.
+const PAUSE_FOR_LOCK: Duration = Duration::from_millis(100);
 
 pub(in crate::sql) fn derive<DB, K, V, F, Fut>(
     database: Database<DB>,
@@ -41,8 +42,7 @@ where
         validate_name(&settings.name)?;
         let shared = database.shared();
         observers::register(Arc::downgrade(shared) as _);
-        let (interest, most) =
-            (shared.derived.add_interest(Some(settings.max_staleness)), shared.derived.most_connections);
+        let interest = shared.derived.add_interest(Some(settings.max_staleness));
         let function = Function {
             database: database.clone(),
             call: Box::new(move |cx, key| {
@@ -50,7 +50,6 @@ where
                 // Called inside the future, so that all of it runs in the run's scope.
                 Box::pin(async move { function(cx, key).await })
             }),
-            connections: Arc::new(Semaphore::new((most - most.div_ceil(4)).max(1))),
             time_limit: settings.load_timeout,
             memory: Arc::default(),
         };
@@ -63,8 +62,6 @@ type Call<DB, K, V> = Box<dyn Fn(Reads<DB>, K) -> BoxFuture<'static, Result<V>> 
 struct Function<DB: Dialect, K, V> {
     database: Database<DB>,
     call: Call<DB, K, V>,
-    /// Fewer than all functions may hold together, so that one that hangs leaves some to the others.
-    connections: Arc<Semaphore>,
     time_limit: Duration,
     memory: Arc<DB::Memory>,
 }
@@ -72,28 +69,43 @@ struct Function<DB: Dialect, K, V> {
 impl<DB: Dialect, K: Key, V: Send + Sync + 'static> Compute<K, V> for Function<DB, K, V> {
     fn run<'a>(&'a self, key: &'a K, notes: &'a mut Notes) -> BoxFuture<'a, Result<Ran<V>>> {
         Box::pin(async move {
-            let own = Arc::clone(&self.connections).acquire_owned().await;
-            let common = Arc::clone(&self.database.shared().derived.connections).acquire_owned().await;
-            let mut connection = Pooled::acquire(self.database.pool()).await?;
-            connection.hold_until_returned((own, common));
-            for attempt in 1.. {
+            let (mut connection, mut attempts) = (Pooled::acquire(self.database.pool()).await?, 1);
+            loop {
                 notes.restart();
                 let open = self.begin(connection).await?;
                 let value = open.0.scope.enter((self.call)(Reads(Arc::clone(&open.0)), key.clone())).await;
-                let is_last = attempt == ATTEMPTS;
-                if let Some(ran) = open.conclude(value, is_last).await? {
-                    return Ok(ran);
+                match open.conclude(value, attempts == ATTEMPTS).await? {
+                    Conclusion::Ran(ran) => return Ok(ran),
+                    Conclusion::Overtaken if attempts == ATTEMPTS => {
+                        return Err(Error::new(
+                            Kind::Retryable,
+                            "a table that it reads was rewritten during every attempt",
+                        ));
+                    }
+                    Conclusion::Overtaken => {
+                        // The same connection, since each of the others may have outdated statements too.
+                        (connection, attempts) = (open.end().await?, attempts + 1);
+                        connection.clear_cached_statements().await?;
+                    }
+                    // Whoever holds that lock may need a table that this run has read. Waiting would end them in a deadlock.
+                    Conclusion::Locked => {
+                        drop(open);
+                        tokio::time::sleep(PAUSE_FOR_LOCK).await;
+                        connection = Pooled::acquire(self.database.pool()).await?;
+                    }
                 }
-                if is_last {
-                    break;
-                }
-                // The same connection, since each of the others may have outdated statements too.
-                connection = open.end().await?;
-                connection.clear_cached_statements().await?;
             }
-            Err(Error::new(Kind::Retryable, "a table that it reads was rewritten during every attempt"))
         })
     }
+}
+
+/// How one attempt at a run ended.
+enum Conclusion<V> {
+    Ran(Ran<V>),
+    /// DDL came in between.
+    Overtaken,
+    /// A table that it reads is locked.
+    Locked,
 }
 
 impl<DB: Dialect, K, V> Function<DB, K, V> {
@@ -117,8 +129,7 @@ impl<DB: Dialect, K, V> Function<DB, K, V> {
 struct OpenRun<DB: Dialect>(Arc<Session<DB>>, Runtime);
 
 impl<DB: Dialect> OpenRun<DB> {
-    /// `None` if the run must start again.
-    async fn conclude<V>(&self, value: Result<V>, is_last: bool) -> Result<Option<Ran<V>>> {
+    async fn conclude<V>(&self, value: Result<V>, is_last: bool) -> Result<Conclusion<V>> {
         let (session, shared) = (&*self.0, self.0.database.shared());
         // Held to the end, so that no clone of `cx` reads after the tables have been listed.
         let Transaction { connection, run } = &mut *session.take_turn().await?;
@@ -126,15 +137,17 @@ impl<DB: Dialect> OpenRun<DB> {
         let seen = std::mem::take(&mut *session.seen.lock());
         if let Some(failure) = session.scope.failure() {
             // The function's own copy of a query's error has its cause.
-            let is_copy =
-                |error: &Error| failure.kind() == Kind::Other && error.downcast_ref::<sqlx::Error>().is_some();
-            return match seen.has_outdated_statement && !is_last {
-                true => Ok(None),
-                false => Err(value.err().filter(is_copy).unwrap_or_else(|| failure.clone())),
+            let is_copy = |error: &Error| !failure.is_invalid() && error.downcast_ref::<sqlx::Error>().is_some();
+            return match value.err().filter(is_copy).unwrap_or_else(|| failure.clone()) {
+                _ if seen.has_met_lock => Ok(Conclusion::Locked),
+                _ if seen.has_outdated_statement && !is_last => Ok(Conclusion::Overtaken),
+                error if failure.is_retryable() => Err(error),
+                // The database has answered, so this is the caller's mistake.
+                error => Ok(Conclusion::Ran(Ran::failed(error))),
             };
         }
         let Some(tables) = DB::tables_read(connection, run, &shared.home, seen.maybe_rewritten).await? else {
-            return Ok(None);
+            return Ok(Conclusion::Overtaken);
         };
         let mut read: Dependencies = seen.read;
         for table in tables {
@@ -143,7 +156,7 @@ impl<DB: Dialect> OpenRun<DB> {
         if seen.has_queries {
             read.add(Dependency::catalog());
         }
-        Ok(Some(Ran { value, read, may_be_cached: true }))
+        Ok(Conclusion::Ran(Ran { value, read, may_be_cached: true }))
     }
 
     async fn end(&self) -> Result<Pooled<DB>> {

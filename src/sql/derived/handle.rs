@@ -59,7 +59,8 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
             Arc::clone(&shared.derived.graph),
             Freshness::of_log(Arc::clone(&shared.progress), settings.max_staleness),
         );
-        let cache = Arc::new(Cache::new(settings, graph, freshness, Arc::downgrade(&compute), weigh));
+        let connections = shared.pool.options().get_max_connections();
+        let cache = Arc::new(Cache::new(settings, graph, freshness, Arc::downgrade(&compute), weigh, connections));
         let handle = Arc::new(Handle { tasks: cache.tasks.clone(), cache, compute, _interest: interest });
         shared.caches.add(kind, Arc::downgrade(&handle) as _, Follows::Log);
         Ok(Self(handle))

@@ -9,7 +9,7 @@
 //! | What a result depends on, and what a commit hits | `dependency` |
 //! | Matching the two, with no race | `graph` |
 //! | Bringing commits and DDL to the graph | `receiver` |
-//! | Caching results, one run for a key at a time | `cache`, `watch` |
+//! | Caching results, one run for a key at a time | `cache`, `runs`, `watch` |
 //! | Running the user's function | `function`, `reads`, `session`, and each dialect's `ReadTracking` |
 //! | The public handles | `handle`, `builder`, `index` |
 
@@ -22,6 +22,7 @@ mod handle;
 mod index;
 mod reads;
 mod receiver;
+mod runs;
 mod session;
 mod tracking;
 mod watch;

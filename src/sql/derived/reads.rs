@@ -15,6 +15,7 @@ use super::session::{Ours, Session, Transaction};
 use super::{Group, Index, OurRead};
 use crate::sql::Dialect;
 use crate::sql::database::open_store::{attachment_of, table_of};
+use crate::sql::dialect::driver::kind_of;
 use crate::{Error, FlowStore, Key, Result};
 
 /// One read-only snapshot of the database, given to a [derived value](crate::Database::derive)'s function.
@@ -143,10 +144,13 @@ impl<DB: Dialect> Reads<DB> {
     }
 
     fn note_failure(&self, error: sqlx::Error) -> sqlx::Error {
-        // PostgreSQL's "cached plan must not change result type" is one of this class.
-        let code = error.as_database_error().and_then(|refusal| refusal.code());
-        self.0.seen.lock().has_outdated_statement |= code.is_some_and(|code| code == "0A000");
-        self.0.scope.fail(Error::other(error.to_string()));
+        match error.as_database_error().and_then(|refusal| refusal.code()).as_deref() {
+            // PostgreSQL's "cached plan must not change result type" is one of this class.
+            Some("0A000") => self.0.seen.lock().has_outdated_statement = true,
+            Some("55P03") => self.0.seen.lock().has_met_lock = true,
+            _ => {}
+        }
+        self.0.scope.fail(Error::new(kind_of(&error), error.to_string()));
         error
     }
 

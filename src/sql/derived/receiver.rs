@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use super::Catalog;
@@ -20,9 +19,6 @@ use crate::sql::log::{Entry, by_store, split_at_reset};
 
 pub(in crate::sql) struct Receiver {
     pub(super) graph: Arc<Graph>,
-    /// The connections that functions may hold.
-    pub(super) connections: Arc<Semaphore>,
-    pub(super) most_connections: usize,
     sources: RwLock<HashMap<String, Vec<Weak<dyn Source>>>>,
     /// How many indexes and derived values are open, and how many ever were.
     open: AtomicUsize,
@@ -41,12 +37,9 @@ pub(super) struct Interest {
 }
 
 impl Receiver {
-    pub fn new(pool_size: u32) -> Arc<Self> {
-        let most_connections = (pool_size as usize / 2).clamp(1, Semaphore::MAX_PERMITS);
+    pub fn new() -> Arc<Self> {
         Arc::new(Self {
             graph: Arc::default(),
-            connections: Arc::new(Semaphore::new(most_connections)),
-            most_connections,
             sources: RwLock::default(),
             open: AtomicUsize::new(0),
             opened: AtomicU64::new(0),

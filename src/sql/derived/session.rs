@@ -10,6 +10,7 @@ use tokio::sync::MappedMutexGuard;
 use super::OurRead;
 use super::dependency::Dependencies;
 use crate::run_scope::RunScope;
+use crate::sql::dialect::driver::is_lock_timeout;
 use crate::sql::dialect::query::{Query, Row, Statements};
 use crate::sql::pool::Pooled;
 use crate::sql::{Database, Dialect};
@@ -37,6 +38,8 @@ pub(super) struct Seen {
     pub has_queries: bool,
     /// A prepared statement may predate a change of its table.
     pub has_outdated_statement: bool,
+    /// A statement gave up on a table's lock.
+    pub has_met_lock: bool,
     /// The stores in which a read of ours may have missed rows, if the table was rewritten.
     pub maybe_rewritten: Vec<String>,
 }
@@ -50,7 +53,10 @@ impl<DB: Dialect> Session<DB> {
 
     /// Does a read of ours for the function. A failure fails the run, whatever the function makes of it.
     pub async fn on_behalf<T>(&self, read: impl Future<Output = Result<T>>) -> Result<T> {
-        RunScope::leave(read).await.map_err(|error| self.scope.fail(error))
+        RunScope::leave(read).await.map_err(|error| {
+            self.seen.lock().has_met_lock |= is_lock_timeout(&error);
+            self.scope.fail(error)
+        })
     }
 
     pub fn may_have_missed_rows_of(&self, store: &str) {

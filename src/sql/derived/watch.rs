@@ -35,7 +35,7 @@ impl<K: Key, V: PartialEq + Send + Sync + 'static> Watch<K, V> {
             let asked = Instant::now();
             let computed = match self.cache.hit(&self.key) {
                 Some(computed) => Ok(computed),
-                None => self.cache.miss(self.key.clone()).await,
+                None => self.cache.miss_for_watch(self.key.clone()).await,
             };
             (!self.cache.tasks.are_stopped()).then_some(())?;
             let value = computed.clone().and_then(|computed| computed.value.clone());

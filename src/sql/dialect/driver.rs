@@ -68,17 +68,21 @@ pub(in crate::sql) fn is_timeout(error: &Error) -> bool {
 
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
-        let may_pass = match &error {
-            sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut | sqlx::Error::WorkerCrashed => true,
-            sqlx::Error::Database(refusal) => refusal.code().is_some_and(|code| code_may_pass(&code)),
-            _ => false,
-        };
         // sqlx adds a line of PostgreSQL's own source, which users take for a line of theirs.
         let message =
             error.as_database_error().map(|refusal| format!("error returned from database: {}", refusal.message()));
-        let error = Self::caused_by(if may_pass { Kind::Retryable } else { Kind::Other }, error);
+        let error = Self::caused_by(kind_of(&error), error);
         message.into_iter().fold(error, Self::with_message)
     }
+}
+
+pub(in crate::sql) fn kind_of(error: &sqlx::Error) -> Kind {
+    let may_pass = match error {
+        sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut | sqlx::Error::WorkerCrashed => true,
+        sqlx::Error::Database(refusal) => refusal.code().is_some_and(|code| code_may_pass(&code)),
+        _ => false,
+    };
+    if may_pass { Kind::Retryable } else { Kind::Other }
 }
 
 fn code_may_pass(code: &str) -> bool {

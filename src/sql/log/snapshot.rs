@@ -16,9 +16,12 @@ use crate::codec::format::{RawDelta, RawValue};
 use crate::sql::Dialect;
 use crate::sql::adopted::{Scan, Schemas};
 use crate::sql::database::shared::Shared;
+use crate::sql::database::upkeep::LONGEST_LOCK_WAIT;
 use crate::sql::dialect::Isolation;
+use crate::sql::dialect::driver::is_lock_timeout;
 use crate::sql::dialect::query::{Query, Row};
 use crate::sql::pool::{SILENCE, dedicated_connection, no_answer, within};
+use crate::task::Backoff;
 use crate::{Checkpoint, Cursor, Error, Result, Version};
 
 /// How long one store may take to read.
@@ -42,10 +45,14 @@ pub(in crate::sql) struct Snapshot<DB: Dialect> {
 impl<DB: Dialect> Snapshot<DB> {
     /// With no names, of every store.
     pub async fn take(shared: &Shared<DB>, stores: &[String]) -> Result<Self> {
-        for _ in 0..ATTEMPTS {
+        let (started, mut backoff, mut attempts) = (Instant::now(), Backoff::new(), 0);
+        while attempts < ATTEMPTS {
             Scan::mend_first(shared, stores).await?;
-            if let Some(snapshot) = within(2 * LONGEST_PAUSE, Self::try_to_take(shared, stores)).await? {
-                return Ok(snapshot);
+            match within(2 * LONGEST_PAUSE, Self::try_to_take(shared, stores)).await {
+                Ok(Some(snapshot)) => return Ok(snapshot),
+                Ok(None) => attempts += 1,
+                Err(error) if is_lock_timeout(&error) && started.elapsed() < LONGEST_LOCK_WAIT => backoff.wait().await,
+                Err(error) => return Err(error),
             }
         }
         Err(Error::retryable("a table was rewritten during every attempt at a snapshot"))
@@ -73,6 +80,8 @@ impl<DB: Dialect> Snapshot<DB> {
             );
         }
 
+        // A migration that holds the next table may need one that is locked here. Waiting would end it in a deadlock.
+        DB::script(&mut connection, DB::SHORT_LOCK_WAITS.into()).await?;
         // Once a table is locked it cannot be rewritten, so the check holds to the end.
         for scan in &adopted {
             DB::script(&mut connection, format!("SELECT 1 FROM {} LIMIT 0", scan.table())).await?;

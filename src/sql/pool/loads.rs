@@ -9,10 +9,11 @@ use tokio::sync::{Mutex, Semaphore};
 use tokio::time::Instant;
 
 use super::{Pooled, SILENCE, dedicated_connection, within};
-use crate::Result;
+use crate::error::Kind;
 use crate::sql::dialect::query::{Query, Row, Statements};
 use crate::sql::{Database, Dialect};
 use crate::store::POOL_ADVICE;
+use crate::{Error, Result, task};
 
 /// Runs a store's reads. Their callers time them out, and this cleans up after those that were dropped.
 pub(in crate::sql) struct Loads<DB: Dialect> {
@@ -76,7 +77,18 @@ impl<DB: Dialect> Loads<DB> {
         })
     }
 
+    /// Leaves a load a tenth of its time. Otherwise, under overload, each would begin just before its deadline and be lost.
     async fn start(&self, query: &mut Query) -> Result<Pooled<DB>> {
+        let limit = self.overdue.timeout - self.overdue.timeout / 10;
+        task::timeout(limit, self.wait_to_start(query)).await.unwrap_or_else(|_| {
+            Err(Error::new(
+                Kind::Retryable,
+                format!("the load timed out after {limit:?} with no connection; {POOL_ADVICE}"),
+            ))
+        })
+    }
+
+    async fn wait_to_start(&self, query: &mut Query) -> Result<Pooled<DB>> {
         if !DB::IS_REMOTE {
             return self.acquire().await;
         }

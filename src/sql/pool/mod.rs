@@ -102,10 +102,6 @@ impl<DB: Dialect> Pooled<DB> {
         })
     }
 
-    pub fn hold_until_returned(&mut self, permit: impl Send + 'static) {
-        self.afterwards = Some(Box::new(move |_| Box::pin(async move { drop(permit) })));
-    }
-
     /// Call it before a plain BEGIN. Until `transaction_ended`, dropping the connection closes it.
     pub fn close_unless_ended(&mut self) {
         self.is_in_transaction = true;

@@ -128,9 +128,10 @@ impl ReadTracking for Postgres {
         let begin = format!(
             "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL max_parallel_workers = 0; \
              SET LOCAL statement_timeout = {limit}; SET LOCAL idle_in_transaction_session_timeout = {}{}; \
-             {NO_TRANSACTION_TIMEOUT}; SAVEPOINT flowstore_ours",
+             {}; {NO_TRANSACTION_TIMEOUT}; SAVEPOINT flowstore_ours",
             limit + 2000,
             if catalog.has_folded_reads { "; DISCARD PLANS" } else { "" },
+            Self::SHORT_LOCK_WAITS,
         );
         Box::pin(async move {
             Self::script(connection, begin).await?;

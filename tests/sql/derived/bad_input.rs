@@ -29,7 +29,7 @@ async fn a_table_that_is_not_adopted_is_named_even_if_the_error_is_swallowed<DB:
     assert_mentions(careless.get(count).await, &["careless", "tags", "not adopted", "flowstore adopt"]);
     assert_mentions(careless.get("SELECT count(*) FROM flowstore_entries").await, &["flowstore_entries"]);
     assert_mentions(careless.get("SELECT no_such_column FROM posts").await, &["no_such_column"]);
-    assert_eq!((careless.stats().entries, careless.status().health()), (0, Health::LoadsFailing));
+    assert_eq!((careless.stats().entries, careless.status().health()), (0, Health::Live));
 
     blog.db.adopt::<i64, serde_json::Value>("tags").install().await.unwrap();
     assert_eq!(number(&careless, count).await, 0);

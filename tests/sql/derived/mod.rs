@@ -4,6 +4,7 @@ mod bad_input;
 mod functions;
 mod indexes;
 mod model;
+mod overload;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod races;
