@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use super::Refusal;
+use super::Bypass;
 use crate::hot_set::{Bounds, Clear, HotSet, Known};
 use crate::route::{self, Delivery};
 use crate::stream::watch::Watchers;
@@ -15,7 +15,7 @@ pub(crate) struct Dispatcher<K, V> {
     pub watchers: Arc<Watchers<K>>,
     pub broadcast: Broadcast<K, V>,
     pub telemetry: Telemetry,
-    pub refusal: Refusal,
+    pub bypass: Bypass,
 }
 
 impl<K: Key, V: Send + Sync + 'static> Dispatcher<K, V> {
@@ -25,7 +25,7 @@ impl<K: Key, V: Send + Sync + 'static> Dispatcher<K, V> {
             watchers: Arc::new(Watchers::new()),
             broadcast: Broadcast::new(buffer),
             telemetry: Telemetry::new(&name),
-            refusal: Refusal::default(),
+            bypass: Bypass::default(),
             name,
         }
     }

@@ -145,6 +145,14 @@ impl Freshness {
         Ok(())
     }
 
+    /// Returns once the store is stale.
+    pub async fn until_stale(&self) {
+        while self.is_fresh() {
+            let left = self.tightest_bound().saturating_sub(self.status().lag.unwrap_or_default());
+            tokio::time::sleep(left + Duration::from_millis(1)).await;
+        }
+    }
+
     /// The tightest `max_staleness` of this store and those that it follows.
     pub fn tightest_bound(&self) -> Duration {
         self.with_upstreams(self.max_staleness, |bound, upstream| bound.min(upstream.tightest_bound()))

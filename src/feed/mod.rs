@@ -1,16 +1,16 @@
 //! Following a feed: the dispatcher that every change passes, and how far the feed has got.
 
+mod bypass;
 mod dispatcher;
 mod freshness;
 mod progress;
-mod refusal;
 mod source;
 mod status;
 
+use bypass::Bypass;
 pub(crate) use dispatcher::Dispatcher;
 pub(crate) use freshness::Freshness;
 pub(crate) use progress::Progress;
-use refusal::Refusal;
 #[cfg(any(feature = "nats", feature = "kafka"))]
 pub(crate) use source::Signal;
 pub use source::{Feed, FeedItem};

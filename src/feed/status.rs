@@ -47,16 +47,19 @@ pub enum Health {
     /// This ends when a load succeeds, or when none has failed for the
     /// [`load_timeout`](crate::StoreBuilder::load_timeout) and 5 seconds more.
     LoadsFailing,
+    /// The feed is up to date, but cannot tell of changes to something that is read, such as a table whose triggers are
+    /// disabled. Those reads go to the database, and [`last_error`](Status::last_error) says why.
+    Uncached,
 }
 
-/// What reads do while a store is [stale](Health::Stale) or its feed has [ended](Health::Ended).
+/// What reads, watches and views do while a store is [stale](Health::Stale) or its feed has [ended](Health::Ended).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum WhenStale {
     /// Bypass the cache and ask the loader.
     #[default]
     ReadThrough,
-    /// Fail with a retryable error.
+    /// Fail with a retryable error. Reads that would be [uncached](Health::Uncached) fail too, with the cause.
     Fail,
     /// Serve whatever is cached.
     Serve,
@@ -64,6 +67,12 @@ pub enum WhenStale {
 
 impl Status {
     pub(crate) const WITHOUT_FEED: Self = Self { health: Health::Live, lag: None, last_error: None, cursor: None };
+
+    /// Adds a fault of the cache's own. One of its feed goes first, and failing loads before slow ones.
+    pub(crate) fn unless_worse(self, health: Health, cause: Error) -> Self {
+        let is_better = matches!((self.health, health), (Health::Live, _) | (Health::Uncached, Health::LoadsFailing));
+        if is_better { Self { health, last_error: Some(cause), ..self } } else { self }
+    }
 
     /// Whether the store hears of changes, and can load.
     pub fn health(&self) -> Health {
@@ -77,6 +86,7 @@ impl Status {
 
     /// The feed's latest failure or undecodable delta. It stays after recovery.
     /// While [loads are failing](Health::LoadsFailing), it is the latest load's error.
+    /// While reads are [uncached](Health::Uncached), it is the cause.
     pub fn last_error(&self) -> Option<&Error> {
         self.last_error.as_ref()
     }

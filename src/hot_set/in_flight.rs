@@ -58,7 +58,8 @@ impl<K: Key, V> InFlight<K, V> {
         // With the feed down, a slow load would give a late reader the row as it was long ago.
         let is_trusted = |flight: &&Arc<Flight<V>>| match trust {
             Trust::All => true,
-            Trust::LoadedWithin(bound) | Trust::LoadsWithin(bound) => flight.began.elapsed() <= bound,
+            Trust::LoadedWithin(bound) => flight.began.elapsed() <= bound,
+            Trust::Nothing => false,
         };
         if let Some(flight) = self.flights.get(key).filter(is_trusted) {
             return Miss::Join(Arc::clone(flight));

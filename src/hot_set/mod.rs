@@ -78,8 +78,8 @@ pub(crate) enum Trust {
     All,
     /// An entry or a load in flight, if the load began within this time.
     LoadedWithin(Duration),
-    /// No entry, and only a load that began within this time.
-    LoadsWithin(Duration),
+    /// No entry and no load in flight, which may have begun before the reader's own write.
+    Nothing,
 }
 
 /// What a read that found no usable entry does next.

@@ -157,7 +157,7 @@ impl<K: Key, V> Stripe<K, V> {
         match trust {
             Trust::All => true,
             Trust::LoadedWithin(limit) => self.loaded_at.get(key).is_some_and(|began| began.elapsed() <= limit),
-            Trust::LoadsWithin(_) => false,
+            Trust::Nothing => false,
         }
     }
 

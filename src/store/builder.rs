@@ -47,7 +47,9 @@ pub(crate) struct Settings<K, V, C> {
     buffer: Buffer,
     pub load_timeout: Duration,
     max_staleness: Option<Duration>,
-    when_stale: WhenStale,
+    pub when_stale: WhenStale,
+    /// Set if a value can change and keep its version.
+    pub is_same_value: Option<Equality<V>>,
     pub feed: Option<Feed<K, V>>,
     pub listeners: Option<Listeners<K, V, C>>,
     /// Set if the change log is to record old values.
@@ -79,6 +81,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static, S> StoreBuilder<K, V, 
             load_timeout: Duration::from_secs(10),
             max_staleness: None,
             when_stale: WhenStale::default(),
+            is_same_value: None,
             feed: None,
             listeners: None,
             #[cfg(any(feature = "sqlite", feature = "postgres"))]
@@ -161,7 +164,8 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static, S> StoreBuilder<K, V, 
         self
     }
 
-    /// What reads do while the store is stale. By default they bypass the cache.
+    /// What reads do while the store is stale. By default they bypass the cache, and watches and views read again
+    /// every [`max_staleness`](Self::max_staleness).
     pub fn when_stale(mut self, policy: WhenStale) -> Self {
         self.settings.when_stale = policy;
         self
@@ -276,6 +280,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
             when_stale: self.when_stale,
             load_timeout: self.load_timeout,
             replica_lag,
+            is_same_value: self.is_same_value,
         });
         let verifier = self.verify.map(|(period, sample, equal)| {
             task::spawn(verify::keep_verifying(Arc::clone(&reader), period, sample, equal))

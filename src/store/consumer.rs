@@ -389,7 +389,7 @@ impl<K: Key, V: Send + Sync + 'static> Monitored for Handle<K, V> {
     fn status(&self) -> Status {
         let reader = &self.reader;
         let feed = reader.freshness.as_ref().map_or(Status::WITHOUT_FEED, Freshness::status);
-        reader.load_health.add_to(reader.dispatcher.refusal.add_to(feed), reader.load_timeout)
+        reader.load_health.add_to(reader.dispatcher.bypass.add_to(feed), reader.load_timeout)
     }
 
     fn stats(&self) -> Option<Stats> {

@@ -32,8 +32,8 @@ impl LoadHealth {
         // A failure expires, since a service that reports it may be sent no more reads to disprove it.
         // It outlasts the timeout, so that loads that time out one after another leave no gap.
         match &*self.0.lock() {
-            Some((at, error)) if feed.health == Health::Live && at.elapsed() <= load_timeout + GRACE => {
-                Status { health: Health::LoadsFailing, last_error: Some(error.clone()), ..feed }
+            Some((at, error)) if at.elapsed() <= load_timeout + GRACE => {
+                feed.unless_worse(Health::LoadsFailing, error.clone())
             }
             _ => feed,
         }

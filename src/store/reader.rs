@@ -16,6 +16,7 @@ use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::load_health::LoadHealth;
+use super::verify::Equality;
 use crate::error::Kind;
 use crate::feed::{Dispatcher, Freshness};
 use crate::hot_set::{Flight, Known, Miss, Trust};
@@ -41,6 +42,8 @@ pub(super) struct Reader<K, V> {
     pub when_stale: WhenStale,
     pub load_timeout: Duration,
     pub replica_lag: Duration,
+    /// Set if a value can change and keep its version.
+    pub is_same_value: Option<Equality<V>>,
 }
 
 /// A load that this read runs for itself and others. Dropping it sends the others to try again.
@@ -82,15 +85,15 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
 
     fn trust(&self) -> Trust {
         let Some(freshness) = &self.freshness else { return Trust::All };
-        if self.dispatcher.refusal.is_set() {
-            return Trust::LoadsWithin(freshness.tightest_bound());
+        if self.dispatcher.bypass.is_set() {
+            return Trust::Nothing;
         }
         let serves_stale = self.when_stale == WhenStale::Serve;
         match freshness.age_limit() {
             None if serves_stale || freshness.is_fresh() => Trust::All,
             Some(limit) if freshness.is_fresh() => Trust::LoadedWithin(limit),
             Some(_) if serves_stale => Trust::All,
-            _ => Trust::LoadsWithin(freshness.tightest_bound()),
+            _ => Trust::Nothing,
         }
     }
 
@@ -99,7 +102,7 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
     where
         K: Borrow<Q>,
     {
-        let is_plain = |freshness: &Freshness| !self.dispatcher.refusal.is_set() && freshness.is_plainly_fresh();
+        let is_plain = |freshness: &Freshness| !self.dispatcher.bypass.is_set() && freshness.is_plainly_fresh();
         let known = if self.freshness.as_ref().is_none_or(is_plain) {
             self.dispatcher.hot_set.get(key)
         } else {
@@ -119,15 +122,8 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
     }
 
     fn miss(&self, key: &K) -> Result<Miss<V>> {
-        let trust = self.trust();
-        if matches!(trust, Trust::LoadsWithin(_))
-            && self.when_stale == WhenStale::Fail
-            && !self.dispatcher.refusal.is_set()
-        {
-            let error = Error::new(Kind::Retryable, "the feed is down or behind, so the cache may be stale");
-            return Err(error.in_store(&self.dispatcher.name));
-        }
-        Ok(self.dispatcher.hot_set.miss(key, trust))
+        self.ensure_readable()?;
+        Ok(self.dispatcher.hot_set.miss(key, self.trust()))
     }
 
     /// Boxed, so that the future of a `get` that hits stays small.
@@ -188,13 +184,17 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
         self.dispatcher.telemetry.misses.add(keys.iter().flatten().count() as u64);
         self.in_time(keys.iter().flatten(), async {
             while results.iter().any(Option::is_none) {
-                let (mut leads, mut joins) = (Vec::new(), Vec::new());
+                let (mut leads, mut joins, mut ours) = (Vec::new(), Vec::new(), HashMap::new());
                 for (key, result) in keys.iter().zip(&mut *results) {
                     let (Some(key), None) = (key, &result) else { continue };
-                    match self.miss(key)? {
+                    // A key that is asked for twice is loaded once, even where reads share no load.
+                    match ours.get(key).cloned().map_or_else(|| self.miss(key), |flight| Ok(Miss::Join(flight)))? {
                         Miss::Found(known) => *result = Some(Ok(known)),
                         Miss::Join(flight) => joins.push((flight, result)),
-                        Miss::Lead(flight) => leads.push((Lead { dispatcher: &self.dispatcher, key, flight }, result)),
+                        Miss::Lead(flight) => {
+                            ours.insert(key, Arc::clone(&flight));
+                            leads.push((Lead { dispatcher: &self.dispatcher, key, flight }, result));
+                        }
                     }
                 }
                 let led: Vec<K> = leads.iter().map(|(lead, _)| lead.key.clone()).collect();
@@ -294,7 +294,36 @@ impl<K: Key, V: Send + Sync + 'static> Read<K, V> for Reader<K, V> {
         self.replica_lag
     }
 
-    fn age_limit(&self) -> Option<Duration> {
-        self.freshness.as_ref()?.age_limit()
+    fn ensure_readable(&self) -> Result<()> {
+        // Where the cache is bypassed, the loader's error tells more.
+        if self.when_stale == WhenStale::Fail && self.trust() == Trust::Nothing && !self.dispatcher.bypass.is_set() {
+            let error = Error::new(Kind::Retryable, "the feed is down or behind, so the cache may be stale");
+            return Err(error.in_store(&self.dispatcher.name));
+        }
+        Ok(())
+    }
+
+    fn until_in_doubt(&self, read_at: Instant) -> BoxFuture<'_, ()> {
+        let Some(freshness) = &self.freshness else { return Box::pin(std::future::pending()) };
+        Box::pin(async move {
+            let limit = freshness.age_limit();
+            if limit.is_none() && !self.dispatcher.bypass.is_set() {
+                match self.when_stale {
+                    WhenStale::Serve => std::future::pending().await,
+                    _ => freshness.until_stale().await,
+                }
+            }
+            // Past the limit, so that an entry loaded at `read_at` is no longer served.
+            let limit = limit.unwrap_or_else(|| freshness.tightest_bound()) + Duration::from_millis(1);
+            tokio::time::sleep_until(read_at + limit).await;
+        })
+    }
+
+    fn lacks_versions(&self) -> bool {
+        self.dispatcher.bypass.is_set()
+    }
+
+    fn differ(&self, a: &V, b: &V) -> bool {
+        self.is_same_value.is_some_and(|is_same| !is_same(a, b))
     }
 }

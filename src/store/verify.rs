@@ -28,7 +28,7 @@ impl<K> Verification<K> {
     }
 }
 
-pub(super) type Equality<V> = fn(&V, &V) -> bool;
+pub(crate) type Equality<V> = fn(&V, &V) -> bool;
 
 pub(super) async fn verify<K: Key, V: Send + Sync + 'static>(
     reader: &Reader<K, V>,

@@ -38,15 +38,15 @@ pub(crate) trait Read<K, V>: Send + Sync + 'static {
     /// How long it may take a change to reach the loader.
     fn replica_lag(&self) -> Duration;
 
-    /// How often to read again, if the feed may drop a delta unnoticed.
-    fn age_limit(&self) -> Option<Duration>;
-}
+    /// Fails if the store is stale, and set to fail then.
+    fn ensure_readable(&self) -> Result<()>;
 
-/// Returns when what was read at `read_at` is due to be read again, which for most stores is never.
-async fn until_too_old<K: 'static, V: 'static>(store: &dyn Read<K, V>, read_at: Instant) {
-    match store.age_limit() {
-        // Past the limit, so that an entry loaded at `read_at` is no longer served.
-        Some(limit) => tokio::time::sleep_until(read_at + limit + Duration::from_millis(1)).await,
-        None => std::future::pending().await,
-    }
+    /// Returns when what was read at `read_at` must be read again, since the feed may not tell of a change.
+    fn until_in_doubt(&self, read_at: Instant) -> BoxFuture<'_, ()>;
+
+    /// Whether a value may have changed with no new version, as it does while a table's triggers are disabled.
+    fn lacks_versions(&self) -> bool;
+
+    /// Whether two values of one version differ, as far as the store can tell.
+    fn differ(&self, a: &V, b: &V) -> bool;
 }

@@ -15,7 +15,7 @@ use futures::{Stream, StreamExt};
 use tokio::time::Instant;
 
 use super::mailbox::Mailbox;
-use super::{Commit, Read, StoreEvent, until_too_old};
+use super::{Commit, Read, StoreEvent};
 use crate::hot_set::Known;
 use crate::task::Backoff;
 use crate::{Key, Result, Version, Versioned, VersionedMapEvent};
@@ -174,7 +174,10 @@ impl<K: Key, V: Send + Sync + 'static, S: FnMut() -> Snapshot<K, V>, P: Fn(&K, &
     async fn step(&mut self, state: State<K, V>) -> State<K, V> {
         match state {
             State::Starting if self.mailbox.is_closed() => State::Ended,
-            State::Starting => self.give(Ok(ViewEvent::Reset), State::Cleared),
+            State::Starting => match self.store.ensure_readable() {
+                Ok(()) => self.give(Ok(ViewEvent::Reset), State::Cleared),
+                Err(error) => self.give(Err(error), State::Failed),
+            },
             State::Cleared => {
                 self.members.versions.clear();
                 // The scan has all of these.
@@ -216,18 +219,19 @@ impl<K: Key, V: Send + Sync + 'static, S: FnMut() -> Snapshot<K, V>, P: Fn(&K, &
         }
     }
 
-    /// Takes one commit, or on a feed that may drop deltas, the differences that a new scan shows.
+    /// Takes one commit, or if the feed may not tell of one, the differences that a new scan shows.
     async fn follow(&mut self, mut scanned_at: Instant) -> State<K, V> {
         let (mailbox, store) = (&self.mailbox, &self.store);
         let event = tokio::select! {
             // The timer comes first, or a busy feed would put off the scan for ever.
             biased;
-            () = until_too_old(&**store, scanned_at), if !mailbox.is_closed() => None,
+            () = store.until_in_doubt(scanned_at), if !mailbox.is_closed() => None,
             event = mailbox.next() => Some(event),
         };
         let commit = match event {
             Some(Some(StoreEvent::Commit(commit))) => Ok(commit),
             Some(_) => return State::Starting,
+            None if store.lacks_versions() || store.ensure_readable().is_err() => return State::Starting,
             None => self.members.differences((self.snapshot)()).await.inspect(|_| scanned_at = Instant::now()),
         };
         let changes = match commit {

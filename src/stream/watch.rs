@@ -7,11 +7,11 @@ use futures::{Stream, StreamExt};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::{Read, until_too_old};
+use super::Read;
 use crate::hot_set::Known;
 use crate::sync::Mutex;
 use crate::task::Backoff;
-use crate::{Key, Result, Version, Versioned};
+use crate::{Key, Result, Versioned};
 
 /// Keyed, so that a commit costs nothing for watchers of other keys. `None` once closed.
 pub(crate) struct Watchers<K>(Mutex<Option<HashMap<K, Watched>>>);
@@ -98,8 +98,8 @@ enum State {
 struct Watch<K: Key, V> {
     registration: Registration<K>,
     store: Arc<dyn Read<K, V>>,
-    /// The version and the count of rereads of the last item, unless that was an error. The inner `None` is no value.
-    given: Option<Option<(Version, u64)>>,
+    /// The entry and the count of rereads of the last item, unless that was an error. The inner `None` is no value.
+    given: Option<Option<(Versioned<V>, u64)>>,
     backoff: Backoff,
 }
 
@@ -152,8 +152,14 @@ impl<K: Key, V: Send + Sync + 'static> Watch<K, V> {
         match read.map(Known::into_entry) {
             Ok(entry) => {
                 self.backoff = Backoff::new();
-                let now = entry.as_ref().map(|entry| (entry.version, rereads));
-                (waiting, (self.given.replace(now) != Some(now)).then_some(Ok(entry)))
+                let is_news = match (self.given.replace(entry.clone().map(|entry| (entry, rereads))), &entry) {
+                    (Some(Some((then, rereads_then))), Some(now)) => {
+                        (then.version, rereads_then) != (now.version, rereads)
+                            || !Arc::ptr_eq(&then.value, &now.value) && self.store.differ(&then.value, &now.value)
+                    }
+                    (then, now) => !matches!((then, now), (Some(None), None)),
+                };
+                (waiting, is_news.then_some(Ok(entry)))
             }
             Err(_) if self.store.is_dropped() => (State::Ended, None),
             Err(error) => {
@@ -171,7 +177,7 @@ impl<K: Key, V: Send + Sync + 'static> Watch<K, V> {
             biased;
             changed = self.registration.rereads.changed() => changed.map_or(State::Ended, |()| State::Reading),
             () = async { tokio::time::sleep(store.replica_lag()).await }, if must_confirm => State::Confirming,
-            () = until_too_old(store, read_at) => State::Reading,
+            () = store.until_in_doubt(read_at) => State::Reading,
         }
     }
 }

@@ -32,7 +32,7 @@ impl<K: Key, V: Send + Sync + 'static> Cache for Dispatcher<K, V> {
         if refusal.is_none() {
             self.hot_set.clear(Clear::Reset);
         }
-        self.refusal.set(refusal);
+        self.bypass.set(refusal.map(|cause| (crate::Health::LoadsFailing, cause)));
         self.reread_all(Clear::Reset);
     }
 

@@ -105,8 +105,9 @@ fn severity(health: &Health) -> u8 {
     match health {
         Health::Live => 0,
         Health::Interrupted => 1,
-        Health::Stale => 2,
-        Health::LoadsFailing => 3,
-        Health::Ended => 4,
+        Health::Uncached => 2,
+        Health::Stale => 3,
+        Health::LoadsFailing => 4,
+        Health::Ended => 5,
     }
 }
