@@ -95,6 +95,10 @@ impl Progress {
         if parent_broken { (true, parents) } else { (*broken, last_error.clone().or(parents)) }
     }
 
+    pub fn is_broken(&self) -> bool {
+        self.trouble().0
+    }
+
     /// Reads the clock rather than trust a timer, which a paused process would run too late.
     #[inline]
     pub fn is_within(&self, bound: Duration) -> bool {

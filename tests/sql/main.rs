@@ -40,6 +40,7 @@ mod crashes;
 mod deadlines;
 mod derived;
 mod existing_code;
+mod fails_open;
 mod format1;
 mod format2;
 mod forum;

@@ -1,4 +1,10 @@
 //! Keeps one open store's plan in step with its table.
+//!
+//! | The table | Reads | Writes |
+//! |---|---|---|
+//! | fits, and is captured | are cached | work |
+//! | fits, and its changes may go unlogged | go to the database | fail |
+//! | does not fit the store's types, or is gone | fail | fail |
 
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
@@ -9,30 +15,30 @@ use tokio::time::Instant;
 
 use super::inspect::Inspection;
 use super::mend;
-use super::plan::{Needs, Plan};
+use super::plan::{Found, Needs, Plan};
 use crate::codec::columns::Columns;
-use crate::feed::Dispatcher;
+use crate::feed::{Dispatcher, LONGEST_DDL_DELAY};
 use crate::hot_set::{Clear, Epoch};
 use crate::sql::Dialect;
 use crate::sql::database::shared::Shared;
 use crate::sql::database::upkeep::Work;
-use crate::{Error, Key, Result};
+use crate::{Error, Health, Key, Result, WhenStale};
 
 /// A store's cache, whatever its types.
 pub(super) trait Cache: Send + Sync {
-    /// Has everything read again, and with an error has those reads fail.
-    fn start_over(&self, refusal: Option<Error>);
+    /// Has everything read again, and with a cause, has reads go around the cache.
+    fn start_over(&self, bypass: Option<(Health, Error)>);
 
     fn epoch(&self) -> Epoch;
 }
 
 impl<K: Key, V: Send + Sync + 'static> Cache for Dispatcher<K, V> {
-    fn start_over(&self, refusal: Option<Error>) {
+    fn start_over(&self, bypass: Option<(Health, Error)>) {
         // In this order, so that no hit comes between the two.
-        if refusal.is_none() {
+        if bypass.is_none() {
             self.hot_set.clear(Clear::Reset);
         }
-        self.bypass.set(refusal.map(|cause| (crate::Health::LoadsFailing, cause)));
+        self.bypass.set(bypass);
         self.reread_all(Clear::Reset);
     }
 
@@ -47,6 +53,7 @@ pub(super) struct Fit<DB: Dialect> {
     /// What the store's `Format` takes from the log.
     pub columns: Arc<ArcSwapOption<Columns>>,
     pub needs: Needs,
+    when_stale: WhenStale,
     /// Otherwise nothing in this process watches the table, and a reset from its feed is the only sign of DDL.
     follows_log: bool,
     cache: OnceLock<Weak<dyn Cache>>,
@@ -57,11 +64,27 @@ pub(super) struct Fit<DB: Dialect> {
 
 struct Current<DB: Dialect> {
     plan: Result<Arc<Plan<DB::Extra>>>,
-    found: Option<Arc<Inspection<DB>>>,
+    found: Found<DB>,
     /// The cache's, when the last look began.
     epoch: Option<Epoch>,
     /// A role that may not mend the table does not try with every read.
     mend_after: Instant,
+    /// Nor does every read of a table that is not captured look at it.
+    look_after: Instant,
+}
+
+impl<DB: Dialect> Current<DB> {
+    fn inspection(&self) -> Option<&Arc<Inspection<DB>>> {
+        if let Found::Adopted(found) = &self.found { Some(found) } else { None }
+    }
+}
+
+/// Why a store with this plan cannot use its cache.
+fn bypass_of<Extra>(plan: &Result<Arc<Plan<Extra>>>) -> Option<(Health, Error)> {
+    match plan {
+        Ok(plan) => plan.uncaptured.clone().map(|cause| (Health::Uncached, cause)),
+        Err(refusal) => Some((Health::LoadsFailing, refusal.clone())),
+    }
 }
 
 impl<DB: Dialect> Fit<DB> {
@@ -70,12 +93,14 @@ impl<DB: Dialect> Fit<DB> {
         needs: Needs,
         columns: Arc<ArcSwapOption<Columns>>,
         max_staleness: Duration,
+        when_stale: WhenStale,
         follows_log: bool,
     ) -> Self {
         let now = Instant::now();
         let current = Mutex::new(Current {
-            plan: needs.plan::<DB>(None).map(Arc::new),
-            found: None,
+            plan: needs.plan::<DB>(&Found::NotAdopted(None)).map(Arc::new),
+            found: Found::NotAdopted(None),
+            look_after: now,
             epoch: None,
             mend_after: now,
         });
@@ -84,6 +109,7 @@ impl<DB: Dialect> Fit<DB> {
             max_staleness,
             columns,
             needs,
+            when_stale,
             follows_log,
             cache: OnceLock::new(),
             current,
@@ -93,8 +119,8 @@ impl<DB: Dialect> Fit<DB> {
 
     pub fn attach(&self, cache: Weak<dyn Cache>) {
         let mut current = self.current.lock();
-        if let (Some(cache), Err(refusal)) = (cache.upgrade(), &current.plan) {
-            cache.start_over(Some(refusal.clone()));
+        if let (Some(cache), bypass @ Some(_)) = (cache.upgrade(), bypass_of(&current.plan)) {
+            cache.start_over(bypass);
         }
         let _ = self.cache.set(cache);
         current.epoch = self.epoch();
@@ -108,6 +134,12 @@ impl<DB: Dialect> Fit<DB> {
         Some(self.cache()?.epoch())
     }
 
+    /// Why its cache cannot be used, if it cannot.
+    pub fn bypass(&self) -> Option<(Health, Error)> {
+        bypass_of(&self.current.lock().plan)
+    }
+
+    /// For reading.
     pub fn plan(&self) -> Result<Arc<Plan<DB::Extra>>> {
         self.current.lock().plan.clone()
     }
@@ -115,27 +147,37 @@ impl<DB: Dialect> Fit<DB> {
     /// Takes a new inspection, or `None` if the table is not adopted.
     pub fn update(&self, found: Option<&Arc<Inspection<DB>>>) {
         let mut current = self.current.lock();
-        if current.found.as_ref().map(Arc::as_ptr) == found.map(Arc::as_ptr) {
-            return;
-        }
-        let plan =
-            self.needs.plan(found.map(|found| &**found)).map(Arc::new).map_err(|error| error.in_store(&self.store));
+        let found = match (found, current.inspection()) {
+            (Some(now), Some(before)) if Arc::ptr_eq(now, before) => return,
+            (None, None) => return,
+            (Some(now), _) => Found::Adopted(Arc::clone(now)),
+            (None, Some(before)) => Found::NotAdopted(before.table.as_ref().ok().map(|(table, _)| Arc::clone(table))),
+        };
+        self.replan(&mut current, found);
+    }
+
+    fn replan(&self, current: &mut Current<DB>, found: Found<DB>) {
+        let plan = self.needs.plan(&found).and_then(|mut plan| match plan.uncaptured.take() {
+            Some(cause) if self.when_stale == WhenStale::Fail => Err(cause),
+            cause => Ok(Arc::new(Plan { uncaptured: cause.map(|cause| cause.in_store(&self.store)), ..plan })),
+        });
+        let plan = plan.map_err(|error| error.in_store(&self.store));
         // Once a change is stamped, its reset is in the log. Until then, this store must not wait for that.
-        let is_unannounced = found
-            .zip(current.found.as_ref())
-            .is_some_and(|(now, before)| now.state.fingerprint != before.state.fingerprint && !now.state.is_stamped());
+        let is_unannounced = matches!((&found, current.inspection()), (Found::Adopted(now), Some(before))
+            if now.state.fingerprint != before.state.fingerprint && !now.state.is_stamped());
+        let [cause_before, cause] = [&current.plan, &plan].map(|plan| Some(bypass_of(plan)?.1.to_string()));
         let starts_over = match (&current.plan, &plan) {
-            (Ok(before), Ok(now)) => is_unannounced || !now.reads_like(before),
-            (Err(before), Err(now)) => before.to_string() != now.to_string(),
+            (Ok(before), Ok(now)) => cause != cause_before || is_unannounced || !now.reads_like(before),
+            (Err(_), Err(_)) => cause != cause_before,
             _ => true,
         };
         if let Ok(plan) = &plan {
             self.columns.store(Some(Arc::new(self.needs.taken_from_log(plan))));
         }
         // The plan comes first, so that whatever is loaded after the clear uses it.
-        (current.plan, current.found) = (plan, found.cloned());
+        (current.plan, current.found) = (plan, found);
         if let Some(cache) = self.cache().filter(|_| starts_over) {
-            cache.start_over(current.plan.as_ref().err().cloned());
+            cache.start_over(bypass_of(&current.plan));
         }
     }
 
@@ -153,24 +195,43 @@ impl<DB: Dialect> Fit<DB> {
                 std::slice::from_ref(&self.store),
                 found.as_slice(),
             );
+            if found.is_none() {
+                self.describe_unadopted(shared).await?;
+            }
             (*looked, self.current.lock().epoch) = (began, epoch);
         }
         self.plan()
     }
 
-    /// A refusal is never given from memory, so the store works again as soon as the table does.
-    pub async fn plan_to_write(&self, shared: &Shared<DB>) -> Result<Arc<Plan<DB::Extra>>> {
-        match self.plan() {
-            Ok(plan) => Ok(plan),
-            Err(_) => self.look(shared).await,
+    /// Nothing follows the DDL of a table that is not adopted, so each look describes it.
+    async fn describe_unadopted(&self, shared: &Shared<DB>) -> Result<()> {
+        let name = DB::table_of(&shared.home, &self.store);
+        let describe = async |tx: &mut DB::Connection| DB::describe(tx, &shared.home, &name).await;
+        let table = shared.transaction(Work::Quick, describe).await?;
+        let mut current = self.current.lock();
+        if current.inspection().is_none() {
+            self.replan(&mut current, Found::NotAdopted(table.map(Arc::new)));
         }
+        Ok(())
     }
 
-    /// The same, but it mends the triggers rather than fail. A write cannot, since its transaction may lock the table.
+    /// A refusal is never given from memory, so the store works again as soon as the table does.
+    pub async fn plan_to_write(&self, shared: &Shared<DB>) -> Result<Arc<Plan<DB::Extra>>> {
+        let plan = match self.plan() {
+            Ok(plan) if plan.uncaptured.is_none() => plan,
+            _ => self.look(shared).await?,
+        };
+        plan.uncaptured.clone().map_or(Ok(plan), Err)
+    }
+
+    /// Also mends the triggers if it can. A write cannot, since its transaction may lock the table.
     pub async fn plan_to_load(&self, shared: &Shared<DB>) -> Result<Arc<Plan<DB::Extra>>> {
         let was_reset = !self.follows_log && self.current.lock().epoch != self.epoch();
-        let plan = if was_reset { self.look(shared).await } else { self.plan_to_write(shared).await };
-        if plan.is_ok() || !self.is_time_to_mend() {
+        let plan = match self.plan() {
+            Ok(plan) if !was_reset && (plan.uncaptured.is_none() || !self.claim_look()) => return Ok(plan),
+            _ => self.look(shared).await,
+        };
+        if !self.is_time_to_mend() {
             return plan;
         }
         if !mend::mend(shared, &self.store).await.is_ok_and(|mended| mended) {
@@ -179,8 +240,18 @@ impl<DB: Dialect> Fit<DB> {
         self.look(shared).await
     }
 
+    /// True for one caller a second.
+    fn claim_look(&self) -> bool {
+        let (mut current, now) = (self.current.lock(), Instant::now());
+        let is_due = current.look_after <= now;
+        if is_due {
+            current.look_after = now + LONGEST_DDL_DELAY;
+        }
+        is_due
+    }
+
     fn is_time_to_mend(&self) -> bool {
         let current = self.current.lock();
-        current.found.as_ref().is_some_and(|found| found.is_damaged()) && current.mend_after <= Instant::now()
+        current.inspection().is_some_and(|found| found.is_damaged()) && current.mend_after <= Instant::now()
     }
 }

@@ -21,7 +21,7 @@ use super::{AdoptedStore, Column, RowSecurity, join, keys};
 use crate::codec::{Json, Stored, row};
 use crate::sql::Dialect;
 use crate::sql::dialect::query::Statements;
-use crate::{Error, Key, Result};
+use crate::{Error, Health, Key, Result, WhenStale};
 
 pub(in crate::sql) struct GroupRows<K, V> {
     pub rows: Vec<(K, Arc<V>)>,
@@ -39,8 +39,8 @@ pub(in crate::sql) trait Groups<I, K, V>: Send + Sync {
     fn keys_in<'a>(&'a self, snapshot: &'a dyn Statements, value: &'a I, limit: usize)
     -> BoxFuture<'a, Result<Vec<K>>>;
 
-    /// Why the table does not fit, if it does not.
-    fn refusal(&self) -> Option<Error>;
+    /// Why groups cannot be cached for now: the table does not fit, or is not captured.
+    fn bypass(&self) -> Option<(Health, Error)>;
 }
 
 /// A row's value for these columns, or `None` if one is NULL. Loads and changes both go by this, so they agree.
@@ -79,7 +79,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> AdoptedStore<K, 
         if let Err(error) = install::install(shared, &table, &request).await {
             tracing::warn!(store = table.store, kind = ?error.kind(), "an index's columns are not logged, and will be fetched");
         }
-        let fit = Arc::new(Fit::new(&table.store, needs, Arc::default(), max_staleness, true));
+        let fit = Arc::new(Fit::new(&table.store, needs, Arc::default(), max_staleness, WhenStale::ReadThrough, true));
         shared.tables.add(&fit);
         fit.look(shared).await?;
         Ok(Box::new(ByColumns { store: self, names, fit, value: PhantomData }))
@@ -156,7 +156,7 @@ impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync +
     fn load<'a>(&'a self, value: &'a I) -> BoxFuture<'a, Result<GroupRows<K, V>>> {
         let table = &self.store.table;
         Box::pin(table.with_plan(move |plan| async move {
-            self.fit.plan_to_write(table.database.shared()).await?;
+            self.fit.plan_to_load(table.database.shared()).await?;
             self.read(&*table.loads, &plan, value).await
         }))
     }
@@ -186,7 +186,7 @@ impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync +
         })
     }
 
-    fn refusal(&self) -> Option<Error> {
-        self.store.table.fit.plan().and(self.fit.plan()).err()
+    fn bypass(&self) -> Option<(Health, Error)> {
+        self.store.table.fit.bypass().or_else(|| self.fit.bypass())
     }
 }

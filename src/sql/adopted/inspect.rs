@@ -204,28 +204,30 @@ impl<DB: Dialect> Tables<DB> {
     }
 }
 
-/// The first of these stores that is adopted, for a query that has read it. Fails unless its capture is whole.
+/// The first of these stores that is adopted, for a run that has read it. The inner error tells why the log may lack
+/// its changes.
 pub(in crate::sql) async fn captured_one_of<DB: Dialect>(
     shared: &Shared<DB>,
     connection: &mut DB::Connection,
     stores: &[String],
-) -> Result<String> {
-    // If that is out of date, the next announcement outdates the query's result.
-    let is_whole = |store: &&String| {
-        shared.tables.announced.lock().get(*store).is_some_and(|known| known.ensure_captured().is_ok())
-    };
-    if let Some(store) = stores.iter().find(is_whole) {
-        return Ok(store.clone());
-    }
+) -> Result<Result<String>> {
+    // If that is out of date, the next announcement outdates the run's result.
+    let mut found = stores.iter().find_map(|store| shared.tables.announced.lock().get(store).cloned());
     for store in stores {
-        if let Some(found) = Inspection::<DB>::of(connection, &shared.home, store).await? {
-            let unfit = |error: Error| error.context(format_args!("a query reads the table {store}"));
-            return found.ensure_captured().map(|()| store.clone()).map_err(unfit);
+        if found.is_none() {
+            found = Inspection::<DB>::of(connection, &shared.home, store).await?.map(Arc::new);
         }
     }
-    let table = stores.last().map_or("", String::as_str);
-    Err(Error::invalid(format!(
-        "a query reads the table {table}, which is not adopted, so its changes cannot be followed: \
-         run `flowstore adopt {table}`, or call `Database::adopt`"
-    )))
+    let Some(found) = found else {
+        let table = stores.last().map_or("", String::as_str);
+        return Ok(Err(Error::invalid(format!(
+            "it reads the table {table}, which is not adopted, so its changes cannot be followed: \
+             run `flowstore adopt {table}`, or call `Database::adopt`"
+        ))));
+    };
+    let store = found.state.store.clone();
+    Ok(found
+        .ensure_captured()
+        .map_err(|error| error.context(format_args!("it reads the table {store}")))
+        .map(|()| store))
 }

@@ -34,8 +34,17 @@ pub(super) struct Needs {
 pub(super) struct Plan<Extra> {
     pub table: Arc<TableInfo<Extra>>,
     /// The key's and the value's.
-    columns: Vec<Column>,
+    pub columns: Vec<Column>,
     pub fields: Option<StructFields>,
+    /// Why the log may lack the table's changes. Reads then go to the database, and writes fail.
+    pub uncaptured: Option<Error>,
+}
+
+/// What is known of a store's table.
+pub(super) enum Found<DB: Dialect> {
+    Adopted(Arc<Inspection<DB>>),
+    /// With the table as it was last described, if it was.
+    NotAdopted(Option<Arc<TableInfo<DB::Extra>>>),
 }
 
 impl<Extra> Plan<Extra> {
@@ -89,19 +98,31 @@ impl Needs {
     }
 
     /// Or the error that the store's reads and writes give, with its remedy.
-    pub fn plan<DB: Dialect>(&self, found: Option<&Inspection<DB>>) -> Result<Plan<DB::Extra>> {
-        let found =
-            found.ok_or_else(|| Error::invalid("the table is not adopted, or no longer: run `flowstore adopt`"))?;
-        let (table, triggers) = found.table.as_ref().map_err(Error::clone)?;
-        check_triggers(triggers)?;
-        let columns = self.columns_of(table, &found.state.logging)?;
+    pub fn plan<DB: Dialect>(&self, found: &Found<DB>) -> Result<Plan<DB::Extra>> {
+        let not_adopted = || Error::invalid("the table is not adopted, or no longer: run `flowstore adopt`");
+        let (table, logging, uncaptured) = match found {
+            Found::Adopted(found) => {
+                let (table, _) = found.table.as_ref().map_err(Error::clone)?;
+                (table, &found.state.logging, found.ensure_captured().err())
+            }
+            Found::NotAdopted(Some(table)) if !matches!(self.selection, Selection::Logged) => {
+                (table, &Logging::default(), Some(not_adopted()))
+            }
+            Found::NotAdopted(_) => return Err(not_adopted()),
+        };
+        let columns = self.columns_of(table, logging)?;
         if let Some(column) = columns.iter().find(|column| !column.readable) {
             return Err(Error::invalid(format!(
                 "this role may not select the column {:?}: grant that, or leave the column out of the value",
                 column.name
             )));
         }
-        Ok(Plan { table: Arc::clone(table), columns: columns.into_iter().cloned().collect(), fields: self.fields })
+        Ok(Plan {
+            table: Arc::clone(table),
+            columns: columns.into_iter().cloned().collect(),
+            fields: self.fields,
+            uncaptured,
+        })
     }
 
     /// What to take from the log's rows under this plan.

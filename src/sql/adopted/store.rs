@@ -15,10 +15,11 @@ use crate::codec::Json;
 use crate::codec::format::Format;
 use crate::listen::{RawChange, ToJson};
 use crate::sql::database::open_store::{self, Parts};
+use crate::sql::dialect::driver::is_denied;
 use crate::sql::pool::Loads;
 use crate::sql::{Database, Dialect, SqlStore, SqlTx};
 use crate::tx::observers;
-use crate::{Key, Result, Staged, StoreBuilder};
+use crate::{Key, Result, Staged, StoreBuilder, WhenStale};
 
 /// Where a [`Database::adopt`] store lives: in the user's own table.
 #[derive(Debug)]
@@ -125,9 +126,11 @@ where
     /// Opens the store. It adopts the table if it is not yet, and has the value's columns logged if
     /// this role may. The store takes the table's name as the catalog has it.
     ///
+    /// If the triggers are disabled, or are not this role's to make or repair, the store opens
+    /// [uncached](crate::Health::Uncached): it reads from the database, and its writes fail.
+    ///
     /// # Errors
-    /// The database's; the table is missing or cannot be captured; it does not fit the types; its
-    /// triggers are disabled, or damaged and not this role's to repair; the change log is off.
+    /// The database's; the table is missing or cannot be adopted; it does not fit the types; the change log is off.
     pub async fn open(self) -> Result<AdoptedStore<K, V, DB>> {
         let name = Arc::clone(&self.settings.name);
         self.open_store().await.map_err(|error| error.in_store(&name))
@@ -144,14 +147,26 @@ where
             && let Err(error) = install::install(shared, &table, &request).await
             && !install::can_do_without(shared, &table.store, &request).await?
         {
-            return Err(error);
+            // The table's owner may adopt it later. Until then it is read from the database.
+            if !is_denied(&error) || request.old_values || settings.when_stale == WhenStale::Fail {
+                return Err(error);
+            }
+            tracing::warn!(store = table.store, "this role may not adopt the table, so it is not cached");
         }
         observers::register(Arc::downgrade(shared) as _);
 
         settings.name = table.store.as_str().into();
+        settings.is_same_value = Some(|a, b| serde_json::to_value(a).ok() == serde_json::to_value(b).ok());
         let format = Arc::new(Format::new(Arc::clone(&settings.name), Arc::new(Json)));
         let (columns, follows_log) = (Arc::clone(&format.columns), settings.feed.is_none());
-        let fit = Arc::new(Fit::new(&table.store, request.needs, columns, settings.staleness_bound(), follows_log));
+        let fit = Arc::new(Fit::new(
+            &table.store,
+            request.needs,
+            columns,
+            settings.staleness_bound(),
+            settings.when_stale,
+            follows_log,
+        ));
         shared.tables.add(&fit);
         fit.look(shared).await?;
 

@@ -214,12 +214,12 @@ impl<DB: Dialect> Database<DB> {
     }
 
     /// Removes what adoption added, and leaves the table as it was. Stores still open on it get a
-    /// reset, and then errors.
+    /// reset. They then read from the database, and their writes fail.
     ///
     #[doc = with_posts!()]
     /// let posts = db.adopt::<i64, Post>("posts").open().await?;
     /// db.undo_adoption("posts").await?;
-    /// assert!(posts.get(&1).await.is_err());
+    /// assert!(posts.get(&1).await?.is_some() && posts.status().health() == flowstore::Health::Uncached);
     /// # Ok(()) }
     /// ```
     ///

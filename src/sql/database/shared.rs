@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use sqlx::Pool;
@@ -18,6 +18,7 @@ use crate::sql::derived::Receiver;
 use crate::sql::dialect::{Home, TempFolder};
 use crate::sql::log::Wakeups;
 use crate::sql::{DatabaseOptions, Dialect};
+use crate::store::DEFAULT_MAX_STALENESS;
 use crate::tx::ParticipantId;
 use crate::{Error, Result};
 
@@ -35,6 +36,8 @@ pub(crate) struct Shared<DB: Dialect> {
     pub(in crate::sql) tables: Tables<DB>,
     pub(in crate::sql) derived: Arc<Receiver>,
     pub(crate) progress: Arc<Progress>,
+    /// A cache was opened without waiting for the log's reader. If that had no place yet, it starts after their loads.
+    pub(in crate::sql) has_opened_unfollowed: AtomicBool,
     pub(in crate::sql) wakeups: Arc<Wakeups>,
     /// Queues this process's writers fairly, where the database would have them poll for its lock.
     writers: Arc<Semaphore>,
@@ -66,6 +69,7 @@ impl<DB: Dialect> Shared<DB> {
             caches: OpenCaches::default(),
             tables: Tables::new(),
             progress: Arc::new(Progress::new(true)),
+            has_opened_unfollowed: AtomicBool::new(false),
             wakeups: Arc::new(Wakeups::new()),
             writers: Arc::new(Semaphore::new(1)),
             dropped_up_to: AtomicU64::new(0),
@@ -85,14 +89,24 @@ impl<DB: Dialect> Shared<DB> {
     }
 
     /// Waits for a read of the log that began after now. An earlier one may leave out what has just been opened.
+    ///
+    /// It gives up on a log that cannot be read. What was opened is then stale, so its reads go to the database.
     pub(in crate::sql) async fn until_followed(&self, progress: &Progress) -> Result<()> {
         let now = Instant::now();
-        let late = |_| {
-            let cause = progress.status(Duration::MAX).last_error;
-            cause.unwrap_or_else(|| Error::new(Kind::Retryable, "timed out")).context("cannot follow the change log")
+        let is_down = || self.progress.is_broken() && !self.progress.is_within(DEFAULT_MAX_STALENESS);
+        let until_down = async {
+            while !is_down() && now.elapsed() < self.pool.options().get_acquire_timeout() {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
         };
-        let followed = progress.wait_until(|at| at.as_of > now);
-        tokio::time::timeout(self.pool.options().get_acquire_timeout(), followed).await.map_err(late)?.map(drop)
+        tokio::select! {
+            biased;
+            followed = progress.wait_until(|at| at.as_of > now) => followed.map(drop),
+            () = until_down => {
+                self.has_opened_unfollowed.store(true, Ordering::SeqCst);
+                Ok(())
+            }
+        }
     }
 
     pub(in crate::sql) fn ensure_set_up(&self) -> Result<()> {

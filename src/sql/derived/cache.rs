@@ -3,6 +3,9 @@
 //! A reader that finds a run going must not take a result that is older than the reader's own
 //! commit. So it takes that result only if nothing has outdated it. Otherwise it takes the next
 //! run's, which began after the reader did. A read thus waits for two runs at most.
+//!
+//! While the feed is behind, or a run reads what the log may lack, nothing would outdate its result. Each reader then
+//! has a run of its own.
 
 use std::borrow::Borrow;
 use std::hash::Hash;
@@ -19,21 +22,22 @@ use super::builder::Settings;
 use super::dependency::{Dependencies, Dependency};
 use super::graph::{Graph, Notes, Registration};
 use super::runs::{Runs, Ticket, Turn};
+use super::unfollowed::Unfollowed;
 use crate::error::Kind;
 use crate::feed::Freshness;
 use crate::hot_set::{Bounds, HotSet, Known, Weigher};
 use crate::store::LoadHealth;
 use crate::task::{Runtime, StoreTasks};
 use crate::telemetry::Telemetry;
-use crate::{Error, Key, Result, Stats, Version, WhenStale};
+use crate::{Error, Health, Key, Result, Stats, Version, WhenStale};
 
 /// Makes an index's or a derived value's results.
 pub(super) trait Compute<K, V>: Send + Sync {
     /// Reads one snapshot. `notes` were started before; restart them after a long wait.
     fn run<'a>(&'a self, key: &'a K, notes: &'a mut Notes) -> BoxFuture<'a, Result<Ran<V>>>;
 
-    /// Why no run can succeed for now.
-    fn refusal(&self) -> Option<Error> {
+    /// Why no run can be cached for now, or succeed at all.
+    fn bypass(&self) -> Option<(Health, Error)> {
         None
     }
 }
@@ -44,11 +48,13 @@ pub(super) struct Ran<V> {
     pub value: Result<V>,
     pub read: Dependencies,
     pub may_be_cached: bool,
+    /// Why the log may lack changes to what it read.
+    pub unfollowed: Option<Error>,
 }
 
 impl<V> Ran<V> {
     pub fn failed(error: Error) -> Self {
-        Self { value: Err(error), read: Dependencies::default(), may_be_cached: false }
+        Self { value: Err(error), read: Dependencies::default(), may_be_cached: false, unfollowed: None }
     }
 }
 
@@ -57,6 +63,8 @@ pub(super) struct Computed<V> {
     pub value: Result<Arc<V>>,
     pub began: Instant,
     pub registration: Registration,
+    /// Whether every change to what it read outdates it.
+    pub is_followed: bool,
 }
 
 /// A run's result, and whether a reader who came after the run began may take it.
@@ -68,6 +76,7 @@ pub(super) struct Cache<K, V> {
     pub freshness: Freshness,
     pub telemetry: Telemetry,
     pub load_health: LoadHealth,
+    pub unfollowed: Unfollowed<K>,
     pub tasks: StoreTasks,
     id: u64,
     graph: Arc<Graph>,
@@ -98,6 +107,7 @@ impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
             freshness,
             telemetry: Telemetry::new(&settings.name),
             load_health: LoadHealth::default(),
+            unfollowed: Unfollowed::new(),
             tasks: StoreTasks::default(),
             id: fastrand::u64(..),
             graph,
@@ -132,14 +142,20 @@ impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
             if self.settings.when_stale == WhenStale::Fail && !self.is_trusted() {
                 return Err(Error::new(Kind::Retryable, "the feed is down or behind, so the cache may be stale"));
             }
-            if !self.is_trusted() {
-                // Nothing would outdate a run that began before the reader's own write.
+            if !self.is_trusted() || self.unfollowed.is_of(&key) {
                 return self.run_alone(&key).await;
             }
-            match self.share_run(&key).await? {
-                (first, true) => Ok(first),
-                (_, false) => Ok(self.share_run(&key).await?.0),
+            for is_last in [false, true] {
+                let (computed, is_current) = self.share_run(&key).await?;
+                // The second run began after this read did.
+                if is_current || is_last && computed.is_followed {
+                    return Ok(computed);
+                }
+                if !computed.is_followed {
+                    break;
+                }
             }
+            self.run_alone(&key).await
         })
     }
 
@@ -163,7 +179,7 @@ impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
             (None, _) => {}
         }
         let (computed, may_be_shared) = answer_of(ticket).await?;
-        let is_current = is_ours || may_be_shared && !computed.registration.is_outdated();
+        let is_current = is_ours || may_be_shared && computed.is_followed && !computed.registration.is_outdated();
         Ok((computed, is_current))
     }
 
@@ -231,18 +247,26 @@ impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
     fn conclude(self: &Arc<Self>, key: &K, began: Instant, notes: Notes, ran: Result<Ran<V>>) -> (Computed<V>, bool) {
         self.load_health.record(ran.as_ref().err());
 
-        let Ran { value, mut read, may_be_cached } = ran.unwrap_or_else(Ran::failed);
+        let Ran { mut value, mut read, may_be_cached, unfollowed } = ran.unwrap_or_else(Ran::failed);
+        let is_followed = unfollowed.is_none();
+        if value.is_ok() && self.unfollowed.record(key, unfollowed.as_ref()) {
+            tracing::warn!(store = &*self.settings.name, "results are not cached: its status says why");
+        }
+        if let Some(cause) = unfollowed.filter(|_| self.settings.when_stale == WhenStale::Fail) {
+            value = value.and(Err(cause));
+        }
         read.add(Dependency::entry(self.id, key));
         read.add(Dependency::cache(self.id));
         if value.is_err() {
             self.telemetry.load_errors.add(1);
             read.add(Dependency::any_commit());
         }
-        let (cache, key, may_be_cached) = (Arc::downgrade(self), key.clone(), may_be_cached && value.is_ok());
+        let (cache, key, may_be_cached) =
+            (Arc::downgrade(self), key.clone(), may_be_cached && is_followed && value.is_ok());
         let evict =
             move || cache.upgrade().filter(|_| may_be_cached).iter().for_each(|cache| cache.evict_if_outdated(&key));
         let value = value.map(Arc::new).map_err(|error| error.in_store(&self.settings.name));
-        (Computed { value, began, registration: notes.register(read, evict) }, may_be_cached)
+        (Computed { value, began, is_followed, registration: notes.register(read, evict) }, may_be_cached)
     }
 
     /// A watch can keep an older result of the key registered, whose hit says nothing of this one.

@@ -11,7 +11,7 @@ use super::cache::{Compute, Ran};
 use super::dependency::{Dependencies, Dependency};
 use super::graph::Notes;
 use super::session::{Session, Transaction};
-use super::{Derived, DerivedBuilder, Reads};
+use super::{Derived, DerivedBuilder, Reads, TableRead};
 use crate::error::Kind;
 use crate::run_scope::RunScope;
 use crate::sql::database::setup::validate_name;
@@ -149,14 +149,26 @@ impl<DB: Dialect> OpenRun<DB> {
         let Some(tables) = DB::tables_read(connection, run, &shared.home, seen.maybe_rewritten).await? else {
             return Ok(Conclusion::Overtaken);
         };
-        let mut read: Dependencies = seen.read;
+        let (mut read, mut unfollowed): (Dependencies, _) = (seen.read, None);
         for table in tables {
-            read.add_read_by_sql(&adopted::captured_one_of(shared, connection, &table).await?);
+            let captured = match table {
+                TableRead::Named(names) => adopted::captured_one_of(shared, connection, &names).await?,
+                TableRead::Uncapturable(what) => {
+                    Err(Error::invalid(format!("it reads {what}, whose changes cannot be followed")))
+                }
+            };
+            match captured {
+                Ok(store) => read.add_read_by_sql(&store),
+                Err(cause) => unfollowed = Some(cause),
+            }
+        }
+        for store in seen.adopted {
+            unfollowed = adopted::captured_one_of(shared, connection, &[store]).await?.err().or(unfollowed);
         }
         if seen.has_queries {
             read.add(Dependency::catalog());
         }
-        Ok(Conclusion::Ran(Ran { value, read, may_be_cached: true }))
+        Ok(Conclusion::Ran(Ran { value, read, may_be_cached: true, unfollowed }))
     }
 
     async fn end(&self) -> Result<Pooled<DB>> {

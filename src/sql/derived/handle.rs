@@ -81,8 +81,7 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
     /// ```
     ///
     /// # Errors
-    /// The function's or the database's, which are not cached; a query that writes, or reads a
-    /// table that is not adopted; a retryable one when the run times out.
+    /// The function's or the database's, which are not cached; a query that writes; a retryable one when the run times out.
     #[inline]
     pub async fn get<Q>(&self, key: &Q) -> Result<Arc<V>>
     where
@@ -199,6 +198,7 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
     }
 
     /// The health of the change log, and of its runs. An error of the function's own does not count.
+    /// It is [`Uncached`](Health::Uncached) while runs read a table that is not adopted, or whose capture is damaged.
     pub fn status(&self) -> Status {
         self.0.status()
     }
@@ -210,12 +210,11 @@ impl<K: Key, V: Send + Sync + 'static> Monitored for Handle<K, V> {
     }
 
     fn status(&self) -> Status {
-        match (self.cache.freshness.status(), self.compute.refusal()) {
-            (feed, last_error @ Some(_)) if feed.health == Health::Live => {
-                Status { health: Health::LoadsFailing, last_error, ..feed }
-            }
-            (feed, _) => self.cache.load_health.add_to(feed, self.cache.settings.load_timeout),
-        }
+        let cache = &self.cache;
+        let bypass = self.compute.bypass().or_else(|| Some((Health::Uncached, cache.unfollowed.cause()?)));
+        let status =
+            bypass.into_iter().fold(cache.freshness.status(), |feed, (health, why)| feed.unless_worse(health, why));
+        cache.load_health.add_to(status, cache.settings.load_timeout)
     }
 
     fn stats(&self) -> Option<Stats> {

@@ -25,7 +25,7 @@ use crate::sql::database::open_store::attachment_of;
 use crate::sql::dialect::query::Statements;
 use crate::sql::{AdoptedStore, CacheKind, Dialect};
 use crate::tx::ParticipantId;
-use crate::{Error, Key, Result};
+use crate::{Error, Health, Key, Result};
 
 /// A cached look-up of an adopted table's rows by the columns `I`, from [`AdoptedStore::index`].
 ///
@@ -202,6 +202,8 @@ impl<I: Key, K: Key, V: Send + Sync + 'static> Compute<I, Group<K, V>> for LookU
     // One statement is one snapshot.
     fn run<'a>(&'a self, value: &'a I, _: &'a mut Notes) -> BoxFuture<'a, Result<Ran<Group<K, V>>>> {
         Box::pin(async move {
+            // Asked first. If capture breaks after this, the run hears of that as a reset.
+            let unfollowed = self.rows.bypass().map(|(_, cause)| cause);
             let mut read = Dependencies::default();
             let group = match self.rows.load(value).await {
                 // These are about this value, or one of its rows.
@@ -210,12 +212,12 @@ impl<I: Key, K: Key, V: Send + Sync + 'static> Compute<I, Group<K, V>> for LookU
             };
             self.depend_on(&mut read, value, group.iter().flat_map(Group::iter).map(|(key, _)| key));
             let may_be_cached = group.as_ref().is_ok_and(|group| group.len() <= MOST_PARTS);
-            Ok(Ran { value: group, read, may_be_cached })
+            Ok(Ran { value: group, read, may_be_cached, unfollowed })
         })
     }
 
-    fn refusal(&self) -> Option<Error> {
-        self.rows.refusal()
+    fn bypass(&self) -> Option<(Health, Error)> {
+        self.rows.bypass()
     }
 }
 

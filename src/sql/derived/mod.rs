@@ -9,7 +9,7 @@
 //! | What a result depends on, and what a commit hits | `dependency` |
 //! | Matching the two, with no race | `graph` |
 //! | Bringing commits and DDL to the graph | `receiver` |
-//! | Caching results, one run for a key at a time | `cache`, `runs`, `watch` |
+//! | Caching results, one run for a key at a time | `cache`, `runs`, `unfollowed`, `watch` |
 //! | Running the user's function | `function`, `reads`, `session`, and each dialect's `ReadTracking` |
 //! | The public handles | `handle`, `builder`, `index` |
 
@@ -25,6 +25,7 @@ mod receiver;
 mod runs;
 mod session;
 mod tracking;
+mod unfollowed;
 mod watch;
 
 pub use builder::DerivedBuilder;

@@ -21,8 +21,8 @@ use crate::{Error, FlowStore, Key, Result};
 /// One read-only snapshot of the database, given to a [derived value](crate::Database::derive)'s function.
 /// The result depends on whatever is read through it.
 ///
-/// `&Reads` is an [`sqlx::Executor`]. A query on it depends on every table that it reads, each of which
-/// must be adopted. Any failure fails the run, even if the function goes on.
+/// `&Reads` is an [`sqlx::Executor`]. A query on it depends on every table that it reads. The result is cached
+/// only if each is adopted. Any failure fails the run, even if the function goes on.
 pub struct Reads<DB: Dialect>(pub(super) Arc<Session<DB>>);
 
 impl<DB: Dialect> Reads<DB> {
@@ -56,6 +56,9 @@ impl<DB: Dialect> Reads<DB> {
                 .lock()
                 .read
                 .add_parts(&attachment_of(store)?.key_source, [Dependency::key(store.name(), &key)]);
+            if table.is_adopted() {
+                session.has_read_adopted(store.name());
+            }
             if found.is_none() && table.is_adopted() {
                 session.may_have_missed_rows_of(store.name());
             }
@@ -86,6 +89,7 @@ impl<DB: Dialect> Reads<DB> {
         let read = async {
             self.admit(index)?;
             let group = look_up.find_in(&Ours(session, OurRead::MustNotCount), &value).await?;
+            session.has_read_adopted(look_up.table());
             session.may_have_missed_rows_of(look_up.table());
             look_up.depend_on(&mut session.seen.lock().read, &value, group.iter().map(|(key, _)| key));
             Ok(Arc::new(group))

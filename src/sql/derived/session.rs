@@ -1,5 +1,6 @@
 //! The transaction of one run, which the function's reads take turns on.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -40,6 +41,8 @@ pub(super) struct Seen {
     pub has_outdated_statement: bool,
     /// A statement gave up on a table's lock.
     pub has_met_lock: bool,
+    /// The adopted stores that were read by key or by group.
+    pub adopted: BTreeSet<String>,
     /// The stores in which a read of ours may have missed rows, if the table was rewritten.
     pub maybe_rewritten: Vec<String>,
 }
@@ -57,6 +60,10 @@ impl<DB: Dialect> Session<DB> {
             self.seen.lock().has_met_lock |= is_lock_timeout(&error);
             self.scope.fail(error)
         })
+    }
+
+    pub fn has_read_adopted(&self, store: &str) {
+        self.seen.lock().adopted.insert(store.to_owned());
     }
 
     pub fn may_have_missed_rows_of(&self, store: &str) {

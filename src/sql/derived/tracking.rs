@@ -28,8 +28,15 @@ impl Catalog {
     }
 }
 
-/// A table by its store's name, and then each table that it is a partition of. Any one of them may be adopted.
-pub type TableRead = Vec<String>;
+/// Something that a query read.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum TableRead {
+    /// By its store's name, and then each table that it is a partition of. Any one of them may be adopted.
+    Named(Vec<String>),
+    /// What no trigger can capture, in words.
+    #[cfg_attr(not(feature = "sqlite"), expect(dead_code))]
+    Uncapturable(&'static str),
+}
 
 /// Whether a statement of ours may count among the function's queries.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -1,4 +1,5 @@
 //! A live query. It holds its latest result, which keeps that registered, and reads again once it is outdated.
+//! Where the feed may not tell of that, it reads again every `max_staleness`.
 
 use std::sync::Arc;
 
@@ -8,7 +9,7 @@ use tokio::time::{Instant, sleep_until};
 use super::cache::{Cache, Computed};
 use crate::error::are_alike;
 use crate::task::Backoff;
-use crate::{Key, Result};
+use crate::{Key, Result, WhenStale};
 
 struct Watch<K, V> {
     cache: Arc<Cache<K, V>>,
@@ -62,8 +63,17 @@ impl<K: Key, V: PartialEq + Send + Sync + 'static> Watch<K, V> {
             sleep_until(computed?.began + settings.max_age?).await;
             Some(())
         };
+        let in_doubt = async {
+            match computed {
+                Some(computed) if !computed.is_followed => {}
+                _ if settings.when_stale == WhenStale::Serve => std::future::pending().await,
+                _ => self.cache.freshness.until_stale().await,
+            }
+            sleep_until(*asked + settings.max_staleness).await;
+        };
         tokio::select! {
             Some(()) = outdated => {}
+            () = in_doubt => {}
             Some(()) = expired => {}
             // A failure may pass with no commit.
             () = self.backoff.wait(), if matches!(self.given, Some(Err(_))) => {}

@@ -61,6 +61,12 @@ pub(in crate::sql) fn is_lock_timeout(error: &Error) -> bool {
     code_of(error).is_some_and(|code| code == "55P03")
 }
 
+/// Whether the role lacks a right, or the connection may only read.
+pub(in crate::sql) fn is_denied(error: &Error) -> bool {
+    // SQLite's is READONLY.
+    code_of(error).is_some_and(|code| ["42501", "25006", "8"].contains(&&*code))
+}
+
 /// Whether the server's timeout for a lock or a statement ended it.
 pub(in crate::sql) fn is_timeout(error: &Error) -> bool {
     code_of(error).is_some_and(|code| ["55P03", "57014"].contains(&&*code))

@@ -19,18 +19,16 @@ pub(crate) async fn follow<DB: Dialect>(shared: Arc<Shared<DB>>) {
     let (mut backoff, mut last_end) = (Backoff::new(), None);
     while !shared.pool.is_closed() {
         match tail.next().await {
-            Ok(TailStep::Reset(_)) => {
-                shared.dropped_up_to.store(0, Ordering::Release);
-                // First, since a store tells its subscribers at once.
-                shared.derived.reset();
-                shared.stores.following().iter().for_each(|store| store.reset());
-            }
+            Ok(TailStep::Reset(_)) => reset(&shared),
             Ok(TailStep::Commit(commit)) => {
                 deliver(&shared, commit.entries, last_end);
                 // Lets subscribers keep up with a backlog.
                 tokio::task::consume_budget().await;
             }
             Ok(TailStep::End(checkpoint)) => {
+                if last_end.is_none() && shared.has_opened_unfollowed.load(Ordering::SeqCst) {
+                    reset(&shared);
+                }
                 (backoff, last_end) = (Backoff::new(), Some(checkpoint.as_of));
                 shared.derived.reach(checkpoint.as_of);
                 shared.stores.following().iter().for_each(|store| store.reach(checkpoint.clone()));
@@ -58,6 +56,13 @@ impl<DB: Dialect> Drop for Ending<'_, DB> {
         self.0.progress.end();
         self.0.stores.following().iter().for_each(|store| store.close());
     }
+}
+
+fn reset<DB: Dialect>(shared: &Shared<DB>) {
+    shared.dropped_up_to.store(0, Ordering::Release);
+    // First, since a store tells its subscribers at once.
+    shared.derived.reset();
+    shared.stores.following().iter().for_each(|store| store.reset());
 }
 
 fn deliver<DB: Dialect>(shared: &Shared<DB>, entries: Vec<Entry>, not_before: Option<Instant>) {

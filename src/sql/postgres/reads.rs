@@ -72,7 +72,7 @@ impl Run {
     }
 }
 
-/// It has no parameters, so the server plans it once.
+/// It has no parameters, so the server plans it once. Predicate locks are left out, since they outlive their transaction.
 fn locked(home: &Home, scanned: &BTreeSet<i64>) -> Query {
     let name = |class: &str| {
         format!(
@@ -84,7 +84,7 @@ fn locked(home: &Home, scanned: &BTreeSet<i64>) -> Query {
     Query::new(format!(
         "SELECT {IS_REWRITTEN}::int, to_json(({}) || ARRAY(
              SELECT {} FROM pg_partition_ancestors(c.oid) JOIN pg_class p ON p.oid = relid WHERE c.relispartition AND p.oid <> c.oid))::text
-         FROM (SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND relation >= 16384{}) read (id)
+         FROM (SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND relation >= 16384 AND mode <> 'SIReadLock'{}) read (id)
          LEFT JOIN LATERAL (SELECT * FROM pg_class WHERE oid = id OFFSET 0) c ON true
          WHERE c.oid IS NULL OR c.relkind NOT IN ('i', 'I', 't', 'v', 'c')",
         name("c"),
@@ -190,7 +190,7 @@ impl ReadTracking for Postgres {
                     if row.flag()? {
                         return Ok(None);
                     }
-                    tables.push(serde_json::from_str(&row.text()?).map_err(Error::other)?);
+                    tables.push(TableRead::Named(serde_json::from_str(&row.text()?).map_err(Error::other)?));
                 }
             }
             Ok(Some(tables))

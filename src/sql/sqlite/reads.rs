@@ -11,14 +11,14 @@ use std::time::{Duration, Instant};
 use futures::future::BoxFuture;
 use sqlx::{AssertSqlSafe, Executor, SqlSafeStr, SqlStr, Sqlite, SqliteConnection};
 
+use crate::Result;
 use crate::sql::derived::{Catalog, OurRead, ReadTracking, TableRead};
 use crate::sql::dialect::query::Query;
 use crate::sql::dialect::{Home, Sql};
-use crate::{Error, Result};
 
 pub struct Run {
     schema_version: i64,
-    tables: BTreeSet<String>,
+    tables: BTreeSet<TableRead>,
     _running: Running,
 }
 
@@ -32,7 +32,7 @@ impl Drop for Running {
 }
 
 /// Each query's tables, by its text with the schema's version.
-pub struct Explained(moka::sync::Cache<Arc<str>, Arc<[String]>>);
+pub struct Explained(moka::sync::Cache<Arc<str>, Arc<[TableRead]>>);
 
 impl Default for Explained {
     fn default() -> Self {
@@ -75,25 +75,27 @@ async fn explain(connection: &mut SqliteConnection, query: &str) -> Result<Vec<O
     Ok(opens)
 }
 
-async fn tables_of(connection: &mut SqliteConnection, query: &str) -> Result<Arc<[String]>> {
-    let refuse =
-        |what: &str| Error::invalid(format!("a query reads {what}, whose changes cannot be followed: {query:.200}"));
+async fn tables_of(connection: &mut SqliteConnection, query: &str) -> Result<Arc<[TableRead]>> {
     let opens = explain(connection, query).await;
     let mut tables = Vec::new();
     for open in
         opens.map_err(|error| error.context(format_args!("{query:.200} must be one read-only query, with no write")))?
     {
         match open {
-            Open::Stored { is_main: false, .. } => return Err(refuse("a temporary or attached table")),
+            Open::Stored { is_main: false, .. } => {
+                tables.push(TableRead::Uncapturable("a temporary or attached table"))
+            }
             Open::Stored { root_page, .. } => {
                 let owner = Query::new("SELECT tbl_name FROM main.sqlite_schema WHERE rootpage = $1").bind(root_page);
-                tables
-                    .push(owner.optional::<Sqlite>(connection).await?.ok_or_else(|| refuse("sqlite_schema"))?.text()?);
+                tables.push(match owner.optional::<Sqlite>(connection).await? {
+                    Some(mut owner) => TableRead::Named(vec![owner.text()?]),
+                    None => TableRead::Uncapturable("sqlite_schema"),
+                });
             }
             Open::Virtual(address) => {
                 let harmless = explain(connection, "SELECT 1 FROM json_each('1'), json_tree('1')").await?;
                 if !harmless.iter().any(|open| matches!(open, Open::Virtual(known) if *known == address)) {
-                    return Err(refuse("a virtual table"));
+                    tables.push(TableRead::Uncapturable("a virtual table"));
                 }
             }
         }
@@ -154,7 +156,7 @@ impl ReadTracking for Sqlite {
         _: &'a Home,
         _: Vec<String>,
     ) -> BoxFuture<'a, Result<Option<Vec<TableRead>>>> {
-        Box::pin(async { Ok(Some(run.tables.iter().map(|table| vec![table.clone()]).collect())) })
+        Box::pin(async { Ok(Some(run.tables.iter().cloned().collect())) })
     }
 
     fn end_run(connection: &mut SqliteConnection, run: Run) -> BoxFuture<'_, Result<()>> {
