@@ -57,7 +57,7 @@ impl<K: Key, V> InFlight<K, V> {
     pub fn join_or_start_load(&mut self, key: &K, trust: Trust, new: impl FnOnce() -> Flight<V>) -> Miss<V> {
         // With the feed down, a slow load would give a late reader the row as it was long ago.
         let is_trusted = |flight: &&Arc<Flight<V>>| match trust {
-            Trust::All => true,
+            Trust::All | Trust::AnyAge => true,
             Trust::LoadedWithin(bound) => flight.began.elapsed() <= bound,
             Trust::Nothing => false,
         };

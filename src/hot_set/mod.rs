@@ -5,6 +5,7 @@
 //! decides which stay. It can only cause an eviction, which is always safe, and it is never
 //! called with a stripe locked, so its listener may take that lock.
 
+mod backstop;
 mod in_flight;
 mod known;
 mod stripe;
@@ -19,6 +20,7 @@ use std::time::Duration;
 
 use moka::notification::RemovalCause;
 
+pub(crate) use backstop::{DEFAULT_MAX_AGE, MaxAge, count_ticks};
 pub(crate) use in_flight::Flight;
 pub(crate) use known::Known;
 use stripe::{Admission, Stripe};
@@ -35,7 +37,7 @@ pub(crate) struct Bounds<K, V> {
     /// Entries, or total weight if there is a weigher.
     pub capacity: u64,
     pub weigher: Option<Weigher<K, V>>,
-    pub max_age: Option<Duration>,
+    pub max_age: MaxAge,
     pub replica_lag: Duration,
 }
 
@@ -74,8 +76,10 @@ pub(crate) struct HotSet<K, V> {
 /// What a read may take in place of a load of its own.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Trust {
-    /// Any entry and any load in flight, since the feed keeps both up to date.
+    /// Any entry that is not due and any load in flight, since the feed keeps both up to date.
     All,
+    /// A due entry too.
+    AnyAge,
     /// An entry or a load in flight, if the load began within this time.
     LoadedWithin(Duration),
     /// No entry and no load in flight, which may have begun before the reader's own write.
@@ -111,7 +115,7 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
                     lock_in_callback(&stripes[stripe_index(*hash)].0).evict(*hash, ticket.stamp);
                 }
             });
-        if let Some(max_age) = bounds.max_age {
+        if let Some(max_age) = bounds.max_age.exact() {
             residency = residency.time_to_live(max_age);
         }
         let residency = residency.build_with_hasher(Hasher::default());
@@ -153,7 +157,7 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
         K: Borrow<Q>,
     {
         let (hash, mut stripe) = self.lock(key);
-        stripe.hit(hash, key)
+        stripe.hit(hash, key, Trust::All)
     }
 
     pub fn get_if_trusted<Q: Hash + Eq + ?Sized>(&self, key: &Q, trust: Trust) -> Option<Known<V>>
@@ -161,14 +165,15 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
         K: Borrow<Q>,
     {
         let (hash, mut stripe) = self.lock(key);
-        stripe.trusts_entry(key, trust).then(|| stripe.hit(hash, key))?
+        stripe.trusts_entry(key, trust).then(|| stripe.hit(hash, key, trust))?
     }
 
     pub fn miss(&self, key: &K, trust: Trust) -> Miss<V> {
         // Moka admits by how often a key was asked for.
         self.residency.get(&self.hasher.hash_one(key));
         self.update(key, |stripe, hash| {
-            match stripe.trusts_entry(key, trust).then(|| stripe.peek(hash, key)).flatten() {
+            let is_usable = stripe.trusts_entry(key, trust) && (trust == Trust::AnyAge || !stripe.is_due(hash, key));
+            match is_usable.then(|| stripe.peek(hash, key)).flatten() {
                 Some(known) => Miss::Found(known),
                 None => stripe.join_or_start_load(key, trust),
             }
@@ -216,6 +221,11 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
         }
     }
 
+    /// Takes the count of [`count_ticks`].
+    pub fn tick(&self, now: u32) {
+        self.stripes.iter().for_each(|stripe| stripe.0.lock().tick = now);
+    }
+
     pub fn epoch(&self) -> Epoch {
         Epoch(self.epoch.load(Ordering::SeqCst))
     }
@@ -242,6 +252,12 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
     pub fn settled_entry(&self, key: &K) -> Option<Known<V>> {
         let (hash, stripe) = self.lock(key);
         stripe.peek(hash, key).filter(|_| !stripe.in_flight.is_pinned(key))
+    }
+
+    #[cfg(any(feature = "sqlite", feature = "postgres"))]
+    pub fn is_due(&self, key: &K) -> bool {
+        let (hash, stripe) = self.lock(key);
+        stripe.is_due(hash, key)
     }
 
     /// False while a replica may lack a change to the key that no delta will bring.

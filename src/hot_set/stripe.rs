@@ -27,6 +27,7 @@ use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 use tokio::time::Instant;
 
+use super::backstop::due_tick;
 use super::in_flight::InFlight;
 use super::window::Window;
 use super::{Bounds, Clear, Epoch, Flight, Known, Miss, Trust};
@@ -57,13 +58,20 @@ pub(super) struct Slot<K, V> {
     has_version: bool,
     /// The stripe's admissions when a hit was last noted.
     noted_at: u32,
-    /// Ties the entry to its ticket. With a maximum age, it is also the time of storing.
+    /// Ties the entry to its ticket. With an exact maximum age, it is also the time of storing.
+    /// Otherwise its upper half is the tick at which the entry is due.
     stamp: u64,
 }
 
 impl<K, V> Slot<K, V> {
     fn version(&self) -> Option<Version> {
         self.has_version.then_some(self.version)
+    }
+
+    #[inline]
+    fn is_due(&self, tick: u32) -> bool {
+        // The tick stays 0 without a backstop.
+        tick > 0 && (self.stamp >> 32) as u32 <= tick
     }
 
     fn known(&self) -> Known<V> {
@@ -81,6 +89,7 @@ pub(super) struct Stripe<K, V> {
     slots: HashTable<Slot<K, V>>,
     admissions: u32,
     hits: u64,
+    pub tick: u32,
     pub uses: Uses,
     /// The maximum age, and the instant that stamps count from.
     expiry: Option<(Duration, Instant)>,
@@ -116,8 +125,9 @@ impl<K: Key, V> Stripe<K, V> {
             admissions: 0,
             uses: Uses::default(),
             hits: 0,
-            expiry: bounds.max_age.map(|max_age| (max_age, Instant::now())),
-            readmit_on_change: bounds.max_age.is_some() || bounds.weigher.is_some(),
+            tick: 0,
+            expiry: bounds.max_age.exact().map(|max_age| (max_age, Instant::now())),
+            readmit_on_change: bounds.max_age.exact().is_some() || bounds.weigher.is_some(),
             last_stamp: 0,
             evictions: 0,
             hasher,
@@ -131,13 +141,13 @@ impl<K: Key, V> Stripe<K, V> {
     }
 
     #[inline]
-    pub fn hit<Q: Eq + ?Sized>(&mut self, hash: u64, key: &Q) -> Option<Known<V>>
+    pub fn hit<Q: Eq + ?Sized>(&mut self, hash: u64, key: &Q, trust: Trust) -> Option<Known<V>>
     where
         K: Borrow<Q>,
     {
         let turnover = self.slots.len() / 2;
         let slot = self.slots.find_mut(hash, |slot| slot.key.borrow() == key)?;
-        if is_expired(slot.stamp, self.expiry) {
+        if is_expired(slot.stamp, self.expiry) || slot.is_due(self.tick) && trust != Trust::AnyAge {
             return None;
         }
         self.hits += 1;
@@ -155,7 +165,7 @@ impl<K: Key, V> Stripe<K, V> {
         K: Borrow<Q>,
     {
         match trust {
-            Trust::All => true,
+            Trust::All | Trust::AnyAge => true,
             Trust::LoadedWithin(limit) => self.loaded_at.get(key).is_some_and(|began| began.elapsed() <= limit),
             Trust::Nothing => false,
         }
@@ -164,6 +174,10 @@ impl<K: Key, V> Stripe<K, V> {
     pub fn peek(&self, hash: u64, key: &K) -> Option<Known<V>> {
         let slot = self.slots.find(hash, |slot| slot.key == *key)?;
         (!is_expired(slot.stamp, self.expiry)).then(|| slot.known())
+    }
+
+    pub fn is_due(&self, hash: u64, key: &K) -> bool {
+        self.slots.find(hash, |slot| slot.key == *key).is_some_and(|slot| slot.is_due(self.tick))
     }
 
     pub fn would_cache_load(&mut self, key: &K) -> bool {
@@ -175,7 +189,7 @@ impl<K: Key, V> Stripe<K, V> {
         self.in_flight.join_or_start_load(key, trust, || Flight {
             epoch,
             began: Instant::now(),
-            dates_entry: trust != Trust::All,
+            dates_entry: !matches!(trust, Trust::All | Trust::AnyAge),
             found_absent_meanwhile: AtomicBool::new(false),
             recent: window.recall(key),
             newest: Mutex::new(Known::ABSENT),
@@ -231,6 +245,10 @@ impl<K: Key, V> Stripe<K, V> {
             // The replica may lack a change that no delta will bring.
             self.remove(hash, key);
         } else {
+            // Only a load makes an entry young again, since a delta may be a late one.
+            if self.is_due(hash, key) {
+                self.remove_slot(hash, key);
+            }
             // Every change since the load began was noted on it, and is in `loaded`.
             self.store(hash, key, &loaded);
             if flight.dates_entry && self.peek(hash, key).is_some() {
@@ -307,6 +325,10 @@ impl<K: Key, V> Stripe<K, V> {
         self.remove_slot(hash, key);
         let now = self.expiry.map_or(0, |(_, origin)| nanos(origin.elapsed()));
         self.last_stamp = now.max(self.last_stamp + 1);
+        let stamp = match self.expiry {
+            Some(_) => self.last_stamp,
+            None => u64::from(due_tick(self.tick)) << 32 | u64::from(self.last_stamp as u32),
+        };
         self.admissions = self.admissions.wrapping_add(1);
         let slot = Slot {
             key: key.clone(),
@@ -315,10 +337,10 @@ impl<K: Key, V> Stripe<K, V> {
             has_version,
             // Long ago, so that the first hit is noted.
             noted_at: self.admissions.wrapping_sub(u32::MAX / 2),
-            stamp: self.last_stamp,
+            stamp,
         };
         self.slots.insert_unique(hash, slot, |slot| self.hasher.hash_one(&slot.key));
-        self.admission = Some(Admission { stamp: self.last_stamp, value: known.value.clone() });
+        self.admission = Some(Admission { stamp, value: known.value.clone() });
     }
 
     fn remove(&mut self, hash: u64, key: &K) {

@@ -13,7 +13,7 @@ use super::reader::Reader;
 use super::sequencer::Sequencer;
 use super::verify::{self, Equality};
 use crate::feed::{Dispatcher, Freshness, Progress};
-use crate::hot_set::Bounds;
+use crate::hot_set::{Bounds, DEFAULT_MAX_AGE, MaxAge, count_ticks};
 use crate::listen::{Listener, Listeners};
 use crate::loader::DynLoader;
 use crate::stream::Buffer;
@@ -76,7 +76,12 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static, S> StoreBuilder<K, V, 
     pub(crate) fn new(name: &str, source: S) -> Self {
         let settings = Settings {
             name: name.into(),
-            bounds: Bounds { capacity: 10_000, weigher: None, max_age: None, replica_lag: Duration::ZERO },
+            bounds: Bounds {
+                capacity: 10_000,
+                weigher: None,
+                max_age: MaxAge::Backstop(DEFAULT_MAX_AGE),
+                replica_lag: Duration::ZERO,
+            },
             buffer: Buffer { commits: 256, deltas: 100_000 },
             load_timeout: Duration::from_secs(10),
             max_staleness: None,
@@ -105,9 +110,12 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static, S> StoreBuilder<K, V, 
         self
     }
 
-    /// Drops entries this long after they were loaded or changed. By default they stay.
-    pub fn max_age(mut self, age: Duration) -> Self {
-        self.settings.bounds.max_age = Some(age);
+    /// Drops entries this long after they were loaded or changed, or with `None`, lets them stay.
+    ///
+    /// By default, a read loads an entry again after about 5 minutes if the store is an adopted table or
+    /// [follows](Self::follow) a feed, in case of a change that nothing told of. Other stores' entries stay.
+    pub fn max_age(mut self, age: impl Into<Option<Duration>>) -> Self {
+        self.settings.bounds.max_age = MaxAge::chosen(age.into());
         self
     }
 
@@ -250,7 +258,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
             return refuse(setting, "above zero");
         }
         let times = [
-            ("max_age", self.bounds.max_age),
+            ("max_age", self.bounds.max_age.exact()),
             ("load_timeout", Some(self.load_timeout)),
             ("max_staleness", self.max_staleness),
             ("replica_lag", Some(self.bounds.replica_lag).filter(|lag| !lag.is_zero())),
@@ -263,14 +271,28 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
     }
 
     /// `log` is the progress of a change log that will feed the store's dispatcher directly.
-    fn into_consumer(self, loader: Arc<dyn DynLoader<K, V>>, log: Option<Arc<Progress>>) -> Result<FlowStore<K, V>> {
+    fn into_consumer(
+        mut self,
+        loader: Arc<dyn DynLoader<K, V>>,
+        log: Option<Arc<Progress>>,
+    ) -> Result<FlowStore<K, V>> {
         self.validate()?;
+        // Otherwise every write is flowstore's own, and is seen.
+        let can_change_unseen = self.is_same_value.is_some() || self.feed.is_some();
+        if self.bounds.max_age.backstop().is_some() && !can_change_unseen {
+            self.bounds.max_age = MaxAge::Unlimited;
+        }
+        let backstop = self.bounds.max_age.backstop();
         let (capacity, replica_lag, max_staleness) =
             (self.bounds.capacity, self.bounds.replica_lag, self.staleness_bound());
         let dispatcher = Arc::new(Dispatcher::new(self.name, self.bounds, self.buffer));
         let following =
             self.feed.map(|feed| feed.start(Arc::clone(&dispatcher), max_staleness, self.max_staleness.is_some()));
         let (freshness, follower) = following.transpose()?.unzip();
+        let ticker = backstop.map(|age| {
+            let dispatcher = Arc::clone(&dispatcher);
+            task::spawn(count_ticks(age, move |now| dispatcher.hot_set.tick(now)))
+        });
         let reader = Arc::new(Reader {
             dispatcher,
             loader: Arc::downgrade(&loader),
@@ -280,6 +302,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
             when_stale: self.when_stale,
             load_timeout: self.load_timeout,
             replica_lag,
+            backstop,
             is_same_value: self.is_same_value,
         });
         let verifier = self.verify.map(|(period, sample, equal)| {
@@ -291,7 +314,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
             loader,
             capacity,
             attachment: OnceLock::new(),
-            _tasks: follower.into_iter().chain(verifier.transpose()?).collect(),
+            _tasks: follower.into_iter().chain(ticker.transpose()?).chain(verifier.transpose()?).collect(),
             close: |reader| reader.dispatcher.close(),
         })))
     }

@@ -93,7 +93,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// `Some(None)` if it is cached as absent. It never waits, and needs no runtime.
     ///
     /// While the store is [stale](crate::Health::Stale) nothing counts as cached, unless it is set
-    /// to [serve](crate::WhenStale::Serve).
+    /// to [serve](crate::WhenStale::Serve). An entry past the default [`max_age`](crate::StoreBuilder::max_age) does.
     ///
     #[doc = with_scores!()]
     /// assert_eq!(scores.get_cached("bob"), None);
@@ -108,7 +108,8 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         Q: Hash + Eq + ?Sized,
     {
         self.refuse_inside_run().ok()?;
-        self.0.reader.hit(key).map(|known| known.value)
+        let reader = &self.0.reader;
+        reader.hit(key).or_else(|| reader.hit_at_any_age(key)).map(|known| known.value)
     }
 
     /// Like [`get`](Self::get), with the value's version.

@@ -42,6 +42,8 @@ pub(super) struct Reader<K, V> {
     pub when_stale: WhenStale,
     pub load_timeout: Duration,
     pub replica_lag: Duration,
+    /// The default maximum age, where that applies.
+    pub backstop: Option<Duration>,
     /// Set if a value can change and keep its version.
     pub is_same_value: Option<Equality<V>>,
 }
@@ -88,11 +90,9 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
         if self.dispatcher.bypass.is_set() {
             return Trust::Nothing;
         }
-        let serves_stale = self.when_stale == WhenStale::Serve;
         match freshness.age_limit() {
-            None if serves_stale || freshness.is_fresh() => Trust::All,
-            Some(limit) if freshness.is_fresh() => Trust::LoadedWithin(limit),
-            Some(_) if serves_stale => Trust::All,
+            limit if freshness.is_fresh() => limit.map_or(Trust::All, Trust::LoadedWithin),
+            _ if self.when_stale == WhenStale::Serve => Trust::AnyAge,
             _ => Trust::Nothing,
         }
     }
@@ -112,6 +112,23 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
         Some(known)
     }
 
+    /// Like `hit`, but gives an entry that is due too.
+    pub fn hit_at_any_age<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<Known<V>>
+    where
+        K: Borrow<Q>,
+    {
+        let trust = Some(self.trust()).filter(|trust| *trust != Trust::All).unwrap_or(Trust::AnyAge);
+        self.dispatcher.hot_set.get_if_trusted(key, trust).inspect(|_| self.dispatcher.telemetry.hit())
+    }
+
+    /// A load can be the first sign of an outage, in which `Serve` gives what is cached.
+    fn or_due_entry(&self, key: &K, loaded: Result<Known<V>>) -> Result<Known<V>> {
+        loaded.or_else(|error| {
+            let serves = self.when_stale == WhenStale::Serve && !error.is_undecodable() && !error.is_invalid();
+            serves.then(|| self.hit_at_any_age(key)).flatten().ok_or(error)
+        })
+    }
+
     /// Not inlined: the shorter a plain hit, the more of them wait for memory at once.
     #[inline(never)]
     fn hit_if_trusted<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<Known<V>>
@@ -129,7 +146,7 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
     /// Boxed, so that the future of a `get` that hits stays small.
     pub fn load(&self, key: K) -> BoxFuture<'_, Result<Known<V>>> {
         self.dispatcher.telemetry.misses.add(1);
-        Box::pin(async move { self.in_time([&key], self.join_or_lead(&key)).await })
+        Box::pin(async move { self.or_due_entry(&key, self.in_time([&key], self.join_or_lead(&key)).await) })
     }
 
     async fn join_or_lead(&self, key: &K) -> Result<Known<V>> {
@@ -176,6 +193,9 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
         }
         let failure = self.load_missing(&missing, &mut results).await.err();
         let results = results.into_iter().filter_map(|result| result.or_else(|| failure.clone().map(Err)));
+        let results = results
+            .zip(&missing)
+            .map(|(result, key)| key.iter().fold(result, |result, key| self.or_due_entry(key, result)));
         results.map(|result| Ok(result?.value)).collect()
     }
 
@@ -317,6 +337,10 @@ impl<K: Key, V: Send + Sync + 'static> Read<K, V> for Reader<K, V> {
             let limit = limit.unwrap_or_else(|| freshness.tightest_bound()) + Duration::from_millis(1);
             tokio::time::sleep_until(read_at + limit).await;
         })
+    }
+
+    fn backstop(&self) -> Option<Duration> {
+        self.backstop
     }
 
     fn lacks_versions(&self) -> bool {

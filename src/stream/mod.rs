@@ -44,6 +44,9 @@ pub(crate) trait Read<K, V>: Send + Sync + 'static {
     /// Returns when what was read at `read_at` must be read again, since the feed may not tell of a change.
     fn until_in_doubt(&self, read_at: Instant) -> BoxFuture<'_, ()>;
 
+    /// How long an entry is served before a read loads it again.
+    fn backstop(&self) -> Option<Duration>;
+
     /// Whether a value may have changed with no new version, as it does while a table's triggers are disabled.
     fn lacks_versions(&self) -> bool;
 

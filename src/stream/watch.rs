@@ -173,11 +173,17 @@ impl<K: Key, V: Send + Sync + 'static> Watch<K, V> {
 
     async fn wait(&mut self, read_at: Instant, must_confirm: bool) -> State {
         let store = &*self.store;
+        let is_due = async {
+            // Spread, like the entries' own ages.
+            tokio::time::sleep_until(read_at + store.backstop()?.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+            Some(())
+        };
         tokio::select! {
             biased;
             changed = self.registration.rereads.changed() => changed.map_or(State::Ended, |()| State::Reading),
             () = async { tokio::time::sleep(store.replica_lag()).await }, if must_confirm => State::Confirming,
             () = store.until_in_doubt(read_at) => State::Reading,
+            Some(()) = is_due => State::Reading,
         }
     }
 }

@@ -8,7 +8,7 @@ use futures::{StreamExt, poll};
 use serde_json::json;
 use tokio::time::advance;
 
-use crate::rig::{Deltas, Rig, following, get, run_tasks};
+use crate::rig::{Deltas, Rig, Then, following, get, run_tasks};
 use crate::streams::{Mirror, next};
 
 const BOUND: Duration = Duration::from_secs(1);
@@ -217,4 +217,46 @@ async fn a_status_serializes_for_a_health_route() {
     assert_eq!([&status["health"], &status["last_error"]], ["stale", r#"store "unnamed": the broker is away"#]);
     get(&store, 1).await;
     assert_eq!(json!(store.stats())["misses"], 1);
+}
+
+const DEFAULT_MAX_AGE: Duration = Duration::from_secs(5 * 60);
+
+async fn pass(time: Duration) {
+    advance(time).await;
+    run_tasks().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn entries_of_a_plain_feed_are_loaded_again_within_five_minutes_and_not_all_at_once() {
+    let rig = Rig::new();
+    let ((store, _lossy), (ageless, _also_lossy)) = (rig.consumer(), following(rig.builder(false).max_age(None)));
+    let keys = Vec::from_iter(0..200);
+    let count_known =
+        async |store: &FlowStore<u32, i64>| store.get_many(&keys).await.into_iter().flatten().flatten().count();
+    assert_eq!((count_known(&store).await, count_known(&ageless).await), (0, 0));
+    for key in &keys {
+        rig.put(*key, 1).await;
+    }
+    let mut known = Vec::new();
+    for eighths in [6, 1, 1] {
+        pass(DEFAULT_MAX_AGE * eighths / 8).await;
+        known.push(count_known(&store).await);
+    }
+    assert!(matches!(known[..], [0, 1..200, 200]), "{known:?}");
+    assert_eq!((count_known(&ageless).await, store.stats().misses), (0, 400));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_old_entry_is_still_given_by_get_cached_and_served_in_an_outage() {
+    for (policy, in_outage) in [(WhenStale::ReadThrough, None), (WhenStale::Serve, Some(Some(1.into())))] {
+        let rig = Rig::new();
+        let (store, _lossy) = following(rig.builder(false).when_stale(policy));
+        rig.put(1, 1).await;
+        get(&store, 1).await;
+        rig.put(1, 2).await;
+        pass(DEFAULT_MAX_AGE).await;
+        assert_eq!(store.get_cached(&1), Some(Some(1.into())));
+        assert!(rig.hold_next_load().send(Then::Fail).is_ok());
+        assert_eq!((store.get(&1).await.ok(), get(&store, 1).await), (in_outage, Some(2)));
+    }
 }

@@ -26,6 +26,7 @@ macro_rules! on_each_database {
 }
 
 mod adopted;
+mod backstop;
 mod capture;
 #[cfg(feature = "cli")]
 mod cli;

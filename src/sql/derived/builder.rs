@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 
+use crate::hot_set::MaxAge;
 use crate::store::{DEFAULT_MAX_STALENESS, validate_time};
 use crate::{Error, Result, WhenStale};
 
@@ -13,7 +14,7 @@ use crate::{Error, Result, WhenStale};
 pub(super) struct Settings {
     pub name: Arc<str>,
     pub capacity: u64,
-    pub max_age: Option<Duration>,
+    pub max_age: MaxAge,
     pub load_timeout: Duration,
     pub max_staleness: Duration,
     pub when_stale: WhenStale,
@@ -30,12 +31,13 @@ pub struct DerivedBuilder<T> {
 impl<T> DerivedBuilder<T> {
     pub(super) fn new<F: Future<Output = Result<T>> + Send + 'static>(
         name: &str,
+        backstop: Duration,
         open: impl FnOnce(Settings) -> F + Send + 'static,
     ) -> Self {
         let settings = Settings {
             name: name.into(),
             capacity: 10_000,
-            max_age: None,
+            max_age: MaxAge::Backstop(backstop),
             load_timeout: Duration::from_secs(10),
             max_staleness: DEFAULT_MAX_STALENESS,
             when_stale: WhenStale::default(),
@@ -50,9 +52,12 @@ impl<T> DerivedBuilder<T> {
         self
     }
 
-    /// How long a result is served. Set it if the function reads the clock, or anything outside the database.
-    pub fn max_age(mut self, age: Duration) -> Self {
-        self.settings.max_age = Some(age);
+    /// How long a result is served, or with `None`, for as long as nothing that it read changes. Set it if the function
+    /// reads the clock, or anything outside the database.
+    ///
+    /// By default, a read runs a function again after about a minute, and loads an index's group again after about 5.
+    pub fn max_age(mut self, age: impl Into<Option<Duration>>) -> Self {
+        self.settings.max_age = MaxAge::chosen(age.into());
         self
     }
 
@@ -101,7 +106,7 @@ impl Settings {
         if self.capacity == 0 {
             return Err(Error::invalid("`max_capacity` must be above zero"));
         }
-        validate_time("max_age", self.max_age)?;
+        validate_time("max_age", self.max_age.exact())?;
         validate_time("load_timeout", Some(self.load_timeout))?;
         validate_time("max_staleness", Some(self.max_staleness))?;
         validate_time("watch_interval", Some(self.watch_interval).filter(|interval| !interval.is_zero()))

@@ -67,6 +67,13 @@ pub(super) struct Computed<V> {
     pub is_followed: bool,
 }
 
+impl<V> Computed<V> {
+    /// Whether the database gave no answer.
+    fn is_outage(&self) -> bool {
+        self.value.as_ref().is_err_and(Error::is_retryable)
+    }
+}
+
 /// A run's result, and whether a reader who came after the run began may take it.
 type Answer<V> = (Arc<Computed<V>>, bool);
 
@@ -142,21 +149,31 @@ impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
             if self.settings.when_stale == WhenStale::Fail && !self.is_trusted() {
                 return Err(Error::new(Kind::Retryable, "the feed is down or behind, so the cache may be stale"));
             }
-            if !self.is_trusted() || self.unfollowed.is_of(&key) {
-                return self.run_alone(&key).await;
+            let served = || self.cached(&key).filter(|_| self.settings.when_stale == WhenStale::Serve);
+            if let Some(due) = served().filter(|_| !self.freshness.is_fresh()) {
+                return Ok(due);
             }
-            for is_last in [false, true] {
-                let (computed, is_current) = self.share_run(&key).await?;
-                // The second run began after this read did.
-                if is_current || is_last && computed.is_followed {
-                    return Ok(computed);
-                }
-                if !computed.is_followed {
-                    break;
-                }
-            }
-            self.run_alone(&key).await
+            // A run can be the first sign of an outage too.
+            let computed = self.run_for_reader(&key).await?;
+            Ok(served().filter(|_| computed.is_outage()).unwrap_or(computed))
         })
+    }
+
+    async fn run_for_reader(self: &Arc<Self>, key: &K) -> Result<Arc<Computed<V>>> {
+        if !self.is_trusted() || self.unfollowed.is_of(key) {
+            return self.run_alone(key).await;
+        }
+        for is_last in [false, true] {
+            let (computed, is_current) = self.share_run(key).await?;
+            // The second run began after this read did.
+            if is_current || is_last && computed.is_followed {
+                return Ok(computed);
+            }
+            if !computed.is_followed {
+                break;
+            }
+        }
+        self.run_alone(key).await
     }
 
     /// A miss that lets every `get` go first. It waits on a task, so a watch that is not polled holds no place.
@@ -172,7 +189,7 @@ impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
     async fn share_run(self: &Arc<Self>, key: &K) -> Result<Answer<V>> {
         let (ticket, turn) = self.runs.share(key);
         let is_ours = turn.is_some();
-        match (turn, self.cached(key).filter(|_| is_ours)) {
+        match (turn, self.cached(key).filter(|_| is_ours && !self.hot_set.is_due(key))) {
             // A run has ended since this read missed.
             (Some(turn), Some(cached)) => turn.end(|_, _| (cached, true)),
             (Some(turn), None) => self.start(turn),
@@ -207,7 +224,9 @@ impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
         let computed = Arc::new(computed);
         turn.end(|key, is_newest| {
             // Once a reader has this result, no older one may be served.
-            self.hot_set.invalidate(key, None);
+            if !computed.is_outage() {
+                self.hot_set.invalidate(key, None);
+            }
             if is_newest && may_be_cached && !computed.registration.is_outdated() {
                 let version = Version::new(self.next_version.fetch_add(1, Ordering::Relaxed));
                 self.hot_set.pin(key);

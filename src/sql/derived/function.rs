@@ -21,6 +21,8 @@ use crate::task::Runtime;
 use crate::tx::observers;
 use crate::{Error, Key, Result};
 
+/// Shorter than that of rows, since a function may read anything.
+const DEFAULT_MAX_AGE: Duration = Duration::from_secs(60);
 /// How often one run starts again because DDL came in between.
 const ATTEMPTS: usize = 4;
 /// How long a run that met a locked table leaves its connection to others.
@@ -38,7 +40,7 @@ where
     F: FnOnce(Reads<DB>, K) -> Fut + Clone + Send + Sync + 'static,
     Fut: Future<Output = Result<V>> + Send + 'static,
 {
-    DerivedBuilder::new(name, |settings| async move {
+    DerivedBuilder::new(name, DEFAULT_MAX_AGE, |settings| async move {
         validate_name(&settings.name)?;
         let shared = database.shared();
         observers::register(Arc::downgrade(shared) as _);

@@ -12,10 +12,11 @@ use super::builder::Settings;
 use super::cache::{Cache, Compute};
 use super::receiver::Interest;
 use crate::feed::{Freshness, Monitored, Progress};
+use crate::hot_set::count_ticks;
 use crate::run_scope::RunScope;
 use crate::sql::database::status::Follows;
 use crate::sql::{CacheKind, Database, Dialect};
-use crate::task::{self, StoreTasks};
+use crate::task::{self, StoreTasks, Task};
 use crate::{Health, Key, Receipt, Result, Stats, Status, Verification};
 
 /// A cached function of the database, from [`Database::derive`]. A result is served from memory
@@ -30,6 +31,7 @@ struct Handle<K, V> {
     compute: Arc<dyn Compute<K, V>>,
     tasks: StoreTasks,
     _interest: Interest,
+    _ticker: Option<Task>,
 }
 
 impl<K, V> Drop for Handle<K, V> {
@@ -61,7 +63,12 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
         );
         let connections = shared.pool.options().get_max_connections();
         let cache = Arc::new(Cache::new(settings, graph, freshness, Arc::downgrade(&compute), weigh, connections));
-        let handle = Arc::new(Handle { tasks: cache.tasks.clone(), cache, compute, _interest: interest });
+        let ticker = cache.settings.max_age.backstop().map(|age| {
+            let cache = Arc::clone(&cache);
+            task::spawn(count_ticks(age, move |now| cache.hot_set.tick(now)))
+        });
+        let (tasks, _ticker) = (cache.tasks.clone(), ticker.transpose()?);
+        let handle = Arc::new(Handle { tasks, cache, compute, _interest: interest, _ticker });
         shared.caches.add(kind, Arc::downgrade(&handle) as _, Follows::Log);
         Ok(Self(handle))
     }

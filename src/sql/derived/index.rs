@@ -20,6 +20,7 @@ use super::graph::Notes;
 use super::{Derived, DerivedBuilder};
 use crate::codec::format::{RawDelta, RawValue};
 use crate::error::Kind;
+use crate::hot_set::DEFAULT_MAX_AGE;
 use crate::sql::adopted::{GroupRows, Groups, value_in};
 use crate::sql::database::open_store::attachment_of;
 use crate::sql::dialect::query::Statements;
@@ -94,7 +95,7 @@ where
         columns: impl IndexColumns,
     ) -> DerivedBuilder<Index<I, K, V>> {
         let (store, columns) = (self.clone(), columns.names());
-        DerivedBuilder::new(&format!("{}({})", self.name(), columns.join(", ")), |settings| {
+        DerivedBuilder::new(&format!("{}({})", self.name(), columns.join(", ")), DEFAULT_MAX_AGE, |settings| {
             open(store, columns, settings)
         })
     }

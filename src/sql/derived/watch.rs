@@ -60,7 +60,7 @@ impl<K: Key, V: PartialEq + Send + Sync + 'static> Watch<K, V> {
             Some(())
         };
         let expired = async {
-            sleep_until(computed?.began + settings.max_age?).await;
+            sleep_until(computed?.began + settings.max_age.exact().or(settings.max_age.backstop())?).await;
             Some(())
         };
         let in_doubt = async {
