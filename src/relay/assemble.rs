@@ -144,5 +144,5 @@ impl Assembler {
 fn checkpoint(control: Control) -> Option<Checkpoint> {
     let made = SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(control.as_of?))?;
     let as_of = Instant::now().checked_sub(made.elapsed().unwrap_or_default())?;
-    Some(Checkpoint { cursor: control.cursor, as_of, server: control.server })
+    Some(Checkpoint { cursor: control.cursor, as_of, server: control.server? })
 }

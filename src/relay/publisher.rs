@@ -303,7 +303,7 @@ impl<'a> Publisher<'a> {
         self.flush().await?;
         self.cursor = cursor.clone();
         self.as_of = end.map(|end| milliseconds_since_1970(end.as_of));
-        self.server = end.and_then(|end| end.server);
+        self.server = end.map(|end| end.server);
         let mut due = Vec::new();
         for (store, outlet) in
             self.outlets.iter_mut().filter(|(_, outlet)| to_all || outlet.has_news || outlet.needs_reset)

@@ -41,8 +41,7 @@ pub(super) struct Control {
     pub offsets: Offsets,
     /// Milliseconds since 1970 at which the cursor was the log's end, if it has been.
     pub as_of: Option<u64>,
-    /// The database's own clock at that time.
-    #[serde(default)]
+    /// The database's own clock at that time. It is there whenever `as_of` is.
     pub server: Option<ServerClock>,
 }
 

@@ -78,8 +78,7 @@ pub struct Checkpoint {
     pub(crate) cursor: Cursor,
     /// Everything committed before this instant is behind the cursor.
     pub(crate) as_of: Instant,
-    /// `None` from a relay that does not tell.
-    pub(crate) server: Option<ServerClock>,
+    pub(crate) server: ServerClock,
 }
 
 impl Checkpoint {
@@ -89,7 +88,7 @@ impl Checkpoint {
     }
 
     pub(crate) fn covers(&self, commit: LogPosition) -> bool {
-        self.cursor.has_passed(commit) && self.server.is_none_or(|server| server.time >= commit.time)
+        self.cursor.has_passed(commit) && self.server.time >= commit.time
     }
 }
 

@@ -93,7 +93,7 @@ impl<DB: Dialect> Snapshot<DB> {
         }
         let mut cursor = Cursor::from(head.end);
         cursor.recovered_at = recovered_at::<DB>(&mut connection).await?;
-        let at = Checkpoint { cursor, as_of, server: Some(head.server) };
+        let at = Checkpoint { cursor, as_of, server: head.server };
         Ok(Some(Self {
             at,
             schemas,

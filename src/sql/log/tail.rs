@@ -282,7 +282,7 @@ impl<DB: Dialect> Tail<DB> {
             return Ok(State::Idle);
         }
 
-        let checkpoint = Checkpoint { cursor: head.end.clone().into(), as_of, server: Some(head.server) };
+        let checkpoint = Checkpoint { cursor: head.end.clone().into(), as_of, server: head.server };
         let has_crashed =
             std::mem::replace(&mut self.recovered_at, recovered_at).is_some_and(|then| Some(then) != recovered_at);
         let Some(from) = from.filter(|from| head.continues(from)) else {
