@@ -29,15 +29,18 @@ pub(super) struct State {
     pub stamp: Option<String>,
     pub logging: Logging,
     access: i64,
+    /// False if DDL has run since the schema was noted. Left so, harmless DDL would add up to a reset.
+    is_noted: bool,
 }
 
 impl State {
     /// Of those stores that are adopted. With no names, of all.
     pub async fn of<DB: Dialect>(connection: &mut DB::Connection, home: &Home, stores: &[String]) -> Result<Vec<Self>> {
         let sql = format!(
-            "SELECT st.name, {}, se.id, st.old_values, se.definition, {} FROM {}",
+            "SELECT st.name, {}, se.id, st.old_values, se.definition, {}, {} FROM {}",
             DB::fingerprint_sql(home, "st.name"),
             DB::access_sql(home, "st.name"),
+            DB::is_noted_sql(),
             adopted_stores(home),
         );
         let query = match stores {
@@ -46,7 +49,14 @@ impl State {
         };
         let read = |mut row: Row| {
             let (store, fingerprint, stamp) = (row.text()?, row.text()?, row.optional_text()?);
-            Ok(Self { store, fingerprint, stamp, logging: Logging::read(&mut row)?, access: row.int()? })
+            Ok(Self {
+                store,
+                fingerprint,
+                stamp,
+                logging: Logging::read(&mut row)?,
+                access: row.int()?,
+                is_noted: row.flag()?,
+            })
         };
         query.all::<DB>(connection).await?.into_iter().map(read).collect()
     }
@@ -123,7 +133,7 @@ impl<DB: Dialect> Inspection<DB> {
     }
 
     pub(super) fn needs_mending(&self) -> bool {
-        !self.state.is_stamped() || self.is_damaged()
+        !self.state.is_stamped() || !self.state.is_noted || self.is_damaged()
     }
 }
 

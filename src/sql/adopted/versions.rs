@@ -41,6 +41,11 @@ pub trait Versions: sqlx::Database {
         String::new()
     }
 
+    /// An expression: 0 if DDL has run since that note, and otherwise 1.
+    fn is_noted_sql() -> String {
+        "1".into()
+    }
+
     /// An expression for a version above every row's, in a transaction that has just logged a reset.
     fn new_version_sql(home: &Home) -> String;
 

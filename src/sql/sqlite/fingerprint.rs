@@ -78,6 +78,12 @@ pub(super) fn of_table(name: &str) -> String {
     )
 }
 
+pub(super) fn is_noted() -> String {
+    format!(
+        "EXISTS (SELECT 1 FROM flowstore_schemas WHERE store = '' AND position = {NOTE} AND CAST(id AS INTEGER) = {VERSION})"
+    )
+}
+
 /// Takes the note. With `only`, the DDL since the last one is known to have been about that table alone.
 pub(super) fn note_sql(only: Option<&str>) -> String {
     let upsert = |rows: String| {

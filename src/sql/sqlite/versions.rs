@@ -35,6 +35,10 @@ impl Versions for Sqlite {
         fingerprint::note_sql(only.map(literal).as_deref())
     }
 
+    fn is_noted_sql() -> String {
+        fingerprint::is_noted()
+    }
+
     fn new_version_sql(_: &Home) -> String {
         "(SELECT version FROM flowstore_meta)".into()
     }

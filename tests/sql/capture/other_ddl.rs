@@ -46,6 +46,20 @@ async fn upkeep_and_ddl_on_other_tables_give_no_reset() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn vacuums_do_not_add_up_to_a_reset_even_in_a_file_that_had_no_note() {
+    let place = Sqlite::place();
+    std::fs::copy(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format2/sqlite.db"), place.file("test.db"))
+        .unwrap();
+    let db = place.connect_with(flowstore::sql::DatabaseOptions::new().retention(None)).await;
+    look(&db).await;
+    for _ in 0..3 {
+        place.shell("VACUUM");
+        look(&db).await;
+    }
+    assert_eq!(place.shell(&RESETS.replace("items", "people")), "0");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn making_another_tables_triggers_again_gives_no_reset() {
     let place = Sqlite::place();
     let (db, _store) = items(&place).await;
