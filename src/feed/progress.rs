@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -42,8 +42,8 @@ pub(crate) struct Progress {
     /// False for a feed of plain deltas.
     has_checkpoints: bool,
     pub ended: CancellationToken,
-    /// Asks a feed that polls to do so now.
-    pub wanted: Arc<Notify>,
+    /// When a caller last began to wait, which asks a feed that polls to do so.
+    wanted_at: watch::Sender<Option<Instant>>,
     /// The reader that this feed is one store's share of.
     parent: Option<Arc<Self>>,
 }
@@ -77,15 +77,15 @@ impl Progress {
             waiters: Arc::new(()),
             has_checkpoints,
             ended: CancellationToken::new(),
-            wanted: Arc::default(),
+            wanted_at: watch::Sender::new(None),
             parent: None,
         }
     }
 
     /// One store's share of this feed. It moves by itself, and has this feed's faults as well as its own.
     pub fn child(self: &Arc<Self>) -> Self {
-        let (ended, wanted) = (self.ended.child_token(), Arc::clone(&self.wanted));
-        Self { ended, wanted, parent: Some(Arc::clone(self)), ..Self::new(true) }
+        let (ended, wanted_at) = (self.ended.child_token(), self.wanted_at.clone());
+        Self { ended, wanted_at, parent: Some(Arc::clone(self)), ..Self::new(true) }
     }
 
     /// Whether the feed is broken now, and its latest error. A present cause goes before a past one.
@@ -199,13 +199,18 @@ impl Progress {
         Status { health, lag, last_error, cursor }
     }
 
+    /// Returns once a caller has begun to wait since this instant. A read that began then served all earlier ones.
+    pub async fn until_wanted_after(&self, read_began: Instant) {
+        drop(self.wanted_at.subscribe().wait_for(|at| *at >= Some(read_began)).await);
+    }
+
     /// Waits for a checkpoint that passes `test`.
     pub async fn wait_until(&self, mut test: impl FnMut(&Checkpoint) -> bool) -> Result<Checkpoint> {
         let no_checkpoints = || Error::invalid("a feed of plain deltas cannot tell which commits it has passed");
         let mut checkpoints = self.checkpoints().ok_or_else(no_checkpoints)?;
         let _waiting = Arc::clone(&self.waiters);
         if self.latest().is_none_or(|latest| !test(&latest)) {
-            self.wanted.notify_one();
+            self.wanted_at.send_modify(|at| *at = Some(Instant::now()));
         }
         let passed = checkpoints.wait_for(|latest| latest.as_ref().is_some_and(&mut test));
         let passed = self.ended.run_until_cancelled(async { passed.await.ok()?.clone() }).await;

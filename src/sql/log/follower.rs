@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use futures::FutureExt;
 use tokio::time::Instant;
 
 use super::inbox::Share;
@@ -32,13 +31,11 @@ pub(crate) async fn follow<DB: Dialect>(shared: Arc<Shared<DB>>) {
                 (backoff, last_end) = (Backoff::new(), Some(checkpoint.as_of));
                 shared.derived.reach(checkpoint.as_of);
                 shared.stores.following().iter().for_each(|store| store.reach(checkpoint.clone()));
-                shared.progress.reach(checkpoint);
+                shared.progress.reach(checkpoint.clone());
                 tokio::select! {
                     () = tail.rest() => {}
-                    () = shared.progress.wanted.notified() => {}
+                    () = shared.progress.until_wanted_after(checkpoint.as_of) => {}
                 }
-                // The next round serves all who have asked by now.
-                shared.progress.wanted.notified().now_or_never();
             }
             Err(error) => {
                 shared.progress.interrupt(error);

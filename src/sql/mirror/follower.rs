@@ -84,11 +84,11 @@ impl<DB: Dialect> Follower<DB> {
         let mut backoff = Backoff::new();
         while !self.database.pool().is_closed() {
             match self.read_round().await {
-                Ok(()) => {
+                Ok(read_began) => {
                     backoff = Backoff::new();
                     tokio::select! {
                         () = self.copier.rest() => {}
-                        () = self.published.progress.wanted.notified() => {}
+                        () = self.published.progress.until_wanted_after(read_began) => {}
                     }
                 }
                 Err(error) => {
@@ -105,18 +105,18 @@ impl<DB: Dialect> Follower<DB> {
         }
     }
 
-    /// Reads to the end of the log.
-    async fn read_round(&mut self) -> Result<()> {
+    /// Reads to the end of the log, and tells when the last read began.
+    async fn read_round(&mut self) -> Result<Instant> {
         loop {
             match self.copier.next().await? {
                 CopyStep::SnapshotNeeded => self.load().await?,
                 CopyStep::Commit(commit) => {
                     self.apply(commit.entries).await.inspect_err(|_| self.copier.start_over())?
                 }
-                CopyStep::End { is_exact: false, .. } if self.is_well_within_bound() => return Ok(()),
+                CopyStep::End { at, is_exact: false } if self.is_well_within_bound() => return Ok(at.as_of),
                 CopyStep::End { at, is_exact: true } => {
-                    self.publish(at);
-                    return Ok(());
+                    self.publish(at.clone());
+                    return Ok(at.as_of);
                 }
                 CopyStep::End { .. } => self.copier.start_over(),
             }
