@@ -162,6 +162,16 @@ async fn reads_that_go_around_the_cache_share_no_run<DB: Engine>(place: Place<DB
     }
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_unique_index_on_an_expression_stops_only_the_caching() {
+    let place = Sqlite::place();
+    let running = Readers::open(items(&place, 1).await.0, WhenStale::ReadThrough).await;
+    place.shell("CREATE UNIQUE INDEX notes ON items (lower(note))");
+    running.until_uncached(&place, 2, "on an expression").await;
+    place.shell("DROP INDEX notes");
+    running.until_cached(2).await;
+}
+
 /// The pool's one connection works, and no other can be made.
 #[tokio::test(flavor = "multi_thread")]
 async fn stores_open_and_answer_though_the_log_cannot_be_read() {
@@ -237,6 +247,11 @@ mod postgres {
                 started_since.until_cached(n).await;
                 place.shell("UPDATE items SET n = n + 1");
             }
+            let problem = running.db.check(&["items"]).await.unwrap().remove(0).problem;
+            assert!(
+                !has_least_grants || problem.unwrap().contains("replica"),
+                "only the owner can restore how they fire"
+            );
         }
     }
 

@@ -22,6 +22,8 @@ pub struct TableInfo<Extra> {
     /// The primary key's columns, in its order.
     pub key: Vec<Column>,
     pub row_security: RowSecurity,
+    /// Why no triggers could capture it as it is, though it can be read by its key.
+    pub obstacle: Option<String>,
     /// False if it takes only `Put::Update` and `Put::Insert`, and those perhaps with no columns returned.
     pub takes_upserts: bool,
     pub extra: Extra,
@@ -78,6 +80,8 @@ pub enum Triggers {
     Damaged(String, Repair),
     /// Someone has switched one off, and so is the one to switch it on.
     Disabled(String),
+    /// The table has changed so that none would see every change.
+    Obstructed(String),
 }
 
 /// What has to be made again.
@@ -87,6 +91,8 @@ pub enum Repair {
     /// Only the triggers' function, which takes no lock on the table.
     Function,
     Whole,
+    /// All of it, for triggers that were enabled anew. Until then they miss the writes of a session in the replica role.
+    Firing,
     /// All of it, for a table that has no triggers left.
     Lost,
 }
@@ -122,7 +128,7 @@ pub trait Capture: Versions {
     /// A store's table, as `describe` takes its name.
     fn table_of(home: &Home, store: &str) -> String;
 
-    /// `None` if there is no such table. Refuses one that cannot be captured.
+    /// `None` if there is no such table. Refuses one that cannot be read by a key.
     fn describe<'a>(
         connection: &'a mut Self::Connection,
         home: &'a Home,
@@ -214,6 +220,10 @@ pub trait Capture: Versions {
 }
 
 impl<Extra> TableInfo<Extra> {
+    pub fn ensure_capturable(&self) -> Result<()> {
+        self.obstacle.as_ref().map_or(Ok(()), |why| Err(cannot_capture(why)))
+    }
+
     /// The columns that a row gives.
     pub fn columns_of(&self, row: &Fields) -> Vec<&Column> {
         self.columns.iter().filter(|column| row.contains_key(&column.name)).collect()

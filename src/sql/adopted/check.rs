@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::inspect::examine;
 use super::plan::{check_row_security, check_triggers};
-use super::{Logging, TableInfo, Triggers, install};
+use super::{Logging, Repair, TableInfo, Triggers, install};
 use crate::error::Kind;
 use crate::sql::Dialect;
 use crate::sql::database::setup::refuse_to_stop_replication;
@@ -95,6 +95,7 @@ fn problem_of(verdict: Result<()>) -> Result<Option<String>> {
 }
 
 async fn check_adoptable<DB: Dialect>(shared: &Shared<DB>, table: &TableInfo<DB::Extra>) -> Result<()> {
+    table.ensure_capturable()?;
     check_row_security(table.row_security, false)?;
     if shared.stores().await?.iter().any(|store| store.name == table.store) {
         return Err(install::name_is_taken());
@@ -137,6 +138,11 @@ fn check_capture<Extra>(
     logs_keys: bool,
 ) -> Result<()> {
     check_triggers(triggers)?;
+    if matches!(triggers, Triggers::Outdated(Repair::Firing)) {
+        return Err(Error::invalid(
+            "its triggers were enabled anew, and miss writes under `session_replication_role = replica`: run `flowstore adopt --repair`",
+        ));
+    }
     if !logging.sees_every_row {
         check_row_security(table.row_security, false)?;
     }

@@ -83,7 +83,7 @@ pub(super) fn adopted_stores(home: &Home) -> String {
     )
 }
 
-/// A table that can be captured, and how its triggers are. Or else why it cannot.
+/// A table that can be read by its key, and how its triggers are. Or else why it cannot.
 pub(super) type Capturable<Extra> = Result<(Arc<TableInfo<Extra>>, Triggers)>;
 
 pub(in crate::sql) struct Inspection<DB: Dialect> {
@@ -102,7 +102,10 @@ pub(super) async fn examine<DB: Dialect>(
         "the table is gone: it was dropped, renamed or moved. Give it its name back, or adopt it under the new one";
     Ok(match DB::describe(connection, home, &DB::table_of(home, store)).await {
         Ok(Some(table)) if table.store == store => {
-            let triggers = DB::examine(connection, &table, logging).await?;
+            let triggers = match table.obstacle.clone() {
+                Some(why) => Triggers::Obstructed(why),
+                None => DB::examine(connection, &table, logging).await?,
+            };
             Ok((Arc::new(table), triggers))
         }
         Ok(_) => Err(Error::invalid(gone)),

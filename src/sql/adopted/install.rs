@@ -25,8 +25,9 @@ pub(super) struct Request {
 }
 
 impl Request {
-    /// Fails if the table does not fit the store.
+    /// Fails if the table cannot be captured, or does not fit the store.
     fn logging<Extra>(&self, table: &TableInfo<Extra>, now: Option<&Logging>) -> Result<Logging> {
+        table.ensure_capturable()?;
         let unset = Logging::default();
         self.needs.columns_of(table, now.unwrap_or(&unset))?;
         let asked = Logging {
@@ -102,7 +103,7 @@ async fn still_needed<DB: Dialect>(
     let logging = request.logging(table, Some(&found.state.logging))?;
     let repair = match triggers {
         Triggers::Disabled(_) if !request.replaces => return check_triggers(triggers).map(|()| None),
-        Triggers::Disabled(_) => Some(Repair::Whole),
+        Triggers::Disabled(_) | Triggers::Obstructed(_) => Some(Repair::Whole),
         Triggers::Damaged(_, repair) => Some(*repair),
         Triggers::Current | Triggers::Outdated(_) => match DB::examine(tx, table, &logging).await? {
             Triggers::Outdated(repair) | Triggers::Damaged(_, repair) => Some(repair),

@@ -59,7 +59,7 @@ fn missed_sql<DB: Dialect>(home: &Home, store: &str, floor: &str) -> String {
 
 /// Whether the repair keeps the table's writers out until it commits, so that it can raise the floor itself.
 fn keeps_writers_out<DB: Dialect>(repair: Option<Repair>) -> bool {
-    DB::SINGLE_WRITER || matches!(repair, Some(Repair::Whole | Repair::Lost))
+    DB::SINGLE_WRITER || matches!(repair, Some(Repair::Whole | Repair::Firing | Repair::Lost))
 }
 
 /// Makes the triggers, and registers and stamps the table. Hold it, unless the repair does: the stamp takes in any DDL

@@ -140,6 +140,7 @@ pub(super) fn check_triggers(triggers: &Triggers) -> Result<()> {
         Triggers::Damaged(why, _) => Err(Error::invalid(format!(
             "{why}, so changes may be lost: the table's owner can run `flowstore adopt --repair`"
         ))),
+        Triggers::Obstructed(why) => Err(Error::invalid(format!("its changes cannot be captured: {why}"))),
         Triggers::Disabled(why) => {
             Err(Error::invalid(format!("{why}, so changes may be lost: enable it, or run `flowstore adopt --repair`")))
         }

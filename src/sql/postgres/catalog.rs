@@ -30,14 +30,15 @@ const TABLE: &str = "
         (NOT EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_type IN ('2', '3'))
             AND NOT EXISTS (SELECT FROM pg_index WHERE indexrelid = pk.conindid AND indisexclusion))::int,
         CASE WHEN relkind NOT IN ('r', 'p') THEN 'it is a view or other relation, not a table'
-            WHEN relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid)
-                THEN 'other tables inherit from it, and their rows can come and go unseen'
             WHEN relname LIKE 'flowstore\\_%' THEN 'its name is reserved'
+            WHEN pk.oid IS NULL THEN 'it has no primary key'
+        END,
+        CASE WHEN relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid)
+                THEN 'other tables inherit from it, and their rows can come and go unseen'
             WHEN relpersistence <> 'p' THEN 'it is unlogged or temporary, so it can be emptied unseen'
             WHEN EXISTS (WITH RECURSIVE tree (id) AS (SELECT c.oid UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = id)
                          SELECT FROM tree JOIN pg_class p ON p.oid = id WHERE p.relpersistence <> 'p' OR p.relkind = 'f')
                 THEN 'a partition is unlogged or foreign, so it can change unseen'
-            WHEN pk.oid IS NULL THEN 'it has no primary key'
             WHEN pk.condeferrable THEN 'its primary key is deferrable, so writes to one key are not ordered'
         END
     FROM pg_class c
@@ -113,6 +114,7 @@ pub(super) async fn describe(
     if let Some(why) = found.optional_text()? {
         return Err(cannot_capture(why));
     }
+    let obstacle = found.optional_text()?;
     let (mut columns, mut key) = (Vec::new(), Vec::new());
     let list = Query::new(COLUMNS).bind(&*quoted).bind(object_name(&store, "capture")).bind(&*home.schema);
     for mut row in list.all::<Postgres>(connection).await? {
@@ -149,5 +151,5 @@ pub(super) async fn describe(
     }
     key.sort_by_key(|(place, _)| *place);
     let key = key.into_iter().map(|(_, column)| column).collect();
-    Ok(Some(TableInfo { store, quoted, columns, key, row_security, takes_upserts, extra: layout }))
+    Ok(Some(TableInfo { store, quoted, columns, key, row_security, obstacle, takes_upserts, extra: layout }))
 }

@@ -94,7 +94,9 @@ REVOKE ALL ON FUNCTION {function} FROM PUBLIC;\n",
     });
     match repair {
         Repair::Function => create_function,
-        Repair::Whole | Repair::Lost => undo_sql(home, &table.store) + &create_function + &create_triggers,
+        Repair::Whole | Repair::Firing | Repair::Lost => {
+            undo_sql(home, &table.store) + &create_function + &create_triggers
+        }
     }
 }
 
@@ -116,6 +118,11 @@ const TRIGGERS: &str = "
     WITH RECURSIVE tree (id) AS (SELECT to_regclass($1)::oid UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = id)
     SELECT tgname::text, tgtype::int, tgenabled::text, (id = to_regclass($1))::int
     FROM tree JOIN pg_trigger ON tgrelid = id WHERE tgfoid = $2::oid ORDER BY tgtype";
+
+/// Gives a row if logical replication writes the table or a partition.
+const IS_SUBSCRIBED: &str = "
+    WITH RECURSIVE tree (id) AS (SELECT to_regclass($1)::oid UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = id)
+    SELECT 1 FROM tree JOIN pg_subscription_rel ON srrelid = id LIMIT 1";
 
 pub(super) async fn examine(connection: &mut PgConnection, table: &Table, logging: &Logging) -> Result<Triggers> {
     let (home, name) = (&table.extra.home, object_name(&table.store, "capture"));
@@ -146,7 +153,12 @@ pub(super) async fn examine(connection: &mut PgConnection, table: &Table, loggin
     };
     let wanted = wanted(table, logging);
     let damaged = |why: &str, repair| Ok(Triggers::Damaged(why.into(), repair));
-    if !are(wanted) && !are(BY_ROW) || on_partitions.iter().any(|(_, tgenabled)| tgenabled != "A") {
+    // As `ENABLE TRIGGER USER` leaves them after a bulk load. They fire for every session but a replica's.
+    let are_enabled_anew = on_table.iter().map(|(tgtype, _)| *tgtype).eq(wanted.iter().map(|one| one.tgtype))
+        && on_table.iter().chain(&on_partitions).all(|(_, tgenabled)| tgenabled == "O")
+        && Query::new(IS_SUBSCRIBED).bind(&*table.quoted).optional::<Postgres>(connection).await?.is_none();
+    let are_as_made = (are(wanted) || are(BY_ROW)) && on_partitions.iter().all(|(_, tgenabled)| tgenabled == "A");
+    if !are_as_made && !are_enabled_anew {
         return match on_table.len() {
             0 => damaged("its triggers are missing, as after the table is made again", Repair::Lost),
             _ if are(BY_STATEMENT) => {
@@ -162,7 +174,9 @@ pub(super) async fn examine(connection: &mut PgConnection, table: &Table, loggin
         return damaged("flowstore's tables have moved to another schema", Repair::Whole);
     }
     // Format 1's function has no `slot`, and comes with a second one that must go.
-    Ok(if !are(wanted) || logging.is_of_format_1() {
+    Ok(if are_enabled_anew {
+        Triggers::Outdated(Repair::Firing)
+    } else if !are(wanted) || logging.is_of_format_1() {
         Triggers::Outdated(Repair::Whole)
     } else if is_public || source != function::body(table, logging, is_by_statement(table, logging)) {
         Triggers::Outdated(Repair::Function)

@@ -78,7 +78,7 @@ pub(super) async fn describe(
     }
     key.sort_by_key(|(place, _)| *place);
 
-    let mut indexes = unique_indexes(connection, &store).await?;
+    let (mut indexes, obstacle) = unique_indexes(connection, &store).await?;
     // A rowid table with no index on its key has the rowid as its key.
     let key_is_rowid = !without_rowid && !indexes.iter().any(|(_, is_key)| *is_key);
     let is_free = |alias: &&str| columns.iter().all(|column| !column.name.eq_ignore_ascii_case(alias));
@@ -100,6 +100,7 @@ pub(super) async fn describe(
         columns,
         key,
         row_security: RowSecurity::Off,
+        obstacle,
         takes_upserts: true,
         extra: indexes,
     }))
@@ -115,27 +116,30 @@ async fn compares_bytes(connection: &mut SqliteConnection, table: &str, column: 
 
 pub(super) const ROWID_NAMES: [&str; 3] = ["rowid", "_rowid_", "oid"];
 
-/// Each with whether it is the primary key's.
-async fn unique_indexes(connection: &mut SqliteConnection, table: &str) -> Result<Vec<(UniqueIndex, bool)>> {
+/// Each with whether it is the primary key's. Also names one that triggers cannot look through.
+async fn unique_indexes(
+    connection: &mut SqliteConnection,
+    table: &str,
+) -> Result<(Vec<(UniqueIndex, bool)>, Option<String>)> {
     let list = "SELECT list.name, iif(list.partial, (SELECT sql FROM sqlite_schema WHERE name = list.name), NULL), origin = 'pk' \
                 FROM pragma_index_list($1) AS list WHERE list.\"unique\" ORDER BY list.name";
-    let mut indexes = Vec::new();
+    let (mut indexes, mut obstacle) = (Vec::new(), None);
     for mut index in Query::new(list).bind(table).all::<Sqlite>(connection).await? {
         let (name, partial, is_key) = (index.text()?, index.optional_text()?, index.flag()?);
-        let on_expression = || {
-            cannot_capture(format!(
-                "its unique index {name:?} is on an expression, so rows that it displaces cannot be seen"
-            ))
-        };
         let list = Query::new("SELECT name, coll FROM pragma_index_xinfo($1) WHERE key ORDER BY seqno").bind(&*name);
         let parts = list.all::<Sqlite>(connection).await?.into_iter();
-        let parts = parts.map(|mut part| Ok((part.optional_text()?.ok_or_else(on_expression)?, part.text()?)));
-        let parts: Vec<(String, String)> = parts.collect::<Result<_>>()?;
+        let parts = parts.map(|mut part| Ok(part.optional_text()?.zip(part.optional_text()?)));
+        let Some(parts) = parts.collect::<Result<Option<Vec<(String, String)>>>>()? else {
+            obstacle = Some(format!(
+                "its unique index {name:?} is on an expression, so rows that it displaces cannot be seen"
+            ));
+            continue;
+        };
         let is_exact_key = is_key && parts.iter().all(|(_, collation)| collation.eq_ignore_ascii_case("BINARY"));
         indexes
             .push((UniqueIndex { parts, condition: partial.as_deref().and_then(condition_of), is_exact_key }, is_key));
     }
-    Ok(indexes)
+    Ok((indexes, obstacle))
 }
 
 /// What follows the WHERE of a `CREATE INDEX`: the first one after a `)` that is not in quotes or a comment.

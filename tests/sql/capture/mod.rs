@@ -57,3 +57,11 @@ async fn until_refused(store: &FlowStore<i64, Item>, words: &str) {
     eventually(async || store.get(&1).await.is_err_and(|error| error.to_string().contains(words))).await;
     assert_ne!(store.status().health(), Health::Live);
 }
+
+/// Waits until reads go around the cache for this cause, and give this quantity.
+#[cfg(feature = "postgres")]
+async fn until_uncached(store: &FlowStore<i64, Item>, words: &str, qty: i64) {
+    let says_why = || store.status().last_error().is_some_and(|cause| cause.to_string().contains(words));
+    eventually(async || store.status().health() == Health::Uncached && says_why()).await;
+    assert_eq!(store.get(&1).await.unwrap().unwrap().qty, qty);
+}

@@ -4,7 +4,7 @@ use flowstore::sqlx::Postgres;
 use flowstore::{Database, StoreEvent};
 use serde_json::{Value, json};
 
-use super::{ITEMS, Item, item, items, until_qty, until_refused};
+use super::{ITEMS, Item, item, items, until_qty, until_refused, until_uncached};
 use crate::place::{Engine, Place};
 use crate::streams::{assert_mentions, eventually, next_commit, next_event};
 use crate::tenants::new_role;
@@ -128,7 +128,7 @@ async fn a_role_that_may_not_repair_names_the_remedy_and_recovers_after_it() {
     place.shell(&format!(
         "DROP TABLE items; {ITEMS}; INSERT INTO items VALUES (1, '', 3); GRANT SELECT ON items TO {role}"
     ));
-    until_refused(&store, "flowstore adopt --repair").await;
+    until_uncached(&store, "flowstore adopt --repair", 3).await;
     place.connect().await.adopt::<Value, Value>("items").as_adopted().install().await.unwrap();
     until_qty(&store, 1, Some(3)).await;
 }

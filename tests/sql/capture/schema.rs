@@ -113,8 +113,8 @@ async fn columns_can_be_added_and_adoption_undone<DB: Engine>(place: Place<DB>) 
     let mut events = store.subscribe();
     db.undo_adoption("t").await.unwrap();
     assert!(matches!(next_event(&mut events).await, StoreEvent::Reset));
-    assert!(store.get(&1).await.is_err(), "a store without triggers must not go on caching");
-    assert!(db.auto_commit().put(&store, &1, person("b", 9)).await.is_err(), "nor write what nobody would hear of");
+    assert_eq!((store.get(&1).await.unwrap().unwrap().age, store.get_cached(&1)), (2, None));
+    assert_mentions(db.auto_commit().put(&store, &1, person("b", 9)).await, &["not adopted"]);
     assert_eq!(
         (place.shell(objects), place.shell("UPDATE t SET age = 3; SELECT * FROM t")),
         (before, "1|a|3|a@example.org".into())
@@ -185,7 +185,7 @@ mod postgres {
         until_qty(&store, 1, Some(2)).await;
 
         place.shell("ALTER TABLE items DISABLE TRIGGER USER; UPDATE items SET qty = 3");
-        until_refused(&store, "is disabled").await;
+        crate::capture::until_uncached(&store, "is disabled", 3).await;
         place.shell("ALTER TABLE items ENABLE TRIGGER USER");
         until_qty(&store, 1, Some(3)).await;
         place.shell("SET session_replication_role = replica; UPDATE items SET qty = 4");

@@ -11,7 +11,7 @@ use crate::place::{Engine, Place};
 use crate::streams::{PATIENCE, assert_mentions};
 
 on_each_database!(threaded:
-    a_table_that_is_not_adopted_is_named_even_if_the_error_is_swallowed,
+    a_table_that_is_not_adopted_is_named_and_a_swallowed_error_still_fails,
     writes_are_refused,
     reads_around_cx_fail_the_run,
     a_panic_or_a_hang_fails_its_own_readers_and_frees_its_connection,
@@ -19,17 +19,19 @@ on_each_database!(threaded:
     bad_settings_are_refused,
 );
 
-async fn a_table_that_is_not_adopted_is_named_even_if_the_error_is_swallowed<DB: Engine>(place: Place<DB>) {
+async fn a_table_that_is_not_adopted_is_named_and_a_swallowed_error_still_fails<DB: Engine>(place: Place<DB>) {
     let blog = Blog::create(&place).await;
     place.shell("CREATE TABLE tags (id bigint PRIMARY KEY); CREATE VIEW all_tags AS SELECT * FROM tags");
     let careless =
         blog.db.derive("careless", |cx, sql: String| async move { Ok(DB::number(&cx, &sql).await.unwrap_or(-1)) });
     let careless = careless.open().await.unwrap();
     let count = "SELECT count(*) FROM all_tags";
-    assert_mentions(careless.get(count).await, &["careless", "tags", "not adopted", "flowstore adopt"]);
-    assert_mentions(careless.get("SELECT count(*) FROM flowstore_entries").await, &["flowstore_entries"]);
+    for (sql, table) in [("SELECT count(*) FROM flowstore_entries", "flowstore_entries"), (count, "tags")] {
+        assert_eq!(number(&careless, sql).await, 0);
+        assert_mentions(careless.status().last_error().cloned().map_or(Ok(()), Err), &[table, "flowstore adopt"]);
+    }
     assert_mentions(careless.get("SELECT no_such_column FROM posts").await, &["no_such_column"]);
-    assert_eq!((careless.stats().entries, careless.status().health()), (0, Health::Live));
+    assert_eq!((careless.stats().entries, careless.status().health()), (0, Health::Uncached));
 
     blog.db.adopt::<i64, serde_json::Value>("tags").install().await.unwrap();
     assert_eq!(number(&careless, count).await, 0);

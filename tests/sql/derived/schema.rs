@@ -9,7 +9,7 @@ use crate::streams::eventually;
 on_each_database!(threaded:
     an_index_names_its_lost_column_and_recovers,
     a_result_follows_a_rewrite_and_a_changed_view,
-    a_table_that_loses_its_adoption_is_refused,
+    a_table_that_loses_its_adoption_is_no_longer_cached,
 );
 
 async fn an_index_names_its_lost_column_and_recovers<DB: Engine>(place: Place<DB>) {
@@ -56,10 +56,13 @@ async fn a_result_follows_a_rewrite_and_a_changed_view<DB: Engine>(place: Place<
     }
 }
 
-async fn a_table_that_loses_its_adoption_is_refused<DB: Engine>(place: Place<DB>) {
+async fn a_table_that_loses_its_adoption_is_no_longer_cached<DB: Engine>(place: Place<DB>) {
     let db = Blog::create(&place).await.db;
     let queries = queries(&db).await;
     until_cached(&queries, TOTAL, 15).await;
     place.connect().await.undo_adoption("posts").await.unwrap();
-    eventually(async || queries.get(TOTAL).await.is_err_and(|error| error.to_string().contains("not adopted"))).await;
+    eventually(async || *queries.get(TOTAL).await.unwrap() == 15 && queries.status().health() == Health::Uncached)
+        .await;
+    place.shell("DELETE FROM posts");
+    assert_eq!(*queries.get(TOTAL).await.unwrap(), 0);
 }

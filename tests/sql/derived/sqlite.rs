@@ -44,7 +44,7 @@ async fn macros_streams_and_joined_futures_work() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn only_tables_that_can_be_followed_are_read() {
+async fn only_tables_that_can_be_followed_are_cached() {
     let place = Sqlite::place();
     let blog = Blog::create(&place).await;
     place.shell("CREATE VIRTUAL TABLE words USING fts5 (text)");
@@ -54,6 +54,8 @@ async fn only_tables_that_can_be_followed_are_read() {
         2
     );
     assert_eq!(number(&queries, "SELECT length('; DELETE FROM posts; --') -- a; b").await, 23);
-    assert_mentions(queries.get("SELECT count(*) FROM words").await, &["virtual table"]);
-    assert_mentions(queries.get("SELECT count(*) FROM sqlite_schema").await, &["sqlite_schema"]);
+    for (table, cause) in [("words", "virtual table"), ("sqlite_schema WHERE name = ''", "sqlite_schema")] {
+        assert_eq!((number(&queries, &format!("SELECT count(*) FROM {table}")).await, queries.stats().entries), (0, 2));
+        assert_mentions(queries.status().last_error().cloned().map_or(Ok(()), Err), &[cause]);
+    }
 }
