@@ -110,6 +110,7 @@ async fn columns_can_be_added_and_adoption_undone<DB: Engine>(place: Place<DB>) 
     newer.wait_for(&db.auto_commit().put(&store, &1, person("a", 2)).await.unwrap(), PATIENCE).await.unwrap();
     assert_eq!(newer.get(&1).await.unwrap().unwrap()["email"], "a@example.org");
 
+    db.catch_up(PATIENCE).await.unwrap();
     let mut events = store.subscribe();
     db.undo_adoption("t").await.unwrap();
     assert!(matches!(next_event(&mut events).await, StoreEvent::Reset));
