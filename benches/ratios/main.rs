@@ -5,6 +5,8 @@ mod adopted;
 mod cache;
 mod derived;
 mod mirrors;
+#[cfg(feature = "postgres")]
+mod overload;
 #[path = "../../tests/support/plain_sql.rs"]
 mod plain_sql;
 #[cfg(feature = "postgres")]
@@ -88,6 +90,8 @@ async fn main() {
     derived::commits().await;
     #[cfg(feature = "postgres")]
     derived::postgres().await;
+    #[cfg(feature = "postgres")]
+    overload::derived().await;
     mirrors::all().await;
     streams::watchers().await;
     streams::fanout().await;
