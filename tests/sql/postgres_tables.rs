@@ -2,7 +2,7 @@
 
 use flowstore::listen::Listener;
 use flowstore::sqlx::Postgres;
-use flowstore::{Database, StoreEvent};
+use flowstore::{Database, StoreEvent, TxContext};
 use serde_json::{Value, json};
 
 use crate::adopted::{Heard, Person, people, person};
@@ -311,4 +311,36 @@ async fn batches_of_several_statements_do_not_deadlock() {
     };
     tokio::join!(write(["a", "b", "c"]), write(["c", "b", "a"]), release);
     assert_eq!(place.shell("SELECT * FROM t ORDER BY id"), "1|1||1\n2||1|\n3|1||1");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn serializable_transactions_that_lock_distant_keys_both_commit() {
+    let place = Postgres::place();
+    place.shell(
+        "CREATE TABLE t (id bigint PRIMARY KEY, name text, age bigint);
+         INSERT INTO t SELECT n, '', 0 FROM generate_series(1, 5000) n; ANALYZE t",
+    );
+    let db = place.connect().await;
+    let store = db.adopt::<i64, Person>("t").open().await.unwrap();
+    let begin = async || TxContext::new(db.pool().begin_with("BEGIN ISOLATION LEVEL SERIALIZABLE").await.unwrap());
+    for age in 1..=3 {
+        let mut pair = [(10, begin().await), (4000, begin().await)];
+        // Each has written by the time that it locks its second key.
+        for offset in [0, 1] {
+            for (id, tx) in &mut pair {
+                let locked = store.get_for_update(tx, &(*id + offset)).await.unwrap();
+                assert_eq!(locked, store.get_versioned(&(*id + offset)).await.unwrap());
+            }
+            for (id, tx) in &mut pair {
+                store.put(tx, &(*id + offset), person("", age)).await.unwrap();
+            }
+        }
+        for (_, tx) in pair {
+            tx.commit().await.unwrap();
+        }
+    }
+
+    let (seen, mut tx) = (store.get_versioned(&10).await.unwrap().map(|entry| entry.version()), begin().await);
+    store.put_if(&mut tx, &10, seen, person("", 3)).await.unwrap();
+    assert!(store.put_if(&mut tx, &10, seen, person("", 4)).await.unwrap_err().is_conflict(), "it sees its own write");
 }

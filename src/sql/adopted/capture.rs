@@ -6,7 +6,7 @@ use std::hash::Hasher;
 use futures::future::BoxFuture;
 use serde_json::value::RawValue;
 
-use super::{Logging, Versions};
+use super::{Apart, Logging, Versions};
 use crate::codec::row;
 use crate::sql::dialect::Home;
 use crate::sql::dialect::query::{Query, quote_name};
@@ -163,7 +163,17 @@ pub trait Capture: Versions {
 
     fn select(table: &TableInfo<Self::Extra>, columns: &[&Column], keys: &[Fields]) -> Vec<Query>;
 
-    /// The same with 0 for each version, so that it reads none of our tables.
+    /// The same for rows that the transaction has locked. Where it gives no versions, `versions_apart` does.
+    fn select_locked(table: &TableInfo<Self::Extra>, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
+        Self::select(table, columns, keys)
+    }
+
+    /// `found` has the keys of the rows that `select_locked` gave for `keys`.
+    fn versions_apart(_table: &TableInfo<Self::Extra>, _keys: &[Fields], _found: Vec<String>) -> Option<Apart> {
+        None
+    }
+
+    /// As `select`, with 0 for each version, so that it reads none of our tables.
     fn select_values(table: &TableInfo<Self::Extra>, columns: &[&Column], keys: &[Fields]) -> Vec<Query>;
 
     /// The next `PAGE` rows in key order.

@@ -11,7 +11,7 @@
 //! | Versions after a change that fired no trigger | `versions` |
 //! | Reporting on tables | `check` |
 //! | Values that the log lacks | `fetch`, `own` |
-//! | Reads and writes | `store`, `table`, `put`, `groups`, `scan`, `keys`, `rows` |
+//! | Reads and writes | `store`, `table`, `put`, `serializable`, `groups`, `scan`, `keys`, `rows` |
 //! | Storing a value as it was read | `unchanged`, `skipped`, `timestamps` |
 
 mod capture;
@@ -29,6 +29,7 @@ mod plan;
 mod put;
 mod rows;
 mod scan;
+mod serializable;
 mod skipped;
 mod store;
 mod table;
@@ -48,6 +49,7 @@ pub(super) use install::{undo, undo_sql, upgrade_triggers};
 pub use logging::Logging;
 pub(super) use own::complete_own;
 pub(super) use scan::{Scan, Schemas};
+pub use serializable::Apart;
 pub use store::{Adopted, AdoptedStore};
 pub(super) use tracker::Tracker;
 pub use versions::Versions;

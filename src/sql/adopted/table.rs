@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::fit::Fit;
 use super::plan::Plan;
-use super::{Column, Fields, Put, rows};
+use super::{Column, Fields, Put, rows, serializable};
 use crate::codec::format::Format;
 use crate::codec::{Json, Stored, row};
 use crate::error::Kind;
@@ -145,6 +145,23 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
             rows.extend(query.all::<DB>(connection).await?);
         }
         Ok(rows)
+    }
+
+    /// Adds their versions to locked rows that came without.
+    async fn with_versions(
+        &self,
+        tx: &mut SqlTx<'_, DB>,
+        plan: &Plan<DB::Extra>,
+        keys: &[Fields],
+        rows: Vec<Row>,
+    ) -> Result<Vec<Row>> {
+        let found = serializable::keys_without_versions(&rows)?;
+        let Some(apart) = found.and_then(|found| DB::versions_apart(&plan.table, keys, found)) else { return Ok(rows) };
+        let shared = self.database.shared();
+        match serializable::with_versions(shared, Enlistment::statement(shared, tx).await?, apart, rows).await? {
+            Some(rows) => Ok(rows),
+            None => none_hidden(self.run_in(tx, DB::select(&plan.table, &plan.columns(), keys)).await?),
+        }
     }
 
     pub async fn ensure_session_fits(
@@ -314,12 +331,13 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
             let fields = Self::keys_fields(&plan, keys)?;
             // Apart, since a statement that waited for a lock would join the new row to its old version.
             let attempt =
-                |_| vec![DB::lock_rows(&plan.table, &fields), DB::select(&plan.table, &plan.columns(), &fields)];
+                |_| vec![DB::lock_rows(&plan.table, &fields), DB::select_locked(&plan.table, &plan.columns(), &fields)];
             let none_was_inserted = |_, answers: &[Vec<Row>]| answers[1].len() <= answers[0].len();
             let rows = self.in_key_order(tx, keys.len(), attempt, none_was_inserted).await?;
+            let rows = self.with_versions(tx, &plan, &fields, none_hidden(rows)?).await?;
             let shared = self.database.shared();
             let connection = Enlistment::statement(shared, tx).await?;
-            let rows = super::versions::of_locked(shared, connection, &plan.table, none_hidden(rows)?).await?;
+            let rows = super::versions::of_locked(shared, connection, &plan.table, rows).await?;
             let mut found = self.read_rows(rows).await?;
             Ok(keys.iter().map(|key| found.remove(key).unwrap_or(Loaded::Absent)).collect())
         })

@@ -43,7 +43,7 @@ pub(crate) struct Shared<DB: Dialect> {
     writers: Arc<Semaphore>,
     /// The last version whose key a single writer has dropped from the caches, ahead of the log's reader.
     pub(in crate::sql) dropped_up_to: AtomicU64,
-    /// Sees what has committed while a single writer's transaction is open.
+    /// Sees what has committed while a caller's transaction is open.
     pub(in crate::sql) second_connection: Mutex<Option<DB::Connection>>,
     /// For each address seen so far, whether it is this database's.
     pub(in crate::sql) addresses: parking_lot::Mutex<HashMap<String, bool>>,

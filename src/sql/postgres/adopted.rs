@@ -8,7 +8,7 @@ use super::catalog::{self, Layout};
 use super::function::{are_plain, literal, printable, record};
 use super::{triggers, versions};
 use crate::sql::adopted::{
-    Capture, Column, Fields, Logging, Printing, Put, Repair, RowSecurity, TableInfo, Triggers, join,
+    Apart, Capture, Column, Fields, Logging, Printing, Put, Repair, RowSecurity, TableInfo, Triggers, join,
 };
 use crate::sql::dialect::query::Query;
 use crate::sql::dialect::{Home, Sql};
@@ -87,11 +87,14 @@ fn if_hidden(table: &Table) -> String {
 }
 
 fn select_from(table: &Table, columns: &[&Column], source: &str) -> String {
+    select_with(table, columns, source, &versions::of_found(table))
+}
+
+fn select_with(table: &Table, columns: &[&Column], source: &str, version: &str) -> String {
     format!(
         "WITH found (key, json) AS MATERIALIZED (SELECT {} FROM {source})
-         SELECT key, json, {} FROM found {}",
+         SELECT key, json, {version} FROM found {}",
         key_and_row(table, columns),
-        versions::of_found(table),
         if_hidden(table),
     )
 }
@@ -217,6 +220,27 @@ impl Capture for Postgres {
 
     fn select(table: &Table, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
         vec![for_keys(table, keys, |rows| select_from(table, columns, rows))]
+    }
+
+    fn select_locked(table: &Table, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
+        // A role with grants on some columns alone may not read `xmin`.
+        let version = format!(
+            "CASE WHEN current_setting('transaction_isolation') <> 'serializable' OR NOT has_table_privilege({}, 'SELECT') \
+             THEN {} END",
+            literal(&table.quoted),
+            versions::of_found(table),
+        );
+        vec![for_keys(table, keys, |rows| select_with(table, columns, rows, &version))]
+    }
+
+    fn versions_apart(table: &Table, keys: &[Fields], found: Vec<String>) -> Option<Apart> {
+        // Under one snapshot, a row that is no older than the transaction is its own.
+        let any_written = for_keys(table, keys, |rows| format!("SELECT FROM {rows} AND age(t.xmin) <= 0 LIMIT 1"));
+        let versions = format!(
+            "WITH found (key) AS MATERIALIZED (SELECT unnest($1)) SELECT {} FROM found",
+            versions::of_found(table)
+        );
+        Some(Apart { any_written, versions: Query::new(versions).bind(found) })
     }
 
     fn select_values(table: &Table, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
