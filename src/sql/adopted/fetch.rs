@@ -18,6 +18,7 @@ use crate::codec::row;
 use crate::sql::Dialect;
 use crate::sql::database::shared::Shared;
 use crate::sql::database::upkeep::read_and_let_go;
+use crate::sql::dialect::query::Query;
 use crate::sql::log::{Entry, Missing, OldValue, escape_controls};
 use crate::{Result, Version};
 
@@ -105,6 +106,11 @@ impl<'a, DB: Dialect> Fetcher<'a, DB> {
             if self.purpose != Purpose::Writer {
                 self.shared.tables.remember(inspected);
             }
+            for entry in entries.iter_mut() {
+                if let Entry::Change { old: Some(old), missing: Some(Missing::Maybe), .. } = entry {
+                    as_loaded::<DB>(tx, old, table).await?;
+                }
+            }
             let deltas: Vec<(&RawDelta, Option<Missing>)> = entries.iter().filter_map(|entry| entry.change()).collect();
             // Only PostgreSQL ends a transaction for one statement's error.
             let found = match DB::SINGLE_WRITER {
@@ -114,7 +120,7 @@ impl<'a, DB: Dialect> Fetcher<'a, DB> {
                 }
             };
             match found {
-                Ok(found) => entries.iter_mut().for_each(|entry| self.resolve(entry, &found, table)),
+                Ok(found) => entries.iter_mut().for_each(|entry| self.resolve(entry, &found)),
                 Err(error) => {
                     tracing::warn!(store = table.store, kind = ?error.kind(), "could not fetch rows that the log lacks")
                 }
@@ -159,8 +165,8 @@ impl<'a, DB: Dialect> Fetcher<'a, DB> {
         if !overtaken.is_empty() {
             for mut row in DB::next_changes(table, &overtaken).all::<DB>(tx).await? {
                 let (version, mut old) = (Version::new(row.int()?), OldValue::read(&mut row)?);
-                if row.flag()? {
-                    old.iter_mut().for_each(|old| as_loaded(old, table));
+                if let (true, Some(old)) = (row.flag()?, &mut old) {
+                    as_loaded::<DB>(tx, old, table).await?;
                 }
                 found.next_old_values.insert(version, old);
             }
@@ -168,11 +174,8 @@ impl<'a, DB: Dialect> Fetcher<'a, DB> {
         Ok(found)
     }
 
-    fn resolve(&self, entry: &mut Entry, found: &Found, table: &TableInfo<DB::Extra>) {
-        let Entry::Change { delta, old, missing, .. } = entry else { return };
-        if *missing == Some(Missing::Maybe) {
-            old.iter_mut().for_each(|old| as_loaded(old, table));
-        }
+    fn resolve(&self, entry: &mut Entry, found: &Found) {
+        let Entry::Change { delta, missing, .. } = entry else { return };
         let value = match (found.row_as_of(delta), found.next_old_values.get(&delta.version), *missing) {
             (Some(_), _, Some(Missing::Maybe)) => Err(Missing::Unchanged),
             (Some(json), ..) => Ok((found.codec, Some(json))),
@@ -204,14 +207,24 @@ impl Found {
 }
 
 /// Makes a row that a SQLite trigger printed, without JSON functions, read as a loaded one does.
-fn as_loaded<Extra>(old: &mut OldValue, table: &TableInfo<Extra>) {
-    let Some(text) = old.bytes.as_deref().and_then(|json| std::str::from_utf8(json).ok()) else { return };
-    let Ok(mut row) = serde_json::from_str::<Fields>(&escape_controls(text)) else { return };
+async fn as_loaded<DB: Dialect>(
+    tx: &mut DB::Connection,
+    old: &mut OldValue,
+    table: &TableInfo<DB::Extra>,
+) -> Result<()> {
+    let Some(text) = old.bytes.as_deref().and_then(|json| std::str::from_utf8(json).ok()) else { return Ok(()) };
+    let Ok(mut row) = serde_json::from_str::<Fields>(&escape_controls(text)) else { return Ok(()) };
     for column in table.columns.iter().filter(|column| column.is_json()) {
-        let unquoted = |value: &RawJson| RawJson::from_string(serde_json::from_str(value.get()).ok()?).ok();
-        if let Some(json) = row.get(&column.name).and_then(|value| unquoted(value)) {
-            row.insert(column.name.clone(), json);
+        let text = row.get(&column.name).and_then(|value| serde_json::from_str::<String>(value.get()).ok());
+        let Some(mut text) = text else { continue };
+        if let Some(digits) = text.strip_prefix("\\x") {
+            // Binary JSON, which only SQLite can read.
+            let read = Query::new("SELECT json(bytes) FROM (SELECT unhex($1) AS bytes) WHERE json_valid(bytes, 9)");
+            let Some(mut document) = read.bind(digits).optional::<DB>(tx).await? else { continue };
+            text = document.text()?;
         }
+        row.extend(RawJson::from_string(text).map(|json| (column.name.clone(), json)));
     }
     old.bytes = serde_json::to_vec(&row).ok().or(old.bytes.take());
+    Ok(())
 }

@@ -145,6 +145,19 @@ async fn sqlite_jsonb_reads_as_its_document_and_stays_jsonb() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn the_old_value_of_sqlite_jsonb_is_its_document() {
+    let place = Sqlite::place();
+    let (db, heard) = (place.connect().await, crate::adopted::Heard::default());
+    let subject = Subject::<Value, _>::new(&place, &db, "JSONB", &["jsonb('[1]')"]).await;
+    let listener = flowstore::listen::Listener::change_sets(heard.clone());
+    let _store = db.adopt::<i64, Value>(&subject.table).listen(&listener).open().await.unwrap();
+    let mut tx = db.begin().await.unwrap();
+    Sqlite::run(tx.connection(), &format!("UPDATE {} SET v = jsonb('[2]')", subject.table)).await.unwrap();
+    tx.commit().await.unwrap();
+    assert_eq!(heard.take(), ["Updated 1 v: [1] => [2]"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn sqlite_refuses_a_number_that_its_column_would_change() {
     let place = Sqlite::place();
     let db = place.connect().await;
