@@ -19,6 +19,8 @@ pub struct Layout {
     pub money: Vec<String>,
     /// The one that the triggers print by, or else this session's.
     pub lc_monetary: String,
+    /// The table has money, and its triggers print that by each writer's locale.
+    pub lacks_lc_monetary: bool,
 }
 
 const TABLE: &str = "
@@ -84,9 +86,9 @@ const COLUMNS: &str = "
     WHERE a.attrelid = to_regclass($1) ORDER BY a.attnum";
 
 const LC_MONETARY: &str = "
-    SELECT coalesce((SELECT split_part(setting, '=', 2) FROM pg_proc, unnest(proconfig) setting
-                     WHERE proname = $1::name AND pronamespace::regnamespace::text = $2 AND starts_with(setting, 'lc_monetary=')),
-                    current_setting('lc_monetary'))";
+    SELECT (SELECT split_part(setting, '=', 2) FROM pg_proc, unnest(proconfig) setting
+            WHERE proname = $1::name AND pronamespace::regnamespace::text = $2 AND starts_with(setting, 'lc_monetary=')),
+        current_setting('lc_monetary')";
 
 pub(super) async fn describe(
     connection: &mut PgConnection,
@@ -104,6 +106,7 @@ pub(super) async fn describe(
         needs_row_trigger: found.flag()?,
         money: Vec::new(),
         lc_monetary: String::new(),
+        lacks_lc_monetary: false,
     };
     let row_security = match (found.flag()?, found.flag()?) {
         (false, _) => RowSecurity::Off,
@@ -147,7 +150,9 @@ pub(super) async fn describe(
     }
     if !layout.money.is_empty() {
         let locale = Query::new(LC_MONETARY).bind(object_name(&store, "capture")).bind(&*home.schema);
-        layout.lc_monetary = locale.one::<Postgres>(connection).await?.text()?;
+        let mut locales = locale.one::<Postgres>(connection).await?;
+        let (of_triggers, of_session) = (locales.optional_text()?, locales.text()?);
+        (layout.lacks_lc_monetary, layout.lc_monetary) = (of_triggers.is_none(), of_triggers.unwrap_or(of_session));
     }
     key.sort_by_key(|(place, _)| *place);
     let key = key.into_iter().map(|(_, column)| column).collect();

@@ -178,7 +178,10 @@ pub(super) async fn examine(connection: &mut PgConnection, table: &Table, loggin
         Triggers::Outdated(Repair::Firing)
     } else if !are(wanted) || logging.is_of_format_1() {
         Triggers::Outdated(Repair::Whole)
-    } else if is_public || source != function::body(table, logging, is_by_statement(table, logging)) {
+    } else if is_public
+        || table.extra.lacks_lc_monetary
+        || source != function::body(table, logging, is_by_statement(table, logging))
+    {
         Triggers::Outdated(Repair::Function)
     } else {
         Triggers::Current

@@ -331,5 +331,11 @@ mod postgres {
         Postgres::run(tx.connection(), "SET LOCAL lc_monetary = 'POSIX'").await.unwrap();
         assert_mentions(subject.store.put(&mut tx, &1, row).await, &["lc_monetary", "POSIX"]);
         assert_eq!(place.shell(pinned), "1");
+        tx.rollback().await.unwrap();
+
+        let function = place.shell("SELECT proname FROM pg_proc WHERE proname LIKE 'flowstore%capture'");
+        place.shell(&format!("ALTER FUNCTION {function} RESET lc_monetary"));
+        place.connect().await.adopt::<i64, Row<String>>(&subject.table).open().await.unwrap();
+        assert_eq!(place.shell(pinned), "1", "a function that lacks the setting is made again");
     }
 }
