@@ -309,7 +309,7 @@ fn schema_check_exits_by_its_verdict() {
     assert_says(check(&[&old, &place.file("absent"), "--include", &included]), 2, "absent");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn relay_publishes_to_nats() {
     use flowstore::relay::{Broker, async_nats};
 

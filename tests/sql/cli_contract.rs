@@ -149,7 +149,7 @@ fn each_mode_of_schema_check_has_its_direction() {
     assert_eq!(codes(&wide, &wide), [0, 0, 0, 0]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn relay_takes_its_stores_prefix_name_and_broker() {
     let (place, server) = (Sqlite::place(), Server::nats());
     let jetstream = async_nats::jetstream::new(async_nats::connect(server.nats_url()).await.unwrap());

@@ -160,7 +160,7 @@ async fn data_copied_from_a_server_with_higher_ids_is_one_reset() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_mark_from_another_database_does_not_become_the_horizon() {
     let place = Postgres::place();
     let (db, numbers) = place.numbers().await;
@@ -172,7 +172,7 @@ async fn a_mark_from_another_database_does_not_become_the_horizon() {
     assert!(next_logged(&mut changes).await.stores().eq(["numbers"]));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_transaction_in_another_database_holds_no_tombstone_back() {
     let server = Server::postgres(false);
     let place = on(&server);
@@ -187,7 +187,7 @@ async fn a_transaction_in_another_database_holds_no_tombstone_back() {
 }
 
 /// Aurora refuses these functions, and a role without the right to run them stands in for it.
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_server_that_hides_its_wal_can_be_used() {
     let place = Postgres::place();
     let role = format!("app_{}", fastrand::u32(..));

@@ -120,7 +120,7 @@ async fn upkeep_goes_on_without_a_silent_process() {
     tokio::time::timeout(PATIENCE, upkeep).await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn loads_of_a_locked_table_free_their_connections_and_starve_no_other_store() {
     let place = Postgres::place();
     let ((db, numbers), direct) = (place.numbers().await, place.connect().await);
@@ -143,7 +143,7 @@ async fn loads_of_a_locked_table_free_their_connections_and_starve_no_other_stor
     assert!(loads.iter().all(Result::is_ok));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_roles_statement_timeout_stops_neither_a_backlog_nor_the_clean_up_after_a_restore() {
     let place = Postgres::place();
     let (db, numbers) = with_numbers(place.connect_with(stopped()).await).await;
@@ -167,7 +167,7 @@ async fn a_roles_statement_timeout_stops_neither_a_backlog_nor_the_clean_up_afte
     assert_eq!(place.shell("SELECT count(*) FROM flowstore_log"), "0");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_statement_timeout_is_retryable() {
     let (db, numbers) = Postgres::place().numbers().await;
     let mut events = numbers.subscribe();
@@ -180,7 +180,7 @@ async fn a_statement_timeout_is_retryable() {
     assert_eq!(sql(&db, "SELECT count(*) FROM flowstore_log").await, [[1]]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_error_does_not_cite_a_line_of_the_servers_source() {
     let db = Postgres::place().connect().await;
     let failed = Postgres::run(&mut db.pool().acquire().await.unwrap(), "SELECT 1 / 0").await;

@@ -12,7 +12,7 @@ use crate::place::{Engine, Place, get, put, sql, with_numbers};
 use crate::snapshots::{Item, Items, items};
 use crate::streams::{PATIENCE, assert_mentions};
 
-on_each_database!(threaded:
+on_each_database!(
     catch_up_brings_any_clients_commit_to_every_kind_of_cache,
     catch_up_names_what_cannot_catch_up,
     a_receipt_covers_what_any_client_had_committed,
@@ -178,7 +178,7 @@ mod races_on_postgres {
     use crate::plain_sql::PlainSql;
     use crate::{place, postgres, proxy};
 
-    #[tokio::test]
+    #[tokio::test(flavor = "multi_thread")]
     async fn transact_runs_again_after_a_deadlock_inside_any_error_type() {
         let ((db, numbers), meeting, runs) = (Postgres::place().numbers().await, Barrier::new(2), AtomicUsize::new(0));
         let both = async |first: &str, second: &str| {
@@ -195,7 +195,7 @@ mod races_on_postgres {
         assert_eq!(runs.load(SeqCst), 3);
     }
 
-    #[tokio::test]
+    #[tokio::test(flavor = "multi_thread")]
     async fn transact_gives_up_on_serialization_failures_in_the_end() {
         let (db, runs) = (Postgres::place().connect().await, AtomicUsize::new(0));
         let failed = db.transact(async |tx| -> Result<_, Box<dyn std::error::Error + Send + Sync>> {
@@ -205,7 +205,7 @@ mod races_on_postgres {
         assert!(failed.await.is_err() && runs.load(SeqCst) == 8);
     }
 
-    #[tokio::test]
+    #[tokio::test(flavor = "multi_thread")]
     async fn transact_never_runs_again_after_an_unknown_outcome() {
         let (port, faults) = proxy::start(place::shared_postgres().port).await;
         let ((db, numbers), runs) = (postgres::through(&Postgres::place(), port).numbers().await, AtomicUsize::new(0));
@@ -219,7 +219,7 @@ mod races_on_postgres {
         assert!(lost.await.unwrap_err().is_outcome_unknown() && runs.load(SeqCst) == 1);
     }
 
-    #[tokio::test]
+    #[tokio::test(flavor = "multi_thread")]
     async fn catch_up_wakes_other_processes() {
         let place = Postgres::place();
         let (db, _) = items(&place, 1).await;

@@ -13,7 +13,7 @@ use crate::place::{Engine, Place};
 use crate::snapshots::{Item, Items, items};
 use crate::streams::{Mirror, PATIENCE, assert_mentions, eventually, next};
 
-on_each_database!(threaded:
+on_each_database!(
     a_table_that_is_no_longer_adopted_is_read_from_the_database,
     watches_and_views_read_through_while_the_feed_is_behind,
     reads_that_go_around_the_cache_share_no_run,

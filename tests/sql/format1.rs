@@ -102,7 +102,7 @@ async fn cursors_and_receipts_go_on<DB: Engine>(place: Place<DB>) {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn cursors_and_receipts_go_on_in_sqlite() {
     let place = flowstore::sqlx::Sqlite::place();
     load(&place);
@@ -112,7 +112,7 @@ async fn cursors_and_receipts_go_on_in_sqlite() {
 /// A dump restored elsewhere is a reset, so this makes a server look like the one that was dumped: past the
 /// fixture's transaction ids, and named as its origin.
 #[cfg(feature = "postgres")]
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn cursors_and_receipts_go_on_in_the_same_postgres_cluster() {
     let server = crate::servers::Server::postgres(false);
     let place = Place::<flowstore::sqlx::Postgres>::at(server.postgres_url("postgres"), tempfile::tempdir().unwrap());

@@ -9,7 +9,7 @@ use crate::log::next_logged;
 use crate::place::{Engine, Place, get, put, with_numbers};
 use crate::streams::{PATIENCE, eventually, next};
 
-on_each_database!(threaded: opens_whole);
+on_each_database!(opens_whole);
 
 fn fixture<DB: Engine>(extension: &str) -> String {
     format!("{}/tests/fixtures/format2/{}.{extension}", env!("CARGO_MANIFEST_DIR"), DB::pick("sqlite", "postgres"))

@@ -2,14 +2,11 @@
 
 /// Makes a test of each generic function for each database.
 ///
-/// A test that runs DDL through the shell needs `threaded`: the shell blocks its thread, and may wait for a
-/// lock that a background task holds.
+/// They run on several threads. The shell blocks its own, and may wait for a lock that a background task holds.
 macro_rules! on_each_database {
-    (threaded: $($test:ident),* $(,)?) => { on_each_database!(@ "multi_thread", $($test),*); };
-    ($($test:ident),* $(,)?) => { on_each_database!(@ "current_thread", $($test),*); };
-    (@ $flavor:literal, $($test:ident),*) => {
+    ($($test:ident),* $(,)?) => {
         mod on_sqlite {
-            $(#[tokio::test(flavor = $flavor)]
+            $(#[tokio::test(flavor = "multi_thread")]
             async fn $test() {
                 super::$test::<flowstore::sqlx::Sqlite>(crate::place::Engine::place()).await;
             })*
@@ -17,7 +14,7 @@ macro_rules! on_each_database {
 
         #[cfg(feature = "postgres")]
         mod on_postgres {
-            $(#[tokio::test(flavor = $flavor)]
+            $(#[tokio::test(flavor = "multi_thread")]
             async fn $test() {
                 super::$test::<flowstore::sqlx::Postgres>(crate::place::Engine::place()).await;
             })*

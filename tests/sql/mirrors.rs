@@ -11,7 +11,7 @@ use crate::place::{Engine, Place, put};
 use crate::snapshots::{Item, Items, items};
 use crate::streams::{PATIENCE, assert_mentions, eventually, next};
 
-on_each_database!(threaded:
+on_each_database!(
     tables_agree_and_a_held_snapshot_stays_as_it_was,
     ranges_match_a_sorted_list,
     too_many_rows_are_an_error_until_some_go,

@@ -87,7 +87,7 @@ async fn runs_that_wait_for_a_locked_table_hold_up_no_other() {
     assert!(tokio::join!(join_all(reads), meanwhile).0.into_iter().all(|read| *read.unwrap() == 2));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn no_timeout_is_left_on_a_poolers_session() {
     let (place, pooler) = (Postgres::place(), Server::pgbouncer_with(shared_postgres().port, 1));
     let pooled = through(&place, pooler.port);
@@ -100,7 +100,7 @@ async fn no_timeout_is_left_on_a_poolers_session() {
     assert_eq!(pooled.shell("SELECT current_setting('statement_timeout'), current_setting('lock_timeout')"), "0|0");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_roles_transaction_timeout_does_not_end_maintenance() {
     let place = Postgres::place();
     if place.is_postgres_before(17) {

@@ -12,7 +12,7 @@ use crate::postgres_tables::until_waiting;
 use crate::proxy;
 use crate::streams::{PATIENCE, assert_mentions, eventually, next_commit};
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_lost_reply_is_an_unknown_outcome_and_every_cache_finds_out() {
     let (place, (port, faults)) = (Postgres::place(), proxy::start(shared_postgres().port).await);
     let (db, numbers) = through(&place, port).numbers().await;
@@ -29,7 +29,7 @@ async fn a_lost_reply_is_an_unknown_outcome_and_every_cache_finds_out() {
     assert_eq!(next_commit(&mut events).await, one("a", 424_242));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_dropped_write_that_commits_reaches_the_cache() {
     let place = Postgres::place();
     let ((db, numbers), (other_db, other)) =
@@ -46,7 +46,7 @@ async fn a_dropped_write_that_commits_reaches_the_cache() {
 }
 
 /// The write has committed, and its future has yet to hear of that.
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_newer_change_that_arrives_before_the_reply_wins() {
     let place = Postgres::place();
     let ((db, numbers), (other_db, other)) = (place.numbers().await, place.numbers().await);
@@ -64,7 +64,7 @@ async fn a_newer_change_that_arrives_before_the_reply_wins() {
     assert_eq!(get(&numbers, "a").await, Some(2));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_refusal_or_a_timeout_is_no_unknown_outcome() {
     let place = Postgres::place();
     place.connect().await;

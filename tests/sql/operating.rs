@@ -8,7 +8,7 @@ use crate::place::{Engine, Place, get, put, with_numbers};
 use crate::snapshots::items;
 use crate::streams::{assert_mentions, eventually, next_commit, next_event};
 
-on_each_database!(threaded:
+on_each_database!(
     status_covers_everything_that_is_open,
     a_dropped_store_is_empty_everywhere_until_it_is_opened_again,
     a_store_is_dropped_without_a_log_too,

@@ -10,7 +10,7 @@ use crate::plain_sql::PlainSql;
 use crate::snapshots::{Item, items};
 use crate::streams::{PATIENCE, next, next_commit};
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn commits_between_two_of_an_outsiders_arrive_one_by_one() {
     let place = Sqlite::place();
     let ((writer, written), _) = (place.numbers().await, items(&place, 1).await);
@@ -32,7 +32,7 @@ async fn commits_between_two_of_an_outsiders_arrive_one_by_one() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn commits_of_a_process_with_no_store_open_arrive_one_by_one() {
     let place = Sqlite::place();
     items(&place, 1).await;

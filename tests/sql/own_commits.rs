@@ -36,7 +36,7 @@ async fn a_write_that_the_callers_own_savepoint_undid_is_not_published<DB: Engin
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn with_sqlites_write_lock_held_a_plain_get_is_current() {
     let place = Sqlite::place();
     items(&place, 1).await;
@@ -62,7 +62,7 @@ async fn with_sqlites_write_lock_held_a_plain_get_is_current() {
 }
 
 #[cfg(feature = "postgres")]
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn what_a_deferred_trigger_wrote_is_cached_when_the_commit_returns() {
     use flowstore::sqlx::Postgres;
 

@@ -23,7 +23,7 @@ pub fn on(server: &Server) -> Place<Postgres> {
     Place::at(server.postgres_url("postgres"), tempfile::tempdir().unwrap())
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_lost_reply_to_commit_is_an_unknown_outcome_and_the_cache_finds_out() {
     for change_log in [true, false] {
         let (port, faults) = proxy::start(shared_postgres().port).await;
@@ -41,7 +41,7 @@ async fn a_lost_reply_to_commit_is_an_unknown_outcome_and_the_cache_finds_out() 
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_commit_that_overtakes_an_earlier_write_hides_nothing_even_from_pruning() {
     let place = Postgres::place();
     let (db, numbers) = place.numbers().await;
@@ -60,7 +60,7 @@ async fn a_commit_that_overtakes_an_earlier_write_hides_nothing_even_from_prunin
     assert_eq!(next_commit(&mut events).await, one("a", 1));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_read_goes_around_running_transactions_and_takes_each_once_it_commits() {
     let place = Postgres::place();
     let (db, numbers) = place.numbers().await;
@@ -83,7 +83,7 @@ async fn a_read_goes_around_running_transactions_and_takes_each_once_it_commits(
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_low_version_that_commits_late_is_read_with_the_next_row() {
     let place = Postgres::place();
     let (db, numbers) = with_numbers(place.connect_with(stopped()).await).await;
@@ -102,7 +102,7 @@ async fn a_low_version_that_commits_late_is_read_with_the_next_row() {
 }
 
 /// A restore leaves it so for a while. An invalid error would make mirrors fail their reads at once.
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_empty_meta_table_is_no_lasting_refusal() {
     let place = Postgres::place();
     let db = place.connect().await;
@@ -116,7 +116,7 @@ async fn an_empty_meta_table_is_no_lasting_refusal() {
     assert!(!error.is_invalid(), "{error}");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn interleaved_transactions_arrive_whole_and_in_each_keys_order() {
     let place = Postgres::place();
     let (db, numbers) = place.numbers().await;
@@ -133,7 +133,7 @@ async fn interleaved_transactions_arrive_whole_and_in_each_keys_order() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_commit_made_while_the_listener_reconnects_arrives_with_no_further_write() {
     let place = Postgres::place();
     let (db, numbers) = place.numbers().await;
@@ -155,7 +155,7 @@ async fn a_commit_made_while_the_listener_reconnects_arrives_with_no_further_wri
     assert_eq!(next_commit(&mut events).await, one("a", 2));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_follower_outlives_a_restart_and_is_reset_by_a_file_level_restore() {
     let mut server = Server::postgres(false);
     let place = on(&server);
@@ -189,7 +189,7 @@ async fn a_follower_outlives_a_restart_and_is_reset_by_a_file_level_restore() {
     eventually(async || follower.get("a").await.is_ok_and(|found| found.is_none())).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn everything_works_through_pgbouncer() {
     let place = Postgres::place();
     let bouncer = Server::pgbouncer(shared_postgres().port);
@@ -204,7 +204,7 @@ async fn everything_works_through_pgbouncer() {
     assert!(db.prune(Duration::ZERO).await.unwrap().log_rows > 0);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn roles_without_ddl_rights_open_stores_and_write_adopted_tables() {
     let place = Postgres::place();
     let [app, client] = ["app", "client"].map(|role| format!("{role}_{}", fastrand::u32(..)));
@@ -231,7 +231,7 @@ async fn roles_without_ddl_rights_open_stores_and_write_adopted_tables() {
     assert_eq!(db.prune(Duration::ZERO).await.unwrap().log_rows, 3);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_promotion_is_a_reset_at_once() {
     let mut server = Server::postgres(false);
     let place = on(&server);

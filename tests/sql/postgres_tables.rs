@@ -16,7 +16,7 @@ pub async fn until_waiting(db: &Database<Postgres>, sessions: i64) {
     eventually(async || sql(db, waiting).await == [[sessions]]).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn copy_and_truncate_are_captured() {
     let place = Postgres::place();
     let (db, heard) = (place.connect().await, Heard::default());
@@ -40,7 +40,7 @@ async fn copy_and_truncate_are_captured() {
     assert_eq!(next_commit(&mut events).await, [(4, Some(person("d", 4)))]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_put_updates_first_and_fires_one_row_trigger() {
     let place = Postgres::place();
     let db = place.connect().await;
@@ -62,7 +62,7 @@ async fn a_put_updates_first_and_fires_one_row_trigger() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn put_if_absent_conflicts_with_an_outsiders_insert() {
     let db = Postgres::place().connect().await;
     let store = people(&db).await;
@@ -78,7 +78,7 @@ async fn put_if_absent_conflicts_with_an_outsiders_insert() {
     tx.commit().await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_key_whose_row_goes_while_its_lock_is_awaited_is_still_locked() {
     let db = Postgres::place().connect().await;
     let store = people(&db).await;
@@ -103,7 +103,7 @@ async fn a_key_whose_row_goes_while_its_lock_is_awaited_is_still_locked() {
     assert_eq!(store.get(&1).await.unwrap().unwrap().age, 2);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn batches_in_opposite_orders_do_not_deadlock() {
     let db = Postgres::place().connect().await;
     let store = people(&db).await;
@@ -164,7 +164,7 @@ async fn race_batches_with_an_insert(listened: bool) {
     tokio::join!(put, remove, release);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_insert_under_repeatable_read_logs_its_own_row() {
     let place = Postgres::place();
     let db = place.connect().await;
@@ -180,7 +180,7 @@ async fn an_insert_under_repeatable_read_logs_its_own_row() {
     assert_eq!(next_commit(&mut events).await, [(1, Some(person("new", 2)))]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn triggers_use_the_keys_own_operator_and_no_function_of_the_users() {
     let place = Postgres::place();
     let db = place.connect().await;

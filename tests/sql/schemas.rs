@@ -176,7 +176,7 @@ mod registry {
         (registry, settings)
     }
 
-    #[tokio::test]
+    #[tokio::test(flavor = "multi_thread")]
     async fn credentials_that_only_read_are_enough_for_a_registered_schema() {
         let (registry, settings) = start().await;
         let schema = json!({"type": "record", "name": "User", "fields": [{"name": "name", "type": "string"}]});
@@ -205,7 +205,7 @@ mod registry {
         }
     }
 
-    #[tokio::test]
+    #[tokio::test(flavor = "multi_thread")]
     async fn look_ups_are_cached_and_an_outage_delays_a_delta_but_never_skips_it() {
         let (registry, settings) = start().await;
         let registered = |codec: Avro| codec.confluent(settings.clone(), "users-value");

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::place::{Engine, Place, put, sql};
 use crate::streams::{assert_mentions, next};
 
-on_each_database!(threaded:
+on_each_database!(
     rows_come_first_and_then_only_later_commits,
     only_a_cursor_of_a_whole_copy_of_the_same_stores_resumes,
     any_reset_is_a_new_snapshot,

@@ -7,7 +7,7 @@ use crate::log::next_logged;
 use crate::place::{Engine, get, put, with_numbers};
 use crate::streams::{assert_mentions, next_commit};
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn conflict_clauses_are_captured() {
     let place = Sqlite::place();
     let db = place.connect().await;
@@ -64,7 +64,7 @@ async fn conflict_clauses_are_captured() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn another_spelling_of_a_key_is_not_cached_as_the_row() {
     let place = Sqlite::place();
     let db = place.connect().await;
@@ -90,7 +90,7 @@ async fn memory_is_a_temporary_file_and_a_pool_in_memory_is_refused() {
     );
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn uuid_keys_that_sqlx_stores_as_blobs_are_found_in_a_table_that_was_empty() {
     let place = Sqlite::place();
     let db = place.connect().await;

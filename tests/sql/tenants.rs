@@ -18,7 +18,7 @@ pub fn new_role(place: &Place<Postgres>) -> (String, Place<Postgres>) {
     (role, Place::at(url, tempfile::tempdir().unwrap()))
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_transaction_commits_whatever_it_has_set() {
     let place = Postgres::place();
     let ((db, numbers), (app, _)) = (place.numbers().await, new_role(&place));
@@ -50,7 +50,7 @@ async fn a_transaction_commits_whatever_it_has_set() {
     assert_eq!(get(&numbers, "a").await, Some(6));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_role_that_may_not_insert_updates_a_row_after_others_have_inserted() {
     let place = Postgres::place();
     let (db, (editor, _)) = (place.connect().await, new_role(&place));
@@ -66,7 +66,7 @@ async fn a_role_that_may_not_insert_updates_a_row_after_others_have_inserted() {
     assert_eq!(place.shell("SELECT age FROM people"), "1");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn tables_of_one_name_in_several_schemas_are_several_stores() {
     let place = Postgres::place();
     let db = place.connect().await;
@@ -86,7 +86,7 @@ async fn tables_of_one_name_in_several_schemas_are_several_stores() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn set_up_does_not_stop_logical_replication() {
     let (source, target) = (Server::postgres_with(&["wal_level=logical"]), Server::postgres(false));
     let (source, target) = (on(&source), on(&target));
@@ -108,7 +108,7 @@ async fn set_up_does_not_stop_logical_replication() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn adoption_lets_writers_pass_while_it_waits_for_a_long_transaction() {
     let place = Postgres::place();
     let db = place.connect().await;

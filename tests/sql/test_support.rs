@@ -72,7 +72,7 @@ fn a_crash_keeps_commits_and_empties_unlogged_tables() {
     assert_eq!(place.shell("SHOW wal_writer_delay"), "10s");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_standby_follows_until_it_is_promoted() {
     let primary = Server::postgres(false);
     let standby = Server::standby_of(&primary);

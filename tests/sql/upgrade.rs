@@ -43,7 +43,7 @@ async fn a_role_without_ddl_rights_is_told_what_to_run_and_keeps_its_grants() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_upgrade_that_fails_changes_nothing() {
     let place = Postgres::place();
     crate::format1::load(&place);

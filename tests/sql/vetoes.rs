@@ -101,7 +101,7 @@ async fn an_insert_is_vetoed_by_its_key<DB: Engine>(place: Place<DB>) {
 }
 
 #[cfg(feature = "postgres")]
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_deferred_trigger_is_no_way_around_a_veto() {
     use flowstore::sqlx::Postgres;
 

@@ -8,7 +8,6 @@ use crate::place::{Engine, Place, sql};
 use crate::streams::next_commit;
 
 on_each_database!(
-    threaded:
     a_column_that_no_value_asks_for_stays_in_its_table,
     a_long_column_that_no_value_asks_for_takes_no_room_in_the_log,
     a_later_store_adds_its_columns,

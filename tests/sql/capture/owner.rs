@@ -7,7 +7,7 @@ use super::{ITEMS, items, until_qty};
 use crate::place::{Engine, Place};
 use crate::plain_sql::PlainSql;
 
-on_each_database!(threaded: writes_work_after_any_migration, a_long_key_is_written_followed_and_pruned);
+on_each_database!(writes_work_after_any_migration, a_long_key_is_written_followed_and_pruned);
 
 /// Adopts `items`, and leaves.
 pub async fn adopt<DB: Engine>(place: &Place<DB>, old_values: bool) {

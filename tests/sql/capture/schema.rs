@@ -10,7 +10,6 @@ use crate::place::{Engine, Place};
 use crate::streams::{PATIENCE, assert_mentions, eventually, next_commit, next_event};
 
 on_each_database!(
-    threaded:
     a_column_that_goes_is_named_until_it_is_back,
     a_new_column_shows_in_a_value_that_takes_any,
     a_table_that_is_made_again_is_followed,
@@ -66,6 +65,8 @@ async fn own_writes_are_read_before_the_store_has_noticed_ddl<DB: Engine>(place:
         store.put(&mut tx, &1, item("own", qty)).await.unwrap();
         tx.commit().await.unwrap();
         assert_eq!(store.get(&1).await.unwrap().as_deref(), Some(&item("own", qty)), "{ddl}");
+        // Or the store could notice this DDL during the next transaction, and refuse its write.
+        eventually(async || db.check(&["items"]).await.unwrap()[0].problem.is_none()).await;
         until_qty(&store, 1, Some(qty)).await;
     }
 }

@@ -9,7 +9,6 @@ use crate::place::{Engine, Place};
 use crate::streams::assert_mentions;
 
 on_each_database!(
-    threaded:
     a_skipped_field_is_stored_or_refused,
     json_null_and_nul_characters_survive,
     a_key_that_the_column_cannot_hold_is_absent,

@@ -11,7 +11,6 @@ use crate::place::{Engine, Place};
 use crate::streams::eventually;
 
 on_each_database!(
-    threaded:
     a_migration_is_a_conflict_before_and_after_it_is_noticed,
     an_adoption_script_hides_no_migration,
     a_write_between_two_adoptions_is_a_conflict,

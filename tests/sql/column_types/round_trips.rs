@@ -14,7 +14,6 @@ use crate::plain_sql::PlainSql;
 use crate::streams::assert_mentions;
 
 on_each_database!(
-    threaded:
     a_document_keeps_the_digits_that_its_field_drops,
     a_string_field_holds_a_documents_text_and_a_value_a_string,
     a_skipped_field_under_flatten_is_stored,

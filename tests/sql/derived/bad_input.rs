@@ -10,7 +10,7 @@ use super::{Blog, TOTAL, number, queries, until_cached};
 use crate::place::{Engine, Place};
 use crate::streams::{PATIENCE, assert_mentions};
 
-on_each_database!(threaded:
+on_each_database!(
     a_table_that_is_not_adopted_is_named_and_a_swallowed_error_still_fails,
     writes_are_refused,
     reads_around_cx_fail_the_run,

@@ -9,7 +9,7 @@ use super::{Blog, TABLES, TOTAL, User, number, post, queries, settle, until_cach
 use crate::place::{Engine, Place, put};
 use crate::streams::{PATIENCE, assert_mentions, eventually, next};
 
-on_each_database!(threaded:
+on_each_database!(
     a_result_is_dropped_only_for_what_it_read,
     sql_depends_on_the_tables_behind_it,
     a_table_need_not_be_open_and_any_column_counts,

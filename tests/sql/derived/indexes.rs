@@ -8,7 +8,7 @@ use super::{Blog, Post, TABLES, post, settle};
 use crate::place::{Engine, Place};
 use crate::streams::{PATIENCE, assert_mentions, eventually, next};
 
-on_each_database!(threaded:
+on_each_database!(
     a_group_follows_rows_that_join_change_and_leave,
     other_processes_commits_arrive,
     several_columns_and_get_one,

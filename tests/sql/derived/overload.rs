@@ -12,7 +12,7 @@ use super::{Blog, TOTAL, number, queries};
 use crate::place::{Engine, Place};
 use crate::streams::{PATIENCE, assert_mentions};
 
-on_each_database!(threaded:
+on_each_database!(
     runs_may_use_the_whole_pool_and_one_that_nobody_waits_for_is_dropped,
     a_get_goes_before_watches,
     a_callers_mistake_leaves_health_alone,

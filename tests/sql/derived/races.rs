@@ -11,7 +11,7 @@ use super::{Blog, TOTAL, post, settle};
 use crate::place::{Engine, Place};
 use crate::streams::{PATIENCE, next_commit};
 
-on_each_database!(threaded:
+on_each_database!(
     a_run_that_a_commit_overtakes_is_not_cached,
     a_writer_does_not_take_an_older_runs_result,
     a_run_is_one_snapshot,

@@ -6,7 +6,7 @@ use super::{Blog, TOTAL, queries, until_cached};
 use crate::place::{Engine, Place};
 use crate::streams::eventually;
 
-on_each_database!(threaded:
+on_each_database!(
     an_index_names_its_lost_column_and_recovers,
     a_result_follows_a_rewrite_and_a_changed_view,
     a_table_that_loses_its_adoption_is_no_longer_cached,

@@ -23,7 +23,7 @@ async fn best(executor: impl sqlx::SqliteExecutor<'_>, author: i64) -> sqlx::Res
     .await
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn macros_streams_and_joined_futures_work() {
     let place = Sqlite::place();
     let blog = Blog::create(&place).await;

@@ -68,7 +68,7 @@ async fn commits_arrive_whole_as_kotlin_events() {
 }
 
 #[cfg(feature = "avro")]
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_avro_message_is_the_stored_record() {
     use crate::schemas::{V1, v1};
 
@@ -233,7 +233,7 @@ async fn a_silent_broker_is_an_error_whatever_its_clients_timeout() {
 }
 
 /// Otherwise its successor would start at the log's end, past commits that followers wait for.
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_first_relay_announces_nothing_until_it_has_saved_its_cursor() {
     let cluster = Cluster::start().await;
     let rig = Rig::new(cluster.broker()).await;
@@ -271,7 +271,7 @@ async fn a_store_whose_stream_is_refused_holds_up_no_other() {
     );
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_full_stream_holds_up_no_other_and_then_gets_what_it_missed() {
     let cluster = Cluster::start().await;
     let rig = Rig::new(cluster.broker()).await;
@@ -312,7 +312,7 @@ async fn a_full_stream_holds_up_no_other_and_then_gets_what_it_missed() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_key_too_long_for_a_header_is_a_reset() {
     let cluster = Cluster::start().await;
     let rig = Rig::new(cluster.broker()).await;
