@@ -6,7 +6,7 @@ use flowstore::{Database, StoreEvent};
 use serde_json::Value;
 
 use super::{ITEMS, Item, item, items, until_qty};
-use crate::place::{Engine, Place};
+use crate::place::Engine;
 use crate::streams::{next, next_commit, next_event};
 
 const RESETS: &str = "SELECT count(*) FROM flowstore_log WHERE store = 'items' AND codec = 'row:lost'";

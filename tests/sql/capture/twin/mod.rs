@@ -11,7 +11,7 @@ use std::panic::AssertUnwindSafe;
 use std::time::Duration;
 
 use fastrand::Rng;
-use flowstore::sql::{DatabaseOptions, TableState};
+use flowstore::sql::DatabaseOptions;
 use flowstore::sqlx::Connection;
 use flowstore::{Database, FlowStore, Health};
 use futures::{FutureExt, StreamExt, stream};
@@ -23,6 +23,8 @@ use crate::streams::PATIENCE;
 
 const STEPS: usize = 120;
 const COLUMNS: &[&str] = &["id", "name", "qty", "qty", "a", "b"];
+/// What keeps a table from being captured, but not from being read.
+const READ_UNCACHED: &[&str] = &["on an expression", "inherit from it", "is unlogged", "key is deferrable"];
 
 /// The rows that a statement gave, as text, and how many it changed. Or its error.
 type Outcome = Result<(Vec<Vec<Option<String>>>, u64), String>;
@@ -71,8 +73,8 @@ fn statement<DB: Twin>(random: &mut Rng) -> String {
 /// The twin's rows, or why a store cannot have them.
 async fn truth<DB: Twin>(bare: &Database<DB>) -> Result<Rows, String> {
     let check = bare.check(&["t"]).await.map_err(|_| "the table is gone")?.remove(0);
-    if check.state == TableState::Refused {
-        return Err(check.problem.unwrap());
+    if let Some(problem) = check.problem.filter(|problem| !READ_UNCACHED.iter().any(|why| problem.contains(why))) {
+        return Err(problem);
     }
     let (key, rows) = DB::read(&mut *bare.pool().acquire().await.unwrap()).await;
     let key_of = |row: &Value| match &key[..] {
@@ -143,16 +145,12 @@ async fn run<DB: Twin>(seed: u64) -> usize {
         let new_keys =
             truth.iter().flatten().map(|(key, _)| key).filter(|key| !keys.contains(key)).cloned().collect::<Vec<_>>();
         keys.extend(new_keys);
-        let is_off =
-            |error: &str| error.contains("is disabled") && history.iter().any(|sql| sql.contains("DISABLE TRIGGER"));
         let lacks_qty = truth.iter().flatten().all(|(_, row)| row.get("qty").is_none());
         let deadline = tokio::time::Instant::now() + PATIENCE / 4;
         let has_rows = loop {
-            let narrow = compare(&narrow, &keys, &truth, |error| {
-                is_off(error) || lacks_qty && error.contains("no column \"qty\"")
-            })
-            .await;
-            match narrow.and(compare(&whole, &keys, &truth, is_off).await) {
+            let narrow =
+                compare(&narrow, &keys, &truth, |error| lacks_qty && error.contains("no column \"qty\"")).await;
+            match narrow.and(compare(&whole, &keys, &truth, |_| false).await) {
                 Ok(has_rows) => break has_rows,
                 Err(wrong) => assert!(tokio::time::Instant::now() < deadline, "{}", story(wrong)),
             }
