@@ -239,11 +239,12 @@ async fn a_promotion_is_a_reset_at_once() {
     let mut events = numbers.subscribe();
     put(&db, &numbers, "a", 1).await;
     next_commit(&mut events).await;
+    let origin = place.shell("SELECT origin FROM flowstore_meta");
     server.stop();
     std::fs::write(server.path("data/standby.signal"), "").unwrap();
     server.start();
     place.shell("SELECT pg_promote()");
-    assert_eq!(place.shell("SELECT origin = flowstore_origin() FROM flowstore_meta"), "f");
+    assert_ne!(place.shell("SELECT flowstore_origin()"), origin);
     assert!(matches!(next_event(&mut events).await, StoreEvent::Reset));
     eventually(async || db.auto_commit().put(&numbers, "a", 2).await.is_ok()).await;
     assert_eq!(next_commit(&mut events).await, one("a", 2));
