@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::oracle::{Contents, now};
 use crate::orders::report;
 use crate::plain_sql::PlainSql;
+use crate::writes::LIMIT_SILENCE;
 use crate::{Failure, PATIENCE, Settings, retry};
 
 const TEAMS: i64 = 4;
@@ -126,7 +127,7 @@ impl<DB: PlainSql> Ledger<DB> {
         let (id, team, pay, now) = (random.i64(0..MEMBERS), random.i64(1..TEAMS), random.i64(1..100), now());
         let mut tx = self.db.begin().await?;
         if may_go_silent {
-            DB::run(tx.connection(), "SET LOCAL idle_in_transaction_session_timeout = '3s'").await?;
+            DB::run(tx.connection(), LIMIT_SILENCE).await?;
         }
         // Every writer locks the counters' table first, as restores do.
         let raise = format!(

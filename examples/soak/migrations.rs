@@ -3,7 +3,7 @@
 use flowstore::sqlx::AssertSqlSafe;
 
 use crate::faults::Fault;
-use crate::oracle::ADOPTED;
+use crate::oracle::{ADOPTED, new_transaction};
 use crate::orders::Order;
 use crate::plain_sql::PlainSql;
 use crate::supervisor::Supervisor;
@@ -23,9 +23,10 @@ impl<DB: PlainSql> Supervisor<DB> {
             _ => (format!("BEGIN; LOCK TABLE {counters}"), format!("ALTER TABLE {table} ALTER n TYPE bigint USING n + 1")),
         };
         // It changes every value, and fires no trigger.
-        let present = format!("store = {ADOPTED} AND present = 1");
+        let (present, made_in) = (format!("store = {ADOPTED} AND present = 1"), new_transaction());
         let rewrite = format!(
-            "UPDATE {counters} SET n = n + 1 WHERE {present}; INSERT INTO {history} SELECT * FROM {counters} WHERE {present}; {rewrite}"
+            "UPDATE {counters} SET n = n + 1, made_in = {made_in} WHERE {present};
+             INSERT INTO {history} SELECT * FROM {counters} WHERE {present}; {rewrite}"
         );
         let alter = |change: &str| format!("ALTER TABLE {table} {change}");
         let steps = [alter("ADD extra text"), alter("RENAME n TO m"), alter("RENAME m TO n"), rewrite.clone()];

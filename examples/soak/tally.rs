@@ -5,8 +5,9 @@ use std::process::ExitCode;
 
 use crate::faults::{Fault, round_label};
 
-const MUST_HAPPEN: [&str; 11] = [
+const MUST_HAPPEN: [&str; 12] = [
     "commits",
+    "outside commits",
     "reads",
     "cache hits",
     "evictions",
@@ -19,13 +20,15 @@ const MUST_HAPPEN: [&str; 11] = [
     "snapshots",
 ];
 
-const MUST_BE_ZERO: [&str; 13] = [
+const MUST_BE_ZERO: [&str; 15] = [
     "unexpected errors",
     "hangs",
     "unhealthy stores",
     "unprovoked resets",
     "missed resets",
     "uncommitted deltas",
+    "merged commits",
+    "split commits",
     "repaired keys",
     "wrong totals",
     "wrong indexes",

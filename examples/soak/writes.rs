@@ -4,10 +4,18 @@ use flowstore::sql::{SqlStore, SqlTx};
 use flowstore::{Database, Error, Receipt, Result, TxContext};
 use futures::FutureExt;
 
-use crate::oracle::{ADOPTED, Count, Slot, record_write};
+use crate::oracle::{ADOPTED, Count, MAY_MERGE, Slot, new_transaction, plain_update, record_write};
 use crate::orders::report;
 use crate::plain_sql::PlainSql;
 use crate::{KEYS, Settings};
+
+/// A transaction's timeouts are its caller's to set. With none, a silent one would keep its locks for good.
+pub const LIMIT_SILENCE: &str = "SET LOCAL idle_in_transaction_session_timeout = '3s'";
+
+/// Begins a transaction that flowstore knows nothing of.
+pub fn plain_begin<DB: PlainSql>() -> &'static str {
+    if DB::NAME == "SQLite" { "BEGIN IMMEDIATE" } else { "BEGIN" }
+}
 
 pub struct Writer<'a, DB: PlainSql> {
     pub db: &'a Database<DB>,
@@ -18,8 +26,8 @@ pub struct Writer<'a, DB: PlainSql> {
 }
 
 impl<DB: PlainSql> Writer<'_, DB> {
-    async fn write(&mut self, tx: &mut SqlTx<'_, DB>, (store, id): Slot) -> Result<()> {
-        let record = record_write(self.settings, (store, id), self.random.u8(..3) == 0);
+    async fn write(&mut self, tx: &mut SqlTx<'_, DB>, (store, id): Slot, made_in: i64) -> Result<()> {
+        let record = record_write(self.settings, (store, id), self.random.u8(..3) == 0, made_in);
         let [n, present] = DB::run(tx.connection(), &record).await?[0][..] else {
             return Err(Error::other("no counter"));
         };
@@ -38,11 +46,11 @@ impl<DB: PlainSql> Writer<'_, DB> {
 
     async fn write_all(&mut self, tx: &mut SqlTx<'_, DB>, slots: &[Slot]) -> Result<()> {
         if self.may_go_silent {
-            // A transaction's timeouts are its caller's to set. With none, a silent one would keep its locks for good.
-            DB::run(tx.connection(), "SET LOCAL idle_in_transaction_session_timeout = '3s'").await?;
+            DB::run(tx.connection(), LIMIT_SILENCE).await?;
         }
+        let made_in = new_transaction();
         for slot in slots {
-            self.write(tx, *slot).await?;
+            self.write(tx, *slot, made_in).await?;
         }
         Ok(())
     }
@@ -65,6 +73,9 @@ impl<DB: PlainSql> Writer<'_, DB> {
         if ending == 0 {
             return self.cut_connection(&slots).await.map(|()| None);
         }
+        if ending >= 17 {
+            return self.write_as_outsider(slots[0].1).await.map(|()| None);
+        }
         let mut tx = self.db.begin().await?;
         self.write_all(&mut tx, &slots).await?;
         match ending {
@@ -77,10 +88,24 @@ impl<DB: PlainSql> Writer<'_, DB> {
         }
     }
 
+    /// As another program would. On SQLite the value is not logged, and is often overwritten before a reader fetches
+    /// it. That must cost none of the commits around it.
+    async fn write_as_outsider(&self, id: i64) -> Result<()> {
+        let made_in = if DB::NAME == "SQLite" { MAY_MERGE } else { new_transaction() };
+        let mut tx = self.db.pool().begin_with(plain_begin::<DB>()).await?;
+        if self.may_go_silent {
+            DB::run(&mut tx, LIMIT_SILENCE).await?;
+        }
+        DB::run(&mut tx, &plain_update(self.settings, &format!("id = {id}"), made_in)).await?;
+        tx.commit().await?;
+        report("outside commits", 1);
+        Ok(())
+    }
+
     /// Loses the connection just before or just after COMMIT, so that the outcome is unknown.
     async fn cut_connection(&mut self, slots: &[Slot]) -> Result<()> {
         let mut connection = self.db.pool().acquire().await?.detach();
-        DB::run(&mut connection, if DB::NAME == "SQLite" { "BEGIN IMMEDIATE" } else { "BEGIN" }).await?;
+        DB::run(&mut connection, plain_begin::<DB>()).await?;
         let mut tx = TxContext::borrowed(&mut connection);
         self.write_all(&mut tx, slots).await?;
         let _unreported = tx.prepare().await?;
