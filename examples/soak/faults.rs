@@ -11,6 +11,8 @@ pub enum Fault {
     KillWriter,
     /// SIGKILL to the change streams' consumers, whose successors resume from the saved cursors
     KillConsumer,
+    /// SIGSTOP to a follower while the writers go on, so that it then reads a backlog
+    StallFollower,
     /// PostgreSQL ends some sessions
     TerminateBackends,
     /// SIGKILL to a relay
@@ -38,6 +40,7 @@ impl Fault {
         match self {
             Self::KillWriter => "killed writers",
             Self::KillConsumer => "killed consumers",
+            Self::StallFollower => "stalled followers",
             Self::TerminateBackends => "terminated backends",
             Self::KillRelay => "killed relays",
             Self::RestartBroker => "broker restarts",

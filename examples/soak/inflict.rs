@@ -12,12 +12,14 @@ use crate::proxy::Proxy;
 use crate::servers::Server;
 use crate::supervisor::Supervisor;
 use crate::throwaway::Throwaway;
+use crate::writes::plain_begin;
 use crate::{Failure, Role, comes_true, retry};
 
 impl<DB: PlainSql> Supervisor<DB> {
     pub fn possible_faults(&self) -> Vec<Fault> {
         let is_possible = |fault: &Fault| match fault {
-            Fault::KillWriter | Fault::KillConsumer | Fault::Migrate => true,
+            Fault::KillWriter | Fault::KillConsumer | Fault::StallFollower => true,
+            Fault::Migrate => true,
             Fault::TerminateBackends => DB::NAME != "SQLite",
             Fault::KillRelay | Fault::RestartBroker => self.broker.is_some(),
             Fault::Restore | Fault::Prune => self.throwaway.is_some(),
@@ -55,6 +57,7 @@ impl<DB: PlainSql> Supervisor<DB> {
                 self.replace_one_of(&self.places_of(Role::Consumer)).await?;
                 self.replace_one_of(&self.places_of(Role::Copier)).await?;
             }
+            Fault::StallFollower => self.stall_follower().await?,
             Fault::Prune => self.prune_past_copier().await?,
             Fault::KillRelay => self.replace_one_of(&self.places_of(Role::Relay)).await?,
             Fault::TerminateBackends => count = self.terminate_backends().await?,
@@ -73,6 +76,18 @@ impl<DB: PlainSql> Supervisor<DB> {
     async fn replace_one_of(&mut self, places: &[usize]) -> Result<(), Failure> {
         let place = *self.random.choice(places).ok_or("no such child")?;
         self.replace(place).await
+    }
+
+    /// A reader that keeps up seldom finds that a value has been overwritten. This one always does.
+    async fn stall_follower(&mut self) -> Result<(), Failure> {
+        let follower = self.places_of(Role::Follower)[0];
+        // On SQLite this takes the write lock, so the follower cannot stop with that in its hands.
+        let lock = retry(async || self.db.pool().begin_with(plain_begin::<DB>()).await).await?;
+        self.children[follower].signal("STOP");
+        drop(lock);
+        self.let_writers_commit().await?;
+        self.children[follower].signal("CONT");
+        Ok(())
     }
 
     async fn terminate_backends(&self) -> Result<u64, Failure> {
