@@ -82,7 +82,7 @@ impl<DB: PlainSql> Ledger<DB> {
         let (teams, stamped) =
             (db.adopt(&team_table).open().await?, db.adopt::<i64, Stamped>(&team_table).open().await?);
         let members = db.adopt::<i64, Member>(&member_table).open().await?;
-        let by_team = members.index("team").max_capacity(MEMBERS as u64).open().await?;
+        let by_team = members.index("team").max_age(None).max_capacity(MEMBERS as u64).open().await?;
 
         let mut builder = db.mirror();
         let tables = (builder.table(&stamped), builder.table(&members));
@@ -100,7 +100,8 @@ impl<DB: PlainSql> Ledger<DB> {
             total += DB::number(&cx, &sum(format!("{member_table} WHERE team <> {team}"))).await?;
             Ok((cx.get(&stamped, &0).await?.map_or(0, |team| team.stamp), total))
         });
-        let (totals, mirror) = (totals.open().await?, builder.open().await?);
+        // With a maximum age, a stale result could go before it is found.
+        let (totals, mirror) = (totals.max_age(None).open().await?, builder.open().await?);
         let (committed, shown, is_restoring) = Default::default();
         Ok(Self {
             db: db.clone(),

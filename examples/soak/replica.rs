@@ -71,7 +71,9 @@ impl<DB: PlainSql> Replica<DB> {
         let db = Database::<DB>::connect(&settings.url).await?;
         let (names, period) = (settings.store_names(), Duration::from_millis(100));
         let mut managed = db.store(&names[0]).max_capacity(8).buffered_commits(100_000).verify_every(period, 8);
-        let mut adopted = db.adopt(&names[1]).max_capacity(8).buffered_commits(100_000).verify_every(period, 8);
+        // With a maximum age, a stale entry could go before it is found.
+        let mut adopted =
+            db.adopt(&names[1]).max_age(None).max_capacity(8).buffered_commits(100_000).verify_every(period, 8);
         if let Some(url) = &settings.broker {
             let broker = relay::connect(url).await?;
             managed = managed.follow(broker.feed(&names[0], Json).await?);
