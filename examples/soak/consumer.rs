@@ -120,7 +120,7 @@ impl<'a, DB: PlainSql> Consumer<'a, DB> {
             let commit = if let LogEvent::Commit(commit) = &event { Some(commit) } else { None };
             let truncated = commit.is_some_and(|commit| commit.resets(self.stores[place].name()));
             if truncated || matches!(event, LogEvent::Reset(_)) {
-                self.rebuild(place).await?;
+                self.rebuild(place).await;
             }
             let Some(commit) = commit else { continue };
             let commit = commit.deltas(&self.stores[place]).await?;
@@ -142,11 +142,15 @@ impl<'a, DB: PlainSql> Consumer<'a, DB> {
         Ok(())
     }
 
-    async fn rebuild(&mut self, place: usize) -> Result<(), Failure> {
+    async fn rebuild(&mut self, place: usize) {
         report("resets", 1);
         self.state.heard[place].reset();
-        self.state.copies[place] = contents_of(&self.stores[place]).await?;
-        Ok(())
+        // A migration may take a column away for any time. If that is for good, the supervisor finds this hung.
+        self.state.copies[place] = loop {
+            if let Ok(contents) = contents_of(&self.stores[place]).await {
+                break contents;
+            }
+        };
     }
 
     fn compare(&mut self, truths: &[Truth; 2]) {

@@ -56,7 +56,9 @@ impl<DB: PlainSql> Supervisor<DB> {
 
     /// A receipt does not wait for DDL to be noticed. A snapshot logs the resets that DDL is still owed, so after one
     /// the round's marker comes behind them all.
-    async fn log_resets(&self) -> Result<(), Failure> {
+    async fn log_resets(&mut self) -> Result<(), Failure> {
+        // Making triggers again gives way to writers.
+        self.pause().await?;
         retry(async || self.db.changes().with_snapshot().open().await).await.map(drop)
     }
 }

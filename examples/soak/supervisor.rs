@@ -90,10 +90,15 @@ impl<DB: PlainSql> Supervisor<DB> {
         Ok(())
     }
 
-    async fn compare(&mut self) -> Result<(), Failure> {
+    /// Stops the children's reads and writes.
+    pub async fn pause(&mut self) -> Result<(), Failure> {
         self.order(Order::Pause).await?;
         // Waits for the locks of commits that were cancelled and are still finishing.
-        retry(async || self.sql(&format!("UPDATE {} SET n = n", self.settings.name("counters"))).await).await?;
+        retry(async || self.sql(&format!("UPDATE {} SET n = n", self.settings.name("counters"))).await).await.map(drop)
+    }
+
+    async fn compare(&mut self) -> Result<(), Failure> {
+        self.pause().await?;
         self.order(Order::Compare(self.commit_marker().await?)).await?;
 
         // This keeps comparisons and backups as quick in a long soak as in a short one.
