@@ -68,7 +68,8 @@ const COLUMNS: &str = "
     )
     SELECT a.attname::text, declared.full_name, base.full_name,
         (a.attgenerated <> '' OR a.attidentity = 'a' AND a.attnum <> ALL (pk.conkey))::int, a.attnotnull::int,
-        has_column_privilege(a.attrelid, a.attnum, 'SELECT')::int,
+        -- NULL for a column that has been dropped since this statement's snapshot.
+        coalesce(has_column_privilege(a.attrelid, a.attnum, 'SELECT'), true)::int,
         (coalesce((SELECT collisdeterministic FROM pg_collation WHERE oid = a.attcollation), true) AND (base.typtype = 'e' OR base.oid = ANY (
             '{int2, int4, int8, bool, text, varchar, name, bytea, uuid, date, time, timestamp, timestamptz, inet}'::regtype[])))::int,
         EXISTS (SELECT FROM types t WHERE t.attnum = a.attnum AND t.oid >= 16384 AND t.typtype <> 'd' AND NOT pg_has_role(t.typowner,

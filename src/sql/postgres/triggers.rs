@@ -107,7 +107,7 @@ pub(super) fn undo_sql(home: &Home, store: &str) -> String {
 }
 
 const FUNCTION: &str = "
-    SELECT f.oid::bigint, prosrc, has_function_privilege('public', f.oid, 'EXECUTE')::int,
+    SELECT f.oid::bigint, prosrc, coalesce(has_function_privilege('public', f.oid, 'EXECUTE'), false)::int,
         (SELECT bool_and(CASE relkind WHEN 'S' THEN has_sequence_privilege(proowner, c.oid, 'USAGE, UPDATE')
                                       ELSE has_table_privilege(proowner, c.oid, 'INSERT') END)
          FROM pg_class c WHERE relnamespace = pronamespace AND relname IN ('flowstore_log', 'flowstore_version'))::int
