@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::fit::Fit;
 use super::plan::check_triggers;
-use super::{Logging, TableInfo, Triggers};
+use super::{Logging, Repair, TableInfo, Triggers};
 use crate::error::Kind;
 use crate::sql::Dialect;
 use crate::sql::database::shared::Shared;
@@ -135,8 +135,13 @@ impl<DB: Dialect> Inspection<DB> {
         matches!(self.table, Ok((_, Triggers::Damaged(..))))
     }
 
+    /// After `ENABLE TRIGGER USER`, two triggers log each change, and the log then shows only its key.
+    pub(super) fn logs_twice(&self) -> bool {
+        matches!(self.table, Ok((_, Triggers::Outdated(Repair::Firing))))
+    }
+
     pub(super) fn needs_mending(&self) -> bool {
-        !self.state.is_stamped() || !self.state.is_noted || self.is_damaged()
+        self.logs_twice() || !self.state.is_stamped() || !self.state.is_noted || self.is_damaged()
     }
 }
 

@@ -82,7 +82,7 @@ pub(super) fn repair_sql<DB: Dialect>(
 
 /// Whether a change may be in no row's version. A table of format 1 has no stamp, and its triggers have missed nothing.
 pub(super) async fn has_missed<DB: Dialect>(tx: &mut DB::Connection, found: &Inspection<DB>) -> Result<bool> {
-    Ok(found.state.needs_reset() || !are_rising(tx, found).await?)
+    Ok(found.state.needs_reset() || found.logs_twice() || !are_rising(tx, found).await?)
 }
 
 /// Runs DDL of ours about one store, and leaves the others' fingerprints as they are.
