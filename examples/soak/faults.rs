@@ -31,6 +31,10 @@ pub enum Fault {
     Silence,
     /// The adopted table is altered, rewritten and rebuilt, under load
     Migrate,
+    /// A migration holds one of a mirror's tables for long, and then alters the other, under reads
+    SlowMigrate,
+    /// The adopted tables are written with their triggers disabled, or on SQLite dropped, under load
+    DisableTriggers,
     /// The log is pruned past the cursor of a copy that is kept by snapshots
     Prune,
 }
@@ -50,6 +54,8 @@ impl Fault {
             Self::SlowRestore => "slow restores",
             Self::Silence => "silences",
             Self::Migrate => "migrations",
+            Self::SlowMigrate => "slow migrations",
+            Self::DisableTriggers => "disabled triggers",
             Self::Prune => "prunings",
         }
     }
@@ -60,7 +66,17 @@ impl Fault {
     }
 
     pub fn is_ddl(self) -> bool {
-        self == Self::Migrate
+        matches!(self, Self::Migrate | Self::SlowMigrate | Self::DisableTriggers)
+    }
+
+    /// Whether writes can go unlogged for a while. Once a store has noticed that, its writes fail.
+    pub fn damages_capture(self) -> bool {
+        matches!(self, Self::Migrate | Self::DisableTriggers)
+    }
+
+    /// Whether the database answers every read meanwhile. Then so must flowstore, but for mirrors.
+    pub fn spares_reads(self) -> bool {
+        matches!(self, Self::SlowMigrate | Self::DisableTriggers)
     }
 
     /// Whether readers may get a reset. The restart of a server explains one, since it can lose commits or messages.

@@ -19,7 +19,7 @@ impl<DB: PlainSql> Supervisor<DB> {
     pub fn possible_faults(&self) -> Vec<Fault> {
         let is_possible = |fault: &Fault| match fault {
             Fault::KillWriter | Fault::KillConsumer | Fault::StallFollower => true,
-            Fault::Migrate => true,
+            Fault::Migrate | Fault::SlowMigrate | Fault::DisableTriggers => true,
             Fault::TerminateBackends => DB::NAME != "SQLite",
             Fault::KillRelay | Fault::RestartBroker => self.broker.is_some(),
             Fault::Restore | Fault::Prune => self.throwaway.is_some(),
@@ -68,6 +68,8 @@ impl<DB: PlainSql> Supervisor<DB> {
             Fault::SlowRestore => self.restore_slowly().await?,
             Fault::Silence => self.silence().await?,
             Fault::Migrate => count = self.migrate().await?,
+            Fault::SlowMigrate => self.migrate_slowly().await?,
+            Fault::DisableTriggers => self.disable_triggers().await?,
         }
         self.tally.lock().add(fault.label(), count);
         Ok(())

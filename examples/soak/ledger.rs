@@ -4,15 +4,17 @@
 //! transaction first raises the stamp of team 0. So a result's stamp tells how old its state is.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 
 use flowstore::sql::{AdoptedStore, Derived, Index, Mirror, MirrorIndex, MirrorSnapshot, MirrorTable, SqlTx};
 use flowstore::{Database, Error, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::faults::Fault;
 use crate::oracle::{Contents, now};
 use crate::orders::report;
 use crate::plain_sql::PlainSql;
+use crate::round::Round;
 use crate::writes::LIMIT_SILENCE;
 use crate::{Failure, PATIENCE, Settings, retry};
 
@@ -49,6 +51,15 @@ pub fn create_tables(settings: &Settings) -> String {
     )
 }
 
+/// Keeps the total, and raises every stamp.
+pub fn update_every_row(settings: &Settings) -> String {
+    let [teams, members] = table_names(settings);
+    format!(
+        "UPDATE {teams} SET stamp = stamp + 1, n = n + CASE WHEN id = 0 THEN 1 - {TEAMS} ELSE 1 END;
+         UPDATE {members} SET stamp = stamp + 1"
+    )
+}
+
 /// A table's `n` by its `id`, by plain SQL.
 pub async fn truth_of<DB: PlainSql>(db: &Database<DB>, table: &str) -> Result<Contents, Failure> {
     let rows =
@@ -72,12 +83,11 @@ pub struct Ledger<DB: PlainSql> {
     /// The newest stamp that this process has committed, and those that each derived key and the mirror have shown.
     committed: AtomicI64,
     shown: [AtomicI64; TEAMS as usize + 1],
-    /// A restore goes back, and a slow one passes through states that do not add up.
-    pub is_restoring: AtomicBool,
+    round: Round,
 }
 
 impl<DB: PlainSql> Ledger<DB> {
-    pub async fn open(db: &Database<DB>, settings: &Settings) -> Result<Self> {
+    pub async fn open(db: &Database<DB>, settings: &Settings, round: Round) -> Result<Self> {
         let [team_table, member_table] = table_names(settings);
         let (teams, stamped) =
             (db.adopt(&team_table).open().await?, db.adopt::<i64, Stamped>(&team_table).open().await?);
@@ -102,7 +112,7 @@ impl<DB: PlainSql> Ledger<DB> {
         });
         // With a maximum age, a stale result could go before it is found.
         let (totals, mirror) = (totals.max_age(None).open().await?, builder.open().await?);
-        let (committed, shown, is_restoring) = Default::default();
+        let (committed, shown) = Default::default();
         Ok(Self {
             db: db.clone(),
             settings: settings.clone(),
@@ -114,7 +124,7 @@ impl<DB: PlainSql> Ledger<DB> {
             mirrored,
             committed,
             shown,
-            is_restoring,
+            round,
         })
     }
 
@@ -164,31 +174,35 @@ impl<DB: PlainSql> Ledger<DB> {
         self.committed.fetch_max(stamp, SeqCst);
         for group in 0..TEAMS {
             // A row that it did not change may be older: the feed may have yet to bring another process's commit.
-            if let Ok(rows) = self.by_team.get(&group).await {
-                self.report(
-                    "missed own commits",
-                    rows.iter().any(|(key, row)| changed.contains(key) && row.stamp < stamp),
-                );
+            if let Some(rows) = self.round.answer(self.by_team.get(&group).await) {
+                self.report_missed_commit(rows.iter().any(|(key, row)| changed.contains(key) && row.stamp < stamp));
             }
         }
         Ok(())
     }
 
+    /// A restore goes back, and a slow one passes through states that do not add up.
     fn report(&self, what: &str, is_so: bool) {
-        report(what, u64::from(is_so && !self.is_restoring.load(SeqCst)));
+        report(what, u64::from(is_so && !self.round.is(Fault::restores)));
     }
 
-    /// Reads fail during faults. Those that succeed must be right.
+    /// A commit that no trigger saw is read only once the damage is noticed.
+    fn report_missed_commit(&self, is_so: bool) {
+        self.report("missed own commits", is_so && !self.round.is(|fault| fault == Fault::DisableTriggers));
+    }
+
+    /// Reads fail during some faults. Those that succeed must be right.
     pub async fn read(&self, team: i64) {
         let shown = &self.shown[team as usize];
         let (committed, before) = (self.committed.load(SeqCst), shown.load(SeqCst));
-        if let Ok(&(stamp, total)) = self.totals.get(&team).await.as_deref() {
+        if let Some(&(stamp, total)) = self.round.answer(self.totals.get(&team).await).as_deref() {
             report("derived reads", 1);
             self.report("wrong totals", total != 0);
-            self.report("missed own commits", stamp < committed);
+            self.report_missed_commit(stamp < committed);
             self.report("backwards reads", stamp < before);
             shown.fetch_max(stamp, SeqCst);
         }
+        self.round.answer(self.by_team.get(&team).await);
         let before = self.shown[TEAMS as usize].load(SeqCst);
         if let Ok(now) = self.mirror.snapshot() {
             self.check_mirror(&now, before);
@@ -213,22 +227,32 @@ impl<DB: PlainSql> Ledger<DB> {
         random.i64(0..TEAMS)
     }
 
-    /// At rest.
-    pub async fn compare(&self) -> Result<(), Failure> {
+    /// The stamp and the members, by plain SQL.
+    async fn truth(&self) -> Result<(i64, BTreeMap<i64, Member>), Failure> {
         let [teams, members] = table_names(&self.settings);
-        retry(async || self.db.catch_up(PATIENCE).await).await?;
         let select =
             format!("SELECT id, team, n, stamp FROM {members}; SELECT id, id, id, stamp FROM {teams} WHERE id = 0");
         let mut rows = retry(async || DB::run(&mut *self.db.pool().acquire().await?, &select).await).await?;
         let stamp = rows.pop().ok_or("team 0 is gone")?[3];
-        let truth: BTreeMap<i64, Member> =
-            rows.iter().map(|row| (row[0], Member { team: row[1], n: row[2], stamp: row[3] })).collect();
+        Ok((stamp, rows.iter().map(|row| (row[0], Member { team: row[1], n: row[2], stamp: row[3] })).collect()))
+    }
 
+    /// Of the index and the derived value, at rest.
+    pub async fn stale_keys(&self) -> Result<u64, Failure> {
+        let ((stamp, truth), mut stale) = (self.truth().await?, 0);
         for team in 0..TEAMS {
             let group = retry(async || self.by_team.get(&team).await).await?;
-            report("stale keys", u64::from(!group.iter().eq(truth.iter().filter(|(_, member)| member.team == team))));
-            report("stale keys", u64::from(*retry(async || self.totals.get(&team).await).await? != (stamp, 0)));
+            stale += u64::from(!group.iter().eq(truth.iter().filter(|(_, member)| member.team == team)));
+            stale += u64::from(*retry(async || self.totals.get(&team).await).await? != (stamp, 0));
         }
+        Ok(stale)
+    }
+
+    /// At rest.
+    pub async fn compare(&self) -> Result<(), Failure> {
+        retry(async || self.db.catch_up(PATIENCE).await).await?;
+        report("stale keys", self.stale_keys().await?);
+        let ([teams, _], (stamp, truth)) = (table_names(&self.settings), self.truth().await?);
         let now = retry(async || self.mirror.snapshot()).await?;
         let funds = now.iter(&self.mirrored.0).map(|(key, team)| (*key, team.n));
         report(

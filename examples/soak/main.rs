@@ -26,6 +26,7 @@ mod process;
 mod proxy;
 mod relay;
 mod replica;
+mod round;
 #[path = "../../tests/support/servers.rs"]
 mod servers;
 mod supervisor;

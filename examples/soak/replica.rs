@@ -18,6 +18,7 @@ use crate::observed::{Observed, in_view};
 use crate::oracle::{ADOPTED, Count, Slot, Truth, contents_of, now};
 use crate::orders::{Marker, Order, Orders, RECOVERY_TIME, report};
 use crate::plain_sql::PlainSql;
+use crate::round::Round;
 use crate::writes::Writer;
 use crate::{Failure, KEYS, PATIENCE, Role, Settings, comes_true, relay, retry};
 
@@ -27,6 +28,7 @@ struct Replica<DB: PlainSql> {
     stores: [SqlStore<i64, Count, DB>; 2],
     observed: [Mutex<Observed>; 2],
     ledger: Ledger<DB>,
+    round: Round,
     /// The stores' hits, evictions and repairs that the supervisor has been told of.
     reported: Mutex<[u64; 3]>,
     paused: AtomicBool,
@@ -42,7 +44,7 @@ pub async fn run<DB: PlainSql>(settings: Settings, role: Role) -> Result<(), Fai
                 for observed in &replica.observed {
                     observed.lock().heard.restoring = fault.is_some_and(Fault::restores);
                 }
-                replica.ledger.is_restoring.store(fault.is_some_and(Fault::restores), SeqCst);
+                replica.round.set(fault);
                 replica.paused.store(false, SeqCst);
                 tasks.spawn(Arc::clone(&replica).use_ledger(random.fork(), writes && role == Role::Writer, fault));
                 tasks.spawn(Arc::clone(&replica).read(random.fork()));
@@ -84,8 +86,9 @@ impl<DB: PlainSql> Replica<DB> {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         let (observed, reported, paused) = Default::default();
-        let ledger = Ledger::open(&db, &settings).await?;
-        let replica = Arc::new(Self { settings, db, stores, observed, ledger, reported, paused });
+        let round = Round::default();
+        let ledger = Ledger::open(&db, &settings, round.clone()).await?;
+        let replica = Arc::new(Self { settings, db, stores, observed, ledger, round, reported, paused });
         for (place, store) in replica.stores.iter().enumerate() {
             let events = store.subscribe();
             replica.observed[place].lock().heard = Heard::starting_now();
@@ -109,7 +112,7 @@ impl<DB: PlainSql> Replica<DB> {
     ) {
         while let Some(event) = view.next().await {
             // After an error the view starts over by itself.
-            if let Ok(event) = event {
+            if let Some(event) = self.round.answer(event) {
                 self.observed[store].lock().mirror(event);
             }
         }
@@ -117,7 +120,7 @@ impl<DB: PlainSql> Replica<DB> {
 
     async fn check_read(&self, (store, key): Slot) {
         let floor = self.observed[store].lock().floor(key);
-        if let Ok(Some(entry)) = self.stores[store].get_versioned(&key).await {
+        if let Some(Some(entry)) = self.round.answer(self.stores[store].get_versioned(&key).await) {
             self.observed[store].lock().check_read(key, entry.version(), floor);
         }
     }
@@ -134,12 +137,17 @@ impl<DB: PlainSql> Replica<DB> {
         }
     }
 
+    fn may_fail_with(&self, write: &flowstore::Error) -> bool {
+        let names_damage = ["column", "trigger"].iter().any(|word| write.to_string().contains(word));
+        write.is_retryable() || write.is_outcome_unknown() || names_damage && self.round.is(Fault::damages_capture)
+    }
+
     async fn use_ledger(self: Arc<Self>, mut random: fastrand::Rng, writes: bool, fault: Option<Fault>) {
         while !self.paused.load(SeqCst) {
             if writes
                 && random.u8(..3) == 0
                 && let Err(error) = self.ledger.write(&mut random, fault == Some(Fault::Silence)).await
-                && !(error.is_retryable() || error.is_outcome_unknown())
+                && !self.may_fail_with(&error)
             {
                 eprintln!("a transfer failed for good: {error}");
                 report("unexpected errors", 1);
@@ -172,7 +180,7 @@ impl<DB: PlainSql> Replica<DB> {
 
     async fn write(self: Arc<Self>, random: fastrand::Rng, fault: Option<Fault>) {
         let mut writer = self.writer(random, fault == Some(Fault::Silence));
-        let is_migrating = |store: usize| store == ADOPTED && fault == Some(Fault::Migrate);
+        let may_go_unlogged = |store: usize| store == ADOPTED && fault.is_some_and(Fault::damages_capture);
         while !self.paused.load(SeqCst) {
             let epochs = self.observed.each_ref().map(|observed| observed.lock().heard.epoch);
             match writer.transact().await {
@@ -182,7 +190,7 @@ impl<DB: PlainSql> Replica<DB> {
                     for (store, key) in slots {
                         let version = self.stores[store].version_in(&receipt, &key);
                         // Until the triggers are repaired, a write is logged as a reset, or not at all.
-                        report("lost changes", u64::from(version.is_none() && !is_migrating(store)));
+                        report("lost changes", u64::from(version.is_none() && !may_go_unlogged(store)));
                         if let (Some(version), mut observed) = (version, self.observed[store].lock())
                             && observed.heard.epoch == epochs[store]
                         {
@@ -191,10 +199,7 @@ impl<DB: PlainSql> Replica<DB> {
                         self.check_read((store, key)).await;
                     }
                 }
-                Err(error) if error.is_retryable() || error.is_outcome_unknown() => {}
-                Err(error)
-                    if is_migrating(ADOPTED)
-                        && ["column", "triggers"].iter().any(|word| error.to_string().contains(word)) => {}
+                Err(error) if self.may_fail_with(&error) => {}
                 Err(error) => {
                     eprintln!("a write failed for good: {error}");
                     report("unexpected errors", 1);
@@ -216,10 +221,12 @@ impl<DB: PlainSql> Replica<DB> {
         Ok(())
     }
 
-    /// The view shows it best, since nothing is ever evicted from that.
     async fn has_noticed(&self) -> Result<bool, Failure> {
-        let truth = &Truth::read(&self.db, &self.settings).await?[ADOPTED];
-        Ok(self.observed[ADOPTED].lock().stale_keys_in_view(truth) == 0)
+        let (store, truth) = (&self.stores[ADOPTED], &Truth::read(&self.db, &self.settings).await?[ADOPTED]);
+        // The view shows it best, since nothing is evicted from that. With no triggers, health must tell instead.
+        let shows_it =
+            store.status().health() != Health::Live || self.observed[ADOPTED].lock().stale_keys_in_view(truth) == 0;
+        Ok(shows_it && truth.stale_keys_in(&contents_of(store).await?) == 0 && self.ledger.stale_keys().await? == 0)
     }
 
     async fn compare(&self, marker: &Marker) -> Result<(), Failure> {
@@ -242,6 +249,7 @@ impl<DB: PlainSql> Replica<DB> {
             observed.lock().end_round();
         }
         self.report_stats();
+        self.round.set(None);
         self.ledger.compare().await
     }
 }

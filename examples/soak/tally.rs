@@ -20,8 +20,10 @@ const MUST_HAPPEN: [&str; 12] = [
     "snapshots",
 ];
 
-const MUST_BE_ZERO: [&str; 15] = [
+const MUST_BE_ZERO: [&str; 17] = [
     "unexpected errors",
+    "failed migrations",
+    "failed reads",
     "hangs",
     "unhealthy stores",
     "unprovoked resets",
