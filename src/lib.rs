@@ -37,55 +37,63 @@
 //!
 //! The README and the pages under `docs/` are the manual, with the guarantees and limits.
 #![warn(missing_docs)]
-#![cfg_attr(not(any(feature = "sqlite", feature = "postgres")), allow(dead_code, reason = "hooks for `sql`"))]
+#![cfg_attr(
+    not(all(any(feature = "sqlite", feature = "postgres"), any(feature = "nats", feature = "kafka"))),
+    allow(dead_code, unused_imports, reason = "the lower layers have parts that only databases or brokers use")
+)]
 
 #[macro_use]
 mod doc_examples;
 
+mod cache;
+#[cfg(any(feature = "sqlite", feature = "postgres"))]
+mod capture;
 pub mod codec;
-mod cursor;
-mod error;
-mod event;
-mod feed;
-mod hot_set;
+#[cfg(any(feature = "sqlite", feature = "postgres"))]
+mod copy;
+#[cfg(any(feature = "sqlite", feature = "postgres"))]
+mod database;
+#[cfg(any(feature = "sqlite", feature = "postgres"))]
+mod engine;
+mod hub;
 pub mod listen;
-mod loader;
 pub mod memory;
+mod model;
+#[cfg(any(feature = "sqlite", feature = "postgres"))]
+mod query;
 #[cfg(any(feature = "nats", feature = "kafka"))]
 pub mod relay;
-mod route;
-mod run_scope;
+#[cfg(any(feature = "sqlite", feature = "postgres"))]
+mod schema;
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 pub mod sql;
 mod store;
 mod stream;
 mod sync;
+#[cfg(any(feature = "sqlite", feature = "postgres"))]
+mod table;
 mod task;
-mod telemetry;
 #[cfg(feature = "testkit")]
 pub mod testkit;
 mod tx;
-mod version;
-mod writer;
 
-pub use cursor::Cursor;
-pub use error::{Error, Result};
-pub use event::VersionedMapEvent;
-pub use feed::{Feed, FeedItem, Health, Status, WhenStale};
-pub use loader::{CacheLoader, Key, Loaded};
+pub use cache::{Health, Stats, Status, WhenStale};
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
-pub use sql::{Database, Reads};
+pub use database::Database;
+pub use model::{
+    Checkpoint, Commit, Cursor, Error, Receipt, Result, StoreEvent, Version, Versioned, VersionedMapEvent,
+};
+#[cfg(any(feature = "sqlite", feature = "postgres"))]
+pub use query::Reads;
 /// The sqlx that this crate is built on.
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 pub use sqlx;
 pub use store::{
-    AutoCommitTxContext, FlowStore, FromLoader, FromLoaderWriter, MutableFlowStore, Staged, StoreBuilder, Verification,
+    AutoCommitTxContext, CacheLoader, CacheLoaderWriter, CacheWriter, Feed, FeedItem, FlowStore, FromLoader,
+    FromLoaderWriter, Key, Loaded, MutableFlowStore, Staged, StoreBuilder, Verification, Written,
 };
-pub use stream::{Checkpoint, Commit, StoreEvent, Subscription, ViewEvent};
-pub use telemetry::Stats;
-pub use tx::{Outcome, PendingCommit, Receipt, SavepointStep, Transaction, TxContext};
-pub use version::{Version, Versioned};
-pub use writer::{CacheLoaderWriter, CacheWriter, Written};
+pub use stream::{Subscription, ViewEvent};
+pub use tx::{Outcome, PendingCommit, SavepointStep, Transaction, TxContext};
 
 /// Runs the manual's code as tests.
 #[cfg(all(doctest, feature = "sqlite"))]

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 
 use super::columns::Columns;
 use super::{Codec, Json, Stored, row};
-use crate::error::Kind;
+use crate::model::Kind;
 use crate::{Commit, Error, Key, Result, StoreEvent, Version, VersionedMapEvent};
 
 /// How long a commit is decoded before other work gets a turn.

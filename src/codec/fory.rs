@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ::fory::{Reader, Serializer};
 
 use super::{Codec, Stored};
-use crate::error::Kind;
+use crate::model::Kind;
 use crate::{Error, Result};
 
 const NAME: &str = "fory";

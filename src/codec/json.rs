@@ -2,7 +2,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Codec, Stored, finite, row};
-use crate::error::Kind;
+use crate::model::Kind;
 use crate::{Error, Result};
 
 /// The most arrays and objects that serde_json reads inside one another.

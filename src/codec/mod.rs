@@ -17,13 +17,12 @@ pub(crate) mod shape;
 
 #[cfg(feature = "fory")]
 pub use self::fory::Fory;
+use crate::{Error, Result};
 pub use json::Json;
 pub use migration::Migration;
 pub use schemas::Opening;
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 pub(crate) use schemas::{SchemaStore, StoredSchema};
-
-use crate::{Error, Result};
 
 /// Turns a store's values into bytes and back. Keys are always JSON, whatever the codec.
 pub trait Codec<V>: Send + Sync + 'static {

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::ser::Formatter;
 use serde_json::{Serializer, Value};
 
-use crate::error::Kind;
+use crate::model::Kind;
 use crate::{Error, Result};
 
 /// How to show a store's keys and values in change sets.

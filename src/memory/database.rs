@@ -6,7 +6,7 @@ use parking_lot::RwLock;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::MemoryTable;
-use crate::error::Kind;
+use crate::model::Kind;
 use crate::{AutoCommitTxContext, Error, Key, Outcome, Result, SavepointStep, Transaction, TxContext, Version};
 
 const LOCK_TIMEOUT: Duration = Duration::from_secs(10);

@@ -5,11 +5,11 @@
 
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::Relay;
 use super::publisher::{Laggard, Publisher};
-use super::session::{self, Session};
+use super::session::Session;
+use super::{Relay, session};
 use crate::Result;
-use crate::sql::Dialect;
+use crate::engine::Dialect;
 use crate::task::Backoff;
 
 /// Each holds a connection to the database.

@@ -9,7 +9,7 @@ use super::adapter::{Adapter, Channel};
 use super::assemble::Assembled;
 use super::reading::Reading;
 use crate::codec::format::{Age, Format};
-use crate::feed::Signal;
+use crate::store::Signal;
 use crate::task::Backoff;
 use crate::{Error, Feed, Key, Result, StoreEvent};
 

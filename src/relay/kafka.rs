@@ -19,7 +19,7 @@ use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 
 use super::adapter::{Acknowledgement, Adapter, Channel, Extent, Lane, Message, Offsets, Received};
 use super::wire::HEADERS;
-use crate::error::Kind;
+use crate::model::Kind;
 use crate::task::Backoff;
 use crate::{Error, Result};
 

@@ -11,6 +11,8 @@ mod deadline;
 mod feed;
 #[cfg(feature = "kafka")]
 mod kafka;
+#[cfg(any(feature = "sqlite", feature = "postgres"))]
+mod lease;
 #[cfg(feature = "nats")]
 mod nats;
 #[cfg(any(feature = "sqlite", feature = "postgres"))]

@@ -10,12 +10,11 @@ use std::time::SystemTime;
 use futures::future::{MaybeDone, join_all, maybe_done};
 use tokio::time::Instant;
 
-use super::Broker;
 use super::adapter::{Acknowledgement, Channel, Extent, Message, Offsets};
-use super::wire::{self, Control, ControlKind, PartOfCommit};
+use super::wire::{Control, ControlKind, PartOfCommit};
+use super::{Broker, wire};
 use crate::codec::format::{RawDelta, RawValue, last_of_each_key};
-use crate::cursor::ServerClock;
-use crate::error::Kind;
+use crate::model::{Kind, ServerClock};
 use crate::{Checkpoint, Cursor, Error, Result};
 
 const MOST_IN_FLIGHT: usize = 1000;

@@ -26,7 +26,7 @@ use tokio::time::Instant;
 
 use super::adapter::{Adapter, Channel, Extent, Lane, Received};
 use super::assemble::{Assembled, Assembler};
-use crate::error::Kind;
+use crate::model::Kind;
 use crate::{Error, Result};
 
 /// After this much silence the broker is asked whether there really is nothing.

@@ -9,14 +9,15 @@ use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::Instant;
 
-use super::Broker;
-use super::catch_up::{self, CaughtUp};
+use super::catch_up::CaughtUp;
 use super::publisher::{Laggard, Publisher};
-use super::session::{self, Session, Step};
-use crate::sql::Dialect;
-use crate::sql::relay_lease::Lease;
+use super::session::{Session, Step};
+use super::{Broker, catch_up, session};
+use crate::database::Database;
+use crate::engine::{Dialect, validate_name};
+use crate::relay::lease::Lease;
 use crate::task::Backoff;
-use crate::{Cursor, Database, Error, Result};
+use crate::{Cursor, Error, Result};
 
 const CHANNEL_CHECK: Duration = Duration::from_secs(10);
 
@@ -78,7 +79,7 @@ impl<DB: Dialect> Relay<DB> {
         if !(Duration::from_millis(100)..=Duration::from_secs(3600)).contains(&self.lease) {
             return Err(Error::invalid("`lease` must be from 100 ms to one hour"));
         }
-        self.stores.iter().chain([&self.name]).try_for_each(|name| crate::sql::validate_name(name))?;
+        self.stores.iter().chain([&self.name]).try_for_each(|name| validate_name(name))?;
         let mut backoff = Backoff::new();
         while !shared.progress.ended.is_cancelled() && !self.database.pool().is_closed() {
             let started = Instant::now();

@@ -6,8 +6,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::publisher::Publisher;
-use crate::sql::{Dialect, Entry, Tail, TailCommit, TailStep, Wanted, by_store, split_at_reset};
-use crate::{Checkpoint, Cursor, Database, Result};
+use crate::capture::{Entry, Tail, TailCommit, TailStep, Wanted, by_store, split_at_reset};
+use crate::database::Database;
+use crate::engine::Dialect;
+use crate::{Checkpoint, Cursor, Result};
 
 /// How often every store gets a checkpoint.
 const HEARTBEAT: Duration = Duration::from_millis(500);

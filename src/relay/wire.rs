@@ -8,7 +8,7 @@ use serde_json::value::RawValue as RawJson;
 use super::adapter::{Message, Offsets};
 use crate::codec::format::{RawDelta, RawValue};
 use crate::codec::{Json, row};
-use crate::cursor::ServerClock;
+use crate::model::ServerClock;
 use crate::{Cursor, Error, Result, Version, VersionedMapEvent};
 
 const TYPE: &str = "flowstore-type";

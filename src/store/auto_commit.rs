@@ -8,10 +8,10 @@ use std::fmt;
 
 use futures::future::BoxFuture;
 
-use super::owner::Owner;
-use crate::error::Kind;
+use super::{Key, MutableFlowStore, Owner};
+use crate::model::Kind;
 use crate::tx::{ParticipantId, finish_on_drop};
-use crate::{Key, MutableFlowStore, Receipt, Result, Transaction, TxContext};
+use crate::{Receipt, Result, Transaction, TxContext};
 
 /// A transaction for exactly one write, which commits it. Each method consumes the context.
 ///

@@ -5,21 +5,21 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::backend::{Backend, Custom};
-use super::consumer::{FlowStore, Handle};
-use super::load_health::LoadHealth;
-use super::owner::Owner;
+use super::backend::Custom;
+use super::consumer::Handle;
 use super::reader::Reader;
 use super::sequencer::Sequencer;
-use super::verify::{self, Equality};
-use crate::feed::{Dispatcher, Freshness, Progress};
-use crate::hot_set::{Bounds, DEFAULT_MAX_AGE, MaxAge, count_ticks};
+use super::verify::Equality;
+use super::{
+    Backend, CacheLoader, CacheLoaderWriter, Dispatcher, DynLoader, Feed, FlowStore, Key, MutableFlowStore, Owner,
+    verify,
+};
+use crate::cache::{Bounds, DEFAULT_MAX_AGE, Freshness, LoadHealth, MaxAge, Progress, count_ticks};
 use crate::listen::{Listener, Listeners};
-use crate::loader::DynLoader;
 use crate::stream::Buffer;
 use crate::task::StoreTasks;
 use crate::tx::ParticipantId;
-use crate::{CacheLoader, CacheLoaderWriter, Error, Feed, Key, MutableFlowStore, Result, WhenStale, task};
+use crate::{Error, Result, WhenStale, task};
 
 pub(crate) const DEFAULT_MAX_STALENESS: Duration = Duration::from_secs(5);
 const LONGEST_TIME: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);

@@ -10,18 +10,12 @@ use futures::{Stream, StreamExt};
 
 use super::owner::Versions;
 use super::reader::Reader;
-use super::scan;
-use super::verify::{self, Verification};
-use crate::feed::{Freshness, Monitored, Progress};
-use crate::hot_set::Clear;
-use crate::loader::DynLoader;
-use crate::run_scope::RunScope;
+use super::{CacheLoader, DynLoader, Key, Loaded, Verification, scan, verify};
+use crate::cache::{Clear, Freshness, Monitored, Progress, RunScope};
 use crate::stream::{view, watch};
-use crate::task::{self, Task};
+use crate::task::Task;
 use crate::tx::ParticipantId;
-use crate::{
-    CacheLoader, Error, Key, Loaded, Receipt, Result, Stats, Status, Subscription, Version, Versioned, ViewEvent,
-};
+use crate::{Error, Receipt, Result, Stats, Status, Subscription, Version, Versioned, ViewEvent, task};
 
 /// The read side of a store: a bounded hot set that follows a feed and reads through on a miss.
 ///

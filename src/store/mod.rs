@@ -4,7 +4,10 @@ mod auto_commit;
 mod backend;
 mod builder;
 mod consumer;
-mod load_health;
+mod dispatcher;
+mod feed;
+mod inbox;
+mod loader;
 mod mutable;
 mod owner;
 #[cfg(test)]
@@ -13,20 +16,22 @@ mod reader;
 mod scan;
 mod sequencer;
 mod verify;
+mod writer;
 
 pub use auto_commit::AutoCommitTxContext;
 pub use backend::Staged;
-#[cfg(any(feature = "sqlite", feature = "postgres"))]
 pub(crate) use backend::{Backend, Expect};
-#[cfg(any(feature = "sqlite", feature = "postgres"))]
 pub(crate) use builder::{DEFAULT_MAX_STALENESS, Settings, validate_time};
 pub use builder::{FromLoader, FromLoaderWriter, StoreBuilder};
 pub use consumer::FlowStore;
-#[cfg(any(feature = "sqlite", feature = "postgres"))]
-pub(crate) use load_health::LoadHealth;
+pub(crate) use dispatcher::Dispatcher;
+pub(crate) use feed::Signal;
+pub use feed::{Feed, FeedItem};
+pub(crate) use inbox::{Follows, Inbox, Share, drop_keys};
+pub(crate) use loader::DynLoader;
+pub use loader::{CacheLoader, Key, Loaded};
 pub use mutable::MutableFlowStore;
-#[cfg(any(feature = "sqlite", feature = "postgres"))]
 pub(crate) use owner::Owner;
-#[cfg(any(feature = "sqlite", feature = "postgres"))]
 pub(crate) use reader::POOL_ADVICE;
 pub use verify::Verification;
+pub use writer::{CacheLoaderWriter, CacheWriter, Written};

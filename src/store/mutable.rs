@@ -6,10 +6,9 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use serde_json::Value;
 
-use super::backend::{Expect, Staged};
-use super::owner::Owner;
-use crate::error::Kind;
-use crate::{Error, FlowStore, Key, Loaded, Result, TxContext, Version, Versioned};
+use super::{Expect, FlowStore, Key, Loaded, Owner, Staged};
+use crate::model::Kind;
+use crate::{Error, Result, TxContext, Version, Versioned};
 
 /// A store that also writes. It dereferences to its [`FlowStore`]; `C` is the driver's connection.
 ///

@@ -17,15 +17,14 @@ use std::time::Duration;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::backend::{Backend, Staged};
 use super::sequencer::Sequencer;
-use crate::feed::Dispatcher;
-use crate::hot_set::Clear;
+use super::{Backend, Dispatcher, Key, Staged};
+use crate::cache::Clear;
+use crate::hub::Delivery;
 use crate::listen::{Listeners, RawChange, Recorded};
-use crate::route::Delivery;
 use crate::task::{Backoff, Runtime, StoreTasks};
 use crate::tx::{Ending, Participant, ParticipantId, Stage, Step};
-use crate::{Commit, Key, Receipt, Result, StoreEvent, TxContext, Version, VersionedMapEvent};
+use crate::{Commit, Receipt, Result, StoreEvent, TxContext, Version, VersionedMapEvent};
 
 /// Longer than the default `wait_until_settled` takes.
 const FIRST_WAIT_FOR_OUTCOME: Duration = Duration::from_secs(90);

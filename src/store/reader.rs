@@ -15,15 +15,13 @@ use futures::future::BoxFuture;
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use super::load_health::LoadHealth;
 use super::verify::Equality;
-use crate::error::Kind;
-use crate::feed::{Dispatcher, Freshness};
-use crate::hot_set::{Flight, Known, Miss, Trust};
-use crate::loader::DynLoader;
+use super::{Dispatcher, DynLoader, Key, Loaded};
+use crate::cache::{Flight, Freshness, Known, LoadHealth, Miss, Trust};
+use crate::model::Kind;
 use crate::stream::Read;
 use crate::task::{StoreTasks, timeout};
-use crate::{Error, Key, Loaded, Result, Stats, WhenStale};
+use crate::{Error, Result, Stats, WhenStale};
 
 /// Keys loaded in one call by `warm`, `verify` and views.
 pub(super) const BATCH: usize = 1000;

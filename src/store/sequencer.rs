@@ -7,9 +7,9 @@ use std::collections::{BTreeSet, VecDeque};
 
 use foldhash::HashMap;
 
-use crate::feed::Dispatcher;
+use super::{Dispatcher, Key};
 use crate::sync::Mutex;
-use crate::{Commit, Key, StoreEvent};
+use crate::{Commit, StoreEvent};
 
 pub(super) struct Sequencer<K, V>(Mutex<Turns<K, V>>);
 

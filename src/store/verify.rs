@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use tokio::time::MissedTickBehavior;
 
+use super::Key;
 use super::reader::Reader;
-use crate::hot_set::Known;
-use crate::{Key, Result, StoreEvent};
+use crate::cache::Known;
+use crate::{Result, StoreEvent};
 
 /// What [`verify`](crate::FlowStore::verify) found.
 #[derive(Clone, Debug)]

@@ -1,9 +1,9 @@
 use std::sync::{Arc, Weak};
 
-use super::StoreEvent;
-use super::mailbox::{Buffer, Mailbox};
-use crate::Key;
+use super::Buffer;
+use super::mailbox::Mailbox;
 use crate::sync::Mutex;
+use crate::{Key, StoreEvent};
 
 type Mailboxes<K, V> = Vec<Weak<Mailbox<K, V>>>;
 

@@ -5,9 +5,8 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 use tokio::sync::Notify;
 
-use super::{Commit, StoreEvent};
 use crate::sync::Mutex;
-use crate::{Key, Version, VersionedMapEvent};
+use crate::{Commit, Key, StoreEvent, Version, VersionedMapEvent};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Buffer {

@@ -1,7 +1,6 @@
 //! `subscribe`, `watch` and `view`.
 
 mod broadcast;
-mod item;
 mod mailbox;
 mod subscription;
 pub(crate) mod view;
@@ -13,14 +12,14 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use tokio::time::Instant;
 
+use crate::Result;
+use crate::cache::Known;
 pub(crate) use broadcast::Broadcast;
-pub use item::{Checkpoint, Commit, StoreEvent};
 pub(crate) use mailbox::Buffer;
 pub use subscription::Subscription;
+pub(crate) use view::Snapshot;
 pub use view::ViewEvent;
-
-use crate::Result;
-use crate::hot_set::Known;
+pub(crate) use watch::Watchers;
 
 /// How watches and views read their store.
 pub(crate) trait Read<K, V>: Send + Sync + 'static {

@@ -7,9 +7,9 @@ use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
 use tokio::sync::watch;
 
-use super::{Broadcast, Checkpoint, StoreEvent};
-use crate::error::Kind;
-use crate::{Error, Key, Result, VersionedMapEvent};
+use super::Broadcast;
+use crate::model::Kind;
+use crate::{Checkpoint, Error, Key, Result, StoreEvent, VersionedMapEvent};
 
 /// A store's changes from the moment of [`subscribe`](crate::FlowStore::subscribe).
 ///

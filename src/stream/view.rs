@@ -14,11 +14,11 @@ use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
 use tokio::time::Instant;
 
+use super::Read;
 use super::mailbox::Mailbox;
-use super::{Commit, Read, StoreEvent};
-use crate::hot_set::Known;
+use crate::cache::Known;
 use crate::task::Backoff;
-use crate::{Key, Result, Version, Versioned, VersionedMapEvent};
+use crate::{Commit, Key, Result, StoreEvent, Version, Versioned, VersionedMapEvent};
 
 /// An item of a [`view`](crate::FlowStore::view).
 #[derive(Debug, PartialEq, Eq)]

@@ -8,7 +8,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::Read;
-use crate::hot_set::Known;
+use crate::cache::Known;
 use crate::sync::Mutex;
 use crate::task::Backoff;
 use crate::{Key, Result, Versioned};

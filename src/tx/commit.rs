@@ -17,10 +17,10 @@ use tracing::Instrument;
 
 use super::context::Handle;
 use super::participant::Participants;
-use super::{Ending, Outcome, Receipt, Stage, TxContext, observers};
-use crate::error::Kind;
+use super::{Ending, Outcome, Stage, TxContext, observers};
+use crate::model::Kind;
 use crate::task::Runtime;
-use crate::{Error, Result};
+use crate::{Error, Receipt, Result};
 
 /// How often before-commit listeners may be called for each other's writes.
 const LISTENER_ROUNDS: usize = 8;

@@ -5,11 +5,10 @@ mod context;
 mod driver;
 pub(crate) mod observers;
 mod participant;
-mod receipt;
 
 pub use commit::PendingCommit;
 pub(crate) use commit::finish_on_drop;
 pub use context::TxContext;
 pub use driver::{Outcome, SavepointStep, Transaction};
+pub(crate) use observers::Observer;
 pub(crate) use participant::{Ending, Participant, ParticipantId, Stage, Step};
-pub use receipt::Receipt;

@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use foldhash::quality::FixedState;
 use futures::future::BoxFuture;
 
-use super::{Receipt, TxContext};
-use crate::Result;
-use crate::route::{self, Delivery};
+use super::TxContext;
+use crate::hub::{Delivery, route};
+use crate::{Receipt, Result};
 
 /// Names a store, listener or database within the process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -10,7 +10,7 @@ use schema_registry_converter::error::SRCError;
 use schema_registry_converter::schema_registry_common::{RawError, RegisteredSchema, SchemaType, SuppliedSchema};
 
 use super::AvroSchema;
-use crate::error::Kind;
+use crate::model::Kind;
 use crate::{Error, Result};
 
 /// `SrSettings::new` sets no timeout. The builder's is 30 seconds, and then the client tries the next

@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use super::normalize::{Definitions, Keep, defined_name};
 use super::{Compatibility, compatibility, defaults, resolve};
-use crate::error::Kind;
+use crate::model::Kind;
 use crate::{Error, Result};
 
 /// A self-contained Avro schema. Cheap to clone. Displays as JSON.

@@ -1,0 +1,281 @@
+//! Matches what commits hit with what results depend on.
+//!
+//! The invariant: a result that is not marked outdated has missed no commit that was applied here.
+//!
+//! A commit that is applied after a result was registered finds it by its dependencies. One that
+//! is applied before the run began is in the run's snapshot. That leaves those applied during the
+//! run, when its dependencies are not known yet. So while any run is going, hits are *noted*, and
+//! `register` checks the notes under the lock that hits take. A run with no noted hit is *clean*.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use foldhash::HashMap;
+use tokio::sync::Notify;
+
+use super::{Dependencies, Dependency, Source};
+use crate::sync::Mutex;
+
+/// A run during which more was hit is not clean.
+const MOST_NOTES: usize = 100_000;
+
+pub(crate) struct Graph(Mutex<State>);
+
+impl Default for Graph {
+    fn default() -> Self {
+        Self(Mutex::new(State::default()))
+    }
+}
+
+#[derive(Default)]
+struct State {
+    /// Each dependency of each result that is not outdated. Hashed, so that a commit's cost does not grow with them.
+    dependents: HashMap<Dependency, Dependents>,
+    results: HashMap<ResultId, Registered>,
+    last_id: ResultId,
+    notes: VecDeque<Dependency>,
+    /// How many notes have been dropped. A note's number is this plus its place.
+    first_note: u64,
+    /// How many runs began at each note's number.
+    runs: BTreeMap<u64, usize>,
+}
+
+type ResultId = u64;
+
+/// Most dependencies have one, which takes no allocation.
+enum Dependents {
+    One(ResultId),
+    Many(BTreeSet<ResultId>),
+}
+
+struct Registered {
+    dependencies: Box<[Dependency]>,
+    outdated: Arc<Outdated>,
+    evict: Box<dyn FnOnce() + Send>,
+}
+
+#[derive(Default)]
+struct Outdated {
+    is_set: AtomicBool,
+    wakes: Notify,
+}
+
+/// Has hits noted for as long as it lives. Take it before the run's snapshot.
+pub(crate) struct Notes {
+    graph: Arc<Graph>,
+    since: u64,
+}
+
+/// A result's place in the graph. Dropping it leaves no dependency behind.
+pub(crate) struct Registration {
+    graph: Arc<Graph>,
+    id: ResultId,
+    outdated: Arc<Outdated>,
+    _sources: Vec<Arc<dyn Source>>,
+}
+
+impl State {
+    fn next_note(&self) -> u64 {
+        self.first_note + self.notes.len() as u64
+    }
+
+    fn drop_notes_before(&mut self, number: u64) {
+        let count = number.saturating_sub(self.first_note).min(self.notes.len() as u64);
+        self.notes.drain(..count as usize);
+        self.first_note += count;
+    }
+
+    fn note(&mut self, hits: &[Dependency]) {
+        if !self.runs.is_empty() {
+            self.notes.extend(hits);
+            self.drop_notes_before(self.next_note().saturating_sub(MOST_NOTES as u64));
+        }
+    }
+
+    fn dependents(&self, hit: Dependency) -> impl Iterator<Item = ResultId> {
+        let (one, many) = match self.dependents.get(&hit) {
+            Some(Dependents::One(id)) => (Some(id), None),
+            Some(Dependents::Many(ids)) => (None, Some(ids)),
+            None => (None, None),
+        };
+        one.into_iter().chain(many.into_iter().flatten()).copied()
+    }
+
+    fn link(&mut self, dependency: Dependency, id: ResultId) {
+        let add = |known: &mut Dependents| match known {
+            Dependents::One(other) => *known = Dependents::Many([*other, id].into()),
+            Dependents::Many(ids) => _ = ids.insert(id),
+        };
+        self.dependents.entry(dependency).and_modify(add).or_insert(Dependents::One(id));
+    }
+
+    fn unlink(&mut self, dependency: Dependency, id: ResultId) {
+        match self.dependents.get_mut(&dependency) {
+            Some(Dependents::Many(ids)) if ids.len() > 1 => _ = ids.remove(&id),
+            _ => _ = self.dependents.remove(&dependency),
+        }
+    }
+
+    fn remove(&mut self, id: ResultId) -> Option<Registered> {
+        let result = self.results.remove(&id)?;
+        result.dependencies.iter().for_each(|dependency| self.unlink(*dependency, id));
+        Some(result)
+    }
+}
+
+impl Graph {
+    pub fn start_notes(self: &Arc<Self>) -> Notes {
+        let mut state = self.0.lock();
+        let since = state.next_note();
+        *state.runs.entry(since).or_default() += 1;
+        Notes { graph: Arc::clone(self), since }
+    }
+
+    /// False if a change to the table can hit nothing. A run that begins later has it in its snapshot.
+    pub fn cares_about(&self, table: &str) -> bool {
+        let state = self.0.lock();
+        !state.runs.is_empty() || state.dependents.contains_key(&Dependency::reset(table))
+    }
+
+    /// Keeps the runs that are going from being clean if they depend on this, and outdates nothing.
+    pub fn note(&self, hit: Dependency) {
+        self.0.lock().note(&[hit]);
+    }
+
+    pub fn hit(&self, hits: &[Dependency]) {
+        self.outdate(|state| {
+            state.note(hits);
+            let ids: Vec<ResultId> = hits.iter().flat_map(|hit| state.dependents(*hit)).collect();
+            ids.into_iter().filter_map(|id| state.remove(id)).collect()
+        });
+    }
+
+    pub fn hit_everything(&self) {
+        self.outdate(|state| {
+            // To every run that is going, this looks like a note that was dropped.
+            (state.first_note, state.notes, state.dependents) =
+                (state.next_note() + 1, VecDeque::new(), HashMap::default());
+            state.results.drain().map(|(_, result)| result).collect()
+        });
+    }
+
+    fn outdate(&self, take: impl FnOnce(&mut State) -> Vec<Registered>) {
+        let mut state = self.0.lock();
+        let results = take(&mut state);
+        // Under the lock: another thread that applies the same commit finds them gone, and announces it at once.
+        results.iter().for_each(|result| result.outdated.is_set.store(true, Ordering::Release));
+        drop(state);
+        // Outside it, since an evicted result drops its registration.
+        for result in results {
+            (result.evict)();
+            result.outdated.wakes.notify_waiters();
+        }
+    }
+
+    #[cfg(test)]
+    pub fn size(&self) -> (usize, usize) {
+        let state = self.0.lock();
+        (state.dependents.keys().flat_map(|hit| state.dependents(*hit)).count(), state.notes.len())
+    }
+}
+
+impl Notes {
+    /// Forgets what was noted so far. Call it just before a snapshot is taken.
+    pub fn restart(&mut self) {
+        *self = self.graph.start_notes();
+    }
+
+    /// Ends the run. Unless it was clean, its result is outdated from the start.
+    pub fn register(self, read: Dependencies, evict: impl FnOnce() + Send + 'static) -> Registration {
+        let (dependencies, outdated) = (read.list(), Arc::<Outdated>::default());
+        let mut state = self.graph.0.lock();
+        state.last_id += 1;
+        let id = state.last_id;
+        let is_clean = self.since.checked_sub(state.first_note).is_some_and(|place| {
+            state.notes.range(place as usize..).all(|hit| dependencies.binary_search(hit).is_err())
+        });
+        if is_clean {
+            dependencies.iter().for_each(|dependency| state.link(*dependency, id));
+            state
+                .results
+                .insert(id, Registered { dependencies, outdated: Arc::clone(&outdated), evict: Box::new(evict) });
+        } else {
+            outdated.is_set.store(true, Ordering::Release);
+        }
+        drop(state);
+        Registration { graph: Arc::clone(&self.graph), id, outdated, _sources: read.sources }
+    }
+}
+
+impl Drop for Notes {
+    fn drop(&mut self) {
+        let mut state = self.graph.0.lock();
+        if let Some(count) = state.runs.remove(&self.since).filter(|count| *count > 1) {
+            state.runs.insert(self.since, count - 1);
+        }
+        let oldest_needed = state.runs.keys().next().copied().unwrap_or(u64::MAX);
+        state.drop_notes_before(oldest_needed);
+    }
+}
+
+impl Registration {
+    #[inline]
+    pub fn is_outdated(&self) -> bool {
+        self.outdated.is_set.load(Ordering::Acquire)
+    }
+
+    pub async fn until_outdated(&self) {
+        let woken = self.outdated.wakes.notified();
+        if !self.is_outdated() {
+            woken.await;
+        }
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        if !self.is_outdated() {
+            let removed = self.graph.0.lock().remove(self.id);
+            drop(removed);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn reading(table: &str) -> Dependencies {
+        let mut read = Dependencies::default();
+        read.add_read_by_sql(table);
+        read
+    }
+
+    #[test]
+    fn only_a_hit_during_the_run_makes_it_unclean() {
+        let graph = Arc::<Graph>::default();
+        let early = graph.start_notes();
+        graph.hit(&[Dependency::table("a")]);
+        let (late, other) = (graph.start_notes(), graph.start_notes());
+        graph.hit(&[Dependency::table("b")]);
+        let results = [early, late].map(|notes| notes.register(reading("a"), || {}));
+        assert_eq!(results.each_ref().map(Registration::is_outdated), [true, false]);
+        graph.hit_everything();
+        assert!(results[1].is_outdated() && other.register(reading("c"), || {}).is_outdated());
+    }
+
+    #[test]
+    fn notes_are_bounded_and_nothing_is_left_behind() {
+        let graph = Arc::<Graph>::default();
+        let slow = graph.start_notes();
+        graph.hit(&vec![Dependency::table("b"); MOST_NOTES + 1]);
+        assert_eq!(graph.size(), (0, MOST_NOTES));
+        assert!(slow.register(reading("a"), || {}).is_outdated());
+
+        let kept = graph.start_notes().register(reading("a"), || {});
+        assert_eq!(graph.size(), (2, 0));
+        drop(kept);
+        assert_eq!(graph.size(), (0, 0));
+    }
+}

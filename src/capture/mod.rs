@@ -1,0 +1,30 @@
+//! The change log: reading it, following it, and pruning it.
+
+mod backlog;
+mod check;
+mod connection;
+mod entry;
+pub(crate) mod era;
+mod fetch;
+mod follower;
+mod head;
+pub(crate) mod install;
+mod own;
+mod retention;
+mod sequence;
+mod tail;
+
+pub(crate) use check::check_tables;
+pub use check::{TableCheck, TableState};
+pub(crate) use connection::recovered_at;
+pub(crate) use entry::{Entry, Missing, by_store, split_at_reset};
+pub(crate) use era::notice_copy;
+pub(crate) use fetch::{Fetcher, Purpose};
+pub(crate) use follower::follow;
+pub(crate) use head::{Head, standby_refused};
+pub(crate) use install::{Request, undo, undo_sql, upgrade_triggers};
+pub(crate) use own::complete_own;
+pub use retention::Pruned;
+pub(crate) use retention::{keep_pruning, mark, prune};
+pub(crate) use sequence::Sequence;
+pub(crate) use tail::{Tail, TailCommit, TailStep, Wanted};

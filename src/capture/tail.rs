@@ -1,0 +1,405 @@
+//! Reads the log in rounds.
+//!
+//! A round takes the reader from its cursor to one snapshot of the log, its target. It gives the
+//! commits that the target sees and the cursor does not, in the order of their last versions.
+//!
+//! | State | Its step | Next |
+//! |---|---|---|
+//! | `Idle` | One statement reads the head, and the round's rows if they are few. | `Idle`, or `Listing` |
+//! | `Listing` | Lists the round's commits. | `Reading` |
+//! | `Reading` | Reads a page of them. | `Reading`, or `Idle` |
+//!
+//! The invariant: every commit behind `cursor` has been given, or a reset has. A statement's rows
+//! count only if a head that is no older continues the cursor. Otherwise they may have been pruned
+//! or restored. After any error the reader is `Idle`, and starts again from the cursor.
+//!
+//! A crash can lose commits that were read, and leave the cursor's witness. So each cursor that is given names the
+//! server's last recovery, and a later one is a reset. Reading then goes on from the same place, so nothing is skipped.
+//!
+//! Adopted tables add two things. Before a round, a `Tracker` may check them for DDL. And if the log
+//! lacks a value, the round is read again in one snapshot with the table, which then has every key's last value.
+//! A small backlog is read in one snapshot for the same reason: under steady writes, each round would otherwise end
+//! with keys that have changed again. Nothing is given meanwhile, so a slow consumer holds no snapshot open.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::backlog::{Backlog, LONGEST_LIST, Piece};
+use super::connection::LogConnection;
+use super::{Entry, Fetcher, Head, Purpose, era, head};
+use crate::database::Shared;
+use crate::engine::{Catalog, Dialect, Query, Row, Wakeups};
+use crate::model::Position;
+use crate::schema::Tracker;
+use crate::{Checkpoint, Cursor, Result, Version};
+
+const FETCHED_AT_ONCE: usize = 10_000;
+
+pub(crate) enum TailStep {
+    /// The log does not continue from the cursor, or may have lost commits behind it. Reading goes on from this one.
+    Reset(Cursor),
+    /// A commit, or a part of a large one. Until its last part, the cursor stays before it.
+    Commit(TailCommit),
+    /// Everything has been read.
+    End(Checkpoint),
+}
+
+pub(crate) struct TailCommit {
+    pub entries: Vec<Entry>,
+    pub part: u32,
+    pub is_last_part: bool,
+    pub cursor: Cursor,
+}
+
+/// Whose commits to read.
+pub(crate) enum Wanted {
+    /// Every change of these stores, or with no names, of all.
+    Named(Vec<String>),
+    /// The same, for a broker.
+    #[cfg_attr(not(any(feature = "nats", feature = "kafka")), expect(dead_code))]
+    Relayed(Vec<String>),
+    /// The same, for a copy of them.
+    Copied(Vec<String>),
+    /// The stores that are open. Their changes too large to deliver come as resets.
+    Open,
+}
+
+impl Wanted {
+    fn purpose(&self) -> Purpose {
+        match self {
+            Self::Named(_) => Purpose::Stream,
+            Self::Relayed(_) => Purpose::Broker,
+            Self::Copied(_) => Purpose::Copy,
+            Self::Open => Purpose::Caches,
+        }
+    }
+}
+
+enum State {
+    Idle,
+    Listing(Round),
+    Reading(Round, Backlog),
+}
+
+struct Round {
+    /// Where the round stands. Its `partway` has the target, and the last commit that was read.
+    at: Position,
+    /// Where the reader stands once the round is over.
+    end: Cursor,
+    stores: Vec<String>,
+    /// Set if the target is the log's present end, and not that of an earlier, unfinished round.
+    checkpoint: Option<Checkpoint>,
+}
+
+pub(crate) struct Tail<DB: Dialect> {
+    shared: Arc<Shared<DB>>,
+    wanted: Wanted,
+    pub(crate) connection: LogConnection<DB>,
+    state: State,
+    tracker: Tracker,
+    /// Read, and not given yet.
+    ready: VecDeque<TailStep>,
+    /// The place after all of `ready`. `None` starts at the end.
+    cursor: Option<Cursor>,
+    /// For the cursors in `ready`.
+    recovered_at: Option<u64>,
+    server_start: Option<u64>,
+    wakeups: watch::Receiver<()>,
+    commits_last_round: usize,
+    polled_at: Instant,
+}
+
+impl<DB: Dialect> Tail<DB> {
+    pub fn new(shared: Arc<Shared<DB>>, wanted: Wanted, cursor: Option<Cursor>) -> Self {
+        if !shared.options.transaction_pooler {
+            shared.wakeups.listen();
+        }
+        Self {
+            wanted,
+            connection: LogConnection::new(shared.pool.clone(), shared.options.transaction_pooler),
+            state: State::Idle,
+            tracker: Tracker::new(),
+            ready: VecDeque::new(),
+            recovered_at: cursor.as_ref().and_then(|cursor| cursor.recovered_at),
+            cursor: cursor.map(|cursor| cursor.as_copy_of(None)),
+            server_start: None,
+            wakeups: shared.wakeups.readers.subscribe(),
+            commits_last_round: 0,
+            polled_at: Instant::now(),
+            shared,
+        }
+    }
+
+    /// Where reading starts. With no cursor yet, takes the log's end.
+    pub async fn place(&mut self) -> Result<Cursor> {
+        loop {
+            if let Some(mut cursor) = self.cursor.clone() {
+                cursor.recovered_at = self.recovered_at;
+                return Ok(cursor);
+            }
+            self.next().await?;
+        }
+    }
+
+    /// Drops what it has read, and goes on from this place.
+    pub(crate) fn skip_to(&mut self, cursor: Cursor) {
+        self.recovered_at = cursor.recovered_at;
+        (self.state, self.ready, self.cursor) = (State::Idle, VecDeque::new(), Some(cursor));
+    }
+
+    /// Whether reading from `start` skips nothing that comes after `later`, in the log as it is now.
+    #[cfg(any(feature = "nats", feature = "kafka"))]
+    pub async fn leads_to(shared: &Shared<DB>, start: &Cursor, later: &Cursor) -> Result<bool> {
+        let (start, later) = (start.position(), later.position());
+        let head = Head::read(shared.run(Head::query::<DB>(Some(later))).await?.pop())?;
+        Ok(later.since().includes(&start.since()) && head.continues(later))
+    }
+
+    /// Waits, after an `End`, until there may be more to read. Cancel safe.
+    pub async fn rest(&mut self) {
+        if self.commits_last_round > 1 {
+            tokio::time::sleep(Wakeups::PAUSE_WHEN_BUSY).await;
+        }
+        let _ = tokio::time::timeout(self.shared.options.poll_interval, self.wakeups.changed()).await;
+    }
+
+    /// Every commit that has been given was made before this.
+    pub(crate) fn polled_at(&self) -> Instant {
+        self.polled_at
+    }
+
+    /// The next step, if it needs no statement.
+    pub fn next_ready(&mut self) -> Option<TailStep> {
+        let mut step = self.ready.pop_front()?;
+        let (TailStep::Reset(cursor)
+        | TailStep::Commit(TailCommit { cursor, .. })
+        | TailStep::End(Checkpoint { cursor, .. })) = &mut step;
+        cursor.recovered_at = self.recovered_at;
+        Some(step)
+    }
+
+    pub async fn next(&mut self) -> Result<TailStep> {
+        loop {
+            if !self.connection.holds_snapshot()
+                && let Some(step) = self.next_ready()
+            {
+                return Ok(step);
+            }
+            self.step().await.inspect_err(|_| self.connection.abandon_snapshot())?;
+        }
+    }
+
+    async fn step(&mut self) -> Result<()> {
+        self.state = match std::mem::replace(&mut self.state, State::Idle) {
+            State::Idle => self.poll().await?,
+            State::Listing(round) => self.list(round).await?,
+            State::Reading(round, backlog) => self.read_page(round, backlog).await?,
+        };
+        if matches!(self.state, State::Idle) {
+            self.connection.release_snapshot().await?;
+        }
+        Ok(())
+    }
+
+    async fn check_tables(&mut self) -> Result<()> {
+        let Some(stores) = self.tracker.due(&self.shared, &self.wanted) else { return Ok(()) };
+        let reads_catalog = matches!(self.wanted, Wanted::Open) && self.shared.derived.wants_every_table().is_some();
+        let check = async |tx: &mut DB::Connection| {
+            if reads_catalog {
+                self.shared.derived.update_catalog(Catalog::read::<DB>(tx).await?);
+            }
+            self.tracker.check(tx, &self.shared, &stores).await
+        };
+        // Not in one snapshot: if it waited for a restore, it would find our tables empty, and nothing adopted.
+        let unlogged = self.connection.in_transaction(check).await?;
+        if let Some(cursor) = self.cursor.clone().filter(|_| !unlogged.is_empty()) {
+            let entries = unlogged.into_iter().map(|store| Entry::Reset {
+                store,
+                version: Version::new(0),
+                is_truncation: false,
+            });
+            self.queue(TailCommit { entries: entries.collect(), part: 0, is_last_part: true, cursor });
+        }
+        Ok(())
+    }
+
+    /// Gives the head, and the round's commits if they are few.
+    async fn read_round(&mut self, poll: impl Fn() -> Query) -> Result<(Head, Vec<Piece>, Vec<Entry>)> {
+        let mut round = divide(self.connection.quick_rows(&poll).await?)?;
+        if round.0.has_backlog {
+            self.connection.hold_snapshot().await?;
+            round = divide(self.connection.rows(poll()).await?)?;
+        }
+        let fetcher = Fetcher::new(&self.shared, self.wanted.purpose());
+        if !round.2.iter().any(|entry| fetcher.wants(entry)) {
+            return Ok(round);
+        }
+        let again = async |tx: &mut DB::Connection| {
+            let (head, pieces, mut entries) = divide(poll().all::<DB>(tx).await?)?;
+            fetcher.fill(tx, &mut entries).await?;
+            Ok((head, pieces, entries))
+        };
+        self.connection.in_snapshot(again).await
+    }
+
+    async fn poll(&mut self) -> Result<State> {
+        self.check_tables().await?;
+        self.wakeups.mark_unchanged();
+        self.commits_last_round = 0;
+        // Taken before the names, so that a checkpoint later than a store's opening includes it.
+        let as_of = Instant::now();
+        let stores = match &self.wanted {
+            Wanted::Named(stores) | Wanted::Relayed(stores) | Wanted::Copied(stores) => stores.clone(),
+            Wanted::Open if self.shared.derived.wants_every_table().is_some() => Vec::new(),
+            Wanted::Open => self.shared.stores.filter(),
+        };
+        let from = self.cursor.clone();
+        let from = from.as_ref().map(Cursor::position);
+        let poll = || {
+            DB::poll_log(
+                from.map(head::witness_of).unwrap_or_default(),
+                from.map(|from| head::unread(from, stores.clone())),
+            )
+        };
+        let recovered_at = self.connection.recovered_at().await?;
+        let (head, pieces, entries) = self.read_round(poll).await?;
+        self.polled_at = Instant::now();
+        if self.server_start.replace(head.server.started).is_some_and(|then| then != head.server.started) {
+            self.connection.forget_server();
+            return Ok(State::Idle);
+        }
+        self.shared.database_id.store(head.end.database, Ordering::Relaxed);
+        if head.is_foreign {
+            self.connection.release_snapshot().await?;
+            era::begin_new_era(&self.shared).await?;
+            return Ok(State::Idle);
+        }
+
+        let checkpoint = Checkpoint { cursor: head.end.clone().into(), as_of, server: head.server };
+        let has_crashed =
+            std::mem::replace(&mut self.recovered_at, recovered_at).is_some_and(|then| Some(then) != recovered_at);
+        let Some(from) = from.filter(|from| head.continues(from)) else {
+            self.tracker.hurry();
+            self.ready.extend(from.map(|_| TailStep::Reset(checkpoint.cursor.clone())));
+            return Ok(self.finish(checkpoint.cursor.clone(), Some(checkpoint)));
+        };
+        if has_crashed {
+            self.ready.push_front(TailStep::Reset(from.clone().into()));
+        }
+        let mut round = Round::new(from, checkpoint, stores);
+        if head.has_backlog {
+            return Ok(State::Listing(round));
+        }
+        self.give(&mut round, pieces, entries, true);
+        Ok(self.finish(round.end, round.checkpoint))
+    }
+
+    async fn list(&mut self, round: Round) -> Result<State> {
+        let list = DB::list_log(head::unread(&round.at, round.stores.clone()), LONGEST_LIST as u64);
+        let backlog = Backlog::read(self.connection.rows(list).await?, matches!(self.wanted, Wanted::Open))?;
+        if !backlog.is_small() {
+            self.connection.release_snapshot().await?;
+        }
+        Ok(State::Reading(round, backlog))
+    }
+
+    async fn read_page(&mut self, mut round: Round, mut backlog: Backlog) -> Result<State> {
+        let (page, pieces) = backlog.next_page(&round.stores);
+        let listed_rows = page.rows;
+        let rows = if listed_rows == 0 { Vec::new() } else { self.connection.rows(DB::read_page(page)).await? };
+        let head = Head::read(self.connection.quick_rows(|| Head::query::<DB>(Some(&round.at))).await?.pop())?;
+        if !head.continues(&round.at) || rows.len() != listed_rows {
+            // The next poll finds out whether that takes a reset.
+            return Ok(State::Idle);
+        }
+        let mut entries = rows.into_iter().map(|mut row| Entry::read(&mut row)).collect::<Result<Vec<_>>>()?;
+        let fetcher = Fetcher::new(&self.shared, self.wanted.purpose());
+        // In pieces, so that no one snapshot takes long.
+        for entries in
+            entries.chunks_mut(FETCHED_AT_ONCE).filter(|entries| entries.iter().any(|entry| fetcher.wants(entry)))
+        {
+            self.connection.in_snapshot(async |tx| fetcher.fill(tx, entries).await).await?;
+        }
+        if let Some(last) = entries.last().filter(|_| pieces.iter().any(|piece| !piece.is_last_part)) {
+            backlog.part_ended_at(last.version().get());
+        }
+        self.give(&mut round, pieces, entries, backlog.is_empty() && backlog.is_complete);
+        Ok(match (backlog.is_empty(), backlog.is_complete) {
+            (false, _) => State::Reading(round, backlog),
+            (true, false) => State::Listing(round),
+            (true, true) => self.finish(round.end, round.checkpoint),
+        })
+    }
+
+    /// Queues commits, and moves the cursor past them.
+    fn give(&mut self, round: &mut Round, pieces: Vec<Piece>, entries: Vec<Entry>, ends_round: bool) {
+        let (mut entries, count) = (entries.into_iter(), pieces.len());
+        for (index, Piece { commit, rows, part, is_last_part, skipped }) in pieces.into_iter().enumerate() {
+            if is_last_part {
+                self.commits_last_round += 1;
+                round.at.partway.iter_mut().for_each(|(_, read_up_to)| *read_up_to = commit);
+                let is_last = ends_round && index + 1 == count;
+                self.cursor = Some(if is_last { round.end.clone() } else { round.at.clone().into() });
+            }
+            let resets = skipped.into_iter().map(|store| Entry::Reset {
+                store,
+                version: Version::new(commit),
+                is_truncation: false,
+            });
+            let entries: Vec<Entry> = entries.by_ref().take(rows).filter(Entry::is_real).chain(resets).collect();
+            let cursor = self.cursor.clone().unwrap_or_else(|| round.at.clone().into());
+            if !entries.is_empty() || part > 0 || !is_last_part {
+                self.queue(TailCommit { entries, part, is_last_part, cursor });
+            }
+        }
+    }
+
+    fn queue(&mut self, commit: TailCommit) {
+        if commit.entries.iter().any(|entry| matches!(entry, Entry::Reset { .. })) {
+            self.tracker.hurry();
+        }
+        self.ready.push_back(TailStep::Commit(commit));
+    }
+
+    fn finish(&mut self, end: Cursor, checkpoint: Option<Checkpoint>) -> State {
+        self.cursor = Some(end);
+        self.connection.caught_up();
+        self.ready.extend(checkpoint.map(TailStep::End));
+        State::Idle
+    }
+}
+
+impl Round {
+    /// Goes on with the round that `from` is in, or else begins one that ends at the checkpoint.
+    fn new(from: &Position, checkpoint: Checkpoint, stores: Vec<String>) -> Self {
+        if let Some((target, _)) = &from.partway {
+            let end = Position { read: target.clone(), partway: None, ..from.clone() };
+            return Self { at: from.clone(), end: end.into(), stores, checkpoint: None };
+        }
+        let target = checkpoint.cursor.position();
+        let at = Position { read: from.since(), partway: Some((target.read.clone(), 0)), ..target.clone() };
+        Self { at, end: checkpoint.cursor.clone(), stores, checkpoint: Some(checkpoint) }
+    }
+}
+
+/// Reads a poll's head, and divides its entries into commits, in order.
+fn divide(rows: Vec<Row>) -> Result<(Head, Vec<Piece>, Vec<Entry>)> {
+    let (mut heads, rows): (Vec<Row>, Vec<Row>) = rows.into_iter().partition(Row::starts_with_null);
+    let head = Head::read(heads.pop())?;
+    let rows = rows.into_iter().filter(|_| !head.has_backlog);
+    let mut logged = rows.map(|mut row| Ok((row.int()?, Entry::read(&mut row)?))).collect::<Result<Vec<_>>>()?;
+    logged.sort_unstable_by_key(|(commit, entry)| (*commit, entry.version()));
+    let (mut pieces, mut entries) = (Vec::<Piece>::new(), Vec::new());
+    for (commit, entry) in logged {
+        entries.push(entry);
+        match pieces.last_mut().filter(|piece| piece.commit == commit) {
+            Some(piece) => piece.rows += 1,
+            None => pieces.push(Piece { commit, rows: 1, part: 0, is_last_part: true, skipped: Vec::new() }),
+        }
+    }
+    Ok((head, pieces, entries))
+}

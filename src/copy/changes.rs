@@ -1,0 +1,307 @@
+//! The resumable change stream.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures::stream::BoxStream;
+use futures::{Stream, StreamExt};
+use tokio::time::Instant;
+
+use crate::capture::{Entry, Tail, TailCommit, TailStep, Wanted, split_at_reset};
+use crate::codec::format::Age;
+use crate::database::{Database, Shared};
+use crate::engine::{Dialect, validate_name};
+use crate::listen::{ChangeFilter, ChangeSet, Listener};
+use crate::table::{OpenStore, attachment_of};
+use crate::task::Backoff;
+use crate::{Commit, Cursor, Error, FlowStore, Key, Result, task};
+
+/// The settings of a [`ChangeStream`], from [`Database::changes`].
+#[derive(Debug)]
+#[must_use]
+pub struct Changes<DB: Dialect> {
+    database: Database<DB>,
+    stores: Vec<String>,
+    after: Option<Cursor>,
+    with_snapshot: bool,
+}
+
+/// Whole commits, in order, at least once. Store each item's cursor once you have handled it.
+///
+/// It reads only as fast as it is polled, on a connection of its own, and keeps no read open while
+/// it waits for you. After an error it retries by itself and loses nothing. It
+/// ends when the database is shut down. `next` is cancel safe.
+#[must_use = "a stream does nothing unless polled"]
+pub struct ChangeStream<DB: Dialect>(BoxStream<'static, Result<LogEvent<DB>>>);
+
+/// An item of a [`ChangeStream`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum LogEvent<DB: Dialect> {
+    /// A commit.
+    Commit(LoggedCommit<DB>),
+    /// The stream has caught up, and its place has moved.
+    Checkpoint(Cursor),
+    /// The log was pruned past your cursor, or the database crashed, was restored or was replaced. The stream goes on
+    /// from this place. Rebuild from this `Database`'s stores, which are no older than that.
+    ///
+    /// [With a snapshot](Changes::with_snapshot), clear your copy: every row comes next.
+    Reset(Cursor),
+}
+
+impl<DB: Dialect> LogEvent<DB> {
+    /// Where to resume once this is handled.
+    pub fn cursor(&self) -> &Cursor {
+        let (Self::Commit(LoggedCommit { cursor, .. }) | Self::Checkpoint(cursor) | Self::Reset(cursor)) = self;
+        cursor
+    }
+}
+
+impl<DB: Dialect> Changes<DB> {
+    pub(crate) fn new(database: Database<DB>) -> Self {
+        Self { database, stores: Vec::new(), after: None, with_snapshot: false }
+    }
+
+    /// Only this store, and those named by other calls. By default, all.
+    pub fn store(mut self, name: impl Into<String>) -> Self {
+        self.stores.push(name.into());
+        self
+    }
+
+    /// Resumes after this place. By default, or with `None`, the stream starts at the log's end.
+    pub fn after(self, cursor: impl Into<Option<Cursor>>) -> Self {
+        Self { after: cursor.into(), ..self }
+    }
+
+    /// Starts with every row, unless it resumes after a cursor of its own for the same stores. That is all
+    /// that a search index or any other copy needs.
+    ///
+    /// A snapshot is a [`Reset`](LogEvent::Reset), and then the rows as the parts of one commit. The stream takes
+    /// a new one in place of any reset, `TRUNCATE` or change of schema. At each
+    /// [`Checkpoint`](LogEvent::Checkpoint) the copy is a state that the database had.
+    ///
+    /// The rows wait in a temporary file, so a slow consumer holds no transaction open.
+    ///
+    /// ```
+    /// # use flowstore::{Database, sql::LogEvent, sqlx::Sqlite};
+    /// # use futures::TryStreamExt;
+    /// # #[tokio::main] async fn main() -> flowstore::Result<()> {
+    /// # let db = Database::<Sqlite>::connect("sqlite::memory:").await?;
+    /// let scores = db.store::<String, u32>("scores").open().await?;
+    /// db.auto_commit().put(&scores, "alice", 7).await?;
+    ///
+    /// let mut changes = db.changes().store("scores").with_snapshot().open().await?;
+    /// assert!(matches!(changes.try_next().await?, Some(LogEvent::Reset(_))));
+    /// let Some(LogEvent::Commit(rows)) = changes.try_next().await? else { panic!() };
+    /// assert_eq!(rows.deltas(&scores).await?.deltas()[0].key(), "alice");
+    /// # Ok(()) }
+    /// ```
+    pub fn with_snapshot(self) -> Self {
+        Self { with_snapshot: true, ..self }
+    }
+
+    /// Opens the stream. It has every commit made after this returns.
+    ///
+    /// # Errors
+    /// The database's, a bad store name, or the change log is off. With a snapshot, a store that does not exist,
+    /// or a table whose capture is damaged.
+    pub async fn open(self) -> Result<ChangeStream<DB>> {
+        let Self { database, stores, after, with_snapshot } = self;
+        database.shared().ensure_change_log()?;
+        stores.iter().try_for_each(|name| validate_name(name))?;
+        let ended = database.shared().progress.ended.clone();
+        let events = if with_snapshot {
+            super::with_snapshot::open(database, stores, after).await?
+        } else {
+            let mut tail = Tail::new(Arc::clone(database.shared()), Wanted::Named(stores), after.clone());
+            tail.place().await?;
+            let reader = Reader { database, tail, announced: after, pause: Pause::None, backoff: Backoff::new() };
+            futures::stream::unfold(reader, Reader::next).boxed()
+        };
+        Ok(ChangeStream(events.take_until(ended.cancelled_owned()).boxed()))
+    }
+}
+
+/// What a stream waits for before it reads on.
+enum Pause {
+    None,
+    UntilCommit,
+    AfterError,
+}
+
+struct Reader<DB: Dialect> {
+    database: Database<DB>,
+    tail: Tail<DB>,
+    /// The cursor of the last event given.
+    announced: Option<Cursor>,
+    pause: Pause,
+    backoff: Backoff,
+}
+
+impl<DB: Dialect> Reader<DB> {
+    async fn next(mut self) -> Option<(Result<LogEvent<DB>>, Self)> {
+        loop {
+            match std::mem::replace(&mut self.pause, Pause::None) {
+                Pause::None => {}
+                Pause::UntilCommit => self.tail.rest().await,
+                Pause::AfterError => self.backoff.wait().await,
+            }
+            let step;
+            (step, self.tail) = match self.tail.next_ready() {
+                Some(step) => (Ok(step), self.tail),
+                None if self.database.pool().is_closed() => return None,
+                // On a task, so that a read ends even if the caller stops polling in the middle of it.
+                None => {
+                    let mut tail = self.tail;
+                    task::spawn(async move { (tail.next().await, tail) }).ok()?.await.ok()?
+                }
+            };
+            let event = match step {
+                Ok(TailStep::Reset(cursor)) => {
+                    bring_up_to_date(self.database.shared().stores.all()).await;
+                    LogEvent::Reset(cursor)
+                }
+                Ok(TailStep::Commit(commit)) => {
+                    let shared = Arc::clone(self.database.shared());
+                    let resets = commit.entries.iter().filter(|entry| matches!(entry, Entry::Reset { .. }));
+                    let reset: BTreeSet<&str> = resets.map(Entry::store).collect();
+                    bring_up_to_date(reset.into_iter().flat_map(|name| shared.stores.named(name)).collect()).await;
+                    LogEvent::Commit(LoggedCommit::new(shared, commit))
+                }
+                Ok(TailStep::End(end)) => {
+                    (self.pause, self.backoff) = (Pause::UntilCommit, Backoff::new());
+                    if self.announced.as_ref() == Some(&end.cursor) {
+                        continue;
+                    }
+                    LogEvent::Checkpoint(end.cursor)
+                }
+                Err(error) => {
+                    self.pause = Pause::AfterError;
+                    return Some((Err(error), self));
+                }
+            };
+            self.announced = Some(event.cursor().clone());
+            return Some((Ok(event), self));
+        }
+    }
+}
+
+/// After a reset the caller rebuilds from the stores, so they must be no older than the stream's new place.
+async fn bring_up_to_date<C: 'static>(stores: Vec<Arc<dyn OpenStore<C>>>) {
+    let now = Instant::now();
+    let catch_up = stores.iter().map(|store| async move {
+        let followed = async { store.inbox()?.progress().wait_until(|at| at.as_of > now).await.ok() };
+        if !matches!(tokio::time::timeout(Duration::from_secs(5), followed).await, Ok(Some(_))) {
+            store.reread();
+        }
+    });
+    futures::future::join_all(catch_up).await;
+}
+
+/// One transaction in the change log, across stores. Nothing is decoded until you ask.
+///
+/// A commit of more than 100,000 changes comes in parts. On SQLite, commits that were not made
+/// through a [`TxContext`](crate::TxContext) may come merged with each other.
+pub struct LoggedCommit<DB: Dialect> {
+    shared: Arc<Shared<DB>>,
+    entries: Vec<Entry>,
+    part: u32,
+    is_last_part: bool,
+    cursor: Cursor,
+}
+
+impl<DB: Dialect> LoggedCommit<DB> {
+    pub(crate) fn new(shared: Arc<Shared<DB>>, TailCommit { entries, part, is_last_part, cursor }: TailCommit) -> Self {
+        Self { shared, entries, part, is_last_part, cursor }
+    }
+
+    /// Where to resume once this is handled. Until the last part, that is before the commit.
+    pub fn cursor(&self) -> &Cursor {
+        &self.cursor
+    }
+
+    /// Which part of its commit this is, from 0. After an error, a commit starts again at 0.
+    pub fn part(&self) -> u32 {
+        self.part
+    }
+
+    /// False if more of this commit follows.
+    pub fn is_last_part(&self) -> bool {
+        self.is_last_part
+    }
+
+    /// The names of the stores that it changed.
+    pub fn stores(&self) -> impl Iterator<Item = &str> {
+        self.entries.iter().map(Entry::store).collect::<BTreeSet<_>>().into_iter()
+    }
+
+    /// Whether it reset this store: by a `TRUNCATE`, a change of schema, or its adoption or the undoing. Its deltas came after that.
+    pub fn resets(&self, store: &str) -> bool {
+        self.entries.iter().any(|entry| matches!(entry, Entry::Reset { .. }) && entry.store() == store)
+    }
+
+    /// Its changes to one store, the last for each key.
+    ///
+    /// # Errors
+    /// A key does not decode, or the codec fails for a cause that may pass.
+    pub async fn deltas<K: Key, V: Send + Sync + 'static>(&self, store: &FlowStore<K, V>) -> Result<Commit<K, V>> {
+        let entries = self.entries.iter().filter(|entry| entry.store() == store.name());
+        let decoded = attachment_of(store)?.format.commit(split_at_reset(entries).1, Age::Past).await?;
+        decoded.error.filter(|_| decoded.incomplete).map_or(Ok(decoded.commit), Err)
+    }
+
+    /// Its changes as listeners see them, plain SQL's included.
+    ///
+    /// # Errors
+    /// A store that passes the filter is not open on this `Database` with `record_old_values`, or
+    /// was changed before that was first asked for.
+    pub async fn change_set(&self, filter: &ChangeFilter) -> Result<ChangeSet> {
+        let mut history = Vec::with_capacity(self.entries.len());
+        'entries: for entry in self.entries.iter().filter(|entry| filter.admits_store(entry.store())) {
+            for store in self.shared.stores.named(entry.store()) {
+                if let Some(recorded) = store.describe(entry).await? {
+                    history.push(recorded);
+                    continue 'entries;
+                }
+            }
+            return Err(Error::invalid("open it with `record_old_values`, or filter it out").in_store(entry.store()));
+        }
+        Ok(ChangeSet::net(&history, filter, &BTreeMap::new()))
+    }
+
+    /// Gives its [`change_set`](Self::change_set) to a listener's `after_commit`, or `after` calls.
+    ///
+    /// # Errors
+    /// As for `change_set`.
+    pub async fn notify<C: Send + 'static>(&self, listener: &Listener<C>) -> Result<()> {
+        listener.hear(&self.change_set(&listener.filter).await?);
+        Ok(())
+    }
+}
+
+impl<DB: Dialect> Stream for ChangeStream<DB> {
+    type Item = Result<LogEvent<DB>>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.0.poll_next_unpin(cx)
+    }
+}
+
+impl<DB: Dialect> fmt::Debug for ChangeStream<DB> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ChangeStream").finish_non_exhaustive()
+    }
+}
+
+impl<DB: Dialect> fmt::Debug for LoggedCommit<DB> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LoggedCommit")
+            .field("changes", &self.entries.len())
+            .field("cursor", &self.cursor)
+            .finish_non_exhaustive()
+    }
+}

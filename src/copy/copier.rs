@@ -1,0 +1,143 @@
+//! Reads the log for a copy of some stores, and tells when only a snapshot can keep the copy right.
+//!
+//! The invariant: after an `End` that `is_exact`, a copy that has taken every step holds a state that the
+//! database had. A snapshot is needed at the start, after a reset, and if a value cannot be fetched.
+//!
+//! DDL can change rows and log nothing, and later commits on top of the old rows would make a state that never was.
+//! So the schemas are checked once a round has been read, before any of it is given.
+//!
+//! A value that is not logged is read from its table. If the key has changed again by then, that value is
+//! gone, and the key is *owed* until the later change comes. No end is exact while a key is owed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashSet;
+use tokio::time::Instant;
+
+use super::scan::Schemas;
+use crate::capture::{Entry, Missing, Tail, TailCommit, TailStep, Wanted};
+use crate::database::Shared;
+use crate::engine::Dialect;
+use crate::{Checkpoint, Cursor, Result};
+
+pub(crate) enum CopyStep {
+    /// It repeats until `resume_after` is called.
+    SnapshotNeeded,
+    Commit(TailCommit),
+    /// Everything has been read.
+    End {
+        at: Checkpoint,
+        is_exact: bool,
+    },
+}
+
+/// What the copy's rows were read from.
+enum Basis {
+    /// Only a snapshot can make it right.
+    Lost,
+    /// It resumes from a saved cursor.
+    Unknown,
+    /// With when they were last seen to hold.
+    Schemas(Schemas, Instant),
+}
+
+pub(crate) struct Copier<DB: Dialect> {
+    shared: Arc<Shared<DB>>,
+    stores: Vec<String>,
+    tail: Tail<DB>,
+    basis: Basis,
+    /// How often to look for DDL while there are no commits.
+    check_every: Duration,
+    /// Taken from the tail, and waiting for the check of its round.
+    unchecked: Option<TailStep>,
+    /// Stores and keys.
+    owed: HashSet<(String, String)>,
+}
+
+impl<DB: Dialect> Copier<DB> {
+    /// `after` is where the copy stands, if there is one.
+    pub fn new(shared: &Arc<Shared<DB>>, stores: Vec<String>, after: Option<Cursor>, check_every: Duration) -> Self {
+        Self {
+            basis: if after.is_some() { Basis::Unknown } else { Basis::Lost },
+            tail: Tail::new(Arc::clone(shared), Wanted::Copied(stores.clone()), after),
+            shared: Arc::clone(shared),
+            stores,
+            check_every,
+            unchecked: None,
+            owed: HashSet::default(),
+        }
+    }
+
+    pub fn needs_snapshot(&self) -> bool {
+        matches!(self.basis, Basis::Lost)
+    }
+
+    pub fn start_over(&mut self) {
+        self.basis = Basis::Lost;
+    }
+
+    /// The copy has been replaced by a snapshot that stands here, and had these schemas.
+    pub fn resume_after(&mut self, snapshot: Checkpoint, schemas: Schemas) {
+        (self.basis, self.unchecked, self.owed) = (Basis::Schemas(schemas, snapshot.as_of), None, HashSet::default());
+        self.tail.skip_to(snapshot.cursor);
+    }
+
+    pub async fn next(&mut self) -> Result<CopyStep> {
+        if matches!(self.basis, Basis::Unknown) {
+            // Before the first round, which then has the reset for any DDL that these have been through.
+            let (home, stores, now) = (&self.shared.home, &self.stores, Instant::now());
+            let look = async |tx: &mut DB::Connection| Schemas::if_announced::<DB>(tx, home, stores).await;
+            let schemas = self.tail.connection.in_transaction(look).await?;
+            self.basis = schemas.map_or(Basis::Lost, |schemas| Basis::Schemas(schemas, now));
+        }
+        if !self.needs_snapshot() && self.unchecked.is_none() {
+            self.unchecked = Some(self.tail.next().await?);
+        }
+        self.check_schemas().await?;
+        Ok(match self.unchecked.take().filter(|_| !self.needs_snapshot()) {
+            Some(TailStep::Commit(commit)) if commit.entries.iter().all(|entry| self.can_follow(entry)) => {
+                CopyStep::Commit(commit)
+            }
+            Some(TailStep::End(at)) => CopyStep::End { at, is_exact: self.owed.is_empty() },
+            _ => {
+                self.start_over();
+                CopyStep::SnapshotNeeded
+            }
+        })
+    }
+
+    /// Looks for DDL, which the log may not tell for a second more.
+    async fn check_schemas(&mut self) -> Result<()> {
+        let Basis::Schemas(schemas, checked) = &mut self.basis else { return Ok(()) };
+        let is_due = match self.unchecked {
+            Some(TailStep::Commit(_)) => *checked <= self.tail.polled_at(),
+            _ => checked.elapsed() >= self.check_every,
+        };
+        if is_due && !schemas.is_empty() {
+            let (home, now) = (&self.shared.home, Instant::now());
+            match self.tail.connection.in_snapshot(async |tx| schemas.still_hold::<DB>(tx, home).await).await? {
+                true => *checked = now,
+                false => self.start_over(),
+            }
+        }
+        Ok(())
+    }
+
+    fn can_follow(&mut self, entry: &Entry) -> bool {
+        let Some((delta, missing)) = entry.change() else { return false };
+        let key = || (entry.store().to_owned(), delta.key.clone());
+        match missing {
+            Some(Missing::Overtaken) => _ = self.owed.insert(key()),
+            Some(_) => return false,
+            None if self.owed.is_empty() => {}
+            None => _ = self.owed.remove(&key()),
+        }
+        true
+    }
+
+    /// Waits, after an `End`, until there may be more to read. Cancel safe.
+    pub async fn rest(&mut self) {
+        self.tail.rest().await;
+    }
+}

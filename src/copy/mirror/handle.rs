@@ -1,0 +1,202 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwapOption;
+use futures::future::BoxFuture;
+use futures::{Stream, StreamExt};
+use tokio::sync::watch;
+
+use super::MirrorSnapshot;
+use super::snapshot::State;
+use crate::cache::{Monitored, Progress, RunScope};
+use crate::database::{CacheKind, Follows, OpenCaches};
+use crate::model::{Kind, are_alike};
+use crate::task::Task;
+use crate::{Error, Health, Receipt, Result, Stats, Status, task};
+
+/// Whole tables in memory, all at one point of the database's history, from [`Database::mirror`](crate::Database::mirror).
+///
+/// Clones share everything. Dropping the last one stops it.
+#[derive(Clone)]
+pub struct Mirror(Arc<Handle>);
+
+struct Handle {
+    published: Arc<Published>,
+    _follower: Task,
+}
+
+/// What the follower tells readers.
+pub(super) struct Published {
+    /// The tables' names.
+    name: Arc<str>,
+    /// `None` while there is an error. It is a copy of `outcome`, which readers can take with no lock.
+    state: ArcSwapOption<State>,
+    outcome: watch::Sender<Result<Arc<State>>>,
+    pub progress: Progress,
+    /// Set while it cannot load, and so makes no progress. No state that was read meanwhile is ever published.
+    pub is_refused: watch::Sender<bool>,
+    max_staleness: Duration,
+}
+
+impl Published {
+    pub fn new(name: String, max_staleness: Duration) -> Self {
+        let outcome = watch::Sender::new(Err(Error::invalid("the mirror is not loaded yet")));
+        let (progress, is_refused) = (Progress::new(true), watch::Sender::new(false));
+        Self { name: name.into(), state: ArcSwapOption::empty(), outcome, progress, is_refused, max_staleness }
+    }
+
+    pub fn set(&self, outcome: Result<State>) {
+        let outcome = outcome.map(Arc::new);
+        // Under the channel's lock, so that a reader who finds no state finds its error or a later state.
+        self.outcome.send_modify(|latest| {
+            self.state.store(outcome.as_ref().ok().cloned());
+            *latest = outcome;
+        });
+    }
+
+    #[inline]
+    pub fn latest(&self) -> Result<Arc<State>> {
+        self.state.load_full().map_or_else(|| self.outcome.borrow().clone(), Ok)
+    }
+
+    #[inline]
+    fn snapshot(&self) -> Result<MirrorSnapshot> {
+        // In this order, so that the state is no older than the bound says.
+        let is_fresh = self.progress.is_within(self.max_staleness);
+        let state = self.latest()?;
+        if is_fresh { Ok(MirrorSnapshot(state)) } else { Err(self.too_stale()) }
+    }
+
+    #[cold]
+    fn too_stale(&self) -> Error {
+        let Status { health, last_error, .. } = self.progress.status(self.max_staleness);
+        let behind = format!("the mirror of {} is more than {:?} behind the database", self.name, self.max_staleness);
+        match last_error {
+            _ if health == Health::Ended => {
+                Error::invalid(format!("the mirror of {} has stopped following the database", self.name))
+            }
+            Some(cause) => cause.context(behind).with_kind(Kind::Retryable),
+            None => Error::new(Kind::Retryable, behind),
+        }
+    }
+}
+
+impl Monitored for Handle {
+    fn name(&self) -> &str {
+        &self.published.name
+    }
+
+    fn status(&self) -> Status {
+        match (self.published.progress.status(self.published.max_staleness), self.published.latest()) {
+            (feed, Err(error)) if feed.health != Health::Ended => {
+                Status { health: Health::LoadsFailing, last_error: Some(error), ..feed }
+            }
+            (feed, _) => feed,
+        }
+    }
+
+    fn stats(&self) -> Option<Stats> {
+        None
+    }
+
+    fn progress(&self) -> Option<&Progress> {
+        Some(&self.published.progress)
+    }
+
+    fn until_refused(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async { drop(self.published.is_refused.subscribe().wait_for(|is_refused| *is_refused).await) })
+    }
+}
+
+impl Mirror {
+    pub(super) fn new(published: Arc<Published>, follower: Task, caches: &OpenCaches) -> Self {
+        let handle = Arc::new(Handle { published, _follower: follower });
+        caches.add(CacheKind::Mirror, Arc::downgrade(&handle) as _, Follows::Log);
+        Self(handle)
+    }
+
+    /// The latest state. It never waits, and needs no runtime.
+    ///
+    /// # Errors
+    /// The mirror is further behind than `max_staleness`, which is retryable; it has more rows than `max_rows`; a
+    /// row does not decode, or makes an index function panic; a table no longer fits. It recovers from each by itself.
+    #[inline]
+    pub fn snapshot(&self) -> Result<MirrorSnapshot> {
+        RunScope::refuse_read_of(|| Arc::clone(&self.0.published.name))?;
+        self.0.published.snapshot()
+    }
+
+    /// What [`snapshot`](Self::snapshot) gives now, and again whenever that changes. A slow reader skips
+    /// states. It goes on after an error, and ends when the mirror stops.
+    ///
+    #[doc = with_posts!()]
+    /// let mut builder = db.mirror();
+    /// let store = db.adopt::<i64, Post>("posts").open().await?;
+    /// let posts = builder.table(&store);
+    /// let mirror = builder.open().await?;
+    /// let mut snapshots = mirror.snapshots();
+    /// assert_eq!(snapshots.try_next().await?.unwrap().iter(&posts).len(), 1);
+    /// sqlx::query("DELETE FROM posts").execute(db.pool()).await?;
+    /// assert_eq!(snapshots.try_next().await?.unwrap().iter(&posts).len(), 0);
+    /// # Ok(()) }
+    /// ```
+    pub fn snapshots(&self) -> impl Stream<Item = Result<MirrorSnapshot>> + Send + Unpin + use<> {
+        let published = Arc::clone(&self.0.published);
+        let snapshots = Snapshots { changes: published.outcome.subscribe(), published, given: None };
+        task::stream_in_runtime(futures::stream::unfold(snapshots, Snapshots::next).fuse())
+    }
+
+    /// Waits until snapshots have this commit. That is needed for this process's own commits too.
+    ///
+    /// # Errors
+    /// A retryable one on timeout. At once, if the receipt is not from this database's change log, or the
+    /// mirror cannot load.
+    pub async fn wait_for(&self, receipt: &Receipt, timeout: Duration) -> Result<()> {
+        let published = &self.0.published;
+        tokio::select! {
+            biased;
+            waited = published.progress.wait_for_receipt(receipt, timeout) => waited,
+            () = self.0.until_refused() => published.latest().map(drop),
+        }
+    }
+
+    /// The health of its feed. While `snapshot` fails for another cause than staleness, that is [`LoadsFailing`](Health::LoadsFailing).
+    pub fn status(&self) -> Status {
+        self.0.status()
+    }
+}
+
+struct Snapshots {
+    published: Arc<Published>,
+    changes: watch::Receiver<Result<Arc<State>>>,
+    given: Option<Result<MirrorSnapshot>>,
+}
+
+impl Snapshots {
+    async fn next(mut self) -> Option<(Result<MirrorSnapshot>, Self)> {
+        let ended = self.published.progress.ended.clone();
+        while !ended.is_cancelled() {
+            self.changes.mark_unchanged();
+            let now = self.published.snapshot();
+            if self
+                .given
+                .replace(now.clone())
+                .is_none_or(|given| !are_alike(&given, &now, |a, b| Arc::ptr_eq(&a.0, &b.0)))
+            {
+                return Some((now, self));
+            }
+            // Staleness comes and goes with no change of state.
+            ended
+                .run_until_cancelled(tokio::time::timeout(self.published.max_staleness / 4, self.changes.changed()))
+                .await;
+        }
+        None
+    }
+}
+
+impl fmt::Debug for Mirror {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Mirror").field(&self.0.published.name).finish()
+    }
+}

@@ -1,0 +1,12 @@
+//! Whole copies of stores: change streams, snapshots and mirrors.
+
+mod changes;
+mod copier;
+mod mirror;
+mod scan;
+mod snapshot;
+mod spool;
+mod with_snapshot;
+
+pub use changes::{ChangeStream, Changes, LogEvent, LoggedCommit};
+pub use mirror::{Mirror, MirrorBuilder, MirrorIndex, MirrorSnapshot, MirrorTable};

@@ -1,0 +1,117 @@
+//! Reading commits that were made without a `TxContext`, such as an ORM's.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use tokio::time::Instant;
+
+use super::{Database, Follows};
+use crate::engine::{Dialect, Query, no_answer};
+use crate::model::{Kind, LogPosition};
+use crate::{Error, Receipt, Result, task};
+
+impl<DB: Dialect> Database<DB> {
+    /// Waits until every store, index, derived value and mirror of this `Database` has all the writes that had
+    /// committed when it was called, by any client. Call it after your own commit, to read that.
+    ///
+    /// Concurrent calls share one read of the log. It also wakes other processes' followers. DDL is noticed apart,
+    /// within a second. A mirror that gives only errors, as when its table is gone, is not waited for.
+    ///
+    /// ```
+    /// # use flowstore::{Database, sqlx::{self, Sqlite}};
+    /// # #[derive(serde::Serialize, serde::Deserialize)] struct User { name: String }
+    /// # #[tokio::main] async fn main() -> flowstore::Result<()> {
+    /// # let db = Database::<Sqlite>::connect("sqlite::memory:").await?;
+    /// # sqlx::query("CREATE TABLE users (id INTEGER PRIMARY KEY, name TEXT)").execute(db.pool()).await?;
+    /// let users = db.adopt::<i64, User>("users").open().await?;
+    /// assert!(users.get(&1).await?.is_none());
+    ///
+    /// sqlx::query("INSERT INTO users VALUES (1, 'alice')").execute(db.pool()).await?;
+    /// db.catch_up(std::time::Duration::from_secs(5)).await?;
+    /// assert!(users.get(&1).await?.is_some());
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// A retryable one on timeout, which names a cache that is behind. At once, if the database is shut down, or a
+    /// store follows plain deltas, which cannot tell how far they are.
+    pub async fn catch_up(&self, timeout: Duration) -> Result<()> {
+        let (shared, asked) = (self.shared(), Instant::now());
+        shared.wakeups.wake_other_processes();
+        let caches = shared.caches.all();
+        // Another feed's times go by another machine's clock, so only a place in the log will do for it.
+        let has_other_feed =
+            caches.iter().any(|(_, cache, follows)| *follows == Follows::Other && cache.progress().is_some());
+        let receipt = match has_other_feed {
+            true => Some(task::timeout(timeout, self.receipt()).await.map_err(|_| no_answer(timeout))??),
+            false => None,
+        };
+        let waits = caches.iter().filter_map(|(_, cache, follows)| {
+            let (progress, left) = (cache.progress()?, timeout.saturating_sub(asked.elapsed()));
+            let receipt = receipt.as_ref().filter(|_| *follows == Follows::Other);
+            Some(async move {
+                let late = |_| {
+                    let why = format!("it did not catch up within {timeout:?}");
+                    let cause = cache.status().last_error;
+                    Err(cause.map_or_else(
+                        || Error::new(Kind::Retryable, &why),
+                        |cause| cause.context(&why).with_kind(Kind::Retryable),
+                    ))
+                };
+                let caught_up = async {
+                    match receipt {
+                        Some(receipt) => progress.wait_for_receipt(receipt, left).await,
+                        None => task::timeout(left, progress.wait_until(|at| at.as_of > asked))
+                            .await
+                            .unwrap_or_else(late)
+                            .map(drop),
+                    }
+                };
+                let waited = tokio::select! {
+                    waited = caught_up => waited,
+                    () = cache.until_refused() => Ok(()),
+                };
+                waited.map_err(|error| error.in_store(cache.name()))
+            })
+        });
+        try_join_all(waits.collect::<Vec<_>>()).await.map(drop)
+    }
+
+    /// A receipt for everything that has committed by now, by any client. Another process can
+    /// [`wait_for`](crate::FlowStore::wait_for) it.
+    ///
+    /// ```
+    /// # use flowstore::{Database, sqlx::{self, Sqlite}};
+    /// # #[derive(serde::Serialize, serde::Deserialize)] struct User { name: String }
+    /// # #[tokio::main] async fn main() -> flowstore::Result<()> {
+    /// # let db = Database::<Sqlite>::connect("sqlite::memory:").await?;
+    /// # sqlx::query("CREATE TABLE users (id INTEGER PRIMARY KEY, name TEXT)").execute(db.pool()).await?;
+    /// # let users_elsewhere = db.adopt::<i64, User>("users").open().await?;
+    /// # users_elsewhere.get(&1).await?;
+    /// sqlx::query("INSERT INTO users VALUES (1, 'alice')").execute(db.pool()).await?;
+    /// let cookie = db.receipt().await?.to_string();
+    ///
+    /// users_elsewhere.wait_for(&cookie.parse()?, std::time::Duration::from_secs(5)).await?;
+    /// assert!(users_elsewhere.get(&1).await?.is_some());
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// The database's, or the change log is off.
+    pub async fn receipt(&self) -> Result<Receipt> {
+        let shared = self.shared();
+        shared.ensure_change_log()?;
+        // A reader that has seen this transaction end has seen every one that had ended before it began.
+        let number = if DB::SINGLE_WRITER { DB::TRANSACTION } else { DB::BARRIER };
+        let mut rows = shared.run(Query::new(format!("SELECT {number}, {}", DB::NOW))).await?;
+        let mut row = rows.pop().ok_or_else(|| Error::invalid("the database gave no answer"))?;
+        let position = LogPosition {
+            database: shared.database_id.load(Ordering::Relaxed),
+            transaction: row.unsigned()?,
+            time: row.unsigned()?,
+        };
+        shared.wakeups.wake_readers();
+        Ok(Receipt { position: Some(position), versions: Vec::new() })
+    }
+}

@@ -1,0 +1,425 @@
+//! The `Database` handle, and what its stores and tasks share.
+
+mod catch_up;
+mod retry;
+mod shared;
+pub(crate) mod status;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use sqlx::pool::PoolOptions;
+use sqlx::{Connection, Pool};
+
+use crate::cache::RunScope;
+use crate::capture::{Pruned, TableCheck, check_tables, follow, keep_pruning, mark, prune, undo, undo_sql};
+use crate::copy::{Changes, MirrorBuilder};
+use crate::engine::{DatabaseOptions, Dialect, Query, SILENCE, SqlTx, TempFolder, begin, set_up, side_pool, within};
+use crate::query::{Derived, DerivedBuilder, Reads, derive};
+use crate::table::transaction::current;
+use crate::table::{Adopted, Enlistment, Managed};
+use crate::task::Task;
+use crate::tx::ParticipantId;
+use crate::{AutoCommitTxContext, Error, Key, Result, StoreBuilder, task};
+pub(crate) use shared::Shared;
+pub use status::{CacheKind, CacheStatus, DatabaseStatus};
+pub(crate) use status::{Follows, OpenCaches};
+
+/// A SQLite or PostgreSQL database that holds stores: `Database<Sqlite>` or `Database<Postgres>`.
+///
+/// Clones share everything, and each store holds one. Dropping the last stops the background tasks.
+pub struct Database<DB: Dialect>(Arc<Handle<DB>>);
+
+struct Handle<DB: Dialect> {
+    shared: Arc<Shared<DB>>,
+    /// `None` once shut down.
+    tasks: Mutex<Option<Tasks>>,
+}
+
+struct Tasks {
+    _pruner: Option<Task>,
+    _wakeups: Task,
+    follower: Option<Task>,
+}
+
+impl<DB: Dialect> Database<DB> {
+    /// Uses your pool, and creates flowstore's tables if they are missing, or upgrades them. A SQLite
+    /// file is switched to WAL.
+    ///
+    #[doc = with_posts!()]
+    /// let pool = db.pool().clone(); // Your own.
+    /// let db = flowstore::Database::new(pool).await?;
+    /// assert!(db.adopt::<i64, Post>("posts").open().await?.get(&1).await?.is_some());
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// The database's; a format newer than this build's; a SQLite pool that is not on a file.
+    pub async fn new(pool: Pool<DB>) -> Result<Self> {
+        Self::new_with(pool, DatabaseOptions::new()).await
+    }
+
+    /// [`new`](Self::new) with settings.
+    pub async fn new_with(pool: Pool<DB>, options: DatabaseOptions) -> Result<Self> {
+        Self::start(pool, options, None, ParticipantId::new()).await
+    }
+
+    /// Connects a pool of ten, then does as [`new`](Self::new). A SQLite file is created if
+    /// missing, and `sqlite::memory:` is a temporary file.
+    pub async fn connect(url: &str) -> Result<Self> {
+        Self::connect_with(url, DatabaseOptions::new()).await
+    }
+
+    /// [`connect`](Self::connect) with settings.
+    pub async fn connect_with(url: &str, options: DatabaseOptions) -> Result<Self> {
+        let (connect_options, temp_folder) = DB::connect_options(url, &options)?;
+        // A pool would retry for 30 seconds and then report only its timeout.
+        let first = async { Ok(DB::Connection::connect_with(&connect_options).await?.close().await?) };
+        within(3 * SILENCE, first).await.map_err(|error| error.context("cannot connect"))?;
+        // A ping finds a dropped server connection; a file cannot drop one.
+        let (pool, id) = (PoolOptions::new().test_before_acquire(DB::IS_REMOTE), ParticipantId::new());
+        let pool = pool
+            .before_acquire(move |_, _| {
+                RunScope::note_use_of_pool(id);
+                Box::pin(async { Ok(true) })
+            })
+            .after_connect(move |_, _| {
+                RunScope::note_use_of_pool(id);
+                Box::pin(async { Ok(()) })
+            });
+        Self::start(pool.connect_lazy_with(connect_options), options, temp_folder, id).await
+    }
+
+    async fn start(
+        pool: Pool<DB>,
+        options: DatabaseOptions,
+        temp_folder: TempFolder,
+        id: ParticipantId,
+    ) -> Result<Self> {
+        options.validate()?;
+        let mut shared = Shared::new(pool.clone(), options, temp_folder, id);
+        set_up(&mut shared).await?;
+        let shared = Arc::new(shared);
+        let pruner = shared
+            .options
+            .retention
+            .filter(|_| shared.is_set_up)
+            .map(|age| task::spawn(keep_pruning(Arc::clone(&shared), age)));
+        let wakeups = DB::carry_wakeups(move || side_pool(&pool), Arc::clone(&shared.wakeups));
+        let tasks = Tasks { _pruner: pruner.transpose()?, _wakeups: task::spawn(wakeups)?, follower: None };
+        Ok(Self(Arc::new(Handle { shared, tasks: Mutex::new(Some(tasks)) })))
+    }
+
+    /// The SQL that creates flowstore's tables or upgrades older ones, for teams that run their own
+    /// migrations. Run it in one transaction. Running it twice is harmless.
+    pub fn setup_sql() -> &'static str {
+        DB::SETUP
+    }
+
+    /// The pool, for your own queries.
+    pub fn pool(&self) -> &Pool<DB> {
+        &self.0.shared.pool
+    }
+
+    /// Starts to open a store that flowstore keeps in its own tables. A name is any 1 to 255 bytes
+    /// without NUL. A key may take 2 KiB as JSON, and a value 64 MiB encoded.
+    ///
+    #[doc = with_posts!()]
+    /// let sizes = db.store::<String, u32>("sizes").max_capacity(1000).open().await?;
+    /// db.auto_commit().put(&sizes, "tea", 3).await?;
+    /// assert_eq!(sizes.get("tea").await?.as_deref(), Some(&3));
+    /// # Ok(()) }
+    /// ```
+    pub fn store<K: Key, V: Send + Sync + 'static>(
+        &self,
+        name: &str,
+    ) -> StoreBuilder<K, V, DB::Connection, Managed<DB>> {
+        StoreBuilder::new(name, Managed::new(self.clone()))
+    }
+
+    /// Starts to open a store over a table of your own, named as in SQL. `K` is the primary key, a
+    /// tuple if composite, and `V`'s fields are columns. Triggers are added if it has none yet.
+    ///
+    #[doc = with_posts!()]
+    /// let posts = db.adopt::<i64, Post>("posts").open().await?;
+    /// assert_eq!(posts.get(&1).await?.unwrap().slug, "tea");
+    /// # Ok(()) }
+    /// ```
+    pub fn adopt<K: Key, V: Send + Sync + 'static>(
+        &self,
+        table: &str,
+    ) -> StoreBuilder<K, V, DB::Connection, Adopted<DB>> {
+        StoreBuilder::new(table, Adopted::new(self.clone()))
+    }
+
+    /// Starts to open a cached function of the database. Whatever the function reads through its
+    /// [`Reads`] is found, and a result is dropped when any of that changes.
+    ///
+    /// Each run is one read-only snapshot. A query on a captured pool is outside it, and is not followed.
+    ///
+    /// ```
+    /// # use flowstore::{Database, sqlx::{self, Sqlite}};
+    /// # #[derive(serde::Serialize, serde::Deserialize)] struct Like { post_id: i64 }
+    /// # #[tokio::main] async fn main() -> flowstore::Result<()> {
+    /// # let db = Database::<Sqlite>::connect("sqlite::memory:").await?;
+    /// # sqlx::query("CREATE TABLE likes (id INTEGER PRIMARY KEY, post_id INTEGER)").execute(db.pool()).await?;
+    /// let likes = db.adopt::<i64, Like>("likes").open().await?;
+    /// let counts = db.derive("like_counts", |cx, post: i64| async move {
+    ///     let count = sqlx::query_scalar::<_, i64>("SELECT count(*) FROM likes WHERE post_id = $1");
+    ///     Ok(count.bind(post).fetch_one(&cx).await?)
+    /// }).open().await?;
+    /// assert_eq!(*counts.get(&7).await?, 0);
+    ///
+    /// db.auto_commit().put(&likes, &1, Like { post_id: 7 }).await?;
+    /// assert_eq!(*counts.get(&7).await?, 1);
+    /// # Ok(()) }
+    /// ```
+    pub fn derive<K, V, F, Fut>(&self, name: &str, function: F) -> DerivedBuilder<Derived<K, V>>
+    where
+        K: Key,
+        V: Send + Sync + 'static,
+        F: FnOnce(Reads<DB>, K) -> Fut + Clone + Send + Sync + 'static,
+        Fut: Future<Output = Result<V>> + Send + 'static,
+    {
+        derive(self.clone(), name, function)
+    }
+
+    /// Starts to open a copy in memory of whole tables, which agree with each other and are read with no `await`.
+    ///
+    /// ```
+    /// # use flowstore::{Database, sqlx::Sqlite};
+    /// # #[tokio::main] async fn main() -> flowstore::Result<()> {
+    /// # let db = Database::<Sqlite>::connect("sqlite::memory:").await?;
+    /// let store = db.store::<String, u32>("prices").open().await?;
+    /// let mut builder = db.mirror();
+    /// let prices = builder.table(&store);
+    /// let by_price = builder.index(&prices, |price| *price);
+    /// let mirror = builder.open().await?;
+    ///
+    /// let receipt = db.auto_commit().put(&store, "basic", 12).await?;
+    /// mirror.wait_for(&receipt, std::time::Duration::from_secs(5)).await?;
+    ///
+    /// let now = mirror.snapshot()?;
+    /// assert_eq!(now.get(&prices, "basic"), Some(&12));
+    /// assert_eq!((now.range(&by_price, 10..50).count(), now.range(&by_price, 50..).count()), (1, 0));
+    /// # Ok(()) }
+    /// ```
+    pub fn mirror(&self) -> MirrorBuilder<DB> {
+        MirrorBuilder::new(self.clone())
+    }
+
+    /// Removes what adoption added, and leaves the table as it was. Stores still open on it get a
+    /// reset. They then read from the database, and their writes fail.
+    ///
+    #[doc = with_posts!()]
+    /// let posts = db.adopt::<i64, Post>("posts").open().await?;
+    /// db.undo_adoption("posts").await?;
+    /// assert!(posts.get(&1).await?.is_some() && posts.status().health() == flowstore::Health::Uncached);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// The database's, or the table is not adopted.
+    pub async fn undo_adoption(&self, table: &str) -> Result<()> {
+        undo(self.shared(), table).await
+    }
+
+    /// The SQL that [`undo_adoption`](Self::undo_adoption) would run, for your own migrations. Run
+    /// it in one transaction. This changes nothing.
+    ///
+    /// # Errors
+    /// The database's, or the table is not adopted.
+    pub async fn undo_adoption_sql(&self, table: &str) -> Result<String> {
+        undo_sql(self.shared(), table).await
+    }
+
+    /// Begins a transaction. On SQLite it takes the write lock at once, and every cache but a mirror then has all
+    /// that has committed.
+    ///
+    #[doc = with_posts!()]
+    /// let posts = db.adopt::<i64, Post>("posts").open().await?;
+    /// let mut tx = db.begin().await?;
+    /// sqlx::query("UPDATE posts SET slug = 'coffee'").execute(tx.connection()).await?;
+    /// tx.commit().await?;
+    /// assert_eq!(posts.get_cached(&1).flatten().unwrap().slug, "coffee");
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// The database's. Waiting too long for a connection or the lock is retryable.
+    pub async fn begin(&self) -> Result<SqlTx<'static, DB>> {
+        let mut tx = self.begin_to_write().await?;
+        current::drop_outdated(self.shared(), &mut tx).await?;
+        Ok(tx)
+    }
+
+    /// For a transaction that reads no cache.
+    async fn begin_to_write(&self) -> Result<SqlTx<'static, DB>> {
+        let shared = self.shared();
+        let turn = shared.turn_to_write().await?;
+        let mut tx = begin(shared).await?;
+        Enlistment::of(shared, &mut tx).turn = turn;
+        tx.has_database = true;
+        Ok(tx)
+    }
+
+    /// A transaction for one write. On PostgreSQL, for a managed store with no listener, it is one statement.
+    pub fn auto_commit(&self) -> AutoCommitTxContext<DB::Connection> {
+        let database = self.clone();
+        AutoCommitTxContext::beginning(Some(self.shared().participant), async move { database.begin_to_write().await })
+    }
+
+    /// Starts to open a resumable stream of whole commits.
+    ///
+    #[doc = with_posts!()]
+    /// let posts = db.adopt::<i64, Post>("posts").open().await?;
+    /// let mut changes = db.changes().store("posts").open().await?;
+    /// sqlx::query("DELETE FROM posts").execute(db.pool()).await?;
+    /// while let Some(event) = changes.try_next().await? {
+    ///     if let flowstore::sql::LogEvent::Commit(commit) = event {
+    ///         assert!(commit.deltas(&posts).await?.deltas()[0].value().is_none());
+    ///         break;
+    ///     }
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub fn changes(&self) -> Changes<DB> {
+        Changes::new(self.clone())
+    }
+
+    /// Deletes log rows and tombstones that had committed this long ago, as far as is known: age
+    /// is counted from when a pruning or a [`shutdown`](Self::shutdown) first saw them.
+    /// A follower that had not read them gets a reset.
+    ///
+    #[doc = with_posts!()]
+    /// db.auto_commit().put(&db.store::<u8, u8>("sizes").open().await?, &1, 1).await?;
+    /// assert_eq!(db.prune(std::time::Duration::ZERO).await?.log_rows, 1);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// The database's. It is safe to cancel or repeat.
+    pub async fn prune(&self, older_than: Duration) -> Result<Pruned> {
+        self.shared().ensure_set_up()?;
+        prune(self.shared(), older_than).await
+    }
+
+    /// The database's stores and the size of its log.
+    ///
+    #[doc = with_posts!()]
+    /// db.store::<u8, u8>("sizes").open().await?;
+    /// assert_eq!(db.overview().await?.stores[0].name, "sizes");
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// The database's.
+    pub async fn overview(&self) -> Result<Overview> {
+        let shared = self.shared();
+        let Some(format) = shared.format().await? else {
+            return Ok(Overview { format: 0, stores: Vec::new(), log_rows: 0 });
+        };
+        let counts = shared.run(Query::new("SELECT count(*) FROM flowstore_log")).await?;
+        let log_rows = counts.into_iter().map(|mut count| count.unsigned()).sum::<Result<u64>>()?;
+        Ok(Overview { format, stores: self.stores().await?, log_rows })
+    }
+
+    /// The stores in the database, by name.
+    ///
+    /// # Errors
+    /// The database's.
+    pub async fn stores(&self) -> Result<Vec<StoreInfo>> {
+        self.shared().stores().await
+    }
+
+    /// Tells of each named table, or with no names of all, whether it can be adopted, what it
+    /// logs, and whether its capture is whole. This changes nothing.
+    ///
+    #[doc = with_posts!()]
+    /// assert_eq!(db.check(&["posts"]).await?[0].state, flowstore::sql::TableState::Adoptable);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// The database's, or a named table is neither there nor adopted.
+    pub async fn check(&self, tables: &[&str]) -> Result<Vec<TableCheck>> {
+        check_tables(self.shared(), tables).await
+    }
+
+    /// Stops the background tasks, and ends the streams of the stores that follow the log once
+    /// they have what was committed. Their reads then bypass the cache. The pool stays open.
+    ///
+    #[doc = with_posts!()]
+    /// let posts = db.adopt::<i64, Post>("posts").open().await?;
+    /// db.shutdown().await;
+    /// assert_eq!(posts.status().health(), flowstore::Health::Ended);
+    /// # Ok(()) }
+    /// ```
+    pub async fn shutdown(&self) {
+        let shared = self.shared();
+        let now = tokio::time::Instant::now();
+        let last_work = async {
+            for store in shared.stores.following() {
+                let _ = store.progress().wait_until(|at| at.as_of >= now).await;
+            }
+            if shared.wakeups.has_woken_any() {
+                let _ = mark(shared).await;
+            }
+        };
+        // Neither is needed for safety, so a database that is down must not hold up the exit.
+        let _ = tokio::time::timeout(Duration::from_secs(2), last_work).await;
+        self.0.tasks.lock().take();
+        shared.progress.end();
+        shared.stores.following().iter().for_each(|store| store.close());
+    }
+
+    pub(crate) fn shared(&self) -> &Arc<Shared<DB>> {
+        &self.0.shared
+    }
+
+    /// Starts the process's one reader of the log, unless it runs.
+    pub(crate) fn start_following(&self) -> Result<()> {
+        let mut tasks = self.0.tasks.lock();
+        let tasks = tasks.as_mut().ok_or_else(|| Error::invalid("the database has been shut down"))?;
+        if tasks.follower.is_none() {
+            tasks.follower = Some(task::spawn(follow(Arc::clone(self.shared())))?);
+        }
+        Ok(())
+    }
+}
+
+/// What a database holds.
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct Overview {
+    /// The version of flowstore's tables, or 0 if there are none.
+    pub format: i64,
+    /// The stores, by name.
+    pub stores: Vec<StoreInfo>,
+    /// The rows in the change log.
+    pub log_rows: u64,
+}
+
+/// A store in a database.
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct StoreInfo {
+    /// Its name.
+    pub name: String,
+    /// Whether it is an adopted table.
+    pub adopted: bool,
+}
+
+impl<DB: Dialect> Clone for Database<DB> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
+
+impl<DB: Dialect> fmt::Debug for Database<DB> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Database").field("dialect", &DB::NAME).finish_non_exhaustive()
+    }
+}

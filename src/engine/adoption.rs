@@ -1,0 +1,312 @@
+//! What each dialect does for adopted tables. Items are `pub` only because the sealed trait names them.
+
+use std::collections::BTreeMap;
+use std::hash::Hasher;
+
+use futures::future::BoxFuture;
+use serde_json::value::RawValue;
+
+use super::query::quote_name;
+use super::{Home, Logging, Query};
+use crate::codec::row;
+use crate::schema::Versions;
+use crate::table::Apart;
+use crate::{Error, Result, Version};
+
+/// A user's table, from the catalog.
+pub struct TableInfo<Extra> {
+    /// The store's name: the same however the table's name was written.
+    pub store: String,
+    /// Its name in SQL.
+    pub quoted: String,
+    pub columns: Vec<Column>,
+    /// The primary key's columns, in its order.
+    pub key: Vec<Column>,
+    pub row_security: RowSecurity,
+    /// Why no triggers could capture it as it is, though it can be read by its key.
+    pub obstacle: Option<String>,
+    /// False if it takes only `Put::Update` and `Put::Insert`, and those perhaps with no columns returned.
+    pub takes_upserts: bool,
+    pub extra: Extra,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Column {
+    pub name: String,
+    pub sql_type: String,
+    /// The type under any domains.
+    pub base_type: String,
+    /// It holds bytes.
+    pub binary: bool,
+    /// The database computes it.
+    pub generated: bool,
+    pub not_null: bool,
+    /// This role may select it.
+    pub readable: bool,
+    /// SQL takes two of its values as equal only if they print alike.
+    pub is_exact: bool,
+    /// It stores each value in one form, which no type that reads it would write differently.
+    pub is_canonical: bool,
+    pub printing: Printing,
+}
+
+/// How a column becomes JSON.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+pub enum Printing {
+    Json,
+    /// As text, since another role could attach code to its type.
+    Text,
+    /// The same for each element.
+    TextArray,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+pub enum RowSecurity {
+    Off,
+    /// It is on, and this role sees every row.
+    Bypassed,
+    Applies,
+}
+
+/// How a table's triggers compare with those that it should have.
+#[derive(Clone)]
+#[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+pub enum Triggers {
+    Current,
+    /// They miss no change, though they may log it as a reset.
+    Outdated(Repair),
+    /// They can miss changes, for this reason.
+    Damaged(String, Repair),
+    /// Someone has switched one off, and so is the one to switch it on.
+    Disabled(String),
+    /// The table has changed so that none would see every change.
+    Obstructed(String),
+}
+
+/// What has to be made again.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+pub enum Repair {
+    /// Only the triggers' function, which takes no lock on the table.
+    Function,
+    Whole,
+    /// All of it, for triggers that were enabled anew. Until then they miss the writes of a session in the replica role.
+    Firing,
+    /// All of it, for a table that has no triggers left.
+    Lost,
+}
+
+/// Values by column name. Bytes are written `"\x00ff"`.
+pub type Fields = BTreeMap<String, Box<RawValue>>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Put {
+    /// Updates first, so that columns which the value leaves out need no default.
+    Upsert,
+    /// The same, but gives no row for a key that someone else inserts meanwhile.
+    UpsertUnlessRaced,
+    /// Gives no row if the key has none. It fires a third of the triggers that an upsert does.
+    Update,
+    /// Gives no row if the key is taken.
+    IfAbsent,
+    /// The database may generate the key.
+    Insert,
+}
+
+/// Statements that give rows give each one's key and value as JSON, then its version. A row with no
+/// key means that row-level security hides some.
+#[doc(hidden)]
+pub trait Capture: Versions {
+    type Extra: Send + Sync + 'static;
+
+    /// Gives the name of each of the user's tables.
+    const TABLES: &str;
+    /// Follows an expression, to test that it is in the list `$1`.
+    const IS_LISTED: &str;
+
+    /// A store's table, as `describe` takes its name.
+    fn table_of(home: &Home, store: &str) -> String;
+
+    /// `None` if there is no such table. Refuses one that cannot be read by a key.
+    fn describe<'a>(
+        connection: &'a mut Self::Connection,
+        home: &'a Home,
+        table: &'a str,
+    ) -> BoxFuture<'a, Result<Option<TableInfo<Self::Extra>>>>;
+
+    fn examine<'a>(
+        connection: &'a mut Self::Connection,
+        table: &'a TableInfo<Self::Extra>,
+        logging: &'a Logging,
+    ) -> BoxFuture<'a, Result<Triggers>>;
+
+    /// Creates flowstore's tables, or upgrades them, unless that is done.
+    fn set_up_sql(home: &Home) -> String;
+
+    /// Keeps DDL off the table until the transaction ends, and lets its writers go on.
+    fn hold_sql(table: &TableInfo<Self::Extra>) -> String;
+
+    /// Creates or replaces the triggers.
+    fn capture_sql(table: &TableInfo<Self::Extra>, logging: &Logging, repair: Repair) -> String;
+
+    /// Drops what `capture_sql` made, and runs `forget`. It works even if the table, or flowstore's own, are missing.
+    fn undo_sql(home: &Home, store: &str, forget: &str) -> String;
+
+    /// Logs that any of the store's keys may have changed.
+    fn reset_sql(home: &Home, store: &str, codec: &str) -> String;
+
+    /// An expression for a number that changes with what this role may read of the table. `store` is SQL for its name.
+    fn access_sql(home: &Home, store: &str) -> String;
+
+    fn literal(text: &str) -> String;
+
+    fn select(table: &TableInfo<Self::Extra>, columns: &[&Column], keys: &[Fields]) -> Vec<Query>;
+
+    /// The same for rows that the transaction has locked. Where it gives no versions, `versions_apart` does.
+    fn select_locked(table: &TableInfo<Self::Extra>, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
+        Self::select(table, columns, keys)
+    }
+
+    /// `found` has the keys of the rows that `select_locked` gave for `keys`.
+    fn versions_apart(_table: &TableInfo<Self::Extra>, _keys: &[Fields], _found: Vec<String>) -> Option<Apart> {
+        None
+    }
+
+    /// As `select`, with 0 for each version, so that it reads none of our tables.
+    fn select_values(table: &TableInfo<Self::Extra>, columns: &[&Column], keys: &[Fields]) -> Vec<Query>;
+
+    /// The next `PAGE` rows in key order.
+    fn page(table: &TableInfo<Self::Extra>, columns: &[&Column], after: Option<&Fields>) -> Query;
+
+    /// Every row, in any order, and with 0 for its version.
+    fn scan(table: &TableInfo<Self::Extra>, columns: &[&Column]) -> Query;
+
+    /// Gives a row if one of these tables was rewritten after the snapshot was taken, and so looks empty in it.
+    fn any_rewritten(home: &Home, stores: Vec<String>) -> Option<Query>;
+
+    /// For each of these changes whose key was logged again, gives its version, then the next change's
+    /// old codec and old value, and whether that value is as a SQLite trigger wrote it.
+    fn next_changes(table: &TableInfo<Self::Extra>, changes: &[(&str, Version)]) -> Query;
+
+    /// False if the column surely cannot hold this value.
+    fn key_type_admits(column: &Column, json: &str) -> bool;
+
+    /// The other number that the column would keep in place of this JSON, though its type does not ask for rounding.
+    fn changed_number(_column: &Column, _json: &str) -> Option<String> {
+        None
+    }
+
+    /// Only converts a value to these columns' types, where that can fail.
+    fn convert(columns: &[&Column], value: &Fields) -> Option<Query>;
+
+    /// The rows that have this value `by` some columns, in key order. Each has those as JSON in place of its version.
+    fn select_group(
+        table: &TableInfo<Self::Extra>,
+        columns: &[&Column],
+        by: &[&Column],
+        value: &Fields,
+        limit: Option<usize>,
+    ) -> Query;
+
+    /// Locks the rows, and keeps others who lock an absent key waiting. Unless that takes in every
+    /// row, gives one for each that it locked.
+    fn lock_rows(table: &TableInfo<Self::Extra>, keys: &[Fields]) -> Vec<Query>;
+
+    /// Locks the rows that exist in key order, where rows have locks of their own.
+    fn lock_in_order(_table: &TableInfo<Self::Extra>, _keys: &[Fields]) -> Vec<Query> {
+        Vec::new()
+    }
+
+    /// Gives a row that says why, if the session's settings would change a value of these rows.
+    fn unfit_session(_table: &TableInfo<Self::Extra>, _rows: &[Fields]) -> Option<Query> {
+        None
+    }
+
+    /// Writes rows that all have the same fields, and gives the `returned` columns as stored, if there are any.
+    fn put(table: &TableInfo<Self::Extra>, returned: &[&Column], rows: &[Fields], how: Put) -> Vec<Query>;
+
+    fn delete(table: &TableInfo<Self::Extra>, keys: &[Fields]) -> Vec<Query>;
+}
+
+impl<Extra> TableInfo<Extra> {
+    pub fn ensure_capturable(&self) -> Result<()> {
+        self.obstacle.as_ref().map_or(Ok(()), |why| Err(cannot_capture(why)))
+    }
+
+    /// The columns that a row gives.
+    pub fn columns_of(&self, row: &Fields) -> Vec<&Column> {
+        self.columns.iter().filter(|column| row.contains_key(&column.name)).collect()
+    }
+
+    /// A row's key columns alone.
+    pub fn key_of(&self, row: &Fields) -> Fields {
+        self.key.iter().filter_map(|column| Some((column.name.clone(), row.get(&column.name)?.clone()))).collect()
+    }
+
+    /// The key's columns and the named ones, in the table's order.
+    pub fn key_and(&self, is_named: impl Fn(&str) -> bool) -> Vec<&Column> {
+        self.columns.iter().filter(|column| self.is_key(column) || is_named(&column.name)).collect()
+    }
+
+    pub fn logged_columns(&self, logging: &Logging) -> Vec<&Column> {
+        self.key_and(|name| logging.wanted.as_ref().is_none_or(|wanted| wanted.contains(name)))
+    }
+
+    /// The codec of a row with these columns.
+    pub fn codec_of(&self, columns: &[&Column]) -> &'static str {
+        if columns.len() == self.columns.len() { row::NAME } else { row::PARTIAL }
+    }
+
+    pub fn is_key(&self, column: &Column) -> bool {
+        self.key.iter().any(|key| key.name == column.name)
+    }
+
+    pub fn is_set_by_put(&self, column: &Column) -> bool {
+        !column.generated && !self.is_key(column)
+    }
+
+    /// SQL for the key as JSON, given SQL for each of its columns as JSON.
+    pub fn key_json(&self, column_json: impl Fn(&Column) -> String) -> String {
+        match &self.key[..] {
+            [only] => column_json(only),
+            several => format!("('[' || {} || ']')", join(several, " || ',' || ", column_json)),
+        }
+    }
+}
+
+impl Column {
+    pub fn quoted(&self) -> String {
+        quote_name(&self.name)
+    }
+
+    pub fn is_json(&self) -> bool {
+        matches!(&*self.base_type, "json" | "jsonb")
+    }
+
+    pub fn is_json_array(&self) -> bool {
+        matches!(&*self.base_type, "json[]" | "jsonb[]")
+    }
+
+    /// By the words that SQLite goes by, which PostgreSQL's text types have too.
+    pub fn is_text(&self) -> bool {
+        let name = self.base_type.to_lowercase();
+        ["text", "char", "clob"].iter().any(|word| name.contains(word)) && !name.ends_with(']')
+    }
+}
+
+pub fn join<T>(items: impl IntoIterator<Item = T>, between: &str, each: impl FnMut(T) -> String) -> String {
+    items.into_iter().map(each).collect::<Vec<_>>().join(between)
+}
+
+/// The name of something that adoption creates: short, plain, and the same in every release.
+pub fn object_name(store: &str, role: &str) -> String {
+    let mut hash = fnv::FnvHasher::default();
+    hash.write(store.as_bytes());
+    format!("flowstore_{:016x}_{role}", hash.finish())
+}
+
+pub fn cannot_capture(why: impl std::fmt::Display) -> Error {
+    Error::invalid(format!("the table cannot be adopted: {why}"))
+}

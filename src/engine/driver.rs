@@ -1,0 +1,103 @@
+//! sqlx's transactions and errors, in this crate's terms.
+
+use super::Dialect;
+use crate::model::Kind;
+use crate::{Error, Outcome, Result, SavepointStep, Transaction};
+
+impl<DB: Dialect> Transaction for sqlx::Transaction<'static, DB> {
+    type Connection = DB::Connection;
+
+    fn connection(&mut self) -> &mut DB::Connection {
+        self
+    }
+
+    async fn commit(self) -> Outcome {
+        outcome_of::<DB>(sqlx::Transaction::commit(self).await)
+    }
+
+    async fn rollback(self) -> Result<()> {
+        Ok(sqlx::Transaction::rollback(self).await?)
+    }
+
+    async fn ensure_open(&mut self) -> Result<()> {
+        DB::ensure_open(self).await
+    }
+
+    async fn savepoint(&mut self, step: SavepointStep) -> Result<()> {
+        // Not sqlx's nested `begin`: cancelling that rolls back the outer transaction.
+        DB::script(self, step.sql()).await
+    }
+}
+
+pub(crate) fn outcome_of<DB: Dialect>(commit: sqlx::Result<()>) -> Outcome {
+    let Err(error) = commit else { return Outcome::Committed };
+    let code = error.as_database_error().and_then(|refusal| refusal.code());
+    if code.is_some_and(|code| DB::proves_rollback(&code)) {
+        Outcome::RolledBack(error.into())
+    } else {
+        Outcome::Unknown(error.into())
+    }
+}
+
+pub(crate) fn transaction_ended() -> Error {
+    Error::invalid("the transaction has already been aborted or ended, by an earlier statement on its connection")
+}
+
+/// The database's own code for an error: an SQLSTATE, or SQLite's number.
+pub(crate) fn code_of(error: &Error) -> Option<String> {
+    Some(error.downcast_ref::<sqlx::Error>()?.as_database_error()?.code()?.into_owned())
+}
+
+/// Whether the database ended a transaction for a deadlock or a serialization failure.
+pub(crate) fn is_lost_race(error: &(dyn std::error::Error + 'static)) -> bool {
+    let causes = || std::iter::successors(Some(error), |error| error.source());
+    let is_unknown = causes().any(|cause| cause.downcast_ref().is_some_and(Error::is_outcome_unknown));
+    let code = causes().find_map(|cause| cause.downcast_ref::<sqlx::Error>()?.as_database_error()?.code());
+    // SQLite's is BUSY_SNAPSHOT.
+    !is_unknown && code.is_some_and(|code| ["40001", "40P01", "517"].contains(&&*code))
+}
+
+pub(crate) fn is_lock_timeout(error: &Error) -> bool {
+    code_of(error).is_some_and(|code| code == "55P03")
+}
+
+/// Whether the role lacks a right, or the connection may only read.
+pub(crate) fn is_denied(error: &Error) -> bool {
+    // SQLite's is READONLY.
+    code_of(error).is_some_and(|code| ["42501", "25006", "8"].contains(&&*code))
+}
+
+/// Whether the server's timeout for a lock or a statement ended it.
+pub(crate) fn is_timeout(error: &Error) -> bool {
+    code_of(error).is_some_and(|code| ["55P03", "57014"].contains(&&*code))
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        // sqlx adds a line of PostgreSQL's own source, which users take for a line of theirs.
+        let message =
+            error.as_database_error().map(|refusal| format!("error returned from database: {}", refusal.message()));
+        let error = Self::caused_by(kind_of(&error), error);
+        message.into_iter().fold(error, Self::with_message)
+    }
+}
+
+pub(crate) fn kind_of(error: &sqlx::Error) -> Kind {
+    let may_pass = match error {
+        sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut | sqlx::Error::WorkerCrashed => true,
+        sqlx::Error::Database(refusal) => refusal.code().is_some_and(|code| code_may_pass(&code)),
+        _ => false,
+    };
+    if may_pass { Kind::Retryable } else { Kind::Other }
+}
+
+fn code_may_pass(code: &str) -> bool {
+    if code.len() == 5 {
+        // SQLSTATE: lost connection, serialization or deadlock, shutdown, no free slot, and the
+        // timeouts of a lock, a statement, an idle transaction and a whole one.
+        ["08", "40", "57P", "53300", "55P03", "57014", "25P03", "25P04"].iter().any(|class| code.starts_with(class))
+    } else {
+        // SQLite: BUSY or LOCKED, with any extension.
+        code.parse::<u32>().is_ok_and(|code| matches!(code & 0xff, 5 | 6))
+    }
+}

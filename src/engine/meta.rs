@@ -1,0 +1,151 @@
+//! flowstore's own tables, their format, and the list of stores.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::identity::address_of;
+use super::{Dialect, Home, Pooled, Query, Row, SILENCE, Work, within};
+use crate::capture::{notice_copy, upgrade_triggers};
+use crate::database::{Shared, StoreInfo};
+use crate::task::Backoff;
+use crate::{Error, Result};
+
+/// The format that this build reads and writes.
+const FORMAT: i64 = 2;
+const LONGEST_NAME: usize = 255;
+
+/// The format of flowstore's tables, if they are there. Fails if it is a later one than this build's.
+async fn format<DB: Dialect>(connection: &mut DB::Connection) -> Result<Option<i64>> {
+    if Query::new(DB::HAS_META).optional::<DB>(connection).await?.is_none() {
+        return Ok(None);
+    }
+    // A later format may have no other column in common with this one.
+    let meta = Query::new("SELECT format FROM flowstore_meta").optional::<DB>(connection).await?;
+    match meta.map(|mut meta| meta.int()).transpose()? {
+        known @ (None | Some(1..=FORMAT)) => Ok(known),
+        Some(other) => Err(Error::invalid(format!(
+            "the database has flowstore format {other}, and this build reads format {FORMAT}: use a newer flowstore"
+        ))),
+    }
+}
+
+/// The database's identity, if flowstore's tables are there and of this build's format.
+pub(crate) async fn identify<DB: Dialect>(connection: &mut DB::Connection) -> Result<Option<u64>> {
+    if format::<DB>(connection).await? != Some(FORMAT) {
+        return Ok(None);
+    }
+    Query::new("SELECT database_id FROM flowstore_meta").one::<DB>(connection).await?.unsigned().map(Some)
+}
+
+pub(crate) async fn set_up<DB: Dialect>(shared: &mut Shared<DB>) -> Result<()> {
+    let may_change = shared.options.set_up;
+    if may_change {
+        prepare(shared).await?;
+    }
+    let mut home = shared.transaction(Work::LookUp, async |look| Query::new(DB::HOME).one::<DB>(look).await).await?;
+    shared.home = Home { schema: home.text()?, role: home.text()? };
+    let id = match shared.transaction(Work::Quick, async |look| identify::<DB>(look).await).await? {
+        Some(id) => id,
+        None if may_change => {
+            let id = shared.alter(Work::Migration, async |tx| create_or_upgrade::<DB>(tx).await).await?;
+            upgrade_triggers(shared).await?;
+            id.ok_or_else(|| Error::invalid("cannot read flowstore_meta"))?
+        }
+        None => return Ok(()),
+    };
+    shared.database_id.store(id, Ordering::Relaxed);
+    shared.is_set_up = true;
+    let address = shared.transaction(Work::Quick, async |look| address_of::<DB>(look).await).await?;
+    shared.addresses.lock().insert(address, true);
+    // With set-up off, a process that follows the log leaves this to its reader, so that a look changes nothing.
+    if (may_change || !shared.options.change_log)
+        && let Err(error) = notice_copy(shared).await
+    {
+        tracing::warn!(kind = ?error.kind(), "could not check whether the database is a copy");
+    }
+    Ok(())
+}
+
+async fn prepare<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
+    // SQLite refuses at once, rather than wait, when several processes switch it to WAL together.
+    let (started, mut backoff) = (Instant::now(), Backoff::new());
+    let mut connection = Pooled::acquire(&shared.pool).await?;
+    while let Err(error) = within(4 * SILENCE, DB::prepare(&mut connection)).await {
+        if !error.is_retryable() || started.elapsed() > Duration::from_secs(10) {
+            return Err(error);
+        }
+        backoff.wait().await;
+    }
+    Ok(())
+}
+
+impl<DB: Dialect> Shared<DB> {
+    pub(crate) async fn format(&self) -> Result<Option<i64>> {
+        self.transaction(Work::Quick, async |look| format::<DB>(look).await).await
+    }
+
+    /// By name.
+    pub(crate) async fn stores(&self) -> Result<Vec<StoreInfo>> {
+        if !self.is_set_up && self.format().await?.is_none() {
+            return Ok(Vec::new());
+        }
+        let rows = self.run(Query::new("SELECT name, adopted FROM flowstore_stores ORDER BY name")).await?;
+        rows.into_iter().map(|mut row| Ok(StoreInfo { name: row.text()?, adopted: row.flag()? })).collect()
+    }
+}
+
+async fn create_or_upgrade<DB: Dialect>(tx: &mut DB::Connection) -> Result<Option<u64>> {
+    // Another process may have done it while this one waited for the lock.
+    if identify::<DB>(tx).await?.is_none() {
+        refuse_to_stop_replication::<DB>(tx).await?;
+        let advice = "cannot create or upgrade flowstore's tables (a role with more rights can run `flowstore sql`)";
+        DB::script(tx, DB::SETUP.into()).await.map_err(|error| error.context(advice))?;
+    }
+    identify::<DB>(tx).await
+}
+
+/// A subscriber stops at the first row of a table that it lacks.
+pub(crate) async fn refuse_to_stop_replication<DB: Dialect>(tx: &mut DB::Connection) -> Result<()> {
+    let Some(sql) = DB::PUBLISHES_NEW_TABLES else { return Ok(()) };
+    let is_upgrade = Query::new(DB::HAS_META).optional::<DB>(tx).await?.is_some();
+    let Some(mut publication) = Query::new(sql).optional::<DB>(tx).await?.filter(|_| !is_upgrade) else {
+        return Ok(());
+    };
+    Err(Error::invalid(format!(
+        "the publication {:?} would send flowstore's tables to subscribers that lack them, which stops replication: \
+         make it list its tables. Or, on each subscriber, run `flowstore sql` and `DELETE FROM flowstore_meta`, \
+         and then run `flowstore sql` here",
+        publication.text()?
+    )))
+}
+
+pub(crate) fn validate_name(name: &str) -> Result<()> {
+    if name.is_empty() || name.len() > LONGEST_NAME || name.contains('\0') {
+        let rule = format!("a name must be 1 to {LONGEST_NAME} bytes long, with no NUL");
+        return Err(Error::invalid(rule).in_store(&format!("{name:.300}")));
+    }
+    Ok(())
+}
+
+/// A store's row in `flowstore_stores`.
+#[derive(Clone, Copy)]
+pub(crate) struct Registration {
+    pub adopted: bool,
+    pub old_values: bool,
+}
+
+impl Registration {
+    pub fn query(store: &str) -> Query {
+        Query::new("SELECT adopted, old_values FROM flowstore_stores WHERE name = $1").bind(store)
+    }
+
+    pub async fn find<DB: Dialect>(shared: &Shared<DB>, store: &str) -> Result<Option<Self>> {
+        Self::read(shared.run(Self::query(store)).await?.pop())
+    }
+
+    pub fn read(row: Option<Row>) -> Result<Option<Self>> {
+        row.map(|mut row| Ok(Self { adopted: row.flag()?, old_values: row.flag()? })).transpose()
+    }
+}

@@ -1,0 +1,149 @@
+//! Using the caller's pool so that a silent connection or a held lock cannot use it up.
+//!
+//! sqlx pings a connection before it lends it and after it gets it back, and waits for the second
+//! ping for ever. So a connection that goes silent, as when a firewall forgets it, would keep its
+//! place in the pool. Here every wait for the server has a deadline, and a connection that passes
+//! it is closed. Only the statements of the caller's own transaction have none.
+
+use std::ops::{Deref, DerefMut};
+use std::pin::pin;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use sqlx::Pool;
+use sqlx::pool::PoolConnection;
+use tokio::time::Instant;
+
+use super::Dialect;
+use crate::model::Kind;
+use crate::task::Runtime;
+use crate::{Error, Result, task};
+
+/// A server that takes this long to answer a quick statement is taken to be unreachable.
+pub(crate) const SILENCE: Duration = Duration::from_secs(10);
+/// The same for a ping, where a mistake costs only a new connection.
+const PING: Duration = Duration::from_secs(2);
+
+/// Gives up on `work` after `limit`.
+pub(crate) async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    task::timeout(limit, work).await.unwrap_or_else(|_| Err(no_answer(limit)))
+}
+
+pub(crate) fn no_answer(limit: Duration) -> Error {
+    Error::new(Kind::Retryable, format!("the database did not answer within {limit:?}"))
+}
+
+/// A pool like the user's, hooks and current credentials included, that theirs cannot exhaust.
+pub(crate) fn side_pool<DB: Dialect>(pool: &Pool<DB>) -> Pool<DB> {
+    let options = pool.options().clone().min_connections(0).max_connections(1);
+    options.max_lifetime(None).idle_timeout(None).connect_lazy_with((*pool.connect_options()).clone())
+}
+
+/// A new connection that does not count against the pool.
+pub(crate) async fn dedicated_connection<DB: Dialect>(pool: &Pool<DB>) -> Result<DB::Connection> {
+    if pool.is_closed() {
+        return Err(sqlx::Error::PoolClosed.into());
+    }
+    Ok(side_pool(pool).acquire().await?.detach())
+}
+
+/// Closes the pool's idle connections that do not answer, all at once.
+///
+/// Connections go silent together. Otherwise each would be found by a caller's own timeout.
+pub(crate) fn close_silent<DB: Dialect>(pool: &Pool<DB>) {
+    let idle: Vec<_> = std::iter::from_fn(|| pool.try_acquire()).take(pool.num_idle()).collect();
+    for mut connection in idle {
+        let returned = connection.return_to_pool();
+        Runtime::current().detach(async { drop(tokio::time::timeout(PING, returned).await) });
+    }
+}
+
+pub(crate) async fn acquire<DB: Dialect>(pool: &Pool<DB>) -> Result<PoolConnection<DB>> {
+    if !DB::IS_REMOTE {
+        return Ok(pool.acquire().await?);
+    }
+    let mut first = pin!(pool.acquire());
+    if let Ok(acquired) = task::timeout(PING, &mut first).await {
+        return Ok(acquired?);
+    }
+    // The pool may be pinging a silent connection. The first try stays, to keep its place in the queue.
+    close_silent(pool);
+    Ok(futures::future::select(first, pin!(pool.acquire())).await.factor_first().0?)
+}
+
+/// A connection of the pool, for statements of ours.
+pub(crate) struct Pooled<DB: Dialect> {
+    connection: PoolConnection<DB>,
+    pool: Pool<DB>,
+    /// When to stop waiting for a statement that is still running as this is dropped.
+    pub abandon_at: Option<Instant>,
+    /// Runs once the connection is back in the pool (`true`) or closed (`false`).
+    pub afterwards: Option<Box<dyn FnOnce(bool) -> BoxFuture<'static, ()> + Send>>,
+    /// It may be in a transaction that sqlx does not know of.
+    is_in_transaction: bool,
+    runtime: Runtime,
+}
+
+impl<DB: Dialect> Pooled<DB> {
+    pub async fn acquire(pool: &Pool<DB>) -> Result<Self> {
+        let connection = acquire(pool).await?;
+        Ok(Self {
+            connection,
+            pool: pool.clone(),
+            abandon_at: None,
+            afterwards: None,
+            is_in_transaction: false,
+            runtime: Runtime::current(),
+        })
+    }
+
+    /// Call it before a plain BEGIN. Until `transaction_ended`, dropping the connection closes it.
+    pub fn close_unless_ended(&mut self) {
+        self.is_in_transaction = true;
+    }
+
+    pub fn transaction_ended(&mut self) {
+        self.is_in_transaction = false;
+    }
+}
+
+impl<DB: Dialect> Drop for Pooled<DB> {
+    fn drop(&mut self) {
+        if self.is_in_transaction {
+            if DB::IS_REMOTE {
+                close_silent(&self.pool);
+            }
+            return self.connection.close_on_drop();
+        }
+        if !DB::IS_REMOTE {
+            return;
+        }
+        let deadline = self.abandon_at.unwrap_or_else(|| Instant::now() + PING);
+        let (returned, pool, afterwards) =
+            (self.connection.return_to_pool(), self.pool.clone(), self.afterwards.take());
+        self.runtime.detach(async move {
+            // Dropping `returned` closes the connection and frees its place.
+            let answered = tokio::time::timeout_at(deadline, returned).await.is_ok();
+            if !answered {
+                close_silent(&pool);
+            }
+            if let Some(afterwards) = afterwards {
+                afterwards(answered).await;
+            }
+        });
+    }
+}
+
+impl<DB: Dialect> Deref for Pooled<DB> {
+    type Target = DB::Connection;
+
+    fn deref(&self) -> &DB::Connection {
+        &self.connection
+    }
+}
+
+impl<DB: Dialect> DerefMut for Pooled<DB> {
+    fn deref_mut(&mut self) -> &mut DB::Connection {
+        &mut self.connection
+    }
+}

@@ -1,0 +1,400 @@
+//! PostgreSQL's statements for adopted tables. Rows travel as JSON, and the server converts them.
+
+use futures::future::BoxFuture;
+use sqlx::{PgConnection, Postgres};
+
+use super::catalog::Layout;
+use super::function::{are_plain, literal, printable, record};
+use super::{THIS_TRANSACTION, catalog, triggers, versions};
+use crate::engine::adoption::Printing;
+use crate::engine::dialect::Sql;
+use crate::engine::{
+    Capture, Column, Fields, Home, Logging, Put, Query, Repair, RowSecurity, TableInfo, Triggers, join,
+};
+use crate::table::{Apart, PAGE};
+use crate::{Result, Version};
+
+type Table = TableInfo<Layout>;
+
+/// The rows as the relation `input`, and the parameter `$1` that it reads.
+fn input<'a>(columns: impl IntoIterator<Item = &'a Column>, rows: &[Fields]) -> (String, String) {
+    let columns: Vec<&Column> = columns.into_iter().collect();
+    let given = join(&columns, ", ", |column| format!("{} {}", column.quoted(), given_type(column)));
+    let typed =
+        join(&columns, ", ", |column| format!("{}::{} AS {}", in_utc(column), column.sql_type, column.quoted()));
+    // The planner takes a set for 100 rows, and might scan a small table for one key.
+    let (function, json) = match rows {
+        [only] => ("json_to_record", serde_json::to_string(only)),
+        _ => ("json_to_recordset", serde_json::to_string(rows)),
+    };
+    (format!("(SELECT {typed} FROM {function}($1::json) AS given ({given})) AS input"), json.unwrap_or_default())
+}
+
+const ZONELESS: &str = "timestamp without time zone";
+
+/// JSON comes as text: read as part of the record, `null` would be SQL's NULL, and `\u0000` an error.
+fn given_type(column: &Column) -> &str {
+    match column {
+        _ if column.is_json() || column.base_type == ZONELESS => "text",
+        _ if column.is_json_array() => "text[]",
+        _ => &column.sql_type,
+    }
+}
+
+/// A timestamp with no zone reads as UTC, and the server would just drop a given one's offset.
+fn in_utc(column: &Column) -> String {
+    match column.quoted() {
+        name if column.base_type == ZONELESS => format!(
+            "CASE WHEN {name} ~ 'T.*[+-][0-9][0-9]:[0-9][0-9]$' THEN {name}::timestamptz AT TIME ZONE 'UTC' \
+             ELSE {name}::timestamp END"
+        ),
+        name => name,
+    }
+}
+
+/// A domain over an enum has no operators of its own. The cast costs nothing, and keeps the index.
+fn comparable(column: &Column, row: &str) -> String {
+    match format!("{row}.{}", column.quoted()) {
+        value if column.sql_type == column.base_type => value,
+        value => format!("{value}::{}", column.base_type),
+    }
+}
+
+fn key_of(table: &Table, row: &str) -> String {
+    join(&table.key, ", ", |column| comparable(column, row))
+}
+
+/// Prints `value`, which is made of these columns.
+fn to_json(table: &Table, columns: &[&Column], value: &str) -> String {
+    match are_plain(columns) {
+        true => format!("pg_catalog.to_json({value})::text"),
+        false => format!("{}.flowstore_json({value})", table.extra.home),
+    }
+}
+
+fn key_and_row(table: &Table, columns: &[&Column]) -> String {
+    let key = table.key_json(|column| to_json(table, &[column], &printable("t", column)));
+    format!("{key}, (SELECT {} FROM {})", to_json(table, columns, "r.*"), record("t", columns))
+}
+
+/// A connection's role can change, and a hidden row must not read as absent.
+fn if_hidden(table: &Table) -> String {
+    match table.row_security {
+        RowSecurity::Off => String::new(),
+        _ => format!("UNION ALL SELECT NULL, NULL, NULL WHERE row_security_active({})", literal(&table.quoted)),
+    }
+}
+
+fn select_from(table: &Table, columns: &[&Column], source: &str) -> String {
+    select_with(table, columns, source, &versions::of_found(table))
+}
+
+fn select_with(table: &Table, columns: &[&Column], source: &str, version: &str) -> String {
+    format!(
+        "WITH found (key, json) AS MATERIALIZED (SELECT {} FROM {source})
+         SELECT key, json, {version} FROM found {}",
+        key_and_row(table, columns),
+        if_hidden(table),
+    )
+}
+
+/// `column = source.column`, unless the column reads as that already. Some things read alike that are stored
+/// differently, such as NULL and a JSON `null`, or arrays with other bounds.
+fn assign(table: &Table, column: &Column, source: &str) -> String {
+    let reads_as = |row: &str| to_json(table, &[column], &printable(row, column));
+    // An array, or a type of the user's own. Only the names of those have a schema.
+    let may_have_parts = !column.is_exact && column.printing != Printing::Text && column.base_type.contains(['[', '.']);
+    match column.quoted() {
+        name if column.is_json() && !column.not_null => {
+            format!("{name} = coalesce({source}.{name}, CASE t.{name}::text WHEN 'null' THEN t.{name} END)")
+        }
+        name if may_have_parts => {
+            format!(
+                "{name} = CASE WHEN {} = {} THEN t.{name} ELSE {source}.{name} END",
+                reads_as("t"),
+                reads_as(source)
+            )
+        }
+        name => format!("{name} = {source}.{name}"),
+    }
+}
+
+/// A statement about the rows `t` that have these keys.
+fn for_keys(table: &Table, keys: &[Fields], sql: impl Fn(&str) -> String) -> Query {
+    let (input, json) = input(&table.key, keys);
+    let rows = format!(
+        "{} t WHERE ({}) IN (SELECT {} FROM {input})",
+        table.quoted,
+        key_of(table, "t"),
+        key_of(table, "input")
+    );
+    Query::new(sql(&rows)).bind(json)
+}
+
+fn lock_in_order(table: &Table, rows: &str) -> String {
+    format!("SELECT {0} FROM {rows} ORDER BY {0} FOR NO KEY UPDATE", key_of(table, "t"))
+}
+
+/// A condition on the row `t` that first locks the rows of all these keys, in key order, whatever
+/// order the plan takes them in.
+fn once_locked(table: &Table, input: &str) -> String {
+    let key = key_of(table, "t");
+    let rows = format!("{} t WHERE ({key}) IN (SELECT {} FROM {input})", table.quoted, key_of(table, "input"));
+    // The count runs the look-up to its end before any row passes.
+    format!(
+        "({key}) IN (WITH locked AS MATERIALIZED ({}) SELECT * FROM locked WHERE (SELECT count(*) FROM locked) > 0)",
+        lock_in_order(table, &rows)
+    )
+}
+
+impl Capture for Postgres {
+    type Extra = Layout;
+
+    const IS_LISTED: &str = "= ANY ($1)";
+    const TABLES: &str = "
+        SELECT format('%s.%I', relnamespace::regnamespace, relname) FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
+        WHERE relkind IN ('r', 'p') AND NOT relispartition AND NOT starts_with(relname, 'flowstore_')
+            AND nspname <> 'information_schema' AND NOT starts_with(nspname, 'pg_') AND has_schema_privilege(n.oid, 'USAGE')
+        ORDER BY 1";
+
+    fn table_of(home: &Home, store: &str) -> String {
+        let is_qualified = store.split('"').step_by(2).any(|unquoted| unquoted.contains('.'));
+        if is_qualified { store.to_owned() } else { format!("{home}.{store}") }
+    }
+
+    fn describe<'a>(
+        connection: &'a mut PgConnection,
+        home: &'a Home,
+        table: &'a str,
+    ) -> BoxFuture<'a, Result<Option<Table>>> {
+        Box::pin(catalog::describe(connection, home, table))
+    }
+
+    fn examine<'a>(
+        connection: &'a mut PgConnection,
+        table: &'a Table,
+        logging: &'a Logging,
+    ) -> BoxFuture<'a, Result<Triggers>> {
+        Box::pin(triggers::examine(connection, table, logging))
+    }
+
+    fn set_up_sql(home: &Home) -> String {
+        // Replacing the functions takes their owner, whom the table's owner need not be.
+        let (newest, set_up) =
+            (literal(&format!("{home}.flowstore_lastval")), triggers::dollar_quoted(&format!("\n{}", Self::SETUP)));
+        let if_missing = format!("\nBEGIN\nIF to_regclass({newest}) IS NULL THEN EXECUTE {set_up};\nEND IF;\nEND\n");
+        format!("DO {};\n", triggers::dollar_quoted(&if_missing))
+    }
+
+    fn hold_sql(table: &Table) -> String {
+        format!("LOCK TABLE {} IN ROW EXCLUSIVE MODE", table.quoted)
+    }
+
+    fn capture_sql(table: &Table, logging: &Logging, repair: Repair) -> String {
+        triggers::capture_sql(table, logging, repair)
+    }
+
+    fn undo_sql(home: &Home, store: &str, forget: &str) -> String {
+        let if_set_up = format!(
+            "\nBEGIN\nIF to_regclass({}) IS NOT NULL THEN\n{forget}END IF;\nEND\n",
+            literal(&format!("{home}.flowstore_log"))
+        );
+        format!("{}DO {};\n", triggers::undo_sql(home, store), triggers::dollar_quoted(&if_set_up))
+    }
+
+    fn reset_sql(home: &Home, store: &str, codec: &str) -> String {
+        triggers::reset_sql(home, store, codec)
+    }
+
+    fn access_sql(home: &Home, name: &str) -> String {
+        format!(
+            "{home}.flowstore_access({home}.flowstore_table({name}, {}))",
+            literal(&format!("{home}.flowstore_log"))
+        )
+    }
+
+    fn literal(text: &str) -> String {
+        literal(text)
+    }
+
+    fn select(table: &Table, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
+        vec![for_keys(table, keys, |rows| select_from(table, columns, rows))]
+    }
+
+    fn select_locked(table: &Table, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
+        // A role with grants on some columns alone may not read `xmin`.
+        let version = format!(
+            "CASE WHEN current_setting('transaction_isolation') <> 'serializable' OR NOT has_table_privilege({}, 'SELECT') \
+             THEN {} END",
+            literal(&table.quoted),
+            versions::of_found(table),
+        );
+        vec![for_keys(table, keys, |rows| select_with(table, columns, rows, &version))]
+    }
+
+    fn versions_apart(table: &Table, keys: &[Fields], found: Vec<String>) -> Option<Apart> {
+        // Under one snapshot, a row that is no older than the transaction is its own.
+        let any_written = for_keys(table, keys, |rows| format!("SELECT FROM {rows} AND age(t.xmin) <= 0 LIMIT 1"));
+        let versions = format!(
+            "WITH found (key) AS MATERIALIZED (SELECT unnest($1)) SELECT {} FROM found",
+            versions::of_found(table)
+        );
+        Some(Apart { any_written, versions: Query::new(versions).bind(found) })
+    }
+
+    fn select_values(table: &Table, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
+        vec![for_keys(table, keys, |rows| format!("SELECT {}, 0 FROM {rows}", key_and_row(table, columns)))]
+    }
+
+    fn page(table: &Table, columns: &[&Column], after: Option<&Fields>) -> Query {
+        let key = key_of(table, "t");
+        let page = |condition: &str| {
+            select_from(table, columns, &format!("{} t {condition} ORDER BY {key} LIMIT {PAGE}", table.quoted))
+        };
+        let Some(after) = after else { return Query::new(page("")) };
+        let (input, json) = input(&table.key, std::slice::from_ref(after));
+        let bounds = join(&table.key, ", ", |column| format!("(SELECT {} FROM {input})", comparable(column, "input")));
+        Query::new(page(&format!("WHERE ({key}) > ({bounds})"))).bind(json)
+    }
+
+    fn scan(table: &Table, columns: &[&Column]) -> Query {
+        Query::new(format!("SELECT {}, 0 FROM {} t {}", key_and_row(table, columns), table.quoted, if_hidden(table)))
+    }
+
+    fn any_rewritten(home: &Home, stores: Vec<String>) -> Option<Query> {
+        (!stores.is_empty()).then(|| super::reads::any_rewritten(home, stores))
+    }
+
+    fn next_changes(table: &Table, changes: &[(&str, Version)]) -> Query {
+        let (keys, versions): (Vec<_>, Vec<_>) =
+            changes.iter().map(|(key, version)| ((*key).to_owned(), version.to_string())).unzip();
+        let home = &table.extra.home;
+        let query = Query::new(format!("SELECT *, 0 FROM {home}.flowstore_next($1, $2, $3, $4::bigint[])"));
+        query.bind(&*home.schema).bind(&*table.store).bind(keys).bind(versions)
+    }
+
+    fn key_type_admits(column: &Column, json: &str) -> bool {
+        let fits = |bits: u32| json.parse::<i128>().map_or(true, |number| matches!(number >> (bits - 1), 0 | -1));
+        match &*column.base_type {
+            "smallint" => fits(16),
+            "integer" => fits(32),
+            "bigint" => fits(64),
+            _ => {
+                !json.contains("\\u0000") || serde_json::from_str::<String>(json).is_ok_and(|text| !text.contains('\0'))
+            }
+        }
+    }
+
+    fn convert(columns: &[&Column], value: &Fields) -> Option<Query> {
+        let (input, json) = input(columns.iter().copied(), std::slice::from_ref(value));
+        Some(Query::new(format!("SELECT num_nulls(input.*) FROM {input}")).bind(json))
+    }
+
+    fn select_group(table: &Table, columns: &[&Column], by: &[&Column], value: &Fields, limit: Option<usize>) -> Query {
+        let (input, json) = input(by.iter().copied(), std::slice::from_ref(value));
+        let has_value = join(by, " AND ", |column| {
+            format!("{} = (SELECT {} FROM {input})", comparable(column, "t"), comparable(column, "input"))
+        });
+        let sql = format!(
+            "(SELECT {}, (SELECT {} FROM {}) FROM {} t WHERE {has_value} ORDER BY {}{}) {}",
+            key_and_row(table, columns),
+            to_json(table, by, "r.*"),
+            record("t", by),
+            table.quoted,
+            key_of(table, "t"),
+            limit.map_or_else(String::new, |limit| format!(" LIMIT {limit}")),
+            if_hidden(table),
+        );
+        Query::new(sql).bind(json)
+    }
+
+    fn lock_rows(table: &Table, keys: &[Fields]) -> Vec<Query> {
+        // A key whose row is absent, or goes while its lock is awaited, gets a placeholder to lock.
+        let (input, home) = (input(&table.key, keys).0, &table.extra.home);
+        let json = to_json(table, &table.key.iter().collect::<Vec<_>>(), "r.*");
+        let json = format!("SELECT {json} FROM {}", record("absent", &table.key.iter().collect::<Vec<_>>()));
+        let absent = for_keys(table, keys, |rows| {
+            format!(
+                "WITH locked AS ({}) INSERT INTO {home}.flowstore_entries AS e (store, key, version, codec, removed_in)
+                 SELECT DISTINCT $2, 'lock ' || hashtextextended(({json}), 0), 0, '', {THIS_TRANSACTION}
+                 FROM (SELECT * FROM {input} EXCEPT SELECT * FROM locked) AS absent ORDER BY 2
+                 ON CONFLICT (store, key) DO UPDATE SET version = e.version",
+                lock_in_order(table, rows),
+            )
+        });
+        // A batch must not wait here for a row that was inserted since, which is out of order.
+        let wait = if keys.len() > 1 { "SKIP LOCKED" } else { "" };
+        vec![absent.bind(&*table.store), for_keys(table, keys, |rows| format!("{} {wait}", lock_in_order(table, rows)))]
+    }
+
+    fn lock_in_order(table: &Table, keys: &[Fields]) -> Vec<Query> {
+        vec![for_keys(table, keys, |rows| lock_in_order(table, rows))]
+    }
+
+    fn unfit_session(table: &Table, rows: &[Fields]) -> Option<Query> {
+        let name = table.extra.money.iter().find(|name| rows.iter().any(|row| row.contains_key(*name)))?;
+        let sql = "SELECT format('the column %I holds money as lc_monetary %L spells it, and this session has %L: set it back', \
+                   $1, $2, setting) FROM current_setting('lc_monetary') AS setting WHERE setting <> $2";
+        Some(Query::new(sql).bind(&**name).bind(&*table.extra.lc_monetary))
+    }
+
+    fn put(table: &Table, returned: &[&Column], rows: &[Fields], how: Put) -> Vec<Query> {
+        let (target, columns) = (&table.quoted, rows.first().map(|row| table.columns_of(row)).unwrap_or_default());
+        let returning = match returned {
+            [] => String::new(),
+            _ => format!("RETURNING {}, 0", key_and_row(table, returned)),
+        };
+        if columns.is_empty() {
+            return vec![Query::new(format!("INSERT INTO {target} AS t DEFAULT VALUES {returning}"))];
+        }
+        let (input, json) = input(columns.iter().copied(), rows);
+        let (names, key) = (join(&columns, ", ", |column| column.quoted()), join(&table.key, ", ", Column::quoted));
+        let insert = format!("INSERT INTO {target} AS t ({names}) OVERRIDING SYSTEM VALUE SELECT * FROM {input}");
+        let changes = |source: &str| {
+            let changed = columns.iter().filter(|column| !table.is_key(column));
+            join(changed, ", ", |column| assign(table, column, source))
+        };
+        let same_key = format!("({}) = ({})", key_of(table, "t"), key_of(table, "input"));
+        let if_new = format!("WHERE NOT EXISTS (SELECT FROM {target} t WHERE {same_key}) ON CONFLICT ({key})");
+        let queries = match how {
+            Put::Insert => vec![format!("{insert} {returning}")],
+            Put::IfAbsent => vec![format!("{insert} ON CONFLICT ({key}) DO NOTHING {returning}")],
+            Put::Update => {
+                vec![format!("UPDATE {target} t SET {} FROM {input} WHERE {same_key} {returning}", changes("input"))]
+            }
+            Put::Upsert | Put::UpsertUnlessRaced if changes("input").is_empty() => {
+                vec![
+                    format!("{insert} {if_new} DO NOTHING"),
+                    format!("SELECT {}, 0 FROM {target} t, {input} WHERE {same_key}", key_and_row(table, returned)),
+                ]
+            }
+            Put::Upsert | Put::UpsertUnlessRaced => {
+                let locked = if rows.len() > 1 { once_locked(table, &input) } else { "true".into() };
+                let if_raced =
+                    if how == Put::Upsert { format!("UPDATE SET {}", changes("excluded")) } else { "NOTHING".into() };
+                let aliases = join(0..table.key.len(), ", ", |place| format!("k{place}"));
+                vec![format!(
+                    "WITH updated (key, json, version, {aliases}) AS (
+                         UPDATE {target} t SET {} FROM {input} WHERE {same_key} AND {locked} {returning}, {}),
+                     inserted AS (
+                         {insert} WHERE NOT EXISTS (SELECT FROM updated WHERE ({}) = ({}))
+                         ON CONFLICT ({key}) DO {if_raced} {returning})
+                     SELECT key, json, version FROM updated UNION ALL SELECT * FROM inserted",
+                    changes("input"),
+                    key_of(table, "t"),
+                    join(0..table.key.len(), ", ", |place| format!("updated.k{place}")),
+                    key_of(table, "input"),
+                )]
+            }
+        };
+        queries.into_iter().map(|sql| Query::new(sql).bind(&*json)).collect()
+    }
+
+    fn delete(table: &Table, keys: &[Fields]) -> Vec<Query> {
+        if keys.len() == 1 {
+            return vec![for_keys(table, keys, |rows| format!("DELETE FROM {rows}"))];
+        }
+        let (input, json) = input(&table.key, keys);
+        vec![Query::new(format!("DELETE FROM {} t WHERE {}", table.quoted, once_locked(table, &input))).bind(json)]
+    }
+}

@@ -1,0 +1,262 @@
+//! SQLite's statements for adopted tables.
+
+use futures::future::BoxFuture;
+use serde_json::Value;
+use serde_json::value::RawValue;
+use sqlx::{Sqlite, SqliteConnection};
+
+use super::catalog::UniqueIndex;
+use super::json::{Runs, key_json, literal, row_json, value_json};
+use super::numbers::Affinity;
+use super::versions::IS_INDEXED;
+use super::{catalog, numbers, triggers, versions};
+use crate::engine::dialect::Sql;
+use crate::engine::marker::MAYBE;
+use crate::engine::query::quote_name;
+use crate::engine::{Capture, Column, Fields, Home, Logging, Param, Put, Query, Repair, TableInfo, Triggers, join};
+use crate::table::PAGE;
+use crate::{Result, Version};
+
+type Table = TableInfo<Vec<UniqueIndex>>;
+
+/// Keys looked up by one statement.
+const KEYS_AT_ONCE: usize = 64;
+
+fn param(column: &Column, json: &RawValue) -> Param {
+    let as_json = || Param::Text(json.get().to_owned());
+    match serde_json::from_str(json.get()) {
+        Ok(Value::Null) => Param::Bytes(None),
+        Ok(Value::Bool(flag)) => Param::Int(flag.into()),
+        // As text wherever a float could lose digits.
+        Ok(Value::Number(number)) if json.get().contains(['.', 'e', 'E']) && Affinity::of(column) != Affinity::Text => {
+            number.as_f64().map_or_else(as_json, Param::Float)
+        }
+        Ok(Value::Number(number)) => number.as_i64().map_or_else(as_json, Param::Int),
+        Ok(Value::String(text)) => {
+            let bytes = text.strip_prefix("\\x").filter(|_| column.binary).and_then(|digits| hex::decode(digits).ok());
+            bytes.map_or(Param::Text(text), |bytes| Param::Bytes(Some(bytes)))
+        }
+        _ => as_json(),
+    }
+}
+
+/// Binds these columns of each row in turn.
+fn bind<'a>(sql: String, columns: impl IntoIterator<Item = &'a Column> + Clone, rows: &[Fields]) -> Query {
+    let values = |row| {
+        columns.clone().into_iter().filter_map(move |column| Some(param(column, Fields::get(row, &column.name)?)))
+    };
+    Query { sql: sql.into(), params: rows.iter().flat_map(values).collect() }
+}
+
+fn key_and_row(table: &Table, columns: &[&Column], row: &str) -> String {
+    format!("{}, {}", key_json(table, row, Runs::Here), row_json(columns, row, Runs::Here))
+}
+
+fn key_of(table: &Table, row: &str) -> String {
+    join(&table.key, ", ", |column| format!("{row}.{}", column.quoted()))
+}
+
+/// SQLite allows null in a primary key. No key can name such a row.
+fn has_key(table: &Table) -> String {
+    join(&table.key, " AND ", |column| format!("t.{} IS NOT NULL", column.quoted()))
+}
+
+fn select_where(table: &Table, columns: &[&Column], condition: &str) -> String {
+    let (row, version) = (key_and_row(table, columns, "t."), versions::of_row(table));
+    format!("SELECT {row}, {version} FROM {} AS t WHERE {condition}", table.quoted)
+}
+
+/// `column = value`, unless the column reads as that value already. Some things read alike that are stored
+/// differently, such as NULL and a JSON `null`, or a blob and its hex.
+fn assign(column: &Column, value: &str) -> String {
+    let (name, reads_as) = (column.quoted(), |value: &str| value_json(value, column.is_json(), Runs::Here));
+    let stays_binary = match column.is_json() {
+        true => format!("WHEN typeof({name}) = 'blob' AND json_valid({name}, 8) THEN jsonb({value})"),
+        false => String::new(),
+    };
+    format!("{name} = CASE WHEN {} = {} THEN {name} {stays_binary} ELSE {value} END", reads_as(&name), reads_as(value))
+}
+
+fn placeholders(count: usize) -> String {
+    join(0..count, ", ", |_| "?".to_owned())
+}
+
+/// A statement for each batch of keys, given a condition that `columns` is one of them.
+fn for_keys(table: &Table, keys: &[Fields], columns: &str, sql: impl Fn(&str) -> String) -> Vec<Query> {
+    let one = format!("({columns}) = ({})", placeholders(table.key.len()));
+    keys.chunks(KEYS_AT_ONCE).map(|keys| bind(sql(&join(keys, " OR ", |_| one.clone())), &table.key, keys)).collect()
+}
+
+impl Capture for Sqlite {
+    type Extra = Vec<UniqueIndex>;
+
+    const IS_LISTED: &str = "IN (SELECT value FROM json_each($1))";
+    const TABLES: &str = "SELECT name FROM pragma_table_list WHERE schema = 'main' AND type IN ('table', 'virtual') \
+                          AND name NOT GLOB 'sqlite_*' AND name NOT GLOB 'flowstore_*' ORDER BY name";
+
+    fn table_of(_: &Home, store: &str) -> String {
+        quote_name(store)
+    }
+
+    fn describe<'a>(
+        connection: &'a mut SqliteConnection,
+        _: &'a Home,
+        table: &'a str,
+    ) -> BoxFuture<'a, Result<Option<Table>>> {
+        Box::pin(catalog::describe(connection, table))
+    }
+
+    fn examine<'a>(
+        connection: &'a mut SqliteConnection,
+        table: &'a Table,
+        logging: &'a Logging,
+    ) -> BoxFuture<'a, Result<Triggers>> {
+        Box::pin(triggers::examine(connection, table, logging))
+    }
+
+    fn set_up_sql(_: &Home) -> String {
+        Self::SETUP.into()
+    }
+
+    fn hold_sql(_: &Table) -> String {
+        String::new()
+    }
+
+    fn capture_sql(table: &Table, logging: &Logging, _: Repair) -> String {
+        triggers::capture_sql(table, logging)
+    }
+
+    fn undo_sql(_: &Home, store: &str, forget: &str) -> String {
+        // SQLite has no way to skip a statement whose table is missing.
+        format!("{}\n{}{forget}", Self::SETUP, triggers::drop_all(store))
+    }
+
+    fn reset_sql(_: &Home, store: &str, codec: &str) -> String {
+        format!(
+            "UPDATE flowstore_meta SET version = version + 1;\n\
+             INSERT INTO flowstore_log (version, store, codec) SELECT version, {}, '{codec}' FROM flowstore_meta;\n",
+            literal(store),
+        )
+    }
+
+    fn access_sql(_: &Home, _: &str) -> String {
+        "0".into()
+    }
+
+    fn literal(text: &str) -> String {
+        literal(text)
+    }
+
+    fn select(table: &Table, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
+        for_keys(table, keys, &key_of(table, "t"), |condition| select_where(table, columns, condition))
+    }
+
+    fn select_values(table: &Table, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
+        let select = format!("SELECT {}, 0 FROM {} AS t", key_and_row(table, columns, "t."), table.quoted);
+        for_keys(table, keys, &key_of(table, "t"), |condition| format!("{select} WHERE {condition}"))
+    }
+
+    fn page(table: &Table, columns: &[&Column], after: Option<&Fields>) -> Query {
+        let key = key_of(table, "t");
+        let mut condition = has_key(table);
+        if after.is_some() {
+            condition += &format!(" AND ({key}) > ({})", placeholders(table.key.len()));
+        }
+        let sql = format!("{} ORDER BY {key} LIMIT {PAGE}", select_where(table, columns, &condition));
+        bind(sql, &table.key, after.map(std::slice::from_ref).unwrap_or_default())
+    }
+
+    fn scan(table: &Table, columns: &[&Column]) -> Query {
+        Query::new(format!(
+            "SELECT {}, 0 FROM {} AS t WHERE {}",
+            key_and_row(table, columns, "t."),
+            table.quoted,
+            has_key(table)
+        ))
+    }
+
+    fn any_rewritten(_: &Home, _: Vec<String>) -> Option<Query> {
+        None
+    }
+
+    fn next_changes(_: &Table, changes: &[(&str, Version)]) -> Query {
+        let sql = format!(
+            "SELECT this.version, next.old_codec, next.old_value, next.codec = '{MAYBE}' FROM json_each($1) AS wanted
+             CROSS JOIN flowstore_log AS this ON this.version = CAST(wanted.value AS INTEGER)
+             CROSS JOIN flowstore_log AS next ON next.version = (SELECT version FROM flowstore_log
+                 WHERE store = this.store AND key = this.key AND {IS_INDEXED} AND version > this.version ORDER BY version LIMIT 1)"
+        );
+        Query::new(sql).bind(changes.iter().map(|(_, version)| version.to_string()).collect::<Vec<_>>())
+    }
+
+    fn key_type_admits(_: &Column, _: &str) -> bool {
+        true
+    }
+
+    fn changed_number(column: &Column, json: &str) -> Option<String> {
+        numbers::changed(column, json)
+    }
+
+    fn convert(_: &[&Column], _: &Fields) -> Option<Query> {
+        None
+    }
+
+    fn select_group(table: &Table, columns: &[&Column], by: &[&Column], value: &Fields, limit: Option<usize>) -> Query {
+        let sql = format!(
+            "SELECT {}, {} FROM {} AS t WHERE {} AND {} ORDER BY {}{}",
+            key_and_row(table, columns, "t."),
+            row_json(by, "t.", Runs::Here),
+            table.quoted,
+            join(by, " AND ", |column| format!("t.{} = ?", column.quoted())),
+            has_key(table),
+            key_of(table, "t"),
+            limit.map_or_else(String::new, |limit| format!(" LIMIT {limit}")),
+        );
+        bind(sql, by.iter().copied(), std::slice::from_ref(value))
+    }
+
+    fn lock_rows(_: &Table, _: &[Fields]) -> Vec<Query> {
+        vec![Query::new(super::TAKE_LOCK)]
+    }
+
+    fn put(table: &Table, returned: &[&Column], rows: &[Fields], how: Put) -> Vec<Query> {
+        let (target, columns) = (&table.quoted, rows.first().map(|row| table.columns_of(row)).unwrap_or_default());
+        let value =
+            |column: &Column| format!("?{}", 1 + columns.iter().take_while(|other| other.name != column.name).count());
+        let assign = |column: &Column| assign(column, &value(column));
+        let (names, values) =
+            (join(&columns, ", ", |column| column.quoted()), join(&columns, ", ", |column| value(column)));
+        let has_key = join(&table.key, " AND ", |column| format!("{target}.{} = {}", column.quoted(), value(column)));
+        let insert_if_absent = format!(
+            "INSERT INTO {target} ({names}) SELECT {values} WHERE NOT EXISTS (SELECT 1 FROM {target} WHERE {has_key})"
+        );
+        let returning = format!("RETURNING {}, 0", key_and_row(table, returned, &format!("{target}.")));
+        let sql = match how {
+            Put::Insert if columns.is_empty() => format!("INSERT INTO {target} DEFAULT VALUES {returning}"),
+            Put::Insert => format!("INSERT INTO {target} ({names}) VALUES ({values}) {returning}"),
+            Put::IfAbsent => format!("{insert_if_absent} {returning}"),
+            Put::Update | Put::Upsert | Put::UpsertUnlessRaced => {
+                let changes = join(columns.iter().copied().filter(|column| !table.is_key(column)), ", ", assign);
+                let update = if changes.is_empty() {
+                    String::new()
+                } else {
+                    format!("UPDATE {target} SET {changes} WHERE {has_key};")
+                };
+                let stored = format!(
+                    "SELECT {}, 0 FROM {target} AS t WHERE ({}) = ({})",
+                    key_and_row(table, returned, "t."),
+                    key_of(table, "t"),
+                    join(&table.key, ", ", value)
+                );
+                format!("{update} {insert_if_absent}; {stored}")
+            }
+        };
+        rows.chunks(1).map(|row| bind(sql.clone(), columns.iter().copied(), row)).collect()
+    }
+
+    fn delete(table: &Table, keys: &[Fields]) -> Vec<Query> {
+        for_keys(table, keys, &key_of(table, &table.quoted), |condition| {
+            format!("DELETE FROM {} WHERE {condition}", table.quoted)
+        })
+    }
+}

@@ -1,0 +1,228 @@
+//! A database's indexes and derived values, as one receiver on the route of commits.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use foldhash::HashMap;
+use parking_lot::{Mutex, RwLock};
+use tokio::time::Instant;
+
+use super::Delivery;
+use crate::Version;
+use crate::cache::{Dependency, Graph, LARGEST_FOLLOWED_COMMIT, Source};
+use crate::capture::{Entry, by_store, split_at_reset};
+use crate::codec::format::last_of_each_key;
+use crate::engine::Catalog;
+
+pub(crate) struct Receiver {
+    pub(crate) graph: Arc<Graph>,
+    sources: RwLock<HashMap<String, Vec<Weak<dyn Source>>>>,
+    /// How many indexes and derived values are open, and how many ever were.
+    open: AtomicUsize,
+    opened: AtomicU64,
+    /// The `max_staleness` of each open derived value.
+    functions: Mutex<Vec<Duration>>,
+    catalog: Mutex<Option<Catalog>>,
+    /// Own commits' changes that the log has yet to bring again, with when they were applied.
+    echoes: Mutex<HashMap<Version, Instant>>,
+}
+
+/// Counts an index or a derived value as open.
+pub(crate) struct Interest {
+    receiver: Arc<Receiver>,
+    function: Option<Duration>,
+}
+
+impl Receiver {
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self {
+            graph: Arc::default(),
+            sources: RwLock::default(),
+            open: AtomicUsize::new(0),
+            opened: AtomicU64::new(0),
+            functions: Mutex::default(),
+            catalog: Mutex::default(),
+            echoes: Mutex::default(),
+        })
+    }
+
+    /// `function` is a derived value's `max_staleness`, and `None` for an index.
+    pub(crate) fn add_interest(self: &Arc<Self>, function: Option<Duration>) -> Interest {
+        self.functions.lock().extend(function);
+        self.open.fetch_add(1, Ordering::SeqCst);
+        // Last, so that a transaction that sees this count sees the rest.
+        self.opened.fetch_add(1, Ordering::SeqCst);
+        Interest { receiver: Arc::clone(self), function }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.open.load(Ordering::SeqCst) > 0
+    }
+
+    /// If a derived value is open, the tightest `max_staleness`. Its SQL may read any table, so all must be followed.
+    pub fn wants_every_table(&self) -> Option<Duration> {
+        self.functions.lock().iter().min().copied()
+    }
+
+    pub fn add_source(&self, source: &Arc<dyn Source>) {
+        let mut sources = self.sources.write();
+        if sources.len() == sources.capacity() {
+            sources.retain(|_, sources| sources.iter().any(|source| source.strong_count() > 0));
+        }
+        let of_table = sources.entry(source.table().to_owned()).or_default();
+        of_table.retain(|source| source.strong_count() > 0);
+        of_table.push(Arc::downgrade(source));
+        drop(sources);
+        // A run that is going may use it, and has no notes from it.
+        self.graph.note(Dependency::reset(source.table()));
+    }
+
+    pub(crate) fn catalog(&self) -> Catalog {
+        self.catalog.lock().clone().unwrap_or_default()
+    }
+
+    pub fn knows_catalog(&self) -> bool {
+        self.catalog.lock().is_some()
+    }
+
+    pub fn update_catalog(&self, catalog: Catalog) {
+        if self.catalog.lock().replace(catalog.clone()) != Some(catalog) {
+            self.graph.hit(&[Dependency::catalog(), Dependency::any_commit()]);
+        }
+    }
+
+    /// DDL has changed the table, or whether it is captured.
+    pub fn reset_table(&self, table: &str) {
+        self.graph.hit(&[Dependency::reset(table), Dependency::any_commit()]);
+    }
+
+    /// The log has a gap, after which versions may come again.
+    pub fn reset(&self) {
+        self.echoes.lock().clear();
+        self.graph.hit_everything();
+    }
+
+    /// The log has brought every commit that was made before this instant.
+    pub fn reach(&self, as_of: Instant) {
+        self.echoes.lock().retain(|_, applied| *applied >= as_of);
+    }
+
+    /// Its share of a followed commit: each store's entries.
+    pub fn take(self: &Arc<Self>, commit: Vec<Arc<[Entry]>>) -> impl Delivery + use<> {
+        Followed { receiver: Arc::clone(self), commit }
+    }
+
+    /// Takes the entries of each store that one commit changed.
+    fn apply<'a>(&self, commit: impl Iterator<Item = &'a [Entry]>) {
+        let mut hits = Vec::new();
+        for entries in commit {
+            hits.push(Dependency::any_commit());
+            let table = entries[0].store();
+            if !self.graph.cares_about(table) {
+                continue;
+            }
+            let (is_reset, changes) = split_at_reset(entries);
+            if is_reset || changes.len() > LARGEST_FOLLOWED_COMMIT {
+                hits.push(Dependency::reset(table));
+                continue;
+            }
+            hits.push(Dependency::table(table));
+            let sources: Vec<_> =
+                self.sources.read().get(table).into_iter().flatten().filter_map(Weak::upgrade).collect();
+            for change in last_of_each_key(changes) {
+                hits.extend(sources.iter().filter_map(|source| source.hit_by(change)));
+            }
+        }
+        self.graph.hit(&hits);
+    }
+}
+
+impl Drop for Interest {
+    fn drop(&mut self) {
+        self.receiver.open.fetch_sub(1, Ordering::SeqCst);
+        let mut functions = self.receiver.functions.lock();
+        if let Some(place) = functions.iter().position(|bound| Some(*bound) == self.function) {
+            functions.swap_remove(place);
+        }
+        if functions.is_empty() {
+            self.receiver.catalog.lock().take();
+        }
+    }
+}
+
+struct Followed {
+    receiver: Arc<Receiver>,
+    commit: Vec<Arc<[Entry]>>,
+}
+
+impl Delivery for Followed {
+    fn apply(&mut self) {
+        // An echo would outdate what was computed after its commit.
+        let echoes = self.receiver.echoes.lock();
+        let is_echo = |entry: &Entry| entry.change().is_some_and(|(delta, _)| echoes.contains_key(&delta.version));
+        self.commit.retain(|entries| !entries.iter().all(is_echo));
+        drop(echoes);
+        self.receiver.apply(self.commit.iter().map(|entries| &**entries));
+    }
+}
+
+/// What a transaction of this process has changed.
+pub(crate) struct OwnChanges {
+    receiver: Arc<Receiver>,
+    /// If more are opened meanwhile, `entries` may lack what those need.
+    opened: u64,
+    entries: Vec<Entry>,
+}
+
+impl OwnChanges {
+    pub fn new(receiver: &Arc<Receiver>) -> Self {
+        Self { receiver: Arc::clone(receiver), opened: receiver.opened.load(Ordering::SeqCst), entries: Vec::new() }
+    }
+
+    pub fn add(&mut self, entries: impl IntoIterator<Item = Entry>) {
+        if self.receiver.is_open() {
+            self.entries.extend(entries);
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn roll_back_to(&mut self, count: usize) {
+        self.entries.truncate(count);
+    }
+
+    /// For a transaction that has committed, or without `is_sure`, may have.
+    pub fn take_delivery(&mut self, is_sure: bool) -> impl Delivery + use<> {
+        let (receiver, commit) = (Arc::clone(&self.receiver), by_store(std::mem::take(&mut self.entries)));
+        Own { is_whole: receiver.opened.load(Ordering::SeqCst) == self.opened, receiver, commit, is_sure }
+    }
+}
+
+struct Own {
+    receiver: Arc<Receiver>,
+    commit: Vec<Vec<Entry>>,
+    is_whole: bool,
+    is_sure: bool,
+}
+
+impl Delivery for Own {
+    fn apply(&mut self) {
+        if !self.is_whole {
+            return self.receiver.graph.hit_everything();
+        }
+        if self.commit.is_empty() {
+            return;
+        }
+        self.receiver.apply(self.commit.iter().map(|entries| &**entries));
+        // A commit of unknown outcome may land later, so its echo counts.
+        if self.is_sure {
+            let (mut echoes, now) = (self.receiver.echoes.lock(), Instant::now());
+            let room = LARGEST_FOLLOWED_COMMIT.saturating_sub(echoes.len());
+            let changes = self.commit.iter().flatten().filter_map(Entry::change);
+            echoes.extend(changes.take(room).map(|(delta, _)| (delta.version, now)));
+        }
+    }
+}

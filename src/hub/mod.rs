@@ -1,0 +1,7 @@
+//! What is open, and the route by which events reach it.
+
+mod dependents;
+pub(crate) mod route;
+
+pub(crate) use dependents::{Interest, OwnChanges, Receiver};
+pub(crate) use route::Delivery;

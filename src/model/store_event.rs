@@ -1,0 +1,109 @@
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::{Cursor, LogPosition, ServerClock, Version, VersionedMapEvent};
+
+/// An item of a [`Subscription`](crate::Subscription) or of a feed.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum StoreEvent<K, V> {
+    /// One transaction's changes to the store.
+    Commit(Commit<K, V>),
+    /// Every commit up to here has been delivered. Only stores that follow a change log send it.
+    Checkpoint(Checkpoint),
+    /// Some changes were missed. Read again whatever you keep; versions go on rising.
+    Lagged,
+    /// Anything may have changed, and versions may have gone back. Forget whatever you keep.
+    Reset,
+}
+
+/// One transaction's changes to one store, the last for each key. Cheap to clone.
+#[derive(Debug)]
+pub struct Commit<K, V> {
+    changes: Arc<Changes<K, V>>,
+    /// Set by sources that deliver in order and once: it committed later than this.
+    pub(crate) not_before: Option<Instant>,
+}
+
+#[derive(Debug)]
+struct Changes<K, V> {
+    deltas: Vec<VersionedMapEvent<K, V>>,
+    unavailable: Vec<(K, Version)>,
+}
+
+impl<K, V> Commit<K, V> {
+    /// A commit of these deltas, for a feed of your own.
+    pub fn new(deltas: Vec<VersionedMapEvent<K, V>>) -> Self {
+        Self::of(deltas, Vec::new(), None)
+    }
+
+    /// Like [`new`](Self::new), with keys whose values are [unavailable](Self::unavailable).
+    pub fn with_unavailable(deltas: Vec<VersionedMapEvent<K, V>>, unavailable: Vec<(K, Version)>) -> Self {
+        Self::of(deltas, unavailable, None)
+    }
+
+    /// The deltas.
+    pub fn deltas(&self) -> &[VersionedMapEvent<K, V>] {
+        &self.changes.deltas
+    }
+
+    /// Keys that changed at these versions, to values that did not decode or were too large to
+    /// send. Read them through the store.
+    pub fn unavailable(&self) -> &[(K, Version)] {
+        &self.changes.unavailable
+    }
+
+    pub(crate) fn of(
+        deltas: Vec<VersionedMapEvent<K, V>>,
+        unavailable: Vec<(K, Version)>,
+        not_before: Option<Instant>,
+    ) -> Self {
+        Self { changes: Arc::new(Changes { deltas, unavailable }), not_before }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.deltas().len() + self.unavailable().len()
+    }
+
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &K> {
+        self.deltas().iter().map(VersionedMapEvent::key).chain(self.unavailable().iter().map(|(key, _)| key))
+    }
+}
+
+/// How far a feed has got.
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    pub(crate) cursor: Cursor,
+    /// Everything committed before this instant is behind the cursor.
+    pub(crate) as_of: Instant,
+    pub(crate) server: ServerClock,
+}
+
+impl Checkpoint {
+    /// The place in the change log.
+    pub fn cursor(&self) -> &Cursor {
+        &self.cursor
+    }
+
+    pub(crate) fn covers(&self, commit: LogPosition) -> bool {
+        self.cursor.has_passed(commit) && self.server.time >= commit.time
+    }
+}
+
+impl<K, V> Clone for Commit<K, V> {
+    fn clone(&self) -> Self {
+        Self { changes: Arc::clone(&self.changes), not_before: self.not_before }
+    }
+}
+
+impl<K, V> Clone for StoreEvent<K, V> {
+    fn clone(&self) -> Self {
+        match self {
+            Self::Commit(commit) => Self::Commit(commit.clone()),
+            Self::Checkpoint(checkpoint) => Self::Checkpoint(checkpoint.clone()),
+            Self::Lagged => Self::Lagged,
+            Self::Reset => Self::Reset,
+        }
+    }
+}

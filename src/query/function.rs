@@ -1,0 +1,189 @@
+//! Runs a derived value's function in a snapshot, and finds what it read.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use sqlx::Connection;
+
+use super::session::{Session, Transaction};
+use super::{Derived, DerivedBuilder, Reads};
+use crate::cache::{Compute, Dependencies, Dependency, Notes, Ran, RunScope};
+use crate::database::{CacheKind, Database};
+use crate::engine::{Dialect, Pooled, SILENCE, TableRead, validate_name, within};
+use crate::model::Kind;
+use crate::schema::captured_one_of;
+use crate::task::Runtime;
+use crate::tx::observers;
+use crate::{Error, Key, Result};
+
+/// Shorter than that of rows, since a function may read anything.
+const DEFAULT_MAX_AGE: Duration = Duration::from_secs(60);
+/// How often one run starts again because DDL came in between.
+const ATTEMPTS: usize = 4;
+/// How long a run that met a locked table leaves its connection to others.
+const PAUSE_FOR_LOCK: Duration = Duration::from_millis(100);
+
+pub(crate) fn derive<DB, K, V, F, Fut>(database: Database<DB>, name: &str, function: F) -> DerivedBuilder<Derived<K, V>>
+where
+    DB: Dialect,
+    K: Key,
+    V: Send + Sync + 'static,
+    F: FnOnce(Reads<DB>, K) -> Fut + Clone + Send + Sync + 'static,
+    Fut: Future<Output = Result<V>> + Send + 'static,
+{
+    DerivedBuilder::new(name, DEFAULT_MAX_AGE, |settings| async move {
+        validate_name(&settings.name)?;
+        let shared = database.shared();
+        observers::register(Arc::downgrade(shared) as _);
+        let interest = shared.derived.add_interest(Some(settings.max_staleness));
+        let function = Function {
+            database: database.clone(),
+            call: Box::new(move |cx, key| {
+                let function = function.clone();
+                // Called inside the future, so that all of it runs in the run's scope.
+                Box::pin(async move { function(cx, key).await })
+            }),
+            time_limit: settings.load_timeout,
+            memory: Arc::default(),
+        };
+        Derived::open(&database, CacheKind::Derived, settings, interest, Arc::new(function), None).await
+    })
+}
+
+type Call<DB, K, V> = Box<dyn Fn(Reads<DB>, K) -> BoxFuture<'static, Result<V>> + Send + Sync>;
+
+struct Function<DB: Dialect, K, V> {
+    database: Database<DB>,
+    call: Call<DB, K, V>,
+    time_limit: Duration,
+    memory: Arc<DB::Memory>,
+}
+
+impl<DB: Dialect, K: Key, V: Send + Sync + 'static> Compute<K, V> for Function<DB, K, V> {
+    fn run<'a>(&'a self, key: &'a K, notes: &'a mut Notes) -> BoxFuture<'a, Result<Ran<V>>> {
+        Box::pin(async move {
+            let (mut connection, mut attempts) = (Pooled::acquire(self.database.pool()).await?, 1);
+            loop {
+                notes.restart();
+                let open = self.begin(connection).await?;
+                let value = open.0.scope.enter((self.call)(Reads(Arc::clone(&open.0)), key.clone())).await;
+                match open.conclude(value, attempts == ATTEMPTS).await? {
+                    Conclusion::Ran(ran) => return Ok(ran),
+                    Conclusion::Overtaken if attempts == ATTEMPTS => {
+                        return Err(Error::new(
+                            Kind::Retryable,
+                            "a table that it reads was rewritten during every attempt",
+                        ));
+                    }
+                    Conclusion::Overtaken => {
+                        // The same connection, since each of the others may have outdated statements too.
+                        (connection, attempts) = (open.end().await?, attempts + 1);
+                        connection.clear_cached_statements().await?;
+                    }
+                    // Whoever holds that lock may need a table that this run has read. Waiting would end them in a deadlock.
+                    Conclusion::Locked => {
+                        drop(open);
+                        tokio::time::sleep(PAUSE_FOR_LOCK).await;
+                        connection = Pooled::acquire(self.database.pool()).await?;
+                    }
+                }
+            }
+        })
+    }
+}
+
+/// How one attempt at a run ended.
+enum Conclusion<V> {
+    Ran(Ran<V>),
+    /// DDL came in between.
+    Overtaken,
+    /// A table that it reads is locked.
+    Locked,
+}
+
+impl<DB: Dialect, K, V> Function<DB, K, V> {
+    async fn begin(&self, mut connection: Pooled<DB>) -> Result<OpenRun<DB>> {
+        let shared = self.database.shared();
+        connection.close_unless_ended();
+        let run = DB::begin_run(&mut connection, shared.derived.catalog(), self.time_limit).await?;
+        let session = Session {
+            database: self.database.clone(),
+            memory: Arc::clone(&self.memory),
+            scope: RunScope::new(shared.participant),
+            seen: Default::default(),
+            is_over: false.into(),
+            transaction: Some(Transaction { connection, run }).into(),
+        };
+        Ok(OpenRun(Arc::new(session), Runtime::current()))
+    }
+}
+
+/// Ends its transaction when dropped, on a task, so that the readers do not wait for that.
+struct OpenRun<DB: Dialect>(Arc<Session<DB>>, Runtime);
+
+impl<DB: Dialect> OpenRun<DB> {
+    async fn conclude<V>(&self, value: Result<V>, is_last: bool) -> Result<Conclusion<V>> {
+        let (session, shared) = (&*self.0, self.0.database.shared());
+        // Held to the end, so that no clone of `cx` reads after the tables have been listed.
+        let Transaction { connection, run } = &mut *session.take_turn().await?;
+        session.is_over.store(true, Ordering::Relaxed);
+        let seen = std::mem::take(&mut *session.seen.lock());
+        if let Some(failure) = session.scope.failure() {
+            // The function's own copy of a query's error has its cause.
+            let is_copy = |error: &Error| !failure.is_invalid() && error.downcast_ref::<sqlx::Error>().is_some();
+            return match value.err().filter(is_copy).unwrap_or_else(|| failure.clone()) {
+                _ if seen.has_met_lock => Ok(Conclusion::Locked),
+                _ if seen.has_outdated_statement && !is_last => Ok(Conclusion::Overtaken),
+                error if failure.is_retryable() => Err(error),
+                // The database has answered, so this is the caller's mistake.
+                error => Ok(Conclusion::Ran(Ran::failed(error))),
+            };
+        }
+        let Some(tables) = DB::tables_read(connection, run, &shared.home, seen.maybe_rewritten).await? else {
+            return Ok(Conclusion::Overtaken);
+        };
+        let (mut read, mut unfollowed): (Dependencies, _) = (seen.read, None);
+        for table in tables {
+            let captured = match table {
+                TableRead::Named(names) => captured_one_of(shared, connection, &names).await?,
+                TableRead::Uncapturable(what) => {
+                    Err(Error::invalid(format!("it reads {what}, whose changes cannot be followed")))
+                }
+            };
+            match captured {
+                Ok(store) => read.add_read_by_sql(&store),
+                Err(cause) => unfollowed = Some(cause),
+            }
+        }
+        for store in seen.adopted {
+            unfollowed = captured_one_of(shared, connection, &[store]).await?.err().or(unfollowed);
+        }
+        if seen.has_queries {
+            read.add(Dependency::catalog());
+        }
+        Ok(Conclusion::Ran(Ran { value, read, may_be_cached: true, unfollowed }))
+    }
+
+    async fn end(&self) -> Result<Pooled<DB>> {
+        end(&self.0).await
+    }
+}
+
+async fn end<DB: Dialect>(session: &Session<DB>) -> Result<Pooled<DB>> {
+    let ended = || Error::invalid("the run has ended");
+    let Transaction { mut connection, run } = session.transaction.lock().await.take().ok_or_else(ended)?;
+    // A statement that was given up on may never answer. The connection is then closed.
+    within(SILENCE / 10, DB::end_run(&mut connection, run)).await?;
+    connection.transaction_ended();
+    Ok(connection)
+}
+
+impl<DB: Dialect> Drop for OpenRun<DB> {
+    fn drop(&mut self) {
+        let session = Arc::clone(&self.0);
+        session.is_over.store(true, Ordering::Relaxed);
+        self.1.detach(async move { drop(end(&session).await) });
+    }
+}

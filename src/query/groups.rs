@@ -1,0 +1,189 @@
+//! Reads an adopted table's rows by other columns than its key.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, Hash, Hasher};
+use std::marker::PhantomData;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use foldhash::quality::RandomState;
+use futures::future::BoxFuture;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use crate::capture::{Request, install};
+use crate::codec::{Json, Stored, row};
+use crate::engine::{Column, Dialect, RowSecurity, Statements, join};
+use crate::schema::{Fit, Needs, Plan, Selection, keys};
+use crate::table::{AdoptedStore, is_refused_value, none_hidden};
+use crate::{Error, Health, Key, Result, WhenStale};
+
+pub(crate) struct GroupRows<K, V> {
+    pub rows: Vec<(K, Arc<V>)>,
+    /// A hash of the rows as they are stored.
+    pub digest: u64,
+}
+
+/// One table's groups by some columns, whatever its database.
+pub(crate) trait Groups<I, K, V>: Send + Sync {
+    fn load<'a>(&'a self, value: &'a I) -> BoxFuture<'a, Result<GroupRows<K, V>>>;
+
+    fn load_in<'a>(&'a self, snapshot: &'a dyn Statements, value: &'a I) -> BoxFuture<'a, Result<GroupRows<K, V>>>;
+
+    /// The keys of up to `limit` rows that any SQL comparison with the value finds.
+    fn keys_in<'a>(&'a self, snapshot: &'a dyn Statements, value: &'a I, limit: usize)
+    -> BoxFuture<'a, Result<Vec<K>>>;
+
+    /// Why groups cannot be cached for now: the table does not fit, or is not captured.
+    fn bypass(&self) -> Option<(Health, Error)>;
+}
+
+/// A row's value for these columns, or `None` if one is NULL. Loads and changes both go by this, so they agree.
+pub(crate) fn value_in<I: DeserializeOwned>(row: &[u8], columns: &[String]) -> Result<Option<I>> {
+    let row: BTreeMap<String, &RawValue> = serde_json::from_slice(row).map_err(Error::undecodable)?;
+    let part =
+        |name: &String| row.get(name).map(|part| part.get()).ok_or_else(|| Error::undecodable("a column is missing"));
+    match &columns.iter().map(part).collect::<Result<Vec<_>>>()?[..] {
+        parts if parts.contains(&"null") => Ok(None),
+        [only] => row::decode(only.as_bytes()).map(Some),
+        several => row::decode(format!("[{}]", several.join(",")).as_bytes()).map(Some),
+    }
+}
+
+struct ByColumns<I, K, V, DB: Dialect> {
+    store: AdoptedStore<K, V, DB>,
+    names: Vec<String>,
+    /// Follows those columns through DDL, and has them fetched where the log lacks them.
+    fit: Arc<Fit<DB>>,
+    value: PhantomData<fn(I)>,
+}
+
+impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> AdoptedStore<K, V, DB> {
+    pub(crate) async fn groups<I: Key + Serialize + DeserializeOwned>(
+        self,
+        names: Vec<String>,
+        max_staleness: Duration,
+    ) -> Result<Box<dyn Groups<I, K, V>>> {
+        let shared = self.table.database.shared();
+        let table = Arc::clone(&self.table.fit.look(shared).await?.table);
+        let sees_every_row = self.table.fit.needs.sees_every_row || table.row_security != RowSecurity::Off;
+        let needs = Needs::of::<Value, Value>(Selection::Named(names.clone()), sees_every_row)?;
+        keys::check_index_type::<I>(&columns_named(&table.columns, &names)?)?;
+
+        let request = Request { needs: needs.clone(), old_values: false, cap: None, replaces: false };
+        if let Err(error) = install::install(shared, &table, &request).await {
+            tracing::warn!(store = table.store, kind = ?error.kind(), "an index's columns are not logged, and will be fetched");
+        }
+        let fit = Arc::new(Fit::new(&table.store, needs, Arc::default(), max_staleness, WhenStale::ReadThrough, true));
+        shared.tables.add(&fit);
+        fit.look(shared).await?;
+        Ok(Box::new(ByColumns { store: self, names, fit, value: PhantomData }))
+    }
+}
+
+fn columns_named<'t>(columns: &'t [Column], names: &[String]) -> Result<Vec<&'t Column>> {
+    let find = |(place, name): (usize, &String)| match columns.iter().find(|column| column.name == *name) {
+        _ if names[..place].contains(name) => Err(Error::invalid(format!("the column {name:?} is named twice"))),
+        Some(column) => Ok(column),
+        None => {
+            let known = join(columns, ", ", |column| column.name.clone());
+            Err(Error::invalid(format!("the table has no column {name:?}; it has {known}")))
+        }
+    };
+    names.iter().enumerate().map(find).collect()
+}
+
+impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect>
+    ByColumns<I, K, V, DB>
+{
+    /// Gives each row's key and `columns` as JSON, and whether it has exactly this value.
+    async fn select(
+        &self,
+        via: &dyn Statements,
+        plan: &Plan<DB::Extra>,
+        columns: &[&Column],
+        value: &I,
+        limit: Option<usize>,
+    ) -> Result<Vec<(String, Vec<u8>, bool)>> {
+        self.fit.plan()?;
+        let by = columns_named(&plan.table.columns, &self.names)?;
+        let fields = keys::fields_of(&by, &Json::to_text(value)?)?;
+        let can_match = |column: &&Column| {
+            let part = fields[&column.name].get();
+            part != "null" && DB::key_type_admits(column, part)
+        };
+        if !by.iter().all(can_match) {
+            return Ok(Vec::new());
+        }
+        let rows = match via.all(DB::select_group(&plan.table, columns, &by, &fields, limit)).await {
+            Err(error) if is_refused_value::<DB>(via, &error, &by, &fields).await => Vec::new(),
+            rows => none_hidden(rows?)?,
+        };
+        let read = rows.into_iter().map(|mut row| {
+            let (key, json, its_value) =
+                (row.text()?, row.bytes()?.unwrap_or_default(), row.bytes()?.unwrap_or_default());
+            let its_value = value_in::<I>(&its_value, &self.names).map_err(|error| error.at_key(&key))?;
+            Ok((key, json, its_value.as_ref() == Some(value)))
+        });
+        read.collect()
+    }
+
+    async fn read(&self, via: &dyn Statements, plan: &Plan<DB::Extra>, value: &I) -> Result<GroupRows<K, V>> {
+        static DIGESTS: LazyLock<RandomState> = LazyLock::new(RandomState::default);
+        let (format, mut rows, mut digest) = (&self.store.table.format, Vec::new(), DIGESTS.build_hasher());
+        // SQL may find more, say without regard to case. Changes to those would not reach this group.
+        for (key, json, _) in
+            self.select(via, plan, &plan.columns(), value, None).await?.into_iter().filter(|row| row.2)
+        {
+            json.hash(&mut digest);
+            rows.push((
+                format.key(&key, row::NAME)?,
+                Arc::new(format.value(&key, Stored::new(row::NAME, &json)).await?),
+            ));
+        }
+        Ok(GroupRows { rows, digest: digest.finish() })
+    }
+}
+
+impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Groups<I, K, V>
+    for ByColumns<I, K, V, DB>
+{
+    fn load<'a>(&'a self, value: &'a I) -> BoxFuture<'a, Result<GroupRows<K, V>>> {
+        let table = &self.store.table;
+        Box::pin(table.with_plan(move |plan| async move {
+            self.fit.plan_to_load(table.database.shared()).await?;
+            self.read(&*table.loads, &plan, value).await
+        }))
+    }
+
+    fn load_in<'a>(&'a self, snapshot: &'a dyn Statements, value: &'a I) -> BoxFuture<'a, Result<GroupRows<K, V>>> {
+        Box::pin(async move { self.read(snapshot, &*self.store.table.fit.plan()?, value).await })
+    }
+
+    fn keys_in<'a>(
+        &'a self,
+        snapshot: &'a dyn Statements,
+        value: &'a I,
+        limit: usize,
+    ) -> BoxFuture<'a, Result<Vec<K>>> {
+        Box::pin(async move {
+            let (plan, format) = (self.fit.plan()?, &self.store.table.format);
+            if let Some(column) =
+                columns_named(&plan.table.columns, &self.names)?.iter().find(|column| !column.is_exact)
+            {
+                return Err(Error::invalid(format!(
+                    "`narrow` cannot go by the column {:?}, since SQL takes values of it as equal that are spelled differently",
+                    column.name
+                )));
+            }
+            let rows = self.select(snapshot, &plan, &plan.table.key_and(|_| false), value, Some(limit)).await?;
+            rows.iter().map(|(key, ..)| format.key(key, row::NAME)).collect()
+        })
+    }
+
+    fn bypass(&self) -> Option<(Health, Error)> {
+        self.store.table.fit.bypass().or_else(|| self.fit.bypass())
+    }
+}

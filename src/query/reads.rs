@@ -1,0 +1,287 @@
+//! What a derived value's function reads through.
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use futures::stream::BoxStream;
+use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
+use sqlx::{Either, Execute, Executor, SqlStr};
+use tokio::sync::MappedMutexGuard;
+
+use super::session::{Ours, Session, Transaction};
+use super::{Group, Index};
+use crate::cache::Dependency;
+use crate::engine::{Dialect, OurRead, kind_of};
+use crate::table::{attachment_of, table_of};
+use crate::{Error, FlowStore, Key, Result};
+
+/// One read-only snapshot of the database, given to a [derived value](crate::Database::derive)'s function.
+/// The result depends on whatever is read through it.
+///
+/// `&Reads` is an [`sqlx::Executor`]. A query on it depends on every table that it reads. The result is cached
+/// only if each is adopted. Any failure fails the run, even if the function goes on.
+pub struct Reads<DB: Dialect>(pub(crate) Arc<Session<DB>>);
+
+impl<DB: Dialect> Reads<DB> {
+    /// A key's value in the snapshot, from a managed or an adopted store. The result depends on that key alone.
+    ///
+    #[doc = with_posts!()]
+    /// # let posts = db.adopt::<i64, Post>("posts").open().await?;
+    /// # let by_slug = posts.index::<String>("slug").open().await?;
+    /// let slugs = db.derive("slugs", move |cx, id: i64| async move {
+    ///     Ok(cx.get(&posts, &id).await?.map(|post| post.slug.to_uppercase()))
+    /// }).open().await?;
+    /// assert_eq!(slugs.get(&1).await?.as_deref(), Some("TEA"));
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// The database's; the value does not decode; the store is another [`Database`](crate::Database)'s.
+    pub async fn get<K, V, Q>(&self, store: &FlowStore<K, V>, key: &Q) -> Result<Option<Arc<V>>>
+    where
+        K: Key + Borrow<Q>,
+        V: Send + Sync + 'static,
+        Q: ToOwned<Owned = K> + ?Sized,
+    {
+        let (session, key) = (&*self.0, key.to_owned());
+        let read = async {
+            let table = table_of(store, &session.database)?;
+            let found = table.get_in(&Ours(session, OurRead::MustNotCount), &key).await;
+            let found = found.map_err(|error| error.in_store(store.name()))?;
+            session
+                .seen
+                .lock()
+                .read
+                .add_parts(&attachment_of(store)?.key_source, [Dependency::key(store.name(), &key)]);
+            if table.is_adopted() {
+                session.has_read_adopted(store.name());
+            }
+            if found.is_none() && table.is_adopted() {
+                session.may_have_missed_rows_of(store.name());
+            }
+            Ok(found)
+        };
+        session.on_behalf(read).await
+    }
+
+    /// The rows that have this value in the snapshot. The result depends on that group alone.
+    ///
+    #[doc = with_posts!()]
+    /// # let posts = db.adopt::<i64, Post>("posts").open().await?;
+    /// # let by_slug = posts.index::<String>("slug").open().await?;
+    /// let uses = db.derive("uses", move |cx, slug: String| async move { Ok(cx.find(&by_slug, &slug).await?.len()) });
+    /// assert_eq!(*uses.open().await?.get("tea").await?, 1);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`get`](Self::get).
+    pub async fn find<I, K, V, Q>(&self, index: &Index<I, K, V>, value: &Q) -> Result<Arc<Group<K, V>>>
+    where
+        I: Key + Borrow<Q>,
+        K: Key,
+        Q: ToOwned<Owned = I> + ?Sized,
+    {
+        let (session, look_up, value) = (&*self.0, &index.look_up, value.to_owned());
+        let read = async {
+            self.admit(index)?;
+            let group = look_up.find_in(&Ours(session, OurRead::MustNotCount), &value).await?;
+            session.has_read_adopted(look_up.table());
+            session.may_have_missed_rows_of(look_up.table());
+            look_up.depend_on(&mut session.seen.lock().read, &value, group.iter().map(|(key, _)| key));
+            Ok(Arc::new(group))
+        };
+        session.on_behalf(read).await
+    }
+
+    /// Gives your word that this run's SQL reads only this group of the index's table. The result then
+    /// depends on the group, and not on the whole table. Call it once for each group.
+    ///
+    /// If the SQL reads other rows, changes to those are missed. [`verify`](super::Derived::verify) finds that.
+    ///
+    #[doc = with_posts!()]
+    /// # let posts = db.adopt::<i64, Post>("posts").open().await?;
+    /// # let by_slug = posts.index::<String>("slug").open().await?;
+    /// let uses = db.derive("uses", move |cx, slug: String| async move {
+    ///     cx.narrow(&by_slug, &slug).await?;
+    ///     Ok(sqlx::query_scalar::<_, i64>("SELECT count(*) FROM posts WHERE slug = $1").bind(slug).fetch_one(&cx).await?)
+    /// }).open().await?;
+    /// uses.get("tea").await?;
+    /// db.auto_commit().put(&posts, &2, Post { slug: "coffee".into() }).await?;
+    /// assert_eq!((*uses.get("tea").await?, uses.stats().loads), (1, 1));
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`get`](Self::get), or SQL does not compare a column exactly, as with `NOCASE` or `citext`.
+    pub async fn narrow<I, K, V, Q>(&self, index: &Index<I, K, V>, value: &Q) -> Result<()>
+    where
+        I: Key + Borrow<Q>,
+        K: Key,
+        Q: ToOwned<Owned = I> + ?Sized,
+    {
+        let (session, look_up, value) = (&*self.0, &index.look_up, value.to_owned());
+        let read = async {
+            self.admit(index)?;
+            // The keys matter only if a query reads the table, and a rewrite of that is found anyway.
+            let keys = look_up.keys_in(&Ours(session, OurRead::MayCount), &value).await?;
+            let read = &mut session.seen.lock().read;
+            look_up.depend_on(read, &value, keys.iter());
+            read.narrow(look_up.table());
+            Ok(())
+        };
+        session.on_behalf(read).await
+    }
+
+    fn admit<I: Key, K: Key, V>(&self, index: &Index<I, K, V>) -> Result<()> {
+        if index.look_up.database != self.0.database.shared().participant {
+            return Err(Error::invalid("the index was opened from another `Database`").in_store(index.look_up.table()));
+        }
+        Ok(())
+    }
+
+    fn refuse(&self, refusal: Error) -> sqlx::Error {
+        sqlx::Error::Configuration(self.0.scope.fail(refusal).into())
+    }
+
+    fn note_failure(&self, error: sqlx::Error) -> sqlx::Error {
+        match error.as_database_error().and_then(|refusal| refusal.code()).as_deref() {
+            // PostgreSQL's "cached plan must not change result type" is one of this class.
+            Some("0A000") => self.0.seen.lock().has_outdated_statement = true,
+            Some("55P03") => self.0.seen.lock().has_met_lock = true,
+            _ => {}
+        }
+        self.0.scope.fail(Error::new(kind_of(&error), error.to_string()));
+        error
+    }
+
+    /// Takes the connection, and has the dialect look at the query.
+    async fn begin<'q>(
+        &self,
+        mut query: impl Execute<'q, DB>,
+    ) -> sqlx::Result<(MappedMutexGuard<'_, Transaction<DB>>, Checked<DB>)> {
+        let arguments = query.take_arguments().map_err(|error| self.note_failure(sqlx::Error::Encode(error)))?;
+        let (persistent, sql) = (query.persistent() && arguments.is_some(), query.sql());
+        let checked = async {
+            ensure_only_reads(sql.as_str())?;
+            let mut turn = self.0.take_turn().await?;
+            self.0.seen.lock().has_queries = true;
+            let Transaction { connection, run } = &mut *turn;
+            let sql = DB::before_theirs(connection, run, &self.0.memory, sql).await?;
+            Ok((turn, Checked { sql, arguments: arguments.unwrap_or_default(), persistent }))
+        };
+        checked.await.map_err(|refusal| self.refuse(refusal))
+    }
+}
+
+/// Keeps out what would end the snapshot or hide a read, such as COMMIT, and names a write before the database does.
+fn ensure_only_reads(sql: &str) -> Result<()> {
+    let mut rest = sql;
+    loop {
+        rest = rest.trim_start_matches(|char: char| char.is_whitespace() || char == '(');
+        let comment = [("--", "\n"), ("/*", "*/")]
+            .into_iter()
+            .find_map(|(open, close)| rest.strip_prefix(open)?.split_once(close));
+        let Some((_, after)) = comment else { break };
+        rest = after;
+    }
+    let word = rest.split(|char: char| !char.is_ascii_alphabetic()).next().unwrap_or_default();
+    match ["SELECT", "WITH", "VALUES", "TABLE"].iter().any(|query| word.eq_ignore_ascii_case(query)) {
+        true => Ok(()),
+        false => Err(Error::invalid(format!(
+            "a derived value's function is read-only, and may not write or run this: {sql:.200}"
+        ))),
+    }
+}
+
+/// It always has arguments, so that it is prepared. PostgreSQL then refuses a second statement in it.
+struct Checked<DB: sqlx::Database> {
+    sql: SqlStr,
+    arguments: DB::Arguments,
+    persistent: bool,
+}
+
+impl<DB: sqlx::Database> Execute<'_, DB> for Checked<DB> {
+    fn sql(self) -> SqlStr {
+        self.sql
+    }
+
+    fn statement(&self) -> Option<&DB::Statement> {
+        None
+    }
+
+    fn take_arguments(&mut self) -> Result<Option<DB::Arguments>, sqlx::error::BoxDynError> {
+        Ok(Some(std::mem::take(&mut self.arguments)))
+    }
+
+    fn persistent(&self) -> bool {
+        self.persistent
+    }
+}
+
+impl<'c, DB: Dialect> Executor<'c> for &'c Reads<DB>
+where
+    for<'e> &'e mut DB::Connection: Executor<'e, Database = DB>,
+{
+    type Database = DB;
+
+    fn fetch_many<'e, 'q: 'e, E>(self, query: E) -> BoxStream<'e, sqlx::Result<Either<DB::QueryResult, DB::Row>>>
+    where
+        'c: 'e,
+        E: 'q + Execute<'q, DB>,
+    {
+        // All rows are read first. Otherwise a query inside a loop over them would wait for itself.
+        let all = async move {
+            let (mut turn, query) = self.begin(query).await?;
+            let all: sqlx::Result<Vec<_>> = (&mut *turn.connection).fetch_many(query).try_collect().await;
+            all.map_err(|error| self.note_failure(error))
+        };
+        all.map_ok(|all| stream::iter(all).map(Ok)).try_flatten_stream().boxed()
+    }
+
+    fn fetch_optional<'e, 'q: 'e, E>(self, query: E) -> BoxFuture<'e, sqlx::Result<Option<DB::Row>>>
+    where
+        'c: 'e,
+        E: 'q + Execute<'q, DB>,
+    {
+        Box::pin(async move {
+            let (mut turn, query) = self.begin(query).await?;
+            (&mut *turn.connection).fetch_optional(query).await.map_err(|error| self.note_failure(error))
+        })
+    }
+
+    fn prepare_with<'e>(self, sql: SqlStr, parameters: &'e [DB::TypeInfo]) -> BoxFuture<'e, sqlx::Result<DB::Statement>>
+    where
+        'c: 'e,
+    {
+        let prepared = async move {
+            let mut turn = self.0.take_turn().await.map_err(|ended| self.refuse(ended))?;
+            (&mut *turn.connection).prepare_with(sql, parameters).await.map_err(|error| self.note_failure(error))
+        };
+        prepared.boxed()
+    }
+
+    fn describe<'e>(self, sql: SqlStr) -> BoxFuture<'e, sqlx::Result<sqlx::Describe<DB>>>
+    where
+        'c: 'e,
+    {
+        Box::pin(async move {
+            let mut turn = self.0.take_turn().await.map_err(|ended| self.refuse(ended))?;
+            (&mut *turn.connection).describe(sql).await.map_err(|error| self.note_failure(error))
+        })
+    }
+}
+
+impl<DB: Dialect> Clone for Reads<DB> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
+
+impl<DB: Dialect> fmt::Debug for Reads<DB> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reads").finish_non_exhaustive()
+    }
+}

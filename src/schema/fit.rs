@@ -1,0 +1,255 @@
+//! Keeps one open store's plan in step with its table.
+//!
+//! | The table | Reads | Writes |
+//! |---|---|---|
+//! | fits, and is captured | are cached | work |
+//! | fits, and its changes may go unlogged | go to the database | fail |
+//! | does not fit the store's types, or is gone | fail | fail |
+
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+use arc_swap::ArcSwapOption;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::plan::Found;
+use super::{Inspection, Needs, Plan, mend, mend_table};
+use crate::cache::{Clear, Epoch, LONGEST_DDL_DELAY};
+use crate::codec::columns::Columns;
+use crate::database::Shared;
+use crate::engine::{Dialect, Work};
+use crate::store::Dispatcher;
+use crate::{Error, Health, Key, Result, WhenStale};
+
+/// A store's cache, whatever its types.
+pub(crate) trait Cache: Send + Sync {
+    /// Has everything read again, and with a cause, has reads go around the cache.
+    fn start_over(&self, bypass: Option<(Health, Error)>);
+
+    fn epoch(&self) -> Epoch;
+}
+
+impl<K: Key, V: Send + Sync + 'static> Cache for Dispatcher<K, V> {
+    fn start_over(&self, bypass: Option<(Health, Error)>) {
+        // In this order, so that no hit comes between the two.
+        if bypass.is_none() {
+            self.hot_set.clear(Clear::Reset);
+        }
+        self.bypass.set(bypass);
+        self.reread_all(Clear::Reset);
+    }
+
+    fn epoch(&self) -> Epoch {
+        self.hot_set.epoch()
+    }
+}
+
+pub(crate) struct Fit<DB: Dialect> {
+    pub store: String,
+    pub max_staleness: Duration,
+    /// What the store's `Format` takes from the log.
+    pub columns: Arc<ArcSwapOption<Columns>>,
+    pub needs: Needs,
+    when_stale: WhenStale,
+    /// Otherwise nothing in this process watches the table, and a reset from its feed is the only sign of DDL.
+    follows_log: bool,
+    cache: OnceLock<Weak<dyn Cache>>,
+    current: Mutex<Current<DB>>,
+    /// When the last look began. Holding it lets many reads share one.
+    looked: tokio::sync::Mutex<Instant>,
+}
+
+struct Current<DB: Dialect> {
+    plan: Result<Arc<Plan<DB::Extra>>>,
+    found: Found<DB>,
+    /// The cache's, when the last look began.
+    epoch: Option<Epoch>,
+    /// A role that may not mend the table does not try with every read.
+    mend_after: Instant,
+    /// Nor does every read of a table that is not captured look at it.
+    look_after: Instant,
+}
+
+impl<DB: Dialect> Current<DB> {
+    fn inspection(&self) -> Option<&Arc<Inspection<DB>>> {
+        if let Found::Adopted(found) = &self.found { Some(found) } else { None }
+    }
+}
+
+/// Why a store with this plan cannot use its cache.
+fn bypass_of<Extra>(plan: &Result<Arc<Plan<Extra>>>) -> Option<(Health, Error)> {
+    match plan {
+        Ok(plan) => plan.uncaptured.clone().map(|cause| (Health::Uncached, cause)),
+        Err(refusal) => Some((Health::LoadsFailing, refusal.clone())),
+    }
+}
+
+impl<DB: Dialect> Fit<DB> {
+    pub fn new(
+        store: &str,
+        needs: Needs,
+        columns: Arc<ArcSwapOption<Columns>>,
+        max_staleness: Duration,
+        when_stale: WhenStale,
+        follows_log: bool,
+    ) -> Self {
+        let now = Instant::now();
+        let current = Mutex::new(Current {
+            plan: needs.plan::<DB>(&Found::NotAdopted(None)).map(Arc::new),
+            found: Found::NotAdopted(None),
+            look_after: now,
+            epoch: None,
+            mend_after: now,
+        });
+        Self {
+            store: store.into(),
+            max_staleness,
+            columns,
+            needs,
+            when_stale,
+            follows_log,
+            cache: OnceLock::new(),
+            current,
+            looked: now.into(),
+        }
+    }
+
+    pub fn attach(&self, cache: Weak<dyn Cache>) {
+        let mut current = self.current.lock();
+        if let (Some(cache), bypass @ Some(_)) = (cache.upgrade(), bypass_of(&current.plan)) {
+            cache.start_over(bypass);
+        }
+        let _ = self.cache.set(cache);
+        current.epoch = self.epoch();
+    }
+
+    fn cache(&self) -> Option<Arc<dyn Cache>> {
+        self.cache.get()?.upgrade()
+    }
+
+    fn epoch(&self) -> Option<Epoch> {
+        Some(self.cache()?.epoch())
+    }
+
+    /// Why its cache cannot be used, if it cannot.
+    pub fn bypass(&self) -> Option<(Health, Error)> {
+        bypass_of(&self.current.lock().plan)
+    }
+
+    /// For reading.
+    pub fn plan(&self) -> Result<Arc<Plan<DB::Extra>>> {
+        self.current.lock().plan.clone()
+    }
+
+    /// Takes a new inspection, or `None` if the table is not adopted.
+    pub fn update(&self, found: Option<&Arc<Inspection<DB>>>) {
+        let mut current = self.current.lock();
+        let found = match (found, current.inspection()) {
+            (Some(now), Some(before)) if Arc::ptr_eq(now, before) => return,
+            (None, None) => return,
+            (Some(now), _) => Found::Adopted(Arc::clone(now)),
+            (None, Some(before)) => Found::NotAdopted(before.table.as_ref().ok().map(|(table, _)| Arc::clone(table))),
+        };
+        self.replan(&mut current, found);
+    }
+
+    fn replan(&self, current: &mut Current<DB>, found: Found<DB>) {
+        let plan = self.needs.plan(&found).and_then(|mut plan| match plan.uncaptured.take() {
+            Some(cause) if self.when_stale == WhenStale::Fail => Err(cause),
+            cause => Ok(Arc::new(Plan { uncaptured: cause.map(|cause| cause.in_store(&self.store)), ..plan })),
+        });
+        let plan = plan.map_err(|error| error.in_store(&self.store));
+        // Once a change is stamped, its reset is in the log. Until then, this store must not wait for that.
+        let is_unannounced = matches!((&found, current.inspection()), (Found::Adopted(now), Some(before))
+            if now.state.fingerprint != before.state.fingerprint && !now.state.is_stamped());
+        let [cause_before, cause] = [&current.plan, &plan].map(|plan| Some(bypass_of(plan)?.1.to_string()));
+        let starts_over = match (&current.plan, &plan) {
+            (Ok(before), Ok(now)) => cause != cause_before || is_unannounced || !now.reads_like(before),
+            (Err(_), Err(_)) => cause != cause_before,
+            _ => true,
+        };
+        if let Ok(plan) = &plan {
+            self.columns.store(Some(Arc::new(self.needs.taken_from_log(plan))));
+        }
+        // The plan comes first, so that whatever is loaded after the clear uses it.
+        (current.plan, current.found) = (plan, found);
+        if let Some(cache) = self.cache().filter(|_| starts_over) {
+            cache.start_over(bypass_of(&current.plan));
+        }
+    }
+
+    /// Inspects the table anew, for every store that is open on it.
+    pub async fn look(&self, shared: &Shared<DB>) -> Result<Arc<Plan<DB::Extra>>> {
+        let asked = Instant::now();
+        let mut looked = self.looked.lock().await;
+        if *looked <= asked {
+            let (began, epoch) = (Instant::now(), self.epoch());
+            let inspect = async |tx: &mut DB::Connection| Inspection::of(tx, &shared.home, &self.store).await;
+            let found = shared.transaction(Work::Quick, inspect).await?.map(Arc::new);
+            shared.tables.announce(
+                &shared.derived,
+                &shared.tables.fits(),
+                std::slice::from_ref(&self.store),
+                found.as_slice(),
+            );
+            if found.is_none() {
+                self.describe_unadopted(shared).await?;
+            }
+            (*looked, self.current.lock().epoch) = (began, epoch);
+        }
+        self.plan()
+    }
+
+    /// Nothing follows the DDL of a table that is not adopted, so each look describes it.
+    async fn describe_unadopted(&self, shared: &Shared<DB>) -> Result<()> {
+        let name = DB::table_of(&shared.home, &self.store);
+        let describe = async |tx: &mut DB::Connection| DB::describe(tx, &shared.home, &name).await;
+        let table = shared.transaction(Work::Quick, describe).await?;
+        let mut current = self.current.lock();
+        if current.inspection().is_none() {
+            self.replan(&mut current, Found::NotAdopted(table.map(Arc::new)));
+        }
+        Ok(())
+    }
+
+    /// A refusal is never given from memory, so the store works again as soon as the table does.
+    pub async fn plan_to_write(&self, shared: &Shared<DB>) -> Result<Arc<Plan<DB::Extra>>> {
+        let plan = match self.plan() {
+            Ok(plan) if plan.uncaptured.is_none() => plan,
+            _ => self.look(shared).await?,
+        };
+        plan.uncaptured.clone().map_or(Ok(plan), Err)
+    }
+
+    /// Also mends the triggers if it can. A write cannot, since its transaction may lock the table.
+    pub async fn plan_to_load(&self, shared: &Shared<DB>) -> Result<Arc<Plan<DB::Extra>>> {
+        let was_reset = !self.follows_log && self.current.lock().epoch != self.epoch();
+        let plan = match self.plan() {
+            Ok(plan) if !was_reset && (plan.uncaptured.is_none() || !self.claim_look()) => return Ok(plan),
+            _ => self.look(shared).await,
+        };
+        if !self.is_time_to_mend() {
+            return plan;
+        }
+        if !mend_table(shared, &self.store).await.is_ok_and(|mended| mended) {
+            self.current.lock().mend_after = Instant::now() + mend::PAUSE_AFTER_FAILURE;
+        }
+        self.look(shared).await
+    }
+
+    /// True for one caller a second.
+    fn claim_look(&self) -> bool {
+        let (mut current, now) = (self.current.lock(), Instant::now());
+        let is_due = current.look_after <= now;
+        if is_due {
+            current.look_after = now + LONGEST_DDL_DELAY;
+        }
+        is_due
+    }
+
+    fn is_time_to_mend(&self) -> bool {
+        let current = self.current.lock();
+        current.inspection().is_some_and(|found| found.is_damaged()) && current.mend_after <= Instant::now()
+    }
+}

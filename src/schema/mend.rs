@@ -1,0 +1,162 @@
+//! Brings a table's triggers and stamp in line with its schema, after DDL.
+
+use std::time::Duration;
+
+use super::versions::are_rising;
+use super::{Inspection, add_floor_sql, raise_floor_sql};
+use crate::Result;
+use crate::database::Shared;
+use crate::engine::{Dialect, Home, Logging, Repair, TableInfo, Triggers, Work, attempt, is_lock_timeout, marker};
+
+/// Each try by a role without the rights leaves an error in the server's log.
+pub(crate) const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(30);
+
+/// In milliseconds: the pauses before each try to stamp a table whose writers have yet to end.
+const PAUSES: [u64; 6] = [0, 5, 10, 20, 40, 80];
+
+/// A stamp that no fingerprint matches.
+const UNSTAMPED: &str = "''";
+
+/// Saves the settings, and stamps the table with `fingerprint`, which is SQL.
+fn stamp_sql<DB: Dialect>(home: &Home, store: &str, logging: &Logging, fingerprint: &str) -> String {
+    format!(
+        "INSERT INTO {home}.flowstore_schemas (store, position, definition, id)\n    VALUES ({}, -1, {},\n    {fingerprint})\n    \
+         ON CONFLICT (store, position) DO UPDATE SET id = excluded.id, definition = excluded.definition;\n",
+        DB::literal(store),
+        DB::literal(&serde_json::json!(logging).to_string()),
+    )
+}
+
+/// Makes the triggers, and registers the table. `stamp` is SQL.
+fn triggers_sql<DB: Dialect>(
+    home: &Home,
+    table: &TableInfo<DB::Extra>,
+    logging: &Logging,
+    repair: Option<Repair>,
+    stamp: &str,
+) -> String {
+    let (store, logging) = (DB::literal(&table.store), logging.applied_to(table));
+    format!(
+        "{}\nINSERT INTO {home}.flowstore_stores (name, adopted, old_values) VALUES ({store}, 1, {})\n    \
+         ON CONFLICT (name) DO UPDATE SET old_values = excluded.old_values;\n{}",
+        repair.map_or_else(String::new, |repair| DB::capture_sql(table, &logging, repair)),
+        u8::from(logging.old_values),
+        stamp_sql::<DB>(home, &table.store, &logging, stamp),
+    )
+}
+
+/// Logs a reset for changes that the log missed, and raises the floor to `floor`, which is SQL.
+fn missed_sql<DB: Dialect>(home: &Home, store: &str, floor: &str) -> String {
+    DB::reset_sql(home, store, marker::LOST)
+        + &add_floor_sql::<DB>(home, store)
+        + &raise_floor_sql::<DB>(home, store, floor)
+}
+
+/// Whether the repair keeps the table's writers out until it commits, so that it can raise the floor itself.
+fn keeps_writers_out<DB: Dialect>(repair: Option<Repair>) -> bool {
+    DB::SINGLE_WRITER || matches!(repair, Some(Repair::Whole | Repair::Firing | Repair::Lost))
+}
+
+/// Makes the triggers, and registers and stamps the table. Hold it, unless the repair does: the stamp takes in any DDL
+/// that has committed by then. If the log `has_missed` changes, the table may be left for `mend` to stamp.
+pub(crate) fn repair_sql<DB: Dialect>(
+    home: &Home,
+    table: &TableInfo<DB::Extra>,
+    logging: &Logging,
+    repair: Option<Repair>,
+    has_missed: bool,
+) -> String {
+    let stamped = |stamp: &str| triggers_sql::<DB>(home, table, logging, repair, stamp);
+    let fingerprint = DB::fingerprint_sql(home, &DB::literal(&table.store));
+    match (has_missed, keeps_writers_out::<DB>(repair)) {
+        (false, _) => stamped(&fingerprint),
+        (true, true) => stamped(&fingerprint) + &missed_sql::<DB>(home, &table.store, &DB::new_version_sql(home)),
+        (true, false) => stamped(UNSTAMPED),
+    }
+}
+
+/// Whether a change may be in no row's version. A table of format 1 has no stamp, and its triggers have missed nothing.
+pub(crate) async fn has_missed<DB: Dialect>(tx: &mut DB::Connection, found: &Inspection<DB>) -> Result<bool> {
+    Ok(found.state.needs_reset() || found.logs_twice() || !are_rising(tx, found).await?)
+}
+
+/// Runs DDL of ours about one store, and leaves the others' fingerprints as they are.
+pub(crate) async fn run_ddl<DB: Dialect>(tx: &mut DB::Connection, store: &str, sql: String) -> Result<()> {
+    DB::script(tx, DB::note_schema_sql(None) + &sql + &DB::note_schema_sql(Some(store))).await
+}
+
+/// Repairs the triggers if this role may, and logs one reset for the DDL. False if trying again soon is no use.
+pub(crate) async fn mend_table<DB: Dialect>(shared: &Shared<DB>, store: &str) -> Result<bool> {
+    let home = &shared.home;
+    let (is_worth_retrying, mut is_stamped) =
+        shared.transaction(Work::Exclusive, async |tx| mend_in::<DB>(tx, home, store).await).await?;
+    for pause in PAUSES {
+        if is_stamped {
+            break;
+        }
+        tokio::time::sleep(Duration::from_millis(pause)).await;
+        let stamp = async |tx: &mut DB::Connection| match Inspection::<DB>::of(tx, home, store).await? {
+            Some(found) => stamp::<DB>(tx, home, &found).await,
+            None => Ok(true),
+        };
+        is_stamped = shared.transaction(Work::Exclusive, stamp).await?;
+    }
+    // Readers that are woken for nothing would only try again at once.
+    if is_stamped {
+        shared.wakeups.wake_readers();
+    }
+    Ok(is_worth_retrying || !is_stamped)
+}
+
+/// Gives whether the repair is worth trying again, and whether the table is stamped.
+async fn mend_in<DB: Dialect>(tx: &mut DB::Connection, home: &Home, store: &str) -> Result<(bool, bool)> {
+    DB::script(tx, DB::SHORT_LOCK_WAITS.into()).await?;
+    // Another process may have done it while this one waited for the lock.
+    let Some(found) = Inspection::<DB>::of(tx, home, store).await?.filter(Inspection::needs_mending) else {
+        return Ok((true, true));
+    };
+    DB::script(tx, DB::note_schema_sql(None)).await?;
+    let mut is_worth_retrying = true;
+    if let Ok((table, Triggers::Outdated(repair) | Triggers::Damaged(_, repair))) = &found.table {
+        let (repair, has_missed) = (Some(*repair), has_missed(tx, &found).await?);
+        let sql = repair_sql::<DB>(home, table, &found.state.logging, repair, has_missed);
+        match attempt::<DB, _>(tx, async |tx| run_ddl::<DB>(tx, store, sql).await).await? {
+            Ok(()) => return Ok((true, confirm::<DB>(tx, home, store, table).await?)),
+            Err(error) => is_worth_retrying = is_lock_timeout(&error),
+        }
+    }
+    Ok((is_worth_retrying, stamp::<DB>(tx, home, &found).await?))
+}
+
+/// Stamps the table as it was found, with the reset for that. False if its floor has to wait for a writer.
+async fn stamp<DB: Dialect>(tx: &mut DB::Connection, home: &Home, found: &Inspection<DB>) -> Result<bool> {
+    let (state, store) = (&found.state, &*found.state.store);
+    if state.is_stamped() {
+        return Ok(true);
+    }
+    let reset = if !state.needs_reset() {
+        String::new()
+    } else if found.ensure_captured().is_err() {
+        // Versions stay untrue until it is whole again, and the reset for that raises the floor.
+        DB::reset_sql(home, store, marker::LOST)
+    } else {
+        let Some(floor) = DB::next_floor(tx, home, store, &state.fingerprint).await? else { return Ok(false) };
+        missed_sql::<DB>(home, store, &floor)
+    };
+    DB::script(tx, stamp_sql::<DB>(home, store, &state.logging, &DB::literal(&state.fingerprint)) + &reset).await?;
+    Ok(true)
+}
+
+/// A migration's next step may have come between the inspection and the repair. The stamp would then hide it.
+/// Gives whether the table is stamped.
+async fn confirm<DB: Dialect>(
+    tx: &mut DB::Connection,
+    home: &Home,
+    store: &str,
+    table: &TableInfo<DB::Extra>,
+) -> Result<bool> {
+    match Inspection::<DB>::of(tx, home, store).await?.map(|now| (now.state.is_stamped(), now.table)) {
+        Some((is_stamped, Ok((now, Triggers::Current)))) if now.columns == table.columns => Ok(is_stamped),
+        _ => Err(crate::Error::retryable("the table changed while its triggers were being made")),
+    }
+}

@@ -1,0 +1,17 @@
+//! Adopted tables as the catalog describes them, and following their DDL.
+
+mod fit;
+mod inspect;
+pub(crate) mod keys;
+mod mend;
+mod plan;
+pub(crate) mod rows;
+mod versions;
+mod watcher;
+
+pub(crate) use fit::Fit;
+pub(crate) use inspect::{Inspection, State, Tables, adopted_stores, captured_one_of, examine};
+pub(crate) use mend::{has_missed, mend_table, repair_sql, run_ddl};
+pub(crate) use plan::{Needs, Plan, Selection, check_row_security, check_triggers};
+pub(crate) use versions::{FLOOR, Versions, add_floor_sql, floor_sql, of_locked, raise_floor_sql};
+pub(crate) use watcher::Tracker;

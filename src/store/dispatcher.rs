@@ -1,0 +1,124 @@
+use std::sync::Arc;
+
+use super::Key;
+use crate::cache::{Bounds, Bypass, Clear, HotSet, Known, Telemetry};
+use crate::hub::{Delivery, route};
+use crate::stream::{Broadcast, Buffer, Watchers};
+use crate::{Commit, StoreEvent};
+
+/// Where every change to a store enters: the hot set first, then watchers, then subscribers.
+pub(crate) struct Dispatcher<K, V> {
+    pub name: Arc<str>,
+    pub hot_set: HotSet<K, V>,
+    pub watchers: Arc<Watchers<K>>,
+    pub broadcast: Broadcast<K, V>,
+    pub telemetry: Telemetry,
+    pub bypass: Bypass,
+}
+
+impl<K: Key, V: Send + Sync + 'static> Dispatcher<K, V> {
+    pub fn new(name: Arc<str>, bounds: Bounds<K, V>, buffer: Buffer) -> Self {
+        Self {
+            hot_set: HotSet::new(bounds),
+            watchers: Arc::new(Watchers::new()),
+            broadcast: Broadcast::new(buffer),
+            telemetry: Telemetry::new(&name),
+            bypass: Bypass::default(),
+            name,
+        }
+    }
+
+    /// Takes an item of a feed that serves this store alone.
+    pub fn follow(self: &Arc<Self>, event: &StoreEvent<K, V>) {
+        route::deliver(&mut [self.followed(vec![event.clone()])]);
+    }
+
+    /// This store's share of a followed commit.
+    pub fn followed(self: &Arc<Self>, events: Vec<StoreEvent<K, V>>) -> impl Delivery + use<K, V> {
+        Followed { dispatcher: Arc::clone(self), events }
+    }
+
+    fn apply(&self, event: &StoreEvent<K, V>) {
+        match event {
+            StoreEvent::Commit(commit) => {
+                let deltas = commit.deltas().iter();
+                let rejected = deltas.filter(|delta| !self.hot_set.apply(delta.key(), &Known::of_delta(delta))).count();
+                if rejected > 0 {
+                    self.telemetry.rejected_deltas.add(rejected as u64);
+                }
+                self.invalidate_unavailable(commit);
+            }
+            StoreEvent::Lagged | StoreEvent::Reset => {
+                let lagged = matches!(event, StoreEvent::Lagged);
+                tracing::warn!(store = &*self.name, lagged, "reset");
+                self.telemetry.resets.add(1);
+                self.hot_set.clear(if lagged { Clear::Gap } else { Clear::Reset });
+            }
+            StoreEvent::Checkpoint(_) => {}
+        }
+    }
+
+    fn announce(&self, event: &StoreEvent<K, V>) {
+        match event {
+            StoreEvent::Commit(commit) => self.watchers.wake(commit.keys()),
+            StoreEvent::Lagged | StoreEvent::Reset => self.watchers.reread(None),
+            // Subscribers take checkpoints from the feed's progress.
+            StoreEvent::Checkpoint(_) => return,
+        }
+        self.publish(event);
+    }
+
+    /// Applies the store's own commit, whose deltas' keys are pinned.
+    pub fn admit(&self, commit: &Commit<K, V>) {
+        for delta in commit.deltas() {
+            self.hot_set.unpin(delta.key(), Some(&Known::of_delta(delta)));
+        }
+        self.invalidate_unavailable(commit);
+    }
+
+    fn invalidate_unavailable(&self, commit: &Commit<K, V>) {
+        for (key, version) in commit.unavailable() {
+            self.hot_set.invalidate(key, Some(*version));
+        }
+    }
+
+    pub fn publish(&self, event: &StoreEvent<K, V>) {
+        let lags = self.broadcast.send(event);
+        if lags > 0 {
+            self.telemetry.subscriber_lags.add(lags);
+        }
+    }
+
+    pub fn invalidate(&self, key: &K) {
+        self.hot_set.invalidate(key, None);
+        self.watchers.reread(Some(key));
+    }
+
+    /// Has everything that was read from the database read again. Subscribers missed nothing.
+    pub fn reread_all(&self, why: Clear) {
+        self.hot_set.clear(why);
+        self.watchers.reread(None);
+        self.broadcast.restart_views();
+    }
+
+    /// Ends every stream.
+    pub fn close(&self) {
+        self.watchers.close();
+        self.broadcast.close();
+    }
+}
+
+struct Followed<K, V> {
+    dispatcher: Arc<Dispatcher<K, V>>,
+    events: Vec<StoreEvent<K, V>>,
+}
+
+impl<K: Key, V: Send + Sync + 'static> Delivery for Followed<K, V> {
+    fn apply(&mut self) {
+        self.events.iter().for_each(|event| self.dispatcher.apply(event));
+    }
+
+    fn announce(&mut self) {
+        self.events.iter().for_each(|event| self.dispatcher.announce(event));
+    }
+}

@@ -1,0 +1,232 @@
+//! Decodes one store's share of each followed commit, so that a slow codec holds up no other store.
+//!
+//! A share that decodes at once goes down the route with the rest of its commit. Otherwise the
+//! store is behind: the route only drops the share's keys from the cache, and the share waits in a
+//! queue that a task of the store's own works off. Checkpoints wait in that queue too, so the
+//! store goes stale, and receipts wait, by its own progress.
+//!
+//! The invariant: the store gets its shares in the log's order, and each before any checkpoint
+//! that covers it. So while the queue has anything, everything goes through the queue.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{Dispatcher, Key};
+use crate::cache::{Clear, LARGEST_FOLLOWED_COMMIT, Progress};
+use crate::capture::{Entry, split_at_reset};
+use crate::codec::format::{Age, Format};
+use crate::hub::{Delivery, route};
+use crate::task::{Backoff, Task};
+use crate::{Checkpoint, Result, StoreEvent, task};
+
+/// A store whose queue outgrows this is reset.
+const MOST_ENTRIES: usize = 2 * LARGEST_FOLLOWED_COMMIT;
+const MOST_BYTES: usize = 64 << 20;
+
+/// One store's entries of one commit.
+#[derive(Clone)]
+pub(crate) struct Share {
+    pub entries: Arc<[Entry]>,
+    /// It committed later than this.
+    pub not_before: Option<Instant>,
+}
+
+/// What the log's reader tells a store, whatever its types.
+pub(crate) trait Follows: Send + Sync {
+    /// The store's part in a commit's delivery.
+    fn take(self: Arc<Self>, share: Share) -> Box<dyn Delivery>;
+
+    fn reach(&self, checkpoint: Checkpoint);
+    fn reset(&self);
+    fn close(&self);
+    fn progress(&self) -> &Progress;
+}
+
+pub(crate) struct Inbox<K, V> {
+    inner: Arc<Inner<K, V>>,
+    /// Works off the queue. It is kept apart from `inner`, which it holds, so that it stops with the store.
+    task: Mutex<Option<Task>>,
+}
+
+struct Inner<K, V> {
+    dispatcher: Arc<Dispatcher<K, V>>,
+    format: Arc<Format<K, V>>,
+    progress: Arc<Progress>,
+    queue: Mutex<Queue>,
+}
+
+#[derive(Default)]
+struct Queue {
+    /// Each with the latest checkpoint that came before the next. The first is being decoded.
+    shares: VecDeque<(Share, Option<Checkpoint>)>,
+    entries: usize,
+    bytes: usize,
+    /// Counts the times that it was emptied by a reset. A task from before one must deliver nothing.
+    resets: u64,
+}
+
+type Decoding<K, V> = BoxFuture<'static, Result<Vec<StoreEvent<K, V>>>>;
+
+impl Share {
+    fn bytes(&self) -> usize {
+        self.entries.iter().map(Entry::bytes).sum()
+    }
+
+    fn has_reset(&self) -> bool {
+        self.entries.iter().any(|entry| matches!(entry, Entry::Reset { .. }))
+    }
+}
+
+impl<K: Key, V: Send + Sync + 'static> Inbox<K, V> {
+    pub fn new(dispatcher: Arc<Dispatcher<K, V>>, format: Arc<Format<K, V>>, progress: Arc<Progress>) -> Self {
+        Self {
+            inner: Arc::new(Inner { dispatcher, format, progress, queue: Mutex::default() }),
+            task: Mutex::new(None),
+        }
+    }
+
+    fn empty_queue(&self) {
+        let mut queue = self.inner.queue.lock();
+        *queue = Queue { resets: queue.resets + 1, ..Queue::default() };
+        drop(queue);
+        *self.task.lock() = None;
+    }
+
+    fn enqueue(&self, share: Share, begun: Option<Decoding<K, V>>) {
+        let mut queue = self.inner.queue.lock();
+        (queue.entries, queue.bytes) = (queue.entries + share.entries.len(), queue.bytes + share.bytes());
+        queue.shares.push_back((share.clone(), None));
+        if queue.shares.len() == 1 {
+            let decoding = begun.unwrap_or_else(|| self.inner.decode(&share));
+            *self.task.lock() = task::spawn(Arc::clone(&self.inner).work_off(share, decoding, queue.resets)).ok();
+        } else if queue.entries > MOST_ENTRIES || queue.bytes > MOST_BYTES {
+            drop(queue);
+            self.reset();
+        }
+    }
+}
+
+impl<K: Key, V: Send + Sync + 'static> Inner<K, V> {
+    fn decode(self: &Arc<Self>, share: &Share) -> Decoding<K, V> {
+        let (inner, Share { entries, not_before }) = (Arc::clone(self), share.clone());
+        Box::pin(async move {
+            let (reset, deltas) = split_at_reset(entries.iter());
+            let mut decoded = inner.format.commit(deltas, Age::Current).await?;
+            decoded.commit.not_before = not_before;
+            decoded.error.take().into_iter().for_each(|error| inner.progress.report(error));
+            not_before.into_iter().for_each(|then| inner.dispatcher.telemetry.feed_delayed_by(then.elapsed()));
+            Ok(decoded.into_events(reset))
+        })
+    }
+
+    async fn work_off(self: Arc<Self>, mut share: Share, mut decoding: Decoding<K, V>, resets: u64) {
+        let mut backoff = Backoff::new();
+        loop {
+            match decoding.await {
+                Ok(events) => {
+                    let Some(next) = self.deliver_first(events, resets) else { return };
+                    (share, backoff) = (next, Backoff::new());
+                    tokio::task::consume_budget().await;
+                }
+                Err(error) => {
+                    self.progress.interrupt(error);
+                    backoff.wait().await;
+                }
+            }
+            decoding = self.decode(&share);
+        }
+    }
+
+    /// Gives the next share, if any. The lock is held throughout, so that no reset comes in between.
+    fn deliver_first(&self, events: Vec<StoreEvent<K, V>>, resets: u64) -> Option<Share> {
+        let mut queue = self.queue.lock();
+        let (share, checkpoint) = (queue.resets == resets).then(|| queue.shares.pop_front())??;
+        (queue.entries, queue.bytes) = (queue.entries - share.entries.len(), queue.bytes - share.bytes());
+        route::deliver(&mut [self.dispatcher.followed(events)]);
+        checkpoint.into_iter().for_each(|checkpoint| self.progress.reach(checkpoint));
+        queue.shares.front().map(|(next, _)| next.clone())
+    }
+}
+
+impl<K: Key, V: Send + Sync + 'static> Follows for Inbox<K, V> {
+    fn take(self: Arc<Self>, share: Share) -> Box<dyn Delivery> {
+        if share.has_reset() {
+            self.empty_queue();
+        }
+        let mut begun = None;
+        if self.inner.queue.lock().shares.is_empty() {
+            let mut decoding = self.inner.decode(&share);
+            match (&mut decoding).now_or_never() {
+                Some(Ok(events)) => return Box::new(self.inner.dispatcher.followed(events)),
+                Some(Err(error)) => self.inner.progress.interrupt(error),
+                None => begun = Some(decoding),
+            }
+        }
+        Box::new(Postponed { inbox: self, share, begun })
+    }
+
+    fn reach(&self, checkpoint: Checkpoint) {
+        match self.inner.queue.lock().shares.back_mut() {
+            Some((_, after)) => *after = Some(checkpoint),
+            None => self.inner.progress.reach(checkpoint),
+        }
+    }
+
+    fn reset(&self) {
+        self.empty_queue();
+        self.inner.dispatcher.follow(&StoreEvent::Reset);
+    }
+
+    fn close(&self) {
+        self.empty_queue();
+        self.inner.progress.end();
+        self.inner.dispatcher.close();
+    }
+
+    fn progress(&self) -> &Progress {
+        &self.inner.progress
+    }
+}
+
+/// A share that is not decoded yet, on the route.
+struct Postponed<K, V> {
+    inbox: Arc<Inbox<K, V>>,
+    share: Share,
+    begun: Option<Decoding<K, V>>,
+}
+
+impl<K: Key, V: Send + Sync + 'static> Delivery for Postponed<K, V> {
+    /// Whoever hears of the commit from another store must not find older data in this one.
+    fn apply(&mut self) {
+        let Inner { dispatcher, format, .. } = &*self.inbox.inner;
+        drop_keys(dispatcher, format, &self.share.entries);
+    }
+
+    /// Queued only now, or the task could announce it before the other stores have it.
+    fn announce(&mut self) {
+        self.inbox.enqueue(self.share.clone(), self.begun.take());
+    }
+}
+
+/// Drops from a store's cache what is older than these entries, with no decoding of values.
+pub(crate) fn drop_keys<K: Key, V: Send + Sync + 'static>(
+    dispatcher: &Dispatcher<K, V>,
+    format: &Format<K, V>,
+    entries: &[Entry],
+) {
+    let (reset, deltas) = split_at_reset(entries);
+    if reset {
+        return dispatcher.hot_set.clear(Clear::Reset);
+    }
+    for delta in deltas {
+        match format.key(&delta.key, &delta.codec) {
+            Ok(key) => dispatcher.hot_set.invalidate(&key, Some(delta.version)),
+            Err(_) => return dispatcher.hot_set.clear(Clear::Gap),
+        }
+    }
+}

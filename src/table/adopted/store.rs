@@ -1,0 +1,255 @@
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::table::Table;
+use crate::capture::{Request, install};
+use crate::codec::Json;
+use crate::codec::format::Format;
+use crate::database::Database;
+use crate::engine::{Dialect, Loads, SqlTx, is_denied};
+use crate::listen::{RawChange, ToJson};
+use crate::schema::{Fit, Needs, Selection, rows};
+use crate::table::open_store::Parts;
+use crate::table::{SqlStore, open_store};
+use crate::tx::observers;
+use crate::{Key, Result, Staged, StoreBuilder, WhenStale};
+
+/// Where a [`Database::adopt`] store lives: in the user's own table.
+#[derive(Debug)]
+pub struct Adopted<DB: Dialect> {
+    database: Database<DB>,
+    selection: Selection,
+    cap: Option<u64>,
+    sees_every_row: bool,
+}
+
+impl<DB: Dialect> Adopted<DB> {
+    pub(crate) fn new(database: Database<DB>) -> Self {
+        Self { database, selection: Selection::OfValue, cap: None, sees_every_row: false }
+    }
+}
+
+impl<K, V, DB> StoreBuilder<K, V, DB::Connection, Adopted<DB>>
+where
+    K: Key + Serialize + DeserializeOwned,
+    V: Serialize + DeserializeOwned + Send + Sync + 'static,
+    DB: Dialect,
+{
+    /// Has the triggers log each change's old row, for
+    /// [`change_set`](crate::sql::LoggedCommit::change_set). It holds until the adoption is undone.
+    /// A listener turns it on too.
+    pub fn record_old_values(mut self) -> Self {
+        self.settings.old_values = Some(ToJson::new());
+        self
+    }
+
+    /// The columns of a value that takes any, such as a `serde_json::Value`. Only these and the key are
+    /// then read and logged. By default such a value has them all, and a struct has its fields.
+    pub fn columns(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.source.selection = Selection::Named(names.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Takes the adoption as it is, for the command alone: `open` changes nothing, `install` only repairs, and a
+    /// value that takes any columns has those that are logged.
+    #[doc(hidden)]
+    pub fn as_adopted(mut self) -> Self {
+        self.source.selection = Selection::Logged;
+        self
+    }
+
+    /// Logs only the key of a row whose JSON is longer than this, for all of the table's stores.
+    /// Readers then fetch the row. If it has changed again by then, that change is in
+    /// [`Commit::unavailable`](crate::Commit::unavailable). By default, and with old values, there is no cap.
+    pub fn max_logged_value(mut self, bytes: u64) -> Self {
+        self.source.cap = Some(bytes);
+        self
+    }
+
+    /// Allows a table with row-level security. The store then gives every row to any caller, whatever
+    /// the policies say. The pool's role must own the table, or have `BYPASSRLS`.
+    pub fn sees_every_row(mut self) -> Self {
+        self.source.sees_every_row = true;
+        self
+    }
+
+    fn request(&self, replaces: bool) -> Result<Request> {
+        Ok(Request {
+            needs: Needs::of::<K, V>(self.source.selection.clone(), self.source.sees_every_row)?,
+            old_values: self.settings.old_values.is_some() || self.settings.listeners.is_some(),
+            cap: self.source.cap,
+            replaces,
+        })
+    }
+
+    /// The name that the store has or would have: the table's, as the catalog spells it. Changes nothing.
+    ///
+    /// # Errors
+    /// The database's, or the table is missing or cannot be captured.
+    pub async fn store_name(self) -> Result<String> {
+        let table = install::describe(self.source.database.shared(), &self.settings.name).await;
+        Ok(table.map_err(|error| error.in_store(&self.settings.name))?.store)
+    }
+
+    /// The SQL that adopts the table, for review or for your own migrations. It also creates flowstore's
+    /// tables if they are missing. Run it in one transaction. This changes nothing.
+    ///
+    /// # Errors
+    /// The database's, or the table is missing, cannot be captured or does not fit the types.
+    pub async fn sql(self) -> Result<String> {
+        let (shared, name) = (self.source.database.shared(), &self.settings.name);
+        install::adoption_sql(shared, name, &self.request(true)?).await.map_err(|error| error.in_store(name))
+    }
+
+    /// Adopts the table or repairs its triggers, and gives the store's name. Unlike `open`, which only
+    /// adds to what is logged, this leaves just these columns and this cap.
+    ///
+    /// # Errors
+    /// As for [`sql`](Self::sql), or the role may not create the triggers.
+    pub async fn install(self) -> Result<String> {
+        let (shared, name, request) = (self.source.database.shared(), &self.settings.name, self.request(true));
+        let installed = async {
+            let table = install::describe(shared, name).await?;
+            install::install(shared, &table, &request?).await?;
+            Ok(table.store)
+        };
+        installed.await.map_err(|error: crate::Error| error.in_store(name))
+    }
+
+    /// Opens the store. It adopts the table if it is not yet, and has the value's columns logged if
+    /// this role may. The store takes the table's name as the catalog has it.
+    ///
+    /// If the triggers are disabled, or are not this role's to make or repair, the store opens
+    /// [uncached](crate::Health::Uncached): it reads from the database, and its writes fail.
+    ///
+    /// # Errors
+    /// The database's; the table is missing or cannot be adopted; it does not fit the types; the change log is off.
+    pub async fn open(self) -> Result<AdoptedStore<K, V, DB>> {
+        let name = Arc::clone(&self.settings.name);
+        self.open_store().await.map_err(|error| error.in_store(&name))
+    }
+
+    async fn open_store(self) -> Result<AdoptedStore<K, V, DB>> {
+        let request = self.request(false)?;
+        let Self { mut settings, source: Adopted { database, selection, .. } } = self;
+        let shared = database.shared();
+        settings.validate()?;
+        shared.ensure_change_log()?;
+        let table = install::describe(shared, &settings.name).await?;
+        if !matches!(selection, Selection::Logged)
+            && let Err(error) = install::install(shared, &table, &request).await
+            && !install::can_do_without(shared, &table.store, &request).await?
+        {
+            // The table's owner may adopt it later. Until then it is read from the database.
+            if !is_denied(&error) || request.old_values || settings.when_stale == WhenStale::Fail {
+                return Err(error);
+            }
+            tracing::warn!(store = table.store, "this role may not adopt the table, so it is not cached");
+        }
+        observers::register(Arc::downgrade(shared) as _);
+
+        settings.name = table.store.as_str().into();
+        settings.is_same_value = Some(|a, b| serde_json::to_value(a).ok() == serde_json::to_value(b).ok());
+        let format = Arc::new(Format::new(Arc::clone(&settings.name), Arc::new(Json)));
+        let (columns, follows_log) = (Arc::clone(&format.columns), settings.feed.is_none());
+        let fit = Arc::new(Fit::new(
+            &table.store,
+            request.needs,
+            columns,
+            settings.staleness_bound(),
+            settings.when_stale,
+            follows_log,
+        ));
+        shared.tables.add(&fit);
+        fit.look(shared).await?;
+
+        let loads = Loads::new(&database, settings.load_timeout);
+        let table = Table { database: database.clone(), loads, fit, format: Arc::clone(&format) };
+        let parts = Parts {
+            loader: Arc::new(table.clone()),
+            backend: Box::new(table.clone()),
+            table: Box::new(table.clone()),
+            format,
+        };
+        let store = open_store::open(&database, settings, parts).await?;
+        table.fit.attach(Arc::downgrade(&store.owner.dispatcher) as _);
+        Ok(AdoptedStore { store, table })
+    }
+}
+
+/// A store over a table of your own. It dereferences to a [`MutableFlowStore`](crate::MutableFlowStore).
+pub struct AdoptedStore<K, V, DB: Dialect> {
+    store: SqlStore<K, V, DB>,
+    pub(crate) table: Table<K, V, DB>,
+}
+
+impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> AdoptedStore<K, V, DB> {
+    pub(crate) fn database(&self) -> &Database<DB> {
+        &self.table.database
+    }
+
+    /// Inserts a row, and gives its key and value as stored. `row` is any struct of columns: leave
+    /// out those that the database should fill, or leave the key null.
+    ///
+    /// Errors and cancel safety are as for the other writes.
+    ///
+    #[doc = with_posts!()]
+    /// let (posts, mut tx) = (db.adopt::<i64, Post>("posts").open().await?, db.begin().await?);
+    /// assert_eq!(*posts.insert(&mut tx, &Post { slug: "coffee".into() }).await?.key(), 2);
+    /// # Ok(()) }
+    /// ```
+    pub async fn insert(&self, tx: &mut SqlTx<'_, DB>, row: &impl Serialize) -> Result<Staged<K, V>> {
+        let fields = rows::serialized(row).map_err(|error| error.in_store(self.name()))?;
+        let info = &self.table.plan_to_write().await?.table;
+        let mut fields = info.writable(fields).map_err(|error| error.in_store(self.name()))?;
+        fields.retain(|name, value| value.get() != "null" || info.key.iter().all(|column| column.name != *name));
+        tx.ensure_usable().await?;
+        let staged = match self.store.owner.listeners.as_ref().filter(|listeners| listeners.hears_operations()) {
+            None => self.table.insert(tx, fields).await,
+            // Only the stored row tells its key, so it is inserted first, and taken back on a veto.
+            Some(listeners) => {
+                let ask =
+                    |staged: &Staged<K, V>| listeners.before_write(|| self.creation(&listeners.to_json, row, staged));
+                self.table.insert_if(tx, fields, ask).await
+            }
+        };
+        let staged = staged.map(|staged| vec![staged]);
+        Ok(self.store.after(tx, staged, vec![None])?.remove(0))
+    }
+
+    /// The value as stored, with the given columns that it has no field for.
+    fn creation(&self, to_json: &ToJson<K, V>, given: &impl Serialize, staged: &Staged<K, V>) -> Result<RawChange> {
+        let mut new = serde_json::to_value(given).map_err(crate::Error::other)?;
+        let stored = staged.value.as_deref().map(to_json.value).transpose()?;
+        if let (Value::Object(new), Some(Value::Object(stored))) = (&mut new, stored) {
+            new.extend(stored);
+        }
+        let (store, key) = (Arc::clone(&self.table.format.store), (to_json.key)(&staged.key)?);
+        Ok(RawChange { store, key, old: None, new: Some(new) })
+    }
+}
+
+impl<K, V, DB: Dialect> Deref for AdoptedStore<K, V, DB> {
+    type Target = SqlStore<K, V, DB>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.store
+    }
+}
+
+impl<K, V, DB: Dialect> Clone for AdoptedStore<K, V, DB> {
+    fn clone(&self) -> Self {
+        Self { store: self.store.clone(), table: self.table.clone() }
+    }
+}
+
+impl<K, V, DB: Dialect> fmt::Debug for AdoptedStore<K, V, DB> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("AdoptedStore").field(&self.store).finish()
+    }
+}

@@ -1,0 +1,399 @@
+//! Reading and writing an adopted table. Putting values is in `put`.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use async_stream::stream;
+use futures::future::BoxFuture;
+use futures::{Stream, TryStreamExt};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::serializable;
+use crate::codec::format::Format;
+use crate::codec::{Json, Stored, row};
+use crate::database::Database;
+use crate::engine::{Column, Dialect, Fields, Loads, Put, Query, Row, SqlTx, Statements, code_of};
+use crate::model::Kind;
+use crate::schema::{Fit, Plan, of_locked, rows};
+use crate::store::{Backend, Expect};
+use crate::table::open_store::StoredRows;
+use crate::table::{Enlistment, PAGE};
+use crate::{CacheLoader, Error, Key, Loaded, Result, SavepointStep, Staged, Version, Versioned};
+
+#[derive(Debug, thiserror::Error)]
+#[error("the table's row-level security hides rows from this connection's role")]
+struct RowsHidden;
+
+fn is_hidden(error: &Error) -> bool {
+    error.downcast_ref::<RowsHidden>().is_some()
+}
+
+/// A hidden row must not read as absent.
+pub(crate) fn ensure_not_hidden(row: &Row) -> Result<()> {
+    if row.starts_with_null() { Err(Error::caused_by(Kind::Invalid, RowsHidden)) } else { Ok(()) }
+}
+
+pub(crate) fn none_hidden(rows: Vec<Row>) -> Result<Vec<Row>> {
+    rows.iter().try_for_each(ensure_not_hidden).map(|()| rows)
+}
+
+/// A scan would otherwise read one page for ever.
+pub(crate) fn ensure_page_moved(has_moved: bool) -> Result<()> {
+    if has_moved { Ok(()) } else { Err(Error::invalid("a key column holds blobs, and is not declared BLOB")) }
+}
+
+fn is_bad_data(error: &Error) -> bool {
+    code_of(error).is_some_and(|code| code.len() == 5 && ["22", "23"].contains(&&code[..2]))
+}
+
+/// Whether a look-up failed only because its columns' types refuse the value, which no row can then have.
+pub(crate) async fn is_refused_value<DB: Dialect>(
+    via: &dyn Statements,
+    error: &Error,
+    columns: &[&Column],
+    value: &Fields,
+) -> bool {
+    let Some(convert) = DB::convert(columns, value).filter(|_| is_bad_data(error)) else { return false };
+    via.all(convert).await.is_err_and(|error| is_bad_data(&error))
+}
+
+pub(crate) struct Table<K, V, DB: Dialect> {
+    pub database: Database<DB>,
+    pub loads: Arc<Loads<DB>>,
+    pub fit: Arc<Fit<DB>>,
+    pub format: Arc<Format<K, V>>,
+}
+
+impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> {
+    pub async fn plan_to_write(&self) -> Result<Arc<Plan<DB::Extra>>> {
+        self.fit.plan_to_write(self.database.shared()).await
+    }
+
+    /// `None` for a key that no row can have.
+    fn key_fields(plan: &Plan<DB::Extra>, key: &K) -> Result<Option<Fields>> {
+        let key = plan.table.key_fields(&Json::to_text(key)?)?;
+        Ok(plan.table.key.iter().all(|column| DB::key_type_admits(column, key[&column.name].get())).then_some(key))
+    }
+
+    fn keys_fields(plan: &Plan<DB::Extra>, keys: &[K]) -> Result<Vec<Fields>> {
+        keys.iter().filter_map(|key| Self::key_fields(plan, key).transpose()).collect()
+    }
+
+    /// Runs a read. If that fails, the table may have changed: its new plan then gives the answer, or names the change.
+    pub async fn with_plan<T, F: Future<Output = Result<T>>>(
+        &self,
+        read: impl Fn(Arc<Plan<DB::Extra>>) -> F,
+    ) -> Result<T> {
+        let shared = self.database.shared();
+        match read(self.fit.plan_to_load(shared).await?).await {
+            Err(error) if is_hidden(&error) || code_of(&error).is_some() && !error.is_retryable() => {
+                read(self.fit.look(shared).await?).await
+            }
+            done => done,
+        }
+    }
+
+    /// A key that its columns' types refuse is absent, and must not fail the others.
+    async fn select(via: &dyn Statements, plan: &Plan<DB::Extra>, keys: &[Fields]) -> Result<Vec<Row>> {
+        let key_columns: Vec<&Column> = plan.table.key.iter().collect();
+        let (mut rows, mut batches) = (Vec::new(), vec![keys]);
+        while let Some(keys) = batches.pop() {
+            for query in DB::select(&plan.table, &plan.columns(), keys) {
+                match (via.all(query).await, keys) {
+                    (Ok(found), _) => rows.extend(found),
+                    (Err(error), [_, _, ..]) if is_bad_data(&error) => {
+                        batches.extend(keys.chunks(keys.len().div_ceil(2)))
+                    }
+                    (Err(error), [key]) if is_refused_value::<DB>(via, &error, &key_columns, key).await => {}
+                    (Err(error), _) => return Err(error),
+                }
+            }
+        }
+        none_hidden(rows)
+    }
+
+    async fn read_row(&self, mut row: Row) -> Result<(K, Loaded<V>)> {
+        let (key, json, version) = (row.text()?, row.bytes()?.unwrap_or_default(), Version::new(row.int()?));
+        let value = self.format.value(&key, Stored::new(row::NAME, &json)).await;
+        Ok((
+            self.format.key(&key, row::NAME)?,
+            value.map_or_else(Loaded::Failed, |value| Loaded::Present(Versioned::new(value, version))),
+        ))
+    }
+
+    /// By each row's own key. A row that SQL finds under another spelling, say without regard to
+    /// case, is left out: its deltas would never reach the entry cached for that spelling.
+    pub async fn read_rows(&self, rows: Vec<Row>) -> Result<HashMap<K, Loaded<V>>> {
+        let mut found = HashMap::with_capacity(rows.len());
+        for row in rows {
+            let (key, loaded) = self.read_row(row).await?;
+            found.insert(key, loaded);
+        }
+        Ok(found)
+    }
+
+    pub async fn run_in(&self, tx: &mut SqlTx<'_, DB>, queries: Vec<Query>) -> Result<Vec<Row>> {
+        tx.may_fire_triggers = true;
+        let connection = Enlistment::statement(self.database.shared(), tx).await?;
+        let mut rows = Vec::new();
+        for query in queries {
+            rows.extend(query.all::<DB>(connection).await?);
+        }
+        Ok(rows)
+    }
+
+    /// Adds their versions to locked rows that came without.
+    async fn with_versions(
+        &self,
+        tx: &mut SqlTx<'_, DB>,
+        plan: &Plan<DB::Extra>,
+        keys: &[Fields],
+        rows: Vec<Row>,
+    ) -> Result<Vec<Row>> {
+        let found = serializable::keys_without_versions(&rows)?;
+        let Some(apart) = found.and_then(|found| DB::versions_apart(&plan.table, keys, found)) else { return Ok(rows) };
+        let shared = self.database.shared();
+        match serializable::with_versions(shared, Enlistment::statement(shared, tx).await?, apart, rows).await? {
+            Some(rows) => Ok(rows),
+            None => none_hidden(self.run_in(tx, DB::select(&plan.table, &plan.columns(), keys)).await?),
+        }
+    }
+
+    pub async fn ensure_session_fits(
+        &self,
+        tx: &mut SqlTx<'_, DB>,
+        plan: &Plan<DB::Extra>,
+        rows: &[Fields],
+    ) -> Result<()> {
+        let Some(query) = DB::unfit_session(&plan.table, rows) else { return Ok(()) };
+        let why = self.run_in(tx, vec![query]).await?.pop();
+        tx.end_statement(Ok(()))?;
+        why.map_or(Ok(()), |mut why| Err(Error::invalid(why.text()?)))
+    }
+
+    pub async fn insert(&self, tx: &mut SqlTx<'_, DB>, row: Fields) -> Result<Staged<K, V>> {
+        let plan = self.plan_to_write().await?;
+        let is_changed = |column: &&Column| DB::changed_number(column, row[&column.name].get()).is_some();
+        if let Some(column) = plan.table.columns_of(&row).into_iter().find(is_changed) {
+            return Err(rows::number_refused(column));
+        }
+        self.ensure_session_fits(tx, &plan, std::slice::from_ref(&row)).await?;
+        let stored = self.run_in(tx, DB::put(&plan.table, &plan.columns(), &[row], Put::Insert)).await?.pop();
+        let (key, loaded) =
+            self.read_row(stored.ok_or_else(|| Error::invalid("the database did not store the row"))?).await?;
+        Ok(Staged { key, value: loaded.into_entry()?.map(|entry| entry.value), version: None })
+    }
+
+    /// Inserts a row, and takes it back unless `approve` passes it. The transaction then goes on.
+    pub async fn insert_if(
+        &self,
+        tx: &mut SqlTx<'_, DB>,
+        row: Fields,
+        approve: impl FnOnce(&Staged<K, V>) -> Result<()>,
+    ) -> Result<Staged<K, V>> {
+        self.savepoint(tx, SavepointStep::Create).await?;
+        let staged = self.insert(tx, row).await?;
+        let verdict = approve(&staged);
+        self.savepoint(tx, if verdict.is_ok() { SavepointStep::Release } else { SavepointStep::Rollback }).await?;
+        tx.end_statement(Ok(()))?;
+        verdict.map(|()| staged)
+    }
+
+    /// Runs `attempt` until it gives an answer. With several keys, each failed one is rolled back.
+    ///
+    /// Batches lock their rows in key order, so they cannot deadlock. But a row that is inserted
+    /// while a batch waits was missed in that order, and the batch must let go of the later ones
+    /// before it waits for it.
+    pub async fn in_key_order(
+        &self,
+        tx: &mut SqlTx<'_, DB>,
+        keys: usize,
+        attempt: impl Fn(usize) -> Vec<Vec<Query>>,
+        is_whole: impl Fn(usize, &[Vec<Row>]) -> bool,
+    ) -> Result<Vec<Row>> {
+        let can_deadlock = keys > 1 && !DB::SINGLE_WRITER;
+        for tries in 0.. {
+            if can_deadlock {
+                self.savepoint(tx, SavepointStep::Create).await?;
+            }
+            let mut answers = Vec::new();
+            for queries in attempt(tries) {
+                answers.push(self.run_in(tx, queries).await?);
+            }
+            let is_whole = DB::SINGLE_WRITER || is_whole(tries, &answers);
+            if can_deadlock {
+                self.savepoint(tx, if is_whole { SavepointStep::Release } else { SavepointStep::Rollback }).await?;
+            }
+            if is_whole {
+                return Ok(answers.pop().unwrap_or_default());
+            }
+        }
+        unreachable!("the range has no end")
+    }
+
+    /// Depth 0 is free: the caller's savepoints count from 1.
+    async fn savepoint(&self, tx: &mut SqlTx<'_, DB>, step: fn(usize) -> SavepointStep) -> Result<()> {
+        DB::script(Enlistment::statement(self.database.shared(), tx).await?, step(0).sql()).await
+    }
+}
+
+impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> CacheLoader<K, V> for Table<K, V, DB> {
+    async fn load(&self, key: &K) -> Result<Loaded<V>> {
+        Ok(self.load_all(std::slice::from_ref(key)).await?.remove(key).unwrap_or(Loaded::Absent))
+    }
+
+    async fn load_all(&self, keys: &[K]) -> Result<HashMap<K, Loaded<V>>> {
+        self.with_plan(|plan| async move {
+            // A key of the wrong shape fails alone.
+            let (mut fields, mut failed) = (Vec::new(), Vec::new());
+            for key in keys {
+                match Self::key_fields(&plan, key) {
+                    Ok(key) => fields.extend(key),
+                    Err(error) => failed.push((key.clone(), Loaded::Failed(error))),
+                }
+            }
+            let mut found = self.read_rows(Self::select(&*self.loads, &plan, &fields).await?).await?;
+            found.extend(failed);
+            Ok(found)
+        })
+        .await
+    }
+
+    fn load_all_keys(&self) -> impl Stream<Item = Result<K>> + Send {
+        self.scan().map_ok(|(key, _)| key)
+    }
+
+    fn scan(&self) -> impl Stream<Item = Result<(K, Versioned<V>)>> + Send {
+        stream! {
+            let mut after: Option<String> = None;
+            loop {
+                let last_key = after.as_deref();
+                let page = |plan: Arc<Plan<DB::Extra>>| async move {
+                    let bound = last_key.map(|key| plan.table.key_fields(key)).transpose()?;
+                    none_hidden(self.loads.all(DB::page(&plan.table, &plan.columns(), bound.as_ref())).await?)
+                };
+                let rows = self.with_plan(page).await?;
+                let last = rows.get(PAGE - 1).map(|last| last.clone().text()).transpose()?;
+                ensure_page_moved(last.is_none() || last != after)?;
+                after = last;
+                for row in rows {
+                    let entry = self.read_row(row).await.and_then(|(key, loaded)| Ok(Some(key).zip(loaded.into_entry()?)));
+                    if let Some(entry) = entry.transpose() {
+                        yield entry;
+                    }
+                }
+                if after.is_none() {
+                    return;
+                }
+            }
+        }
+    }
+}
+
+impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static, DB: Dialect>
+    Backend<K, V, DB::Connection> for Table<K, V, DB>
+{
+    fn write<'a>(
+        &'a self,
+        tx: &'a mut SqlTx<'_, DB>,
+        entries: Vec<(K, V)>,
+        expect: Expect,
+    ) -> BoxFuture<'a, Result<Vec<Staged<K, V>>>> {
+        Box::pin(self.put(tx, entries, expect))
+    }
+
+    fn delete<'a>(&'a self, tx: &'a mut SqlTx<'_, DB>, keys: Vec<K>) -> BoxFuture<'a, Result<Vec<Staged<K, V>>>> {
+        Box::pin(async move {
+            let plan = self.plan_to_write().await?;
+            let mut doomed = Self::keys_fields(&plan, &keys)?;
+            if !doomed.iter().all(|key| plan.table.matches_exactly(key)) {
+                // A row that reads as absent under this spelling must not be removed by it.
+                let found = keys.iter().zip(self.lock(tx, &keys).await?);
+                let found: Vec<K> =
+                    found.filter(|(_, found)| !matches!(found, Loaded::Absent)).map(|(key, _)| key.clone()).collect();
+                doomed = Self::keys_fields(&plan, &found)?;
+            }
+            if !doomed.is_empty() {
+                self.run_in(tx, DB::delete(&plan.table, &doomed)).await?;
+            }
+            Ok(keys.into_iter().map(|key| Staged { key, value: None, version: None }).collect())
+        })
+    }
+
+    fn lock<'a>(&'a self, tx: &'a mut SqlTx<'_, DB>, keys: &'a [K]) -> BoxFuture<'a, Result<Vec<Loaded<V>>>> {
+        Box::pin(async move {
+            let plan = self.plan_to_write().await?;
+            let fields = Self::keys_fields(&plan, keys)?;
+            // Apart, since a statement that waited for a lock would join the new row to its old version.
+            let attempt =
+                |_| vec![DB::lock_rows(&plan.table, &fields), DB::select_locked(&plan.table, &plan.columns(), &fields)];
+            let none_was_inserted = |_, answers: &[Vec<Row>]| answers[1].len() <= answers[0].len();
+            let rows = self.in_key_order(tx, keys.len(), attempt, none_was_inserted).await?;
+            let rows = self.with_versions(tx, &plan, &fields, none_hidden(rows)?).await?;
+            let shared = self.database.shared();
+            let connection = Enlistment::statement(shared, tx).await?;
+            let rows = of_locked(shared, connection, &plan.table, rows).await?;
+            let mut found = self.read_rows(rows).await?;
+            Ok(keys.iter().map(|key| found.remove(key).unwrap_or(Loaded::Absent)).collect())
+        })
+    }
+
+    /// Never waited for: an adopted table always has a feed.
+    fn wait_until_settled<'a>(&'a self, _: &'a [K]) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async { Ok(()) })
+    }
+}
+
+impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> StoredRows<K, V, DB> for Table<K, V, DB> {
+    fn database(&self) -> &Database<DB> {
+        &self.database
+    }
+
+    fn is_adopted(&self) -> bool {
+        true
+    }
+
+    fn ensure_fits(&self) -> Result<()> {
+        self.fit.plan().map(drop)
+    }
+
+    fn may_refuse(&self, key: &K) -> bool {
+        let is_plain =
+            |plan: Arc<Plan<DB::Extra>>| Some(plan.table.matches_exactly(&Self::key_fields(&plan, key).ok()??));
+        !DB::SINGLE_WRITER && self.fit.plan().ok().and_then(is_plain) == Some(false)
+    }
+
+    fn get_in<'a>(&'a self, via: &'a dyn Statements, key: &'a K) -> BoxFuture<'a, Result<Option<Arc<V>>>> {
+        Box::pin(async move {
+            // From memory, since a new look would wait for a second connection.
+            let plan = self.fit.plan()?;
+            let (Some(fields), by) = (Self::key_fields(&plan, key)?, Vec::from_iter(&plan.table.key)) else {
+                return Ok(None);
+            };
+            // As a group, since that leaves out the version and so reads none of our tables.
+            let rows = match via.all(DB::select_group(&plan.table, &plan.columns(), &by, &fields, None)).await {
+                Err(error) if is_refused_value::<DB>(via, &error, &by, &fields).await => Vec::new(),
+                rows => none_hidden(rows?)?,
+            };
+            for mut row in rows {
+                let (text, json) = (row.text()?, row.bytes()?.unwrap_or_default());
+                if self.format.key(&text, row::NAME)? == *key {
+                    return Ok(Some(Arc::new(self.format.value(&text, Stored::new(row::NAME, &json)).await?)));
+                }
+            }
+            Ok(None)
+        })
+    }
+}
+
+impl<K, V, DB: Dialect> Clone for Table<K, V, DB> {
+    fn clone(&self) -> Self {
+        Self {
+            database: self.database.clone(),
+            loads: Arc::clone(&self.loads),
+            fit: Arc::clone(&self.fit),
+            format: Arc::clone(&self.format),
+        }
+    }
+}

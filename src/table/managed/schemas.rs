@@ -1,0 +1,47 @@
+//! A store's schemas, kept in its own database.
+
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use sqlx::Connection;
+
+use crate::Result;
+use crate::codec::{SchemaStore, StoredSchema};
+use crate::database::Shared;
+use crate::engine::{Dialect, Query, SILENCE, dedicated_connection, within};
+
+pub(crate) struct SchemaTable<DB: Dialect> {
+    pub shared: Arc<Shared<DB>>,
+    pub store: Arc<str>,
+}
+
+impl<DB: Dialect> SchemaStore for SchemaTable<DB> {
+    fn list(&self) -> BoxFuture<'_, Result<Vec<StoredSchema>>> {
+        Box::pin(async {
+            let query = Query::new(
+                "SELECT id, definition FROM flowstore_schemas WHERE store = $1 AND position >= 0 ORDER BY position",
+            );
+            let query = query.bind(&*self.store);
+            // A decode may hold the pool's last connection, inside a transaction.
+            let mut connection = dedicated_connection(&self.shared.pool).await?;
+            let rows = within(SILENCE, async {
+                let mut look = connection.begin().await?;
+                let rows = query.all::<DB>(&mut look).await?;
+                look.rollback().await?;
+                let _ = connection.close().await;
+                Ok(rows)
+            });
+            let rows = rows.await?;
+            rows.into_iter().map(|mut row| Ok(StoredSchema { id: row.text()?, definition: row.text()? })).collect()
+        })
+    }
+
+    fn add(&self, position: usize, schema: StoredSchema) -> BoxFuture<'_, Result<bool>> {
+        let query = Query::new(
+            "INSERT INTO flowstore_schemas (store, position, id, definition) VALUES ($1, $2, $3, $4) \
+             ON CONFLICT DO NOTHING RETURNING position",
+        );
+        let query = query.bind(&*self.store).bind(position as u64).bind(schema.id).bind(schema.definition);
+        Box::pin(async { Ok(!self.shared.run(query).await?.is_empty()) })
+    }
+}
