@@ -81,7 +81,7 @@ pub use cache::{Health, Stats, Status, WhenStale};
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 pub use database::Database;
 pub use model::{
-    Checkpoint, Commit, Cursor, Error, Receipt, Result, StoreEvent, Version, Versioned, VersionedMapEvent,
+    Checkpoint, Commit, Cursor, Error, Key, Loaded, Receipt, Result, StoreEvent, Version, Versioned, VersionedMapEvent,
 };
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 pub use query::Reads;
@@ -90,7 +90,7 @@ pub use query::Reads;
 pub use sqlx;
 pub use store::{
     AutoCommitTxContext, CacheLoader, CacheLoaderWriter, CacheWriter, Feed, FeedItem, FlowStore, FromLoader,
-    FromLoaderWriter, Key, Loaded, MutableFlowStore, Staged, StoreBuilder, Verification, Written,
+    FromLoaderWriter, MutableFlowStore, Staged, StoreBuilder, Verification, Written,
 };
 pub use stream::{Subscription, ViewEvent};
 pub use tx::{Outcome, PendingCommit, SavepointStep, Transaction, TxContext};

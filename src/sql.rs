@@ -4,7 +4,7 @@ pub use crate::capture::{Pruned, TableCheck, TableState};
 pub use crate::copy::{
     ChangeStream, Changes, LogEvent, LoggedCommit, Mirror, MirrorBuilder, MirrorIndex, MirrorSnapshot, MirrorTable,
 };
-pub use crate::database::{CacheKind, CacheStatus, Database, DatabaseStatus, Overview, StoreInfo};
-pub use crate::engine::{DatabaseOptions, Dialect, SqlTx};
+pub use crate::database::{CacheKind, CacheStatus, Database, DatabaseStatus, Overview};
+pub use crate::engine::{DatabaseOptions, Dialect, SqlTx, StoreInfo};
 pub use crate::query::{Derived, DerivedBuilder, Group, Index, IndexColumns, Reads};
 pub use crate::table::{Adopted, AdoptedStore, Managed, SqlStore};

@@ -22,7 +22,6 @@ impl Bypass {
     }
 
     /// Clear the cache before lifting it: deltas that came meanwhile may have been overtaken unseen.
-    #[cfg(any(feature = "sqlite", feature = "postgres"))]
     pub fn set(&self, cause: Option<(Health, Error)>) {
         let mut current = self.cause.lock();
         self.is_set.store(cause.is_some(), Ordering::Release);

@@ -40,3 +40,6 @@ impl LoadHealth {
         }
     }
 }
+
+pub(crate) const POOL_ADVICE: &str = "is the pool exhausted? A miss needs a connection of its own, and an open transaction may hold \
+                                      the last: inside one, read with `get_in` or `get_for_update`";

@@ -7,6 +7,7 @@ mod load_health;
 mod progress;
 mod results;
 mod run_scope;
+mod settings;
 mod status;
 mod telemetry;
 
@@ -15,19 +16,19 @@ pub(crate) use freshness::{Freshness, Upstreams};
 pub(crate) use hot_set::{
     Bounds, Clear, DEFAULT_MAX_AGE, Epoch, Flight, HotSet, Known, MaxAge, Miss, Trust, count_ticks,
 };
-pub(crate) use load_health::LoadHealth;
+pub(crate) use load_health::{LoadHealth, POOL_ADVICE};
 pub(crate) use progress::Progress;
 pub(crate) use results::{
     Cache, Compute, Dependencies, Dependency, Graph, KeySource, MOST_PARTS, Notes, Ran, Source, watch,
 };
 pub(crate) use run_scope::RunScope;
+pub(crate) use settings::{DEFAULT_MAX_STALENESS, validate_time};
 pub(crate) use status::Monitored;
 pub use status::{Health, Status, WhenStale};
 pub use telemetry::Stats;
 pub(crate) use telemetry::Telemetry;
 
 /// A followed commit with more changes than this is a reset, which bounds a follower's memory.
-#[cfg(any(feature = "sqlite", feature = "postgres", feature = "nats", feature = "kafka"))]
 pub(crate) const LARGEST_FOLLOWED_COMMIT: usize = 100_000;
 
 /// How often a reader of a change log looks for DDL, at the least.

@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use crate::tx::ParticipantId;
+use crate::model::ParticipantId;
 use crate::{Error, Result};
 
 tokio::task_local! {

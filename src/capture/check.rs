@@ -8,7 +8,7 @@ use super::install;
 use crate::database::Shared;
 use crate::engine::{Dialect, Logging, Query, Repair, TableInfo, Triggers, Work, refuse_to_stop_replication};
 use crate::model::Kind;
-use crate::schema::{check_row_security, check_triggers, examine};
+use crate::schema::{check_row_security, check_triggers, examine, logging_of};
 use crate::{Error, Result};
 
 /// What [`Database::check`](crate::Database::check) found of one table.
@@ -100,7 +100,7 @@ async fn check_adoptable<DB: Dialect>(shared: &Shared<DB>, table: &TableInfo<DB:
 }
 
 async fn check_adopted<DB: Dialect>(shared: &Shared<DB>, store: &str) -> Result<TableCheck> {
-    let logging = Logging::of(shared, store).await?.unwrap_or_default();
+    let logging = logging_of(shared, store).await?.unwrap_or_default();
     let look = async |look: &mut DB::Connection| {
         let found = examine::<DB>(look, &shared.home, store, &logging).await?;
         let logs_keys = match &found {

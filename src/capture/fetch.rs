@@ -10,13 +10,12 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 use serde_json::value::RawValue as RawJson;
 
-use super::entry::{OldValue, escape_controls};
-use super::{Entry, Missing};
+use super::entry::{escape_controls, read_old_value};
 use crate::codec::columns::Columns;
-use crate::codec::format::{RawDelta, RawValue};
 use crate::codec::row;
 use crate::database::Shared;
 use crate::engine::{Column, Dialect, Fields, Query, TableInfo, read_and_let_go};
+use crate::model::{Entry, Missing, OldValue, RawDelta, RawValue};
 use crate::schema::Inspection;
 use crate::{Result, Version};
 
@@ -162,7 +161,7 @@ impl<'a, DB: Dialect> Fetcher<'a, DB> {
         let overtaken: Vec<(&str, Version)> = overtaken.map(|(delta, _)| (&*delta.key, delta.version)).collect();
         if !overtaken.is_empty() {
             for mut row in DB::next_changes(table, &overtaken).all::<DB>(tx).await? {
-                let (version, mut old) = (Version::new(row.int()?), OldValue::read(&mut row)?);
+                let (version, mut old) = (Version::new(row.int()?), read_old_value(&mut row)?);
                 if let (true, Some(old)) = (row.flag()?, &mut old) {
                     as_loaded::<DB>(tx, old, table).await?;
                 }
@@ -177,7 +176,7 @@ impl<'a, DB: Dialect> Fetcher<'a, DB> {
         let value = match (found.row_as_of(delta), found.next_old_values.get(&delta.version), *missing) {
             (Some(_), _, Some(Missing::Maybe)) => Err(Missing::Unchanged),
             (Some(json), ..) => Ok((found.codec, Some(json))),
-            (None, Some(Some(next)), _) if next.is_known() => Ok((&*next.codec, next.bytes.as_deref())),
+            (None, Some(Some(next)), _) if next.is_known => Ok((&*next.codec, next.bytes.as_deref())),
             // What was logged of the value is better than nothing.
             (None, _, None) => return,
             // SQLite's triggers fire in the order of the changes.

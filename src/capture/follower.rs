@@ -5,10 +5,11 @@ use std::sync::atomic::Ordering;
 
 use tokio::time::Instant;
 
-use super::{Entry, Tail, TailStep, Wanted, by_store};
+use super::{Tail, TailStep, Wanted};
 use crate::database::Shared;
 use crate::engine::Dialect;
 use crate::hub::{Delivery, route};
+use crate::model::{Entry, by_store};
 use crate::store::Share;
 use crate::task::Backoff;
 

@@ -12,7 +12,7 @@
 
 use serde::Deserialize;
 
-use crate::engine::{Dialect, LogRange, Query, Row};
+use crate::engine::{Dialect, LogRange, Query, Row, standby_refused};
 use crate::model::{Position, ServerClock, Snapshot, Witness};
 use crate::{Cursor, Error, Result};
 
@@ -107,11 +107,6 @@ impl Head {
     pub fn as_horizon(&self) -> Cursor {
         Position { read: self.end.since(), ..self.end.clone() }.into()
     }
-}
-
-/// A standby's snapshots do not list the running transactions, so readers would skip their commits.
-pub(crate) fn standby_refused() -> Error {
-    Error::retryable("the server is a standby, which cannot tell what has committed: connect to the primary")
 }
 
 /// Compares origins part by part. A part is empty where a server does not let this role see it.

@@ -2,10 +2,12 @@
 
 use crate::codec::row;
 use crate::database::Shared;
-use crate::engine::{Dialect, Home, Logging, Query, Registration, Repair, TableInfo, Triggers, Work, validate_name};
+use crate::engine::{
+    Dialect, FLOOR, Home, Logging, Query, Registration, Repair, TableInfo, Triggers, Work, validate_name,
+};
 use crate::schema::{
-    FLOOR, Inspection, Needs, Selection, State, add_floor_sql, check_triggers, has_missed, mend_table, raise_floor_sql,
-    repair_sql, run_ddl,
+    Inspection, Needs, Selection, State, add_floor_sql, check_triggers, has_missed, logging_of, mend_table,
+    raise_floor_sql, repair_sql, run_ddl,
 };
 use crate::{Error, Result};
 
@@ -76,7 +78,7 @@ fn first_adoption_sql<DB: Dialect>(home: &Home, table: &TableInfo<DB::Extra>, lo
 /// A script for a database in any state.
 pub(crate) async fn adoption_sql<DB: Dialect>(shared: &Shared<DB>, name: &str, request: &Request) -> Result<String> {
     let table = describe(shared, name).await?;
-    let logging = request.logging(&table, Logging::of(shared, &table.store).await?.as_ref())?;
+    let logging = request.logging(&table, logging_of(shared, &table.store).await?.as_ref())?;
     Ok(DB::set_up_sql(&shared.home) + "\n" + &first_adoption_sql::<DB>(&shared.home, &table, &logging))
 }
 
@@ -160,7 +162,7 @@ pub(crate) async fn upgrade_triggers<DB: Dialect>(shared: &Shared<DB>) -> Result
 async fn store_of<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<String> {
     validate_name(name)?;
     let store = describe(shared, name).await.map_or_else(|_| name.to_owned(), |table| table.store);
-    if Logging::of(shared, &store).await?.is_none() {
+    if logging_of(shared, &store).await?.is_none() {
         return Err(Error::invalid("it is not an adopted table; a renamed one goes by its old name").in_store(name));
     }
     Ok(store)

@@ -2,11 +2,11 @@
 
 use serde_json::json;
 
-use super::{Entry, Fetcher, Missing, Purpose};
+use super::{Fetcher, Purpose};
 use crate::Result;
-use crate::codec::format::RawValue;
 use crate::database::Shared;
 use crate::engine::{Dialect, Query};
+use crate::model::{Entry, Missing, RawValue};
 
 /// Rows written back by one statement.
 const AT_ONCE: usize = 1000;

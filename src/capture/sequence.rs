@@ -10,27 +10,8 @@
 use super::Head;
 use crate::Result;
 use crate::database::Shared;
-use crate::engine::{Dialect, Query, Row, Work};
+use crate::engine::{Dialect, Query, Row, Sequence, Work};
 use crate::task::Backoff;
-
-/// The statements for a database whose versions come from a sequence.
-pub struct Sequence {
-    /// Gives a row if a few stored versions suggest that the sequence is behind. It is quick.
-    pub seems_behind: &'static str,
-    /// Gives the highest stored version, and then draws one.
-    pub highest_and_next: &'static str,
-    /// Brings the sequence nearer to `$1`, and gives where it is.
-    pub raise: &'static str,
-    /// Gives the other transactions that have drawn from the sequence `$1`.
-    pub drawers: &'static str,
-    /// Draws again for each managed entry that was written with a version below an earlier one, or below `$1`.
-    pub draw_again: &'static str,
-}
-
-impl Sequence {
-    /// The origin while the sequence is behind.
-    pub const RAISING: &str = "raising versions";
-}
 
 /// Step 1, for a copy that has a `flowstore_meta` of its own, and so does not show as one.
 pub(crate) async fn notice<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {

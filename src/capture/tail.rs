@@ -30,10 +30,10 @@ use tokio::time::Instant;
 
 use super::backlog::{Backlog, LONGEST_LIST, Piece};
 use super::connection::LogConnection;
-use super::{Entry, Fetcher, Head, Purpose, era, head};
+use super::{Fetcher, Head, Purpose, era, head, read_entry};
 use crate::database::Shared;
 use crate::engine::{Catalog, Dialect, Query, Row, Wakeups};
-use crate::model::Position;
+use crate::model::{Entry, Position};
 use crate::schema::Tracker;
 use crate::{Checkpoint, Cursor, Result, Version};
 
@@ -60,7 +60,6 @@ pub(crate) enum Wanted {
     /// Every change of these stores, or with no names, of all.
     Named(Vec<String>),
     /// The same, for a broker.
-    #[cfg_attr(not(any(feature = "nats", feature = "kafka")), expect(dead_code))]
     Relayed(Vec<String>),
     /// The same, for a copy of them.
     Copied(Vec<String>),
@@ -152,7 +151,6 @@ impl<DB: Dialect> Tail<DB> {
     }
 
     /// Whether reading from `start` skips nothing that comes after `later`, in the log as it is now.
-    #[cfg(any(feature = "nats", feature = "kafka"))]
     pub async fn leads_to(shared: &Shared<DB>, start: &Cursor, later: &Cursor) -> Result<bool> {
         let (start, later) = (start.position(), later.position());
         let head = Head::read(shared.run(Head::query::<DB>(Some(later))).await?.pop())?;
@@ -316,7 +314,7 @@ impl<DB: Dialect> Tail<DB> {
             // The next poll finds out whether that takes a reset.
             return Ok(State::Idle);
         }
-        let mut entries = rows.into_iter().map(|mut row| Entry::read(&mut row)).collect::<Result<Vec<_>>>()?;
+        let mut entries = rows.into_iter().map(|mut row| read_entry(&mut row)).collect::<Result<Vec<_>>>()?;
         let fetcher = Fetcher::new(&self.shared, self.wanted.purpose());
         // In pieces, so that no one snapshot takes long.
         for entries in
@@ -391,7 +389,7 @@ fn divide(rows: Vec<Row>) -> Result<(Head, Vec<Piece>, Vec<Entry>)> {
     let (mut heads, rows): (Vec<Row>, Vec<Row>) = rows.into_iter().partition(Row::starts_with_null);
     let head = Head::read(heads.pop())?;
     let rows = rows.into_iter().filter(|_| !head.has_backlog);
-    let mut logged = rows.map(|mut row| Ok((row.int()?, Entry::read(&mut row)?))).collect::<Result<Vec<_>>>()?;
+    let mut logged = rows.map(|mut row| Ok((row.int()?, read_entry(&mut row)?))).collect::<Result<Vec<_>>>()?;
     logged.sort_unstable_by_key(|(commit, entry)| (*commit, entry.version()));
     let (mut pieces, mut entries) = (Vec::<Piece>::new(), Vec::new());
     for (commit, entry) in logged {

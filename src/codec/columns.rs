@@ -23,7 +23,6 @@ impl Columns {
         self.names.iter().all(|name| row.contains_key(&Name(name.into())))
     }
 
-    #[cfg(any(feature = "sqlite", feature = "postgres"))]
     pub fn are_in(&self, json: &[u8]) -> bool {
         serde_json::from_slice(json).map_or(true, |row| self.are_among(&row))
     }

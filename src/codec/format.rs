@@ -5,15 +5,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
-use foldhash::HashMap;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use serde::de::DeserializeOwned;
 
 use super::columns::Columns;
 use super::{Codec, Json, Stored, row};
-use crate::model::Kind;
-use crate::{Commit, Error, Key, Result, StoreEvent, Version, VersionedMapEvent};
+use crate::model::{Kind, RawDelta, RawValue, last_of_each_key};
+use crate::{Commit, Error, Key, Result, StoreEvent, VersionedMapEvent};
 
 /// How long a commit is decoded before other work gets a turn.
 const LONGEST_RUN: Duration = Duration::from_millis(50);
@@ -31,24 +30,6 @@ pub(crate) async fn in_time<T>(call: impl Future<Output = T>) -> Result<T> {
     crate::task::timeout(CODEC_TIMEOUT, call).await.map_err(late)
 }
 
-/// One key's change, undecoded.
-#[derive(Clone, Debug)]
-pub(crate) struct RawDelta {
-    /// JSON.
-    pub key: String,
-    pub version: Version,
-    pub codec: String,
-    pub value: RawValue,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) enum RawValue {
-    Bytes(Vec<u8>),
-    Removed,
-    /// It was too large for the broker, or the log does not have it.
-    Withheld,
-}
-
 /// A commit as far as it decodes.
 pub(crate) struct Decoded<K, V> {
     pub commit: Commit<K, V>,
@@ -64,16 +45,6 @@ impl<K, V> Decoded<K, V> {
         let gap = if reset { Some(StoreEvent::Reset) } else { self.incomplete.then_some(StoreEvent::Lagged) };
         gap.into_iter().chain((self.commit.len() > 0).then_some(StoreEvent::Commit(self.commit))).collect()
     }
-}
-
-/// Leaves out what the same commit overwrote, which nobody outside it could ever see.
-pub(crate) fn last_of_each_key<'a>(deltas: impl IntoIterator<Item = &'a RawDelta>) -> Vec<&'a RawDelta> {
-    let mut deltas: Vec<&RawDelta> = deltas.into_iter().collect();
-    if deltas.len() > 1 {
-        let last: HashMap<&str, Version> = deltas.iter().map(|raw| (&*raw.key, raw.version)).collect();
-        deltas.retain(|raw| last[&*raw.key] == raw.version);
-    }
-    deltas
 }
 
 /// [`Codec`] behind a pointer.

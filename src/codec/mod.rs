@@ -2,10 +2,8 @@
 
 #[cfg(feature = "avro")]
 pub mod avro;
-#[cfg(any(feature = "sqlite", feature = "postgres", feature = "nats", feature = "kafka"))]
 pub(crate) mod columns;
 mod finite;
-#[cfg(any(feature = "sqlite", feature = "postgres", feature = "nats", feature = "kafka"))]
 pub(crate) mod format;
 #[cfg(feature = "fory")]
 mod fory;
@@ -21,7 +19,6 @@ use crate::{Error, Result};
 pub use json::Json;
 pub use migration::Migration;
 pub use schemas::Opening;
-#[cfg(any(feature = "sqlite", feature = "postgres"))]
 pub(crate) use schemas::{SchemaStore, StoredSchema};
 
 /// Turns a store's values into bytes and back. Keys are always JSON, whatever the codec.

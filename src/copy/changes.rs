@@ -11,11 +11,12 @@ use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
 use tokio::time::Instant;
 
-use crate::capture::{Entry, Tail, TailCommit, TailStep, Wanted, split_at_reset};
+use crate::capture::{Tail, TailCommit, TailStep, Wanted};
 use crate::codec::format::Age;
 use crate::database::{Database, Shared};
 use crate::engine::{Dialect, validate_name};
 use crate::listen::{ChangeFilter, ChangeSet, Listener};
+use crate::model::{Entry, split_at_reset};
 use crate::table::{OpenStore, attachment_of};
 use crate::task::Backoff;
 use crate::{Commit, Cursor, Error, FlowStore, Key, Result, task};

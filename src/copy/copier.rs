@@ -16,9 +16,10 @@ use foldhash::HashSet;
 use tokio::time::Instant;
 
 use super::scan::Schemas;
-use crate::capture::{Entry, Missing, Tail, TailCommit, TailStep, Wanted};
+use crate::capture::{Tail, TailCommit, TailStep, Wanted};
 use crate::database::Shared;
 use crate::engine::Dialect;
+use crate::model::{Entry, Missing};
 use crate::{Checkpoint, Cursor, Result};
 
 pub(crate) enum CopyStep {

@@ -7,11 +7,11 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 
 use crate::capture::{Fetcher, Purpose};
-use crate::codec::format::{RawDelta, RawValue};
 use crate::database::Shared;
-use crate::engine::{Column, Dialect, Home, Query, Row, TableInfo, Work};
+use crate::engine::{Column, Dialect, Home, PAGE, Query, Row, TableInfo, Work};
+use crate::model::{RawDelta, RawValue};
 use crate::schema::{Inspection, State, check_row_security, mend_table};
-use crate::table::{PAGE, ensure_not_hidden, ensure_page_moved};
+use crate::table::{ensure_not_hidden, ensure_page_moved};
 use crate::{Result, Version};
 
 /// One table, with the columns that its changes come with.

@@ -11,12 +11,12 @@ use tokio::time::Instant;
 
 use super::scan::{Scan, Schemas};
 use crate::capture::{Head, era, recovered_at};
-use crate::codec::format::{RawDelta, RawValue};
 use crate::database::Shared;
 use crate::engine::{
     Dialect, Isolation, LONGEST_LOCK_WAIT, Query, Row, SILENCE, dedicated_connection, is_lock_timeout, no_answer,
     within,
 };
+use crate::model::{RawDelta, RawValue};
 use crate::task::Backoff;
 use crate::{Checkpoint, Cursor, Error, Result, Version};
 
@@ -123,7 +123,7 @@ impl<DB: Dialect> Snapshot<DB> {
                     "SELECT key, version, codec, value FROM {} WHERE store = $1 AND value IS NOT NULL",
                     self.entries
                 );
-                DB::rows(&mut self.connection, Query::new(select).bind(store)).map(|row| read_entry(row?)).boxed()
+                DB::rows(&mut self.connection, Query::new(select).bind(store)).map(|row| read_managed_row(row?)).boxed()
             }
         };
         let in_time = try_stream! {
@@ -141,7 +141,7 @@ impl<DB: Dialect> Snapshot<DB> {
     }
 }
 
-fn read_entry(mut row: Row) -> Result<RawDelta> {
+fn read_managed_row(mut row: Row) -> Result<RawDelta> {
     let (key, version, codec) = (row.text()?, Version::new(row.int()?), row.text()?);
     Ok(RawDelta { key, version, codec, value: row.bytes()?.map_or(RawValue::Removed, RawValue::Bytes) })
 }

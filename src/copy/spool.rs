@@ -8,9 +8,8 @@ use serde::{Deserialize, Serialize};
 use tempfile::SpooledTempFile;
 
 use super::snapshot::Snapshot;
-use crate::capture::Entry;
-use crate::codec::format::{RawDelta, RawValue};
 use crate::engine::Dialect;
+use crate::model::{Entry, RawDelta, RawValue};
 use crate::{Error, Result, Version};
 
 /// A part ends at whichever of these it reaches first. One part's worth stays in memory.

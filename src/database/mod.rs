@@ -2,6 +2,7 @@
 
 mod catch_up;
 mod retry;
+mod setup;
 mod shared;
 pub(crate) mod status;
 
@@ -13,15 +14,16 @@ use parking_lot::Mutex;
 use sqlx::pool::PoolOptions;
 use sqlx::{Connection, Pool};
 
+use self::setup::set_up;
 use crate::cache::RunScope;
 use crate::capture::{Pruned, TableCheck, check_tables, follow, keep_pruning, mark, prune, undo, undo_sql};
 use crate::copy::{Changes, MirrorBuilder};
-use crate::engine::{DatabaseOptions, Dialect, Query, SILENCE, SqlTx, TempFolder, begin, set_up, side_pool, within};
+use crate::engine::{DatabaseOptions, Dialect, Query, SILENCE, SqlTx, StoreInfo, TempFolder, begin, side_pool, within};
+use crate::model::ParticipantId;
 use crate::query::{Derived, DerivedBuilder, Reads, derive};
 use crate::table::transaction::current;
 use crate::table::{Adopted, Enlistment, Managed};
 use crate::task::Task;
-use crate::tx::ParticipantId;
 use crate::{AutoCommitTxContext, Error, Key, Result, StoreBuilder, task};
 pub(crate) use shared::Shared;
 pub use status::{CacheKind, CacheStatus, DatabaseStatus};
@@ -400,16 +402,6 @@ pub struct Overview {
     pub stores: Vec<StoreInfo>,
     /// The rows in the change log.
     pub log_rows: u64,
-}
-
-/// A store in a database.
-#[derive(Clone, Debug, serde::Serialize)]
-#[non_exhaustive]
-pub struct StoreInfo {
-    /// Its name.
-    pub name: String,
-    /// Whether it is an adopted table.
-    pub adopted: bool,
 }
 
 impl<DB: Dialect> Clone for Database<DB> {

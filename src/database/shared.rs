@@ -10,14 +10,12 @@ use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
 use super::OpenCaches;
-use crate::cache::Progress;
+use crate::cache::{DEFAULT_MAX_STALENESS, Progress};
 use crate::engine::{DatabaseOptions, Dialect, Home, TempFolder, Wakeups};
 use crate::hub::Receiver;
-use crate::model::Kind;
+use crate::model::{Kind, ParticipantId};
 use crate::schema::Tables;
-use crate::store::DEFAULT_MAX_STALENESS;
 use crate::table::OpenStores;
-use crate::tx::ParticipantId;
 use crate::{Error, Result};
 
 pub(crate) struct Shared<DB: Dialect> {

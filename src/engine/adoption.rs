@@ -7,10 +7,9 @@ use futures::future::BoxFuture;
 use serde_json::value::RawValue;
 
 use super::query::quote_name;
-use super::{Home, Logging, Query};
+use super::versions::Versions;
+use super::{Apart, Home, Logging, Query};
 use crate::codec::row;
-use crate::schema::Versions;
-use crate::table::Apart;
 use crate::{Error, Result, Version};
 
 /// A user's table, from the catalog.

@@ -105,7 +105,7 @@ pub struct LogPage {
     pub rows: usize,
 }
 
-/// The columns of a log entry, as `Entry::read` takes them.
+/// The columns of a log entry, as `read_entry` takes them.
 pub const ENTRY_COLUMNS: &str = "version, store, key, codec, value, old_codec, old_value";
 
 /// What differs between databases. Every statement gives `bigint`, text or bytes.
@@ -217,3 +217,9 @@ pub trait Sql: sqlx::Database {
         Box::pin(async {})
     }
 }
+
+/// Rows that a scan reads at a time.
+pub(crate) const PAGE: usize = 1000;
+
+/// Both databases refuse a statement of a gigabyte, so a larger batch is sent in pieces.
+pub const LARGEST_STATEMENT: usize = 256 * 1024 * 1024;

@@ -101,3 +101,8 @@ fn code_may_pass(code: &str) -> bool {
         code.parse::<u32>().is_ok_and(|code| matches!(code & 0xff, 5 | 6))
     }
 }
+
+/// A standby's snapshots do not list the running transactions, so readers would skip their commits.
+pub(crate) fn standby_refused() -> Error {
+    Error::retryable("the server is a standby, which cannot tell what has committed: connect to the primary")
+}

@@ -7,8 +7,7 @@ use std::sync::atomic::Ordering;
 
 use sqlx::Connection;
 
-use super::meta::identify;
-use super::{Dialect, Query, SILENCE, SqlTx, dedicated_connection, within};
+use super::{Dialect, Query, SILENCE, SqlTx, dedicated_connection, identify, within};
 use crate::database::Shared;
 use crate::{Error, Result};
 

@@ -9,9 +9,9 @@ use tokio::sync::{Mutex, Semaphore};
 use tokio::time::Instant;
 
 use super::{Dialect, Pooled, Query, Row, SILENCE, Statements, dedicated_connection, within};
+use crate::cache::POOL_ADVICE;
 use crate::database::Database;
 use crate::model::Kind;
-use crate::store::POOL_ADVICE;
 use crate::{Error, Result, task};
 
 /// Runs a store's reads. Their callers time them out, and this cleans up after those that were dropped.

@@ -4,9 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Dialect, Query, Row, TableInfo};
-use crate::database::Shared;
-use crate::schema::adopted_stores;
+use super::{Row, TableInfo};
 use crate::{Error, Result};
 
 /// Kept as JSON in `flowstore_schemas`. Format 1 has no such row, and logs every column.
@@ -27,15 +25,6 @@ pub struct Logging {
 }
 
 impl Logging {
-    /// `None` if the store is not adopted.
-    pub(crate) async fn of<DB: Dialect>(shared: &Shared<DB>, store: &str) -> Result<Option<Self>> {
-        if shared.format().await?.is_none() {
-            return Ok(None);
-        }
-        let sql = format!("SELECT st.old_values, se.definition FROM {} AND st.name = $1", adopted_stores(&shared.home));
-        shared.run(Query::new(sql).bind(store)).await?.first_mut().map(Self::read).transpose()
-    }
-
     /// Reads `old_values` and the JSON.
     pub(crate) fn read(row: &mut Row) -> Result<Self> {
         let (old_values, json) = (row.flag()?, row.optional_text()?);

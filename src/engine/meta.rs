@@ -1,15 +1,7 @@
 //! flowstore's own tables, their format, and the list of stores.
 
-use std::sync::atomic::Ordering;
-use std::time::Duration;
-
-use tokio::time::Instant;
-
-use super::identity::address_of;
-use super::{Dialect, Home, Pooled, Query, Row, SILENCE, Work, within};
-use crate::capture::{notice_copy, upgrade_triggers};
-use crate::database::{Shared, StoreInfo};
-use crate::task::Backoff;
+use super::{Dialect, Home, Query, Row, Work};
+use crate::database::Shared;
 use crate::{Error, Result};
 
 /// The format that this build reads and writes.
@@ -39,48 +31,6 @@ pub(crate) async fn identify<DB: Dialect>(connection: &mut DB::Connection) -> Re
     Query::new("SELECT database_id FROM flowstore_meta").one::<DB>(connection).await?.unsigned().map(Some)
 }
 
-pub(crate) async fn set_up<DB: Dialect>(shared: &mut Shared<DB>) -> Result<()> {
-    let may_change = shared.options.set_up;
-    if may_change {
-        prepare(shared).await?;
-    }
-    let mut home = shared.transaction(Work::LookUp, async |look| Query::new(DB::HOME).one::<DB>(look).await).await?;
-    shared.home = Home { schema: home.text()?, role: home.text()? };
-    let id = match shared.transaction(Work::Quick, async |look| identify::<DB>(look).await).await? {
-        Some(id) => id,
-        None if may_change => {
-            let id = shared.alter(Work::Migration, async |tx| create_or_upgrade::<DB>(tx).await).await?;
-            upgrade_triggers(shared).await?;
-            id.ok_or_else(|| Error::invalid("cannot read flowstore_meta"))?
-        }
-        None => return Ok(()),
-    };
-    shared.database_id.store(id, Ordering::Relaxed);
-    shared.is_set_up = true;
-    let address = shared.transaction(Work::Quick, async |look| address_of::<DB>(look).await).await?;
-    shared.addresses.lock().insert(address, true);
-    // With set-up off, a process that follows the log leaves this to its reader, so that a look changes nothing.
-    if (may_change || !shared.options.change_log)
-        && let Err(error) = notice_copy(shared).await
-    {
-        tracing::warn!(kind = ?error.kind(), "could not check whether the database is a copy");
-    }
-    Ok(())
-}
-
-async fn prepare<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
-    // SQLite refuses at once, rather than wait, when several processes switch it to WAL together.
-    let (started, mut backoff) = (Instant::now(), Backoff::new());
-    let mut connection = Pooled::acquire(&shared.pool).await?;
-    while let Err(error) = within(4 * SILENCE, DB::prepare(&mut connection)).await {
-        if !error.is_retryable() || started.elapsed() > Duration::from_secs(10) {
-            return Err(error);
-        }
-        backoff.wait().await;
-    }
-    Ok(())
-}
-
 impl<DB: Dialect> Shared<DB> {
     pub(crate) async fn format(&self) -> Result<Option<i64>> {
         self.transaction(Work::Quick, async |look| format::<DB>(look).await).await
@@ -94,16 +44,6 @@ impl<DB: Dialect> Shared<DB> {
         let rows = self.run(Query::new("SELECT name, adopted FROM flowstore_stores ORDER BY name")).await?;
         rows.into_iter().map(|mut row| Ok(StoreInfo { name: row.text()?, adopted: row.flag()? })).collect()
     }
-}
-
-async fn create_or_upgrade<DB: Dialect>(tx: &mut DB::Connection) -> Result<Option<u64>> {
-    // Another process may have done it while this one waited for the lock.
-    if identify::<DB>(tx).await?.is_none() {
-        refuse_to_stop_replication::<DB>(tx).await?;
-        let advice = "cannot create or upgrade flowstore's tables (a role with more rights can run `flowstore sql`)";
-        DB::script(tx, DB::SETUP.into()).await.map_err(|error| error.context(advice))?;
-    }
-    identify::<DB>(tx).await
 }
 
 /// A subscriber stops at the first row of a table that it lacks.
@@ -148,4 +88,22 @@ impl Registration {
     pub fn read(row: Option<Row>) -> Result<Option<Self>> {
         row.map(|mut row| Ok(Self { adopted: row.flag()?, old_values: row.flag()? })).transpose()
     }
+}
+
+/// The `position` in `flowstore_schemas` of the mark that says a store was dropped.
+pub(crate) const DROPPED: i64 = -2;
+
+/// A condition on the store `$1`.
+pub(crate) fn is_not_dropped(home: &Home) -> String {
+    format!("NOT EXISTS (SELECT 1 FROM {home}.flowstore_schemas WHERE store = $1 AND position = {DROPPED})")
+}
+
+/// A store in a database.
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct StoreInfo {
+    /// Its name.
+    pub name: String,
+    /// Whether it is an adopted table.
+    pub adopted: bool,
 }

@@ -11,9 +11,8 @@ use tokio::time::Instant;
 use super::Delivery;
 use crate::Version;
 use crate::cache::{Dependency, Graph, LARGEST_FOLLOWED_COMMIT, Source};
-use crate::capture::{Entry, by_store, split_at_reset};
-use crate::codec::format::last_of_each_key;
 use crate::engine::Catalog;
+use crate::model::{Entry, by_store, last_of_each_key, split_at_reset};
 
 pub(crate) struct Receiver {
     pub(crate) graph: Arc<Graph>,

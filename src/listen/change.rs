@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::levels::Levels;
 use super::{ChangeFilter, PropertyChange};
-use crate::tx::ParticipantId;
+use crate::model::ParticipantId;
 use crate::{Error, Result};
 
 /// What happened to an entry.

@@ -9,7 +9,8 @@ use super::change::CustomTable;
 use super::listener::{DynChangeSetListener, ListenerKind, before};
 use super::operation_log::OperationLog;
 use super::{ChangeFilter, ChangeSet, Listener, RawChange, Recorded, ToJson};
-use crate::tx::{Ending, Participant, ParticipantId, Stage, Step};
+use crate::model::ParticipantId;
+use crate::tx::{Ending, Participant, Stage, Step};
 use crate::{Result, TxContext};
 
 /// One store's listeners, and how to show them its keys and values.

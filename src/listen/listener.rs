@@ -4,7 +4,7 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 
 use super::{Change, ChangeFilter, ChangeKind, ChangeSet};
-use crate::tx::ParticipantId;
+use crate::model::ParticipantId;
 use crate::{Result, TxContext};
 
 /// Hears each transaction's net changes. `C` is the driver's connection.

@@ -2,7 +2,10 @@
 
 mod cursor;
 mod delta;
+mod entry;
 mod error;
+mod id;
+mod key;
 mod receipt;
 mod store_event;
 mod version;
@@ -10,8 +13,11 @@ mod version;
 pub use cursor::Cursor;
 pub(crate) use cursor::{LogPosition, Position, ServerClock, Snapshot, Witness};
 pub use delta::VersionedMapEvent;
+pub(crate) use entry::{Entry, Missing, OldValue, RawDelta, RawValue, by_store, last_of_each_key, split_at_reset};
 pub use error::{Error, Result};
 pub(crate) use error::{Kind, are_alike};
+pub(crate) use id::ParticipantId;
+pub use key::{Key, Loaded};
 pub use receipt::Receipt;
 pub use store_event::{Checkpoint, Commit, StoreEvent};
 pub use version::{Version, Versioned};

@@ -6,8 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::cursor::parse_number;
-use super::{Error, LogPosition};
-use crate::tx::ParticipantId;
+use super::{Error, LogPosition, ParticipantId, Result};
 
 /// Proof of a commit.
 ///

@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 
-use crate::cache::MaxAge;
-use crate::store::{DEFAULT_MAX_STALENESS, validate_time};
+use crate::cache::{DEFAULT_MAX_STALENESS, MaxAge, validate_time};
 use crate::{Error, Result, WhenStale};
 
 #[derive(Debug)]

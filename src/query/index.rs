@@ -16,12 +16,10 @@ use serde::de::DeserializeOwned;
 use super::groups::{GroupRows, Groups, value_in};
 use super::{Derived, DerivedBuilder, Settings};
 use crate::cache::{Compute, DEFAULT_MAX_AGE, Dependencies, Dependency, MOST_PARTS, Notes, Ran, Source};
-use crate::codec::format::{RawDelta, RawValue};
 use crate::database::CacheKind;
 use crate::engine::{Dialect, Statements};
-use crate::model::Kind;
+use crate::model::{Kind, ParticipantId, RawDelta, RawValue};
 use crate::table::{AdoptedStore, attachment_of};
-use crate::tx::ParticipantId;
 use crate::{Error, Health, Key, Result};
 
 /// A cached look-up of an adopted table's rows by the columns `I`, from [`AdoptedStore::index`].

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::adapter::{Lane, Offsets, Received};
 use super::wire::{Control, ControlKind};
 use crate::cache::LARGEST_FOLLOWED_COMMIT;
-use crate::codec::format::RawDelta;
+use crate::model::RawDelta;
 use crate::{Checkpoint, Error};
 
 /// Control messages held while the data lanes catch up.

@@ -13,8 +13,7 @@ use tokio::time::Instant;
 use super::adapter::{Acknowledgement, Channel, Extent, Message, Offsets};
 use super::wire::{Control, ControlKind, PartOfCommit};
 use super::{Broker, wire};
-use crate::codec::format::{RawDelta, RawValue, last_of_each_key};
-use crate::model::{Kind, ServerClock};
+use crate::model::{Kind, RawDelta, RawValue, ServerClock, last_of_each_key};
 use crate::{Checkpoint, Cursor, Error, Result};
 
 const MOST_IN_FLIGHT: usize = 1000;

@@ -6,9 +6,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::publisher::Publisher;
-use crate::capture::{Entry, Tail, TailCommit, TailStep, Wanted, by_store, split_at_reset};
+use crate::capture::{Tail, TailCommit, TailStep, Wanted};
 use crate::database::Database;
 use crate::engine::Dialect;
+use crate::model::{Entry, by_store, split_at_reset};
 use crate::{Checkpoint, Cursor, Result};
 
 /// How often every store gets a checkpoint.

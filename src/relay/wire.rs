@@ -6,9 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue as RawJson;
 
 use super::adapter::{Message, Offsets};
-use crate::codec::format::{RawDelta, RawValue};
 use crate::codec::{Json, row};
-use crate::model::ServerClock;
+use crate::model::{RawDelta, RawValue, ServerClock};
 use crate::{Cursor, Error, Result, Version, VersionedMapEvent};
 
 const TYPE: &str = "flowstore-type";

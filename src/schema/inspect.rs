@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::{Fit, check_triggers};
-use crate::database::Shared;
+use crate::database::{Database, Shared};
 use crate::engine::{Dialect, Home, Logging, Query, Repair, Row, TableInfo, Triggers};
 use crate::hub::Receiver;
 use crate::model::Kind;
@@ -77,6 +77,15 @@ pub(crate) fn adopted_stores(home: &Home) -> String {
         "{home}.flowstore_stores AS st LEFT JOIN {home}.flowstore_schemas AS se \
          ON se.store = st.name AND se.position = -1 WHERE st.adopted = 1"
     )
+}
+
+/// `None` if the store is not adopted.
+pub(crate) async fn logging_of<DB: Dialect>(shared: &Shared<DB>, store: &str) -> Result<Option<Logging>> {
+    if shared.format().await?.is_none() {
+        return Ok(None);
+    }
+    let sql = format!("SELECT st.old_values, se.definition FROM {} AND st.name = $1", adopted_stores(&shared.home));
+    shared.run(Query::new(sql).bind(store)).await?.first_mut().map(Logging::read).transpose()
 }
 
 /// A table that can be read by its key, and how its triggers are. Or else why it cannot.

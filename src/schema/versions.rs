@@ -12,69 +12,10 @@
 use std::hash::Hasher;
 use std::sync::Arc;
 
-use futures::future::BoxFuture;
-
 use super::Inspection;
 use crate::Result;
-use crate::capture::Sequence;
 use crate::database::Shared;
-use crate::engine::{Capture, Cell, Dialect, Home, Logging, Query, Row, TableInfo, Triggers};
-
-/// The floor's `position`.
-pub(crate) const FLOOR: i64 = -3;
-
-/// What each dialect does for that.
-#[doc(hidden)]
-pub trait Versions: sqlx::Database {
-    /// `None` where the last version is kept in a table, which any copy has.
-    const SEQUENCE: Option<Sequence> = None;
-
-    /// An expression for text that changes with any DDL that matters to a store. `store` is SQL for its name.
-    fn fingerprint_sql(home: &Home, store: &str) -> String;
-
-    /// Where a fingerprint goes by a note of the whole schema, takes that anew, which changes no fingerprint.
-    /// With `only`, the DDL since the last note was ours, and about that store alone.
-    fn note_schema_sql(_only: Option<&str>) -> String {
-        String::new()
-    }
-
-    /// An expression: 0 if DDL has run since that note, and otherwise 1.
-    fn is_noted_sql() -> String {
-        "1".into()
-    }
-
-    /// An expression for a version above every row's, in a transaction that has just logged a reset.
-    fn new_version_sql(home: &Home) -> String;
-
-    /// The next floor as an expression like that, for a table that is not locked. `None` while a write
-    /// that may have a lower version is under way: commit, and ask again.
-    fn next_floor<'a>(
-        _tx: &'a mut Self::Connection,
-        home: &'a Home,
-        _store: &'a str,
-        _fingerprint: &'a str,
-    ) -> BoxFuture<'a, Result<Option<String>>> {
-        Box::pin(async { Ok(Some(Self::new_version_sql(home))) })
-    }
-
-    /// False if these outdated triggers may log a write as a reset, and so leave its row's version as it was.
-    fn logs_keys<'a>(
-        _connection: &'a mut Self::Connection,
-        _table: &'a TableInfo<<Self as Capture>::Extra>,
-        _logging: &'a Logging,
-    ) -> BoxFuture<'a, Result<bool>>
-    where
-        Self: Capture,
-    {
-        Box::pin(async { Ok(true) })
-    }
-}
-
-/// An expression: the table's floor.
-pub(crate) fn floor_sql<DB: Capture>(home: &Home, store: &str) -> String {
-    let row = format!("{home}.flowstore_schemas WHERE store = {} AND position = {FLOOR}", DB::literal(store));
-    format!("coalesce((SELECT CAST(id AS bigint) FROM {row}), 0)")
-}
+use crate::engine::{Capture, Cell, Dialect, FLOOR, Home, Query, Row, TableInfo, Triggers, floor_sql};
 
 /// Gives a table that has a stamp a floor, of 0, unless it has one.
 pub(crate) fn add_floor_sql<DB: Capture>(home: &Home, store: &str) -> String {

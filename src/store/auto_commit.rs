@@ -8,10 +8,10 @@ use std::fmt;
 
 use futures::future::BoxFuture;
 
-use super::{Key, MutableFlowStore, Owner};
-use crate::model::Kind;
-use crate::tx::{ParticipantId, finish_on_drop};
-use crate::{Receipt, Result, Transaction, TxContext};
+use super::{MutableFlowStore, Owner};
+use crate::model::{Kind, ParticipantId};
+use crate::tx::finish_on_drop;
+use crate::{Key, Receipt, Result, Transaction, TxContext};
 
 /// A transaction for exactly one write, which commits it. Each method consumes the context.
 ///

@@ -2,9 +2,9 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 
-use super::{CacheWriter, Key, Loaded};
-use crate::tx::ParticipantId;
-use crate::{Error, Result, TxContext, Version};
+use super::CacheWriter;
+use crate::model::ParticipantId;
+use crate::{Error, Key, Loaded, Result, TxContext, Version};
 
 /// A write made in a transaction that has not committed yet.
 #[derive(Debug)]

@@ -11,18 +11,16 @@ use super::reader::Reader;
 use super::sequencer::Sequencer;
 use super::verify::Equality;
 use super::{
-    Backend, CacheLoader, CacheLoaderWriter, Dispatcher, DynLoader, Feed, FlowStore, Key, MutableFlowStore, Owner,
-    verify,
+    Backend, CacheLoader, CacheLoaderWriter, Dispatcher, DynLoader, Feed, FlowStore, MutableFlowStore, Owner, verify,
 };
-use crate::cache::{Bounds, DEFAULT_MAX_AGE, Freshness, LoadHealth, MaxAge, Progress, count_ticks};
+use crate::cache::{
+    Bounds, DEFAULT_MAX_AGE, DEFAULT_MAX_STALENESS, Freshness, LoadHealth, MaxAge, Progress, count_ticks, validate_time,
+};
 use crate::listen::{Listener, Listeners};
+use crate::model::ParticipantId;
 use crate::stream::Buffer;
 use crate::task::StoreTasks;
-use crate::tx::ParticipantId;
-use crate::{Error, Result, WhenStale, task};
-
-pub(crate) const DEFAULT_MAX_STALENESS: Duration = Duration::from_secs(5);
-const LONGEST_TIME: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
+use crate::{Error, Key, Result, WhenStale, task};
 
 /// A store's settings. `S` is where its data lives, and `C` the driver's connection.
 ///
@@ -53,7 +51,6 @@ pub(crate) struct Settings<K, V, C> {
     pub feed: Option<Feed<K, V>>,
     pub listeners: Option<Listeners<K, V, C>>,
     /// Set if the change log is to record old values.
-    #[cfg(any(feature = "sqlite", feature = "postgres"))]
     pub old_values: Option<crate::listen::ToJson<K, V>>,
     verify: Option<(Duration, usize, Equality<V>)>,
 }
@@ -89,7 +86,6 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static, S> StoreBuilder<K, V, 
             is_same_value: None,
             feed: None,
             listeners: None,
-            #[cfg(any(feature = "sqlite", feature = "postgres"))]
             old_values: None,
             verify: None,
         };
@@ -338,12 +334,5 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
 impl<K, V, C, S> fmt::Debug for StoreBuilder<K, V, C, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("StoreBuilder").field("name", &self.settings.name).finish_non_exhaustive()
-    }
-}
-
-pub(crate) fn validate_time(setting: &str, time: Option<Duration>) -> Result<()> {
-    match time.is_some_and(|time| time.is_zero() || time > LONGEST_TIME) {
-        true => Err(Error::invalid(format!("`{setting}` must be above zero and at most 100 years"))),
-        false => Ok(()),
     }
 }

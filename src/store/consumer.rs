@@ -10,12 +10,12 @@ use futures::{Stream, StreamExt};
 
 use super::owner::Versions;
 use super::reader::Reader;
-use super::{CacheLoader, DynLoader, Key, Loaded, Verification, scan, verify};
+use super::{CacheLoader, DynLoader, Verification, scan, verify};
 use crate::cache::{Clear, Freshness, Monitored, Progress, RunScope};
+use crate::model::ParticipantId;
 use crate::stream::{view, watch};
 use crate::task::Task;
-use crate::tx::ParticipantId;
-use crate::{Error, Receipt, Result, Stats, Status, Subscription, Version, Versioned, ViewEvent, task};
+use crate::{Error, Key, Loaded, Receipt, Result, Stats, Status, Subscription, Version, Versioned, ViewEvent, task};
 
 /// The read side of a store: a bounded hot set that follows a feed and reads through on a miss.
 ///
@@ -366,7 +366,6 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         SharedLoader(Arc::clone(&self.0.loader))
     }
 
-    #[cfg(any(feature = "sqlite", feature = "postgres"))]
     pub(crate) fn attachment(&self) -> &std::sync::OnceLock<Box<dyn Any + Send + Sync>> {
         &self.0.attachment
     }

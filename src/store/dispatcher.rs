@@ -1,10 +1,9 @@
 use std::sync::Arc;
 
-use super::Key;
 use crate::cache::{Bounds, Bypass, Clear, HotSet, Known, Telemetry};
 use crate::hub::{Delivery, route};
 use crate::stream::{Broadcast, Buffer, Watchers};
-use crate::{Commit, StoreEvent};
+use crate::{Commit, Key, StoreEvent};
 
 /// Where every change to a store enters: the hot set first, then watchers, then subscribers.
 pub(crate) struct Dispatcher<K, V> {

@@ -6,10 +6,10 @@ use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
 use tokio::time::Instant;
 
-use super::{Dispatcher, Key};
+use super::Dispatcher;
 use crate::cache::{Freshness, Progress, Upstreams};
 use crate::task::Task;
-use crate::{Commit, Error, Result, StoreEvent, VersionedMapEvent, task};
+use crate::{Commit, Error, Key, Result, StoreEvent, VersionedMapEvent, task};
 
 /// A source of changes for [`follow`](crate::StoreBuilder::follow): any `Stream` of
 /// [`FeedItem`]s converts into one, and brokers give their own.
@@ -85,7 +85,6 @@ impl<K: 'static, V: 'static, S: Stream<Item: FeedItem<K, V>> + Send + 'static> F
 }
 
 impl<K: Key, V: Send + Sync + 'static> Feed<K, V> {
-    #[cfg(any(feature = "nats", feature = "kafka"))]
     pub(crate) fn resumable(signals: BoxStream<'static, Signal<K, V>>, has_checkpoints: bool) -> Self {
         Self { signals, has_checkpoints, awaits_checkpoint: has_checkpoints }
     }

@@ -16,13 +16,13 @@ use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Dispatcher, Key};
+use super::Dispatcher;
 use crate::cache::{Clear, LARGEST_FOLLOWED_COMMIT, Progress};
-use crate::capture::{Entry, split_at_reset};
 use crate::codec::format::{Age, Format};
 use crate::hub::{Delivery, route};
+use crate::model::{Entry, split_at_reset};
 use crate::task::{Backoff, Task};
-use crate::{Checkpoint, Result, StoreEvent, task};
+use crate::{Checkpoint, Key, Result, StoreEvent, task};
 
 /// A store whose queue outgrows this is reset.
 const MOST_ENTRIES: usize = 2 * LARGEST_FOLLOWED_COMMIT;

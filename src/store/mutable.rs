@@ -6,9 +6,9 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use serde_json::Value;
 
-use super::{Expect, FlowStore, Key, Loaded, Owner, Staged};
+use super::{Expect, FlowStore, Owner, Staged};
 use crate::model::Kind;
-use crate::{Error, Result, TxContext, Version, Versioned};
+use crate::{Error, Key, Loaded, Result, TxContext, Version, Versioned};
 
 /// A store that also writes. It dereferences to its [`FlowStore`]; `C` is the driver's connection.
 ///

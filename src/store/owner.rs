@@ -18,13 +18,14 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use super::sequencer::Sequencer;
-use super::{Backend, Dispatcher, Key, Staged};
+use super::{Backend, Dispatcher, Staged};
 use crate::cache::Clear;
 use crate::hub::Delivery;
 use crate::listen::{Listeners, RawChange, Recorded};
+use crate::model::ParticipantId;
 use crate::task::{Backoff, Runtime, StoreTasks};
-use crate::tx::{Ending, Participant, ParticipantId, Stage, Step};
-use crate::{Commit, Receipt, Result, StoreEvent, TxContext, Version, VersionedMapEvent};
+use crate::tx::{Ending, Participant, Stage, Step};
+use crate::{Commit, Key, Receipt, Result, StoreEvent, TxContext, Version, VersionedMapEvent};
 
 /// Longer than the default `wait_until_settled` takes.
 const FIRST_WAIT_FOR_OUTCOME: Duration = Duration::from_secs(90);
@@ -66,7 +67,6 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Owner<K, V, C> {
     }
 
     /// Enlists what triggers captured.
-    #[cfg(any(feature = "sqlite", feature = "postgres"))]
     pub fn record_captured(self: &Arc<Self>, tx: &mut TxContext<'_, C>, event: &StoreEvent<K, V>) {
         let enlisted = self.enlist(tx);
         if let StoreEvent::Commit(commit) = event {

@@ -16,18 +16,15 @@ use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::verify::Equality;
-use super::{Dispatcher, DynLoader, Key, Loaded};
-use crate::cache::{Flight, Freshness, Known, LoadHealth, Miss, Trust};
+use super::{Dispatcher, DynLoader};
+use crate::cache::{Flight, Freshness, Known, LoadHealth, Miss, POOL_ADVICE, Trust};
 use crate::model::Kind;
 use crate::stream::Read;
 use crate::task::{StoreTasks, timeout};
-use crate::{Error, Result, Stats, WhenStale};
+use crate::{Error, Key, Loaded, Result, Stats, WhenStale};
 
 /// Keys loaded in one call by `warm`, `verify` and views.
 pub(super) const BATCH: usize = 1000;
-
-pub(crate) const POOL_ADVICE: &str = "is the pool exhausted? A miss needs a connection of its own, and an open transaction may hold \
-                                      the last: inside one, read with `get_in` or `get_for_update`";
 
 pub(super) struct Reader<K, V> {
     pub dispatcher: Arc<Dispatcher<K, V>>,

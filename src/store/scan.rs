@@ -7,12 +7,11 @@ use std::time::Duration;
 use async_stream::stream;
 use futures::{Stream, StreamExt};
 
-use super::Key;
 use super::reader::{BATCH, Reader};
 use crate::cache::Known;
 use crate::model::Kind;
 use crate::stream::Snapshot;
-use crate::{Error, Result, Versioned};
+use crate::{Error, Key, Result, Versioned};
 
 /// How many times `warm` waits one `replica_lag` for a batch.
 const LAGS_TO_WAIT: usize = 3;

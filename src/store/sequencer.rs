@@ -7,9 +7,9 @@ use std::collections::{BTreeSet, VecDeque};
 
 use foldhash::HashMap;
 
-use super::{Dispatcher, Key};
+use super::Dispatcher;
 use crate::sync::Mutex;
-use crate::{Commit, StoreEvent};
+use crate::{Commit, Key, StoreEvent};
 
 pub(super) struct Sequencer<K, V>(Mutex<Turns<K, V>>);
 

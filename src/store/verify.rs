@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use tokio::time::MissedTickBehavior;
 
-use super::Key;
 use super::reader::Reader;
 use crate::cache::Known;
-use crate::{Result, StoreEvent};
+use crate::{Key, Result, StoreEvent};
 
 /// What [`verify`](crate::FlowStore::verify) found.
 #[derive(Clone, Debug)]

@@ -1,8 +1,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{CacheLoader, Key, Loaded};
-use crate::{Error, Result, Version};
+use super::CacheLoader;
+use crate::{Error, Key, Loaded, Result, Version};
 
 /// What the database made of one write.
 #[derive(Debug)]

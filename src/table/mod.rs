@@ -6,9 +6,8 @@ mod open_store;
 pub(crate) mod transaction;
 
 pub use adopted::{Adopted, AdoptedStore};
-pub(crate) use adopted::{Apart, ensure_not_hidden, ensure_page_moved, is_refused_value, none_hidden};
+pub(crate) use adopted::{ensure_not_hidden, ensure_page_moved, is_refused_value, none_hidden};
 pub use managed::Managed;
-pub(crate) use managed::{PAGE, is_not_dropped};
 pub use open_store::SqlStore;
 pub(crate) use open_store::{OpenStore, OpenStores, attachment_of, table_of};
 pub(crate) use transaction::Enlistment;

@@ -10,14 +10,12 @@ use parking_lot::RwLock;
 use serde_json::Value;
 
 use crate::cache::{Clear, KeySource, Source};
-use crate::capture::{Entry, split_at_reset};
-use crate::codec::format::{Age, Format, RawValue};
+use crate::codec::format::{Age, Format};
 use crate::database::{CacheKind, Database, status};
 use crate::engine::{Dialect, Statements};
-use crate::listen::{RawChange, Recorded, ToJson};
-use crate::model::Kind;
+use crate::listen::{Listener, RawChange, Recorded, ToJson};
+use crate::model::{Entry, Kind, ParticipantId, RawValue, split_at_reset};
 use crate::store::{Backend, DynLoader, Follows, Inbox, Owner, Settings, drop_keys};
-use crate::tx::ParticipantId;
 use crate::{Error, FlowStore, Key, Result, StoreEvent, TxContext};
 
 /// A store that a [`Database`](crate::Database) opened.
@@ -225,7 +223,7 @@ pub(crate) async fn open<K: Key, V: Send + Sync + 'static, DB: Dialect>(
     let registered =
         Registered { store: Arc::downgrade(&typed) as _, handle: Arc::downgrade(&handle), adopted, listeners };
     shared.stores.add(Arc::clone(&format.store), registered, !shared.options.change_log)?;
-    let key_source = KeySource::of(&format);
+    let key_source = KeySource::of(Arc::clone(&format.store), format.parse_key);
     shared.derived.add_source(&key_source);
     let _ = store.attachment().set(Box::new(Attachment {
         format,
@@ -257,7 +255,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Typed<K, V, C> {
             let why = "the change was logged without its old value, by a writer opened before anyone asked for them";
             return Err(Error::invalid(why).in_store(&store).at_key(&delta.key));
         };
-        if !old.is_known() {
+        if !old.is_known {
             return Ok(Recorded::Gap(store));
         }
         let new = if let RawValue::Bytes(bytes) = &delta.value { Some(bytes) } else { None };

@@ -4,7 +4,8 @@ use std::fmt;
 
 use super::driver::DynTransaction;
 use super::participant::{Hook, Participants};
-use super::{Ending, Participant, ParticipantId, SavepointStep, Transaction};
+use super::{Ending, Participant, SavepointStep, Transaction};
+use crate::model::ParticipantId;
 use crate::{Error, Result};
 
 /// The caller's transaction, with the writes of any number of stores enlisted on it.

@@ -11,4 +11,4 @@ pub(crate) use commit::finish_on_drop;
 pub use context::TxContext;
 pub use driver::{Outcome, SavepointStep, Transaction};
 pub(crate) use observers::Observer;
-pub(crate) use participant::{Ending, Participant, ParticipantId, Stage, Step};
+pub(crate) use participant::{Ending, Participant, Stage, Step};

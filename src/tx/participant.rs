@@ -1,31 +1,14 @@
 use std::any::Any;
 use std::collections::BTreeMap;
-use std::hash::{BuildHasher, Hash};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use foldhash::quality::FixedState;
 use futures::future::BoxFuture;
 
 use super::TxContext;
+use crate::database::Database;
 use crate::hub::{Delivery, route};
+use crate::model::ParticipantId;
 use crate::{Receipt, Result};
-
-/// Names a store, listener or database within the process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct ParticipantId(u64);
-
-impl ParticipantId {
-    pub fn new() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self(NEXT.fetch_add(1, Ordering::Relaxed))
-    }
-
-    /// The same for equal names, and never one that `new` gives.
-    pub fn named(name: impl Hash) -> Self {
-        Self(FixedState::default().hash_one(name) | 1 << 63)
-    }
-}
 
 /// The work before COMMIT, in order. The first two repeat while listeners write.
 #[derive(Clone, Copy, PartialEq, Eq)]

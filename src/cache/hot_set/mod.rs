@@ -254,7 +254,6 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
         stripe.peek(hash, key).filter(|_| !stripe.in_flight.is_pinned(key))
     }
 
-    #[cfg(any(feature = "sqlite", feature = "postgres"))]
     pub fn is_due(&self, key: &K) -> bool {
         let (hash, stripe) = self.lock(key);
         stripe.is_due(hash, key)

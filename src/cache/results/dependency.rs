@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::quality::FixedState;
 use foldhash::{HashMap, HashSet};
 
-use crate::codec::format::{Format, RawDelta};
+use crate::model::RawDelta;
 use crate::{Key, Result};
 
 /// A result that reads more keys and groups of one table depends on the whole table instead.
@@ -79,8 +79,8 @@ pub(crate) struct KeySource<K> {
 }
 
 impl<K: Key> KeySource<K> {
-    pub fn of<V>(format: &Format<K, V>) -> Arc<dyn Source> {
-        Arc::new(Self { table: Arc::clone(&format.store), parse: format.parse_key })
+    pub fn of(table: Arc<str>, parse: fn(&str, &str) -> Result<K>) -> Arc<dyn Source> {
+        Arc::new(Self { table, parse })
     }
 }
 

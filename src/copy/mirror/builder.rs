@@ -8,10 +8,10 @@ use super::index::WorkingIndex;
 use super::snapshot::Address;
 use super::table::{AnyTable, WorkingTable};
 use super::{Mirror, MirrorIndex, MirrorTable};
+use crate::cache::{DEFAULT_MAX_STALENESS, validate_time};
 use crate::database::Database;
 use crate::engine::Dialect;
-use crate::store::{DEFAULT_MAX_STALENESS, validate_time};
-use crate::tx::ParticipantId;
+use crate::model::ParticipantId;
 use crate::{Error, FlowStore, Key, Result};
 
 /// Chooses a [`Mirror`]'s tables and indexes, from [`Database::mirror`].

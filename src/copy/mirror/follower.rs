@@ -14,15 +14,12 @@ use super::Mirror;
 use super::handle::Published;
 use super::snapshot::State;
 use super::table::AnyTable;
-use crate::capture::{Entry, by_store};
-use crate::codec::format::{RawDelta, last_of_each_key};
 use crate::copy::copier::{Copier, CopyStep};
 use crate::copy::snapshot::Snapshot;
 use crate::database::Database;
 use crate::engine::Dialect;
-use crate::model::Kind;
+use crate::model::{Entry, Kind, ParticipantId, RawDelta, by_store, last_of_each_key};
 use crate::task::Backoff;
-use crate::tx::ParticipantId;
 use crate::{Checkpoint, Error, Result, task};
 
 /// Rows of a snapshot that are applied at a time.

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use super::index;
 use super::index::Ordered;
 use super::table::Rows;
-use crate::tx::ParticipantId;
+use crate::model::ParticipantId;
 
 /// Each of a mirror's tables and indexes, as the database had them at one moment. It never changes.
 ///

@@ -8,9 +8,10 @@ use futures::future::BoxFuture;
 use imbl::OrdMap;
 
 use super::index::AnyIndex;
-use crate::codec::format::{Age, RawDelta, RawValue};
+use crate::codec::format::Age;
 use crate::database::Database;
 use crate::engine::Dialect;
+use crate::model::{RawDelta, RawValue};
 use crate::table::{attachment_of, table_of};
 use crate::{Error, FlowStore, Key, Result};
 

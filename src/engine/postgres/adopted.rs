@@ -9,9 +9,8 @@ use super::{THIS_TRANSACTION, catalog, triggers, versions};
 use crate::engine::adoption::Printing;
 use crate::engine::dialect::Sql;
 use crate::engine::{
-    Capture, Column, Fields, Home, Logging, Put, Query, Repair, RowSecurity, TableInfo, Triggers, join,
+    Apart, Capture, Column, Fields, Home, Logging, PAGE, Put, Query, Repair, RowSecurity, TableInfo, Triggers, join,
 };
-use crate::table::{Apart, PAGE};
 use crate::{Result, Version};
 
 type Table = TableInfo<Layout>;

@@ -22,11 +22,9 @@ use super::dialect::{ENTRY_COLUMNS, Sql};
 use super::driver::transaction_ended;
 use super::{
     Access, Batch, Cell, DatabaseOptions, Dialect, Home, Isolation, LogPage, LogRange, Param, Query, Row, SILENCE,
-    Span, TempFolder, Wakeups,
+    Span, TempFolder, Wakeups, is_not_dropped, standby_refused,
 };
-use crate::capture::standby_refused;
 use crate::model::Kind;
-use crate::table::is_not_dropped;
 use crate::{Error, Result};
 
 impl Dialect for Postgres {}

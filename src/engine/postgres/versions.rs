@@ -7,9 +7,8 @@ use super::catalog::Layout;
 use super::function::{literal, next_version};
 use super::triggers;
 use crate::Result;
-use crate::capture::Sequence;
-use crate::engine::{Capture, Home, Logging, Query, TableInfo};
-use crate::schema::{Versions, floor_sql};
+use crate::engine::versions::Versions;
+use crate::engine::{Capture, Home, Logging, Query, Sequence, TableInfo, floor_sql};
 
 type Table = TableInfo<Layout>;
 

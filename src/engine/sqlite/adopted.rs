@@ -13,8 +13,9 @@ use super::{catalog, numbers, triggers, versions};
 use crate::engine::dialect::Sql;
 use crate::engine::marker::MAYBE;
 use crate::engine::query::quote_name;
-use crate::engine::{Capture, Column, Fields, Home, Logging, Param, Put, Query, Repair, TableInfo, Triggers, join};
-use crate::table::PAGE;
+use crate::engine::{
+    Capture, Column, Fields, Home, Logging, PAGE, Param, Put, Query, Repair, TableInfo, Triggers, join,
+};
 use crate::{Result, Version};
 
 type Table = TableInfo<Vec<UniqueIndex>>;

@@ -6,8 +6,8 @@ use super::catalog::UniqueIndex;
 use super::fingerprint;
 use super::json::{Runs, key_json, literal};
 use crate::engine::marker::MAYBE;
-use crate::engine::{Home, TableInfo};
-use crate::schema::{Versions, floor_sql};
+use crate::engine::versions::Versions;
+use crate::engine::{Home, TableInfo, floor_sql};
 
 /// The condition of the log's index on keys.
 pub(super) const IS_INDEXED: &str = "codec BETWEEN 'row' AND 'row:z'";

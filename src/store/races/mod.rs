@@ -16,10 +16,10 @@ use shuttle::future::block_on;
 use shuttle::thread;
 
 use self::history::History;
-use super::{CacheLoader, CacheWriter, FlowStore, Loaded, MutableFlowStore, Written};
+use super::{CacheLoader, CacheWriter, FlowStore, MutableFlowStore, Written};
 use crate::memory::{MemoryConnection, MemoryDatabase, MemoryTable};
 use crate::sync::explored::explore;
-use crate::{Commit, Result, StoreEvent, Version, VersionedMapEvent};
+use crate::{Commit, Loaded, Result, StoreEvent, Version, VersionedMapEvent};
 
 const SCHEDULES: usize = 500;
 const KEY: u32 = 1;

@@ -22,6 +22,5 @@ mod table;
 mod timestamps;
 mod unchanged;
 
-pub(crate) use serializable::Apart;
 pub use store::{Adopted, AdoptedStore};
 pub(crate) use table::{ensure_not_hidden, ensure_page_moved, is_refused_value, none_hidden};

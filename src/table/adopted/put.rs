@@ -10,14 +10,12 @@ use super::table::Table;
 use super::unchanged::Before;
 use super::{skipped, unchanged};
 use crate::codec::{Json, row};
-use crate::engine::{Column, Dialect, Fields, Put, Row, SqlTx, code_of, join};
+use crate::engine::{Column, Dialect, Fields, LARGEST_STATEMENT, Put, Row, SqlTx, code_of, join};
 use crate::model::Kind;
 use crate::schema::{Plan, rows};
 use crate::store::Expect;
 use crate::{Error, Key, Loaded, Result, Staged};
 
-/// PostgreSQL refuses a statement of a gigabyte, so a larger batch is sent in pieces.
-const LARGEST_STATEMENT: usize = 256 << 20;
 /// PostgreSQL's code for a statement that a rule forbids.
 const NOT_SUPPORTED: &str = "0A000";
 

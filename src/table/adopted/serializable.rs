@@ -12,18 +12,10 @@ use sqlx::Connection;
 
 use crate::Result;
 use crate::database::Shared;
-use crate::engine::{Cell, Dialect, Isolation, Query, Row, dedicated_connection, within};
+use crate::engine::{Apart, Cell, Dialect, Isolation, Query, Row, dedicated_connection, within};
 
 /// The transaction holds locks while it waits, and can read the versions itself.
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
-
-/// Statements about some locked rows.
-pub struct Apart {
-    /// Gives a row if this transaction has written one of them.
-    pub any_written: Query,
-    /// Gives the version of each of their keys, in order. It locks no table of the user's.
-    pub versions: Query,
-}
 
 /// The rows' keys, if they came without versions.
 pub(crate) fn keys_without_versions(rows: &[Row]) -> Result<Option<Vec<String>>> {

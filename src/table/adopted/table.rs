@@ -13,12 +13,12 @@ use super::serializable;
 use crate::codec::format::Format;
 use crate::codec::{Json, Stored, row};
 use crate::database::Database;
-use crate::engine::{Column, Dialect, Fields, Loads, Put, Query, Row, SqlTx, Statements, code_of};
+use crate::engine::{Column, Dialect, Fields, Loads, PAGE, Put, Query, Row, SqlTx, Statements, code_of};
 use crate::model::Kind;
 use crate::schema::{Fit, Plan, of_locked, rows};
 use crate::store::{Backend, Expect};
+use crate::table::Enlistment;
 use crate::table::open_store::StoredRows;
-use crate::table::{Enlistment, PAGE};
 use crate::{CacheLoader, Error, Key, Loaded, Result, SavepointStep, Staged, Version, Versioned};
 
 #[derive(Debug, thiserror::Error)]

@@ -4,16 +4,8 @@
 //! the store again removes the mark. Writes that had looked before the mark was there are waited for and deleted.
 
 use crate::database::Database;
-use crate::engine::{Dialect, Home, Query, Registration, Work, validate_name};
+use crate::engine::{DROPPED, Dialect, Query, Registration, Work, is_not_dropped, validate_name};
 use crate::{Error, Result};
-
-/// The mark's `position`.
-const DROPPED: i64 = -2;
-
-/// A condition on the store `$1`.
-pub(crate) fn is_not_dropped(home: &Home) -> String {
-    format!("NOT EXISTS (SELECT 1 FROM {home}.flowstore_schemas WHERE store = $1 AND position = {DROPPED})")
-}
 
 pub(crate) fn remove_mark(store: &str) -> Query {
     Query::new(format!("DELETE FROM flowstore_schemas WHERE store = $1 AND position = {DROPPED}")).bind(store)

@@ -19,28 +19,20 @@ use self::undone::Undoable;
 use super::open_store::{Parts, StoredRows};
 use super::transaction::LoggedAs;
 use super::{Enlistment, SqlStore, open_store};
-use crate::capture::Entry;
 use crate::codec::format::{Format, in_time};
 use crate::codec::{Codec, Json, Opening, Stored};
 use crate::database::Database;
 use crate::engine::{
-    Batch, Dialect, Loads, Query, Registration, Row, SqlTx, Statements, Work, code_of, validate_name,
-    without_transaction,
+    Batch, Dialect, LARGEST_STATEMENT, Loads, PAGE, Query, Registration, Row, SqlTx, Statements, Work, code_of,
+    validate_name, without_transaction,
 };
 use crate::listen::ToJson;
-use crate::model::Kind;
+use crate::model::{Entry, Kind, ParticipantId};
 use crate::store::{Backend, Expect};
-use crate::tx::ParticipantId;
 use crate::{CacheLoader, Error, Key, Loaded, Result, Staged, StoreBuilder, Version, Versioned};
-pub(crate) use drop_store::is_not_dropped;
 
 const LONGEST_KEY: usize = 2 * 1024;
 const LARGEST_VALUE: usize = 64 * 1024 * 1024;
-/// Both databases refuse a statement of a gigabyte, so a larger batch is sent in pieces.
-const LARGEST_STATEMENT: usize = 256 * 1024 * 1024;
-/// Rows that a scan reads at a time.
-pub(crate) const PAGE: usize = 1000;
-
 /// Where a [`Database::store`] lives. `D` is its codec.
 pub struct Managed<DB: Dialect, D = Json> {
     database: Database<DB>,

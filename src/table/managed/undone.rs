@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use crate::database::Shared;
 use crate::engine::{Dialect, Query, SqlTx};
+use crate::model::ParticipantId;
 use crate::table::Enlistment;
-use crate::tx::{Participant, ParticipantId, Stage, Step};
+use crate::tx::{Participant, Stage, Step};
 use crate::{Error, Result, Version};
 
 /// One store's writes in one transaction, through any handle.

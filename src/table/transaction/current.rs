@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use crate::Result;
-use crate::capture::{Entry, by_store};
-use crate::codec::format::RawValue;
+use crate::capture::read_entry;
 use crate::database::Shared;
 use crate::engine::{Dialect, Query, SqlTx};
 use crate::hub::Delivery;
+use crate::model::{Entry, RawValue, by_store};
 
 /// Past this many changes, the caches are emptied.
 const MOST_CHANGES: usize = 10_000;
@@ -23,7 +23,7 @@ pub(crate) async fn drop_outdated<DB: Dialect>(shared: &Shared<DB>, tx: &mut Sql
         "SELECT version, store, key, codec, NULL, NULL, NULL FROM flowstore_log WHERE version > $1 ORDER BY version LIMIT {MOST_CHANGES}"
     ));
     let rows = keys.bind(after).all::<DB>(tx.statement()).await;
-    let mut entries = tx.end_statement(rows)?.iter_mut().map(Entry::read).collect::<Result<Vec<_>>>()?;
+    let mut entries = tx.end_statement(rows)?.iter_mut().map(read_entry).collect::<Result<Vec<_>>>()?;
     let Some(last) = entries.last().map(Entry::version) else { return Ok(()) };
     for entry in &mut entries {
         if let Entry::Change { delta, .. } = entry {

@@ -18,11 +18,11 @@ use std::sync::atomic::Ordering;
 use futures::future::BoxFuture;
 use tokio::sync::OwnedSemaphorePermit;
 
-use crate::capture::{Entry, by_store, complete_own};
+use crate::capture::{complete_own, read_entry};
 use crate::database::Shared;
 use crate::engine::{Access, Dialect, Query, Row, SqlTx, dedicated_connection};
 use crate::hub::{Delivery, OwnChanges};
-use crate::model::LogPosition;
+use crate::model::{LogPosition, by_store};
 use crate::tx::{Ending, Observer, Participant, Stage, Step};
 use crate::{Error, Receipt, Result};
 
@@ -131,7 +131,7 @@ impl<DB: Dialect> Enlistment<DB> {
         let (mut entries, mut logged_as) = (Vec::new(), None);
         for mut row in DB::own_entries(&shared.home, above, names).all::<DB>(tx.statement()).await? {
             logged_as = Some(LoggedAs::read(&mut row)?);
-            entries.push(Entry::read(&mut row)?);
+            entries.push(read_entry(&mut row)?);
         }
         let last = entries.last().map_or(above, |entry| entry.version().get());
         complete_own(shared, tx.statement(), &mut entries).await?;
