@@ -19,7 +19,7 @@ pub(crate) use hot_set::{
 pub(crate) use load_health::{LoadHealth, POOL_ADVICE};
 pub(crate) use progress::Progress;
 pub(crate) use results::{
-    Cache, Compute, Dependencies, Dependency, Graph, KeySource, MOST_PARTS, Notes, Ran, Source, watch,
+    Cache, Compute, Dependencies, Dependency, Graph, HitFinder, KeyHits, MOST_PARTS, Notes, Ran, watch,
 };
 pub(crate) use run_scope::RunScope;
 pub(crate) use settings::{DEFAULT_MAX_STALENESS, validate_time};

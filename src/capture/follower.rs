@@ -5,43 +5,34 @@ use std::sync::atomic::Ordering;
 
 use tokio::time::Instant;
 
-use super::{Tail, TailStep, Wanted};
+use super::{Tail, Wanted};
 use crate::database::Shared;
 use crate::engine::Dialect;
-use crate::hub::{Delivery, route};
-use crate::model::{Entry, by_store};
+use crate::hub::{Delivery, Retrying, route};
+use crate::model::{Entry, Event, by_store};
 use crate::store::Share;
-use crate::task::Backoff;
 
 pub(crate) async fn follow<DB: Dialect>(shared: Arc<Shared<DB>>) {
     let _ending = Ending(&shared);
-    let mut tail = Tail::new(Arc::clone(&shared), Wanted::Open, None);
-    let (mut backoff, mut last_end) = (Backoff::new(), None);
-    while !shared.pool.is_closed() {
-        match tail.next().await {
-            Ok(TailStep::Reset(_)) => reset(&shared),
-            Ok(TailStep::Commit(commit)) => {
+    let tail = Tail::new(Arc::clone(&shared), Wanted::Open, None);
+    let (mut events, mut last_end) = (Retrying::new(tail, Some(Arc::clone(&shared.progress))), None);
+    while let Some(event) = events.next().await {
+        match event {
+            Ok(Event::Reset(_)) => reset(&shared),
+            Ok(Event::Commit(commit)) => {
                 deliver(&shared, commit.entries, last_end);
                 // Lets subscribers keep up with a backlog.
                 tokio::task::consume_budget().await;
             }
-            Ok(TailStep::End(checkpoint)) => {
-                if last_end.is_none() && shared.has_opened_unfollowed.load(Ordering::SeqCst) {
+            Ok(Event::Checkpoint(checkpoint)) => {
+                if last_end.replace(checkpoint.as_of).is_none() && shared.has_opened_unfollowed.load(Ordering::SeqCst) {
                     reset(&shared);
                 }
-                (backoff, last_end) = (Backoff::new(), Some(checkpoint.as_of));
                 shared.derived.reach(checkpoint.as_of);
                 shared.stores.following().iter().for_each(|store| store.reach(checkpoint.clone()));
-                shared.progress.reach(checkpoint.clone());
-                tokio::select! {
-                    () = tail.rest() => {}
-                    () = shared.progress.until_wanted_after(checkpoint.as_of) => {}
-                }
+                shared.progress.reach(checkpoint);
             }
-            Err(error) => {
-                shared.progress.interrupt(error);
-                backoff.wait().await;
-            }
+            Err(error) => shared.progress.interrupt(error),
         }
     }
 }

@@ -26,4 +26,4 @@ pub(crate) use install::{Request, undo, undo_sql, upgrade_triggers};
 pub(crate) use own::complete_own;
 pub use retention::Pruned;
 pub(crate) use retention::{keep_pruning, mark, prune};
-pub(crate) use tail::{Tail, TailCommit, TailStep, Wanted};
+pub(crate) use tail::{Tail, Wanted};

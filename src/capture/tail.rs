@@ -33,27 +33,12 @@ use super::connection::LogConnection;
 use super::{Fetcher, Head, Purpose, era, head, read_entry};
 use crate::database::Shared;
 use crate::engine::{Catalog, Dialect, Query, Row, Wakeups};
-use crate::model::{Entry, Position};
+use crate::hub::EventSource;
+use crate::model::{Entry, Event, Position, RawCommit};
 use crate::schema::Tracker;
 use crate::{Checkpoint, Cursor, Result, Version};
 
 const FETCHED_AT_ONCE: usize = 10_000;
-
-pub(crate) enum TailStep {
-    /// The log does not continue from the cursor, or may have lost commits behind it. Reading goes on from this one.
-    Reset(Cursor),
-    /// A commit, or a part of a large one. Until its last part, the cursor stays before it.
-    Commit(TailCommit),
-    /// Everything has been read.
-    End(Checkpoint),
-}
-
-pub(crate) struct TailCommit {
-    pub entries: Vec<Entry>,
-    pub part: u32,
-    pub is_last_part: bool,
-    pub cursor: Cursor,
-}
 
 /// Whose commits to read.
 pub(crate) enum Wanted {
@@ -101,7 +86,7 @@ pub(crate) struct Tail<DB: Dialect> {
     state: State,
     tracker: Tracker,
     /// Read, and not given yet.
-    ready: VecDeque<TailStep>,
+    ready: VecDeque<Event>,
     /// The place after all of `ready`. `None` starts at the end.
     cursor: Option<Cursor>,
     /// For the cursors in `ready`.
@@ -157,38 +142,14 @@ impl<DB: Dialect> Tail<DB> {
         Ok(later.since().includes(&start.since()) && head.continues(later))
     }
 
-    /// Waits, after an `End`, until there may be more to read. Cancel safe.
-    pub async fn rest(&mut self) {
-        if self.commits_last_round > 1 {
-            tokio::time::sleep(Wakeups::PAUSE_WHEN_BUSY).await;
-        }
-        let _ = tokio::time::timeout(self.shared.options.poll_interval, self.wakeups.changed()).await;
+    /// Whether the last round had no commit.
+    pub fn was_idle(&self) -> bool {
+        self.commits_last_round == 0
     }
 
     /// Every commit that has been given was made before this.
     pub(crate) fn polled_at(&self) -> Instant {
         self.polled_at
-    }
-
-    /// The next step, if it needs no statement.
-    pub fn next_ready(&mut self) -> Option<TailStep> {
-        let mut step = self.ready.pop_front()?;
-        let (TailStep::Reset(cursor)
-        | TailStep::Commit(TailCommit { cursor, .. })
-        | TailStep::End(Checkpoint { cursor, .. })) = &mut step;
-        cursor.recovered_at = self.recovered_at;
-        Some(step)
-    }
-
-    pub async fn next(&mut self) -> Result<TailStep> {
-        loop {
-            if !self.connection.holds_snapshot()
-                && let Some(step) = self.next_ready()
-            {
-                return Ok(step);
-            }
-            self.step().await.inspect_err(|_| self.connection.abandon_snapshot())?;
-        }
     }
 
     async fn step(&mut self) -> Result<()> {
@@ -220,7 +181,7 @@ impl<DB: Dialect> Tail<DB> {
                 version: Version::new(0),
                 is_truncation: false,
             });
-            self.queue(TailCommit { entries: entries.collect(), part: 0, is_last_part: true, cursor });
+            self.queue(RawCommit { entries: entries.collect(), part: 0, is_last_part: true, cursor });
         }
         Ok(())
     }
@@ -282,11 +243,11 @@ impl<DB: Dialect> Tail<DB> {
             std::mem::replace(&mut self.recovered_at, recovered_at).is_some_and(|then| Some(then) != recovered_at);
         let Some(from) = from.filter(|from| head.continues(from)) else {
             self.tracker.hurry();
-            self.ready.extend(from.map(|_| TailStep::Reset(checkpoint.cursor.clone())));
+            self.ready.extend(from.map(|_| Event::Reset(checkpoint.cursor.clone())));
             return Ok(self.finish(checkpoint.cursor.clone(), Some(checkpoint)));
         };
         if has_crashed {
-            self.ready.push_front(TailStep::Reset(from.clone().into()));
+            self.ready.push_front(Event::Reset(from.clone().into()));
         }
         let mut round = Round::new(from, checkpoint, stores);
         if head.has_backlog {
@@ -351,23 +312,48 @@ impl<DB: Dialect> Tail<DB> {
             let entries: Vec<Entry> = entries.by_ref().take(rows).filter(Entry::is_real).chain(resets).collect();
             let cursor = self.cursor.clone().unwrap_or_else(|| round.at.clone().into());
             if !entries.is_empty() || part > 0 || !is_last_part {
-                self.queue(TailCommit { entries, part, is_last_part, cursor });
+                self.queue(RawCommit { entries, part, is_last_part, cursor });
             }
         }
     }
 
-    fn queue(&mut self, commit: TailCommit) {
+    fn queue(&mut self, commit: RawCommit) {
         if commit.entries.iter().any(|entry| matches!(entry, Entry::Reset { .. })) {
             self.tracker.hurry();
         }
-        self.ready.push_back(TailStep::Commit(commit));
+        self.ready.push_back(Event::Commit(commit));
     }
 
     fn finish(&mut self, end: Cursor, checkpoint: Option<Checkpoint>) -> State {
         self.cursor = Some(end);
         self.connection.caught_up();
-        self.ready.extend(checkpoint.map(TailStep::End));
+        self.ready.extend(checkpoint.map(Event::Checkpoint));
         State::Idle
+    }
+}
+
+impl<DB: Dialect> EventSource for Tail<DB> {
+    async fn next(&mut self) -> Result<Event> {
+        loop {
+            if !self.connection.holds_snapshot()
+                && let Some(mut event) = self.ready.pop_front()
+            {
+                event.cursor_mut().recovered_at = self.recovered_at;
+                return Ok(event);
+            }
+            self.step().await.inspect_err(|_| self.connection.abandon_snapshot())?;
+        }
+    }
+
+    async fn rest(&mut self) {
+        if self.commits_last_round > 1 {
+            tokio::time::sleep(Wakeups::PAUSE_WHEN_BUSY).await;
+        }
+        let _ = tokio::time::timeout(self.shared.options.poll_interval, self.wakeups.changed()).await;
+    }
+
+    fn has_ended(&self) -> bool {
+        self.shared.pool.is_closed()
     }
 }
 

@@ -8,17 +8,18 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures::stream::BoxStream;
-use futures::{Stream, StreamExt};
+use futures::{FutureExt, Stream, StreamExt};
 use tokio::time::Instant;
 
-use crate::capture::{Tail, TailCommit, TailStep, Wanted};
+use super::snapshot_first::SnapshotFirst;
+use crate::capture::{Tail, Wanted};
 use crate::codec::format::Age;
 use crate::database::{Database, Shared};
 use crate::engine::{Dialect, validate_name};
+use crate::hub::{EventSource, Retrying};
 use crate::listen::{ChangeFilter, ChangeSet, Listener};
-use crate::model::{Entry, split_at_reset};
-use crate::table::{OpenStore, attachment_of};
-use crate::task::Backoff;
+use crate::model::{Entry, Event, RawCommit, split_at_reset};
+use crate::table::attachment_of;
 use crate::{Commit, Cursor, Error, FlowStore, Key, Result, task};
 
 /// The settings of a [`ChangeStream`], from [`Database::changes`].
@@ -116,83 +117,79 @@ impl<DB: Dialect> Changes<DB> {
         stores.iter().try_for_each(|name| validate_name(name))?;
         let ended = database.shared().progress.ended.clone();
         let events = if with_snapshot {
-            super::with_snapshot::open(database, stores, after).await?
+            let source = SnapshotFirst::open(database.shared(), stores, after).await?;
+            log_events(database, source, Start::Snapshot)
         } else {
             let mut tail = Tail::new(Arc::clone(database.shared()), Wanted::Named(stores), after.clone());
             tail.place().await?;
-            let reader = Reader { database, tail, announced: after, pause: Pause::None, backoff: Backoff::new() };
-            futures::stream::unfold(reader, Reader::next).boxed()
+            log_events(database, tail, Start::After(after))
         };
         Ok(ChangeStream(events.take_until(ended.cancelled_owned()).boxed()))
     }
 }
 
-/// What a stream waits for before it reads on.
-enum Pause {
-    None,
-    UntilCommit,
-    AfterError,
+enum Start {
+    Snapshot,
+    After(Option<Cursor>),
 }
 
-struct Reader<DB: Dialect> {
+fn log_events<DB: Dialect>(
     database: Database<DB>,
-    tail: Tail<DB>,
-    /// The cursor of the last event given.
-    announced: Option<Cursor>,
-    pause: Pause,
-    backoff: Backoff,
+    source: impl EventSource + 'static,
+    start: Start,
+) -> BoxStream<'static, Result<LogEvent<DB>>> {
+    let (is_copy, mut told) = match start {
+        Start::Snapshot => (true, None),
+        Start::After(cursor) => (false, cursor),
+    };
+    Box::pin(async_stream::stream! {
+        let (shared, mut events) = (database.shared(), Retrying::new(source, None));
+        while let Some((event, rest)) = read_apart(events).await {
+            events = rest;
+            let event = match event {
+                Ok(Event::Checkpoint(at)) if told.as_ref() == Some(&at.cursor) => continue,
+                Ok(Event::Checkpoint(at)) => LogEvent::Checkpoint(at.cursor),
+                Ok(Event::Reset(cursor)) => LogEvent::Reset(cursor),
+                Ok(Event::Commit(commit)) => LogEvent::Commit(LoggedCommit::new(Arc::clone(shared), commit)),
+                Err(error) => {
+                    yield Err(error);
+                    continue;
+                }
+            };
+            if !is_copy {
+                bring_up_to_date(shared, &event).await;
+            }
+            // Only a checkpoint tells a copy that it is whole, so it needs one even at a commit's own cursor.
+            told = (!is_copy || matches!(event, LogEvent::Checkpoint(_))).then(|| event.cursor().clone());
+            yield Ok(event);
+        }
+    })
 }
 
-impl<DB: Dialect> Reader<DB> {
-    async fn next(mut self) -> Option<(Result<LogEvent<DB>>, Self)> {
-        loop {
-            match std::mem::replace(&mut self.pause, Pause::None) {
-                Pause::None => {}
-                Pause::UntilCommit => self.tail.rest().await,
-                Pause::AfterError => self.backoff.wait().await,
-            }
-            let step;
-            (step, self.tail) = match self.tail.next_ready() {
-                Some(step) => (Ok(step), self.tail),
-                None if self.database.pool().is_closed() => return None,
-                // On a task, so that a read ends even if the caller stops polling in the middle of it.
-                None => {
-                    let mut tail = self.tail;
-                    task::spawn(async move { (tail.next().await, tail) }).ok()?.await.ok()?
-                }
-            };
-            let event = match step {
-                Ok(TailStep::Reset(cursor)) => {
-                    bring_up_to_date(self.database.shared().stores.all()).await;
-                    LogEvent::Reset(cursor)
-                }
-                Ok(TailStep::Commit(commit)) => {
-                    let shared = Arc::clone(self.database.shared());
-                    let resets = commit.entries.iter().filter(|entry| matches!(entry, Entry::Reset { .. }));
-                    let reset: BTreeSet<&str> = resets.map(Entry::store).collect();
-                    bring_up_to_date(reset.into_iter().flat_map(|name| shared.stores.named(name)).collect()).await;
-                    LogEvent::Commit(LoggedCommit::new(shared, commit))
-                }
-                Ok(TailStep::End(end)) => {
-                    (self.pause, self.backoff) = (Pause::UntilCommit, Backoff::new());
-                    if self.announced.as_ref() == Some(&end.cursor) {
-                        continue;
-                    }
-                    LogEvent::Checkpoint(end.cursor)
-                }
-                Err(error) => {
-                    self.pause = Pause::AfterError;
-                    return Some((Err(error), self));
-                }
-            };
-            self.announced = Some(event.cursor().clone());
-            return Some((Ok(event), self));
-        }
+/// Reads on a task, so that a read ends even if the caller stops polling in the middle of it.
+async fn read_apart<S: EventSource + 'static>(mut events: Retrying<S>) -> Option<(Result<Event>, Retrying<S>)> {
+    events.pause().await;
+    let mut read = Box::pin(async move { Some((events.next().await?, events)) });
+    // Most events of a backlog have been read already.
+    match (&mut read).now_or_never() {
+        Some(ready) => ready,
+        None => task::spawn(read).ok()?.await.ok()?,
     }
 }
 
 /// After a reset the caller rebuilds from the stores, so they must be no older than the stream's new place.
-async fn bring_up_to_date<C: 'static>(stores: Vec<Arc<dyn OpenStore<C>>>) {
+async fn bring_up_to_date<DB: Dialect>(shared: &Shared<DB>, event: &LogEvent<DB>) {
+    let stores = match event {
+        LogEvent::Reset(_) => shared.stores.all(),
+        LogEvent::Commit(commit) => {
+            let resets = commit.entries.iter().filter(|entry| matches!(entry, Entry::Reset { .. }));
+            BTreeSet::from_iter(resets.map(Entry::store))
+                .into_iter()
+                .flat_map(|name| shared.stores.named(name))
+                .collect()
+        }
+        LogEvent::Checkpoint(_) => return,
+    };
     let now = Instant::now();
     let catch_up = stores.iter().map(|store| async move {
         let followed = async { store.inbox()?.progress().wait_until(|at| at.as_of > now).await.ok() };
@@ -216,7 +213,7 @@ pub struct LoggedCommit<DB: Dialect> {
 }
 
 impl<DB: Dialect> LoggedCommit<DB> {
-    pub(crate) fn new(shared: Arc<Shared<DB>>, TailCommit { entries, part, is_last_part, cursor }: TailCommit) -> Self {
+    pub(crate) fn new(shared: Arc<Shared<DB>>, RawCommit { entries, part, is_last_part, cursor }: RawCommit) -> Self {
         Self { shared, entries, part, is_last_part, cursor }
     }
 

@@ -5,8 +5,8 @@ mod copier;
 mod mirror;
 mod scan;
 mod snapshot;
+mod snapshot_first;
 mod spool;
-mod with_snapshot;
 
 pub use changes::{ChangeStream, Changes, LogEvent, LoggedCommit};
 pub use mirror::{Mirror, MirrorBuilder, MirrorIndex, MirrorSnapshot, MirrorTable};

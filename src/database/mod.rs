@@ -26,8 +26,8 @@ use crate::table::{Adopted, Enlistment, Managed};
 use crate::task::Task;
 use crate::{AutoCommitTxContext, Error, Key, Result, StoreBuilder, task};
 pub(crate) use shared::Shared;
+pub(crate) use status::Follows;
 pub use status::{CacheKind, CacheStatus, DatabaseStatus};
-pub(crate) use status::{Follows, OpenCaches};
 
 /// A SQLite or PostgreSQL database that holds stores: `Database<Sqlite>` or `Database<Postgres>`.
 ///

@@ -9,7 +9,7 @@ use sqlx::Pool;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
-use super::OpenCaches;
+use super::status::OpenCaches;
 use crate::cache::{DEFAULT_MAX_STALENESS, Progress};
 use crate::engine::{DatabaseOptions, Dialect, Home, TempFolder, Wakeups};
 use crate::hub::Receiver;

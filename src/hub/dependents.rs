@@ -10,13 +10,13 @@ use tokio::time::Instant;
 
 use super::Delivery;
 use crate::Version;
-use crate::cache::{Dependency, Graph, LARGEST_FOLLOWED_COMMIT, Source};
+use crate::cache::{Dependency, Graph, HitFinder, LARGEST_FOLLOWED_COMMIT};
 use crate::engine::Catalog;
 use crate::model::{Entry, by_store, last_of_each_key, split_at_reset};
 
 pub(crate) struct Receiver {
     pub(crate) graph: Arc<Graph>,
-    sources: RwLock<HashMap<String, Vec<Weak<dyn Source>>>>,
+    sources: RwLock<HashMap<String, Vec<Weak<dyn HitFinder>>>>,
     /// How many indexes and derived values are open, and how many ever were.
     open: AtomicUsize,
     opened: AtomicU64,
@@ -64,7 +64,7 @@ impl Receiver {
         self.functions.lock().iter().min().copied()
     }
 
-    pub fn add_source(&self, source: &Arc<dyn Source>) {
+    pub fn add_source(&self, source: &Arc<dyn HitFinder>) {
         let mut sources = self.sources.write();
         if sources.len() == sources.capacity() {
             sources.retain(|_, sources| sources.iter().any(|source| source.strong_count() > 0));

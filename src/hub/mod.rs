@@ -2,6 +2,8 @@
 
 mod dependents;
 pub(crate) mod route;
+mod source;
 
 pub(crate) use dependents::{Interest, OwnChanges, Receiver};
 pub(crate) use route::Delivery;
+pub(crate) use source::{EventSource, Retrying};

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 
 use super::groups::{GroupRows, Groups, value_in};
 use super::{Derived, DerivedBuilder, Settings};
-use crate::cache::{Compute, DEFAULT_MAX_AGE, Dependencies, Dependency, MOST_PARTS, Notes, Ran, Source};
+use crate::cache::{Compute, DEFAULT_MAX_AGE, Dependencies, Dependency, HitFinder, MOST_PARTS, Notes, Ran};
 use crate::database::CacheKind;
 use crate::engine::{Dialect, Statements};
 use crate::model::{Kind, ParticipantId, RawDelta, RawValue};
@@ -102,7 +102,7 @@ async fn open<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send
 ) -> Result<Index<I, K, V>> {
     let (database, keys) = (store.database().clone(), Arc::clone(&attachment_of(&store)?.key_source));
     let (shared, name) = (database.shared(), Arc::clone(&settings.name));
-    let values: Arc<dyn Source> = Arc::new(GroupSource::<I> {
+    let values: Arc<dyn HitFinder> = Arc::new(GroupHits::<I> {
         table: store.name().into(),
         index: Arc::clone(&name),
         columns: columns.clone(),
@@ -169,8 +169,8 @@ pub(crate) struct LookUp<I, K, V> {
     name: Arc<str>,
     pub database: ParticipantId,
     rows: Box<dyn Groups<I, K, V>>,
-    keys: Arc<dyn Source>,
-    values: Arc<dyn Source>,
+    keys: Arc<dyn HitFinder>,
+    values: Arc<dyn HitFinder>,
 }
 
 impl<I: Key, K: Key, V> LookUp<I, K, V> {
@@ -216,14 +216,14 @@ impl<I: Key, K: Key, V: Send + Sync + 'static> Compute<I, Group<K, V>> for LookU
     }
 }
 
-struct GroupSource<I> {
+struct GroupHits<I> {
     table: Box<str>,
     index: Arc<str>,
     columns: Vec<String>,
     read: fn(&[u8], &[String]) -> Result<Option<I>>,
 }
 
-impl<I: Key> Source for GroupSource<I> {
+impl<I: Key> HitFinder for GroupHits<I> {
     fn table(&self) -> &str {
         &self.table
     }

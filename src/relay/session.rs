@@ -6,10 +6,11 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::publisher::Publisher;
-use crate::capture::{Tail, TailCommit, TailStep, Wanted};
+use crate::capture::{Tail, Wanted};
 use crate::database::Database;
 use crate::engine::Dialect;
-use crate::model::{Entry, by_store, split_at_reset};
+use crate::hub::EventSource;
+use crate::model::{Entry, Event, RawCommit, by_store, split_at_reset};
 use crate::{Checkpoint, Cursor, Result};
 
 /// How often every store gets a checkpoint.
@@ -51,16 +52,16 @@ impl<'a, DB: Dialect> Session<'a, DB> {
     /// Publishes the log's next step.
     pub async fn step(&mut self) -> Result<Step> {
         let step = self.tail.next().await?;
-        let is_end = matches!(step, TailStep::End(_));
+        let is_end = matches!(step, Event::Checkpoint(_));
         let (cursor, announce) = match step {
-            TailStep::Reset(fresh) => {
+            Event::Reset(fresh) => {
                 self.publisher.reset(None);
                 (fresh, true)
             }
-            TailStep::Commit(TailCommit { entries, part, is_last_part, cursor }) => {
+            Event::Commit(RawCommit { entries, part, is_last_part, cursor }) => {
                 (cursor, self.send(entries, part == 0 && is_last_part).await? && is_last_part)
             }
-            TailStep::End(end) => (self.last_end.insert(end).cursor.clone(), true),
+            Event::Checkpoint(end) => (self.last_end.insert(end).cursor.clone(), true),
         };
         let is_heartbeat = Instant::now() >= self.next_heartbeat;
         if is_heartbeat {

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::{Fit, check_triggers};
-use crate::database::{Database, Shared};
+use crate::database::Shared;
 use crate::engine::{Dialect, Home, Logging, Query, Repair, Row, TableInfo, Triggers};
 use crate::hub::Receiver;
 use crate::model::Kind;

@@ -9,11 +9,11 @@ use futures::future::BoxFuture;
 use parking_lot::RwLock;
 use serde_json::Value;
 
-use crate::cache::{Clear, KeySource, Source};
+use crate::cache::{Clear, HitFinder, KeyHits};
 use crate::codec::format::{Age, Format};
 use crate::database::{CacheKind, Database, status};
 use crate::engine::{Dialect, Statements};
-use crate::listen::{Listener, RawChange, Recorded, ToJson};
+use crate::listen::{RawChange, Recorded, ToJson};
 use crate::model::{Entry, Kind, ParticipantId, RawValue, split_at_reset};
 use crate::store::{Backend, DynLoader, Follows, Inbox, Owner, Settings, drop_keys};
 use crate::{Error, FlowStore, Key, Result, StoreEvent, TxContext};
@@ -142,7 +142,7 @@ struct Typed<K, V, C> {
 /// Lives as long as the store's handles do.
 pub(crate) struct Attachment<K, V> {
     pub format: Arc<Format<K, V>>,
-    pub key_source: Arc<dyn Source>,
+    pub key_source: Arc<dyn HitFinder>,
     /// A `Box<dyn StoredRows<K, V, DB>>`.
     table: Box<dyn Any + Send + Sync>,
     _registered: (Arc<dyn Any + Send + Sync>, Arc<()>),
@@ -223,7 +223,7 @@ pub(crate) async fn open<K: Key, V: Send + Sync + 'static, DB: Dialect>(
     let registered =
         Registered { store: Arc::downgrade(&typed) as _, handle: Arc::downgrade(&handle), adopted, listeners };
     shared.stores.add(Arc::clone(&format.store), registered, !shared.options.change_log)?;
-    let key_source = KeySource::of(Arc::clone(&format.store), format.parse_key);
+    let key_source = KeyHits::of(Arc::clone(&format.store), format.parse_key);
     shared.derived.add_source(&key_source);
     let _ = store.attachment().set(Box::new(Attachment {
         format,

@@ -5,7 +5,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use futures::future::BoxFuture;
 
 use super::TxContext;
-use crate::database::Database;
 use crate::hub::{Delivery, route};
 use crate::model::ParticipantId;
 use crate::{Receipt, Result};

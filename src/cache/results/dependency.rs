@@ -67,24 +67,24 @@ impl Dependency {
 }
 
 /// Tells which keys or groups a change hits. That takes the types of a store or an index.
-pub(crate) trait Source: Send + Sync {
+pub(crate) trait HitFinder: Send + Sync {
     fn table(&self) -> &str;
 
     fn hit_by(&self, change: &RawDelta) -> Option<Dependency>;
 }
 
-pub(crate) struct KeySource<K> {
+pub(crate) struct KeyHits<K> {
     table: Arc<str>,
     parse: fn(&str, &str) -> Result<K>,
 }
 
-impl<K: Key> KeySource<K> {
-    pub fn of(table: Arc<str>, parse: fn(&str, &str) -> Result<K>) -> Arc<dyn Source> {
+impl<K: Key> KeyHits<K> {
+    pub fn of(table: Arc<str>, parse: fn(&str, &str) -> Result<K>) -> Arc<dyn HitFinder> {
         Arc::new(Self { table, parse })
     }
 }
 
-impl<K: Key> Source for KeySource<K> {
+impl<K: Key> HitFinder for KeyHits<K> {
     fn table(&self) -> &str {
         &self.table
     }
@@ -102,7 +102,7 @@ pub(crate) struct Dependencies {
     tables: HashMap<String, OnTable>,
     others: Vec<Dependency>,
     /// A source must outlive the results that need it, even if its store does not.
-    pub sources: Vec<Arc<dyn Source>>,
+    pub sources: Vec<Arc<dyn HitFinder>>,
 }
 
 #[derive(Default)]
@@ -123,7 +123,7 @@ impl Dependencies {
     }
 
     /// Adds keys or groups, which `source` gives for changes.
-    pub fn add_parts(&mut self, source: &Arc<dyn Source>, parts: impl IntoIterator<Item = Dependency>) {
+    pub fn add_parts(&mut self, source: &Arc<dyn HitFinder>, parts: impl IntoIterator<Item = Dependency>) {
         if !self.sources.iter().any(|known| Arc::ptr_eq(known, source)) {
             self.sources.push(Arc::clone(source));
         }

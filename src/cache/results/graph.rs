@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use foldhash::HashMap;
 use tokio::sync::Notify;
 
-use super::{Dependencies, Dependency, Source};
+use super::{Dependencies, Dependency, HitFinder};
 use crate::sync::Mutex;
 
 /// A run during which more was hit is not clean.
@@ -72,7 +72,7 @@ pub(crate) struct Registration {
     graph: Arc<Graph>,
     id: ResultId,
     outdated: Arc<Outdated>,
-    _sources: Vec<Arc<dyn Source>>,
+    _sources: Vec<Arc<dyn HitFinder>>,
 }
 
 impl State {

@@ -33,7 +33,7 @@ use crate::model::Kind;
 use crate::query::Settings;
 use crate::task::{Runtime, StoreTasks};
 use crate::{Error, Key, Result, Version};
-pub(crate) use dependency::{Dependencies, Dependency, KeySource, MOST_PARTS, Source};
+pub(crate) use dependency::{Dependencies, Dependency, HitFinder, KeyHits, MOST_PARTS};
 pub(crate) use graph::{Graph, Notes};
 pub(crate) use watch::watch;
 

@@ -1,17 +1,20 @@
 use std::any::Any;
 use std::fmt;
 use std::marker::PhantomData;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::follower::{Follower, Limits};
+use super::follower::{Follower, Limits, names_of};
 use super::index::WorkingIndex;
 use super::snapshot::Address;
 use super::table::{AnyTable, WorkingTable};
 use super::{Mirror, MirrorIndex, MirrorTable};
 use crate::cache::{DEFAULT_MAX_STALENESS, validate_time};
-use crate::database::Database;
+use crate::copy::copier::Copier;
+use crate::database::{CacheKind, Database, Follows};
 use crate::engine::Dialect;
 use crate::model::ParticipantId;
+use crate::table::{attachment_of, table_of};
 use crate::{Error, FlowStore, Key, Result};
 
 /// Chooses a [`Mirror`]'s tables and indexes, from [`Database::mirror`].
@@ -19,7 +22,7 @@ use crate::{Error, FlowStore, Key, Result};
 pub struct MirrorBuilder<DB: Dialect> {
     database: Database<DB>,
     id: ParticipantId,
-    tables: Vec<Box<dyn AnyTable<DB>>>,
+    tables: Vec<Box<dyn AnyTable>>,
     limits: Limits,
 }
 
@@ -43,7 +46,10 @@ impl<DB: Dialect> MirrorBuilder<DB> {
 
     /// Adds every row of a managed or an adopted store.
     pub fn table<K: Key + Ord, V: Send + Sync + 'static>(&mut self, store: &FlowStore<K, V>) -> MirrorTable<K, V> {
-        self.tables.push(Box::new(WorkingTable::new(store.clone())));
+        let (held, database) = (store.clone(), self.database.clone());
+        let format = attachment_of(store).map(|attachment| Arc::clone(&attachment.format));
+        let ensure_fits = move || table_of(&held, &database)?.ensure_fits();
+        self.tables.push(Box::new(WorkingTable::new(store.name(), format, ensure_fits)));
         MirrorTable(Address { mirror: self.id, table: self.tables.len() - 1, map: 0 }, PhantomData)
     }
 
@@ -82,7 +88,11 @@ impl<DB: Dialect> MirrorBuilder<DB> {
         if tables.is_empty() {
             return Err(Error::invalid("a mirror needs a table"));
         }
-        Follower::start(database, id, tables, limits).await
+        let shared = database.shared();
+        let copier = Copier::new(shared, names_of(&tables), None, limits.max_staleness / 2);
+        let mirror = Follower::start(copier, id, tables, limits, shared.progress.ended.clone()).await?;
+        shared.caches.add(CacheKind::Mirror, mirror.monitored(), Follows::Log);
+        Ok(mirror)
     }
 }
 

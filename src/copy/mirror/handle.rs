@@ -1,5 +1,5 @@
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
@@ -10,7 +10,6 @@ use tokio::sync::watch;
 use super::MirrorSnapshot;
 use super::snapshot::State;
 use crate::cache::{Monitored, Progress, RunScope};
-use crate::database::{CacheKind, Follows, OpenCaches};
 use crate::model::{Kind, are_alike};
 use crate::task::Task;
 use crate::{Error, Health, Receipt, Result, Stats, Status, task};
@@ -33,7 +32,7 @@ pub(super) struct Published {
     /// `None` while there is an error. It is a copy of `outcome`, which readers can take with no lock.
     state: ArcSwapOption<State>,
     outcome: watch::Sender<Result<Arc<State>>>,
-    pub progress: Progress,
+    pub progress: Arc<Progress>,
     /// Set while it cannot load, and so makes no progress. No state that was read meanwhile is ever published.
     pub is_refused: watch::Sender<bool>,
     max_staleness: Duration,
@@ -42,7 +41,7 @@ pub(super) struct Published {
 impl Published {
     pub fn new(name: String, max_staleness: Duration) -> Self {
         let outcome = watch::Sender::new(Err(Error::invalid("the mirror is not loaded yet")));
-        let (progress, is_refused) = (Progress::new(true), watch::Sender::new(false));
+        let (progress, is_refused) = (Arc::new(Progress::new(true)), watch::Sender::new(false));
         Self { name: name.into(), state: ArcSwapOption::empty(), outcome, progress, is_refused, max_staleness }
     }
 
@@ -110,10 +109,12 @@ impl Monitored for Handle {
 }
 
 impl Mirror {
-    pub(super) fn new(published: Arc<Published>, follower: Task, caches: &OpenCaches) -> Self {
-        let handle = Arc::new(Handle { published, _follower: follower });
-        caches.add(CacheKind::Mirror, Arc::downgrade(&handle) as _, Follows::Log);
-        Self(handle)
+    pub(super) fn new(published: Arc<Published>, follower: Task) -> Self {
+        Self(Arc::new(Handle { published, _follower: follower }))
+    }
+
+    pub(super) fn monitored(&self) -> Weak<dyn Monitored> {
+        Arc::downgrade(&self.0) as _
     }
 
     /// The latest state. It never waits, and needs no runtime.

@@ -8,21 +8,18 @@ use futures::future::BoxFuture;
 use imbl::OrdMap;
 
 use super::index::AnyIndex;
-use crate::codec::format::Age;
-use crate::database::Database;
-use crate::engine::Dialect;
+use crate::codec::format::{Age, Format};
 use crate::model::{RawDelta, RawValue};
-use crate::table::{attachment_of, table_of};
-use crate::{Error, FlowStore, Key, Result};
+use crate::{Error, Key, Result};
 
 pub(super) type Rows<K, V> = OrdMap<K, Arc<V>>;
 
 /// A table's working copy, whatever its types.
-pub(super) trait AnyTable<DB: Dialect>: Any + Send + Sync {
+pub(super) trait AnyTable: Any + Send + Sync {
     fn store(&self) -> &str;
 
     /// Fails if the store is another database's, or its table does not fit its types.
-    fn ensure_fits(&self, database: &Database<DB>) -> Result<()>;
+    fn ensure_fits(&self) -> Result<()>;
 
     /// Fails only for a cause that may pass. A bad row is kept as its error.
     fn apply<'a>(&'a mut self, changes: &'a [&'a RawDelta]) -> BoxFuture<'a, Result<()>>;
@@ -36,7 +33,10 @@ pub(super) trait AnyTable<DB: Dialect>: Any + Send + Sync {
 }
 
 pub(super) struct WorkingTable<K, V> {
-    store: FlowStore<K, V>,
+    store: Arc<str>,
+    /// An error unless the store is a database's.
+    format: Result<Arc<Format<K, V>>>,
+    ensure_fits: Box<dyn Fn() -> Result<()> + Send + Sync>,
     rows: Rows<K, V>,
     pub indexes: Vec<Box<dyn AnyIndex<K, V>>>,
     bad_rows: BTreeMap<K, Error>,
@@ -45,8 +45,13 @@ pub(super) struct WorkingTable<K, V> {
 }
 
 impl<K: Key + Ord, V: Send + Sync + 'static> WorkingTable<K, V> {
-    pub fn new(store: FlowStore<K, V>) -> Self {
-        Self { store, rows: OrdMap::new(), indexes: Vec::new(), bad_rows: BTreeMap::new(), bad_keys: BTreeMap::new() }
+    pub fn new(
+        store: &str,
+        format: Result<Arc<Format<K, V>>>,
+        ensure_fits: impl Fn() -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        let (rows, indexes, bad_rows, bad_keys) = Default::default();
+        Self { store: store.into(), format, ensure_fits: Box::new(ensure_fits), rows, indexes, bad_rows, bad_keys }
     }
 
     fn set(&mut self, key: K, row: Option<Result<V>>, key_text: &str) {
@@ -58,7 +63,7 @@ impl<K: Key + Ord, V: Send + Sync + 'static> WorkingTable<K, V> {
             failure = index.set(&key, row.as_ref()).err().or(failure);
         }
         match failure {
-            Some(error) => self.bad_rows.insert(key.clone(), error.in_store(self.store.name()).at_key(key_text)),
+            Some(error) => self.bad_rows.insert(key.clone(), error.in_store(&self.store).at_key(key_text)),
             None => self.bad_rows.remove(&key),
         };
         match row {
@@ -68,18 +73,18 @@ impl<K: Key + Ord, V: Send + Sync + 'static> WorkingTable<K, V> {
     }
 }
 
-impl<K: Key + Ord, V: Send + Sync + 'static, DB: Dialect> AnyTable<DB> for WorkingTable<K, V> {
+impl<K: Key + Ord, V: Send + Sync + 'static> AnyTable for WorkingTable<K, V> {
     fn store(&self) -> &str {
-        self.store.name()
+        &self.store
     }
 
-    fn ensure_fits(&self, database: &Database<DB>) -> Result<()> {
-        table_of(&self.store, database)?.ensure_fits()
+    fn ensure_fits(&self) -> Result<()> {
+        (self.ensure_fits)()
     }
 
     fn apply<'a>(&'a mut self, changes: &'a [&'a RawDelta]) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
-            let format = Arc::clone(&attachment_of(&self.store)?.format);
+            let format = self.format.clone()?;
             for RawDelta { key: text, codec, value, .. } in changes {
                 let row = match value {
                     RawValue::Removed => None,

@@ -23,7 +23,6 @@ use super::{
     Access, Batch, Cell, DatabaseOptions, Dialect, Home, Isolation, LogPage, LogRange, Param, Query, Row, TempFolder,
     is_not_dropped,
 };
-use crate::database::Database;
 use crate::{Error, Result};
 
 /// Takes the write lock, for a transaction that began with a plain BEGIN.
