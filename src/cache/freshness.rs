@@ -87,6 +87,10 @@ impl Freshness {
         Self { progress, max_staleness, limits_age, upstreams: Some(upstreams) }
     }
 
+    pub fn is_of_log(&self) -> bool {
+        self.upstreams.is_none()
+    }
+
     /// Combines this store's answer with those of its upstreams.
     fn with_upstreams<T>(&self, own: T, combine: impl Fn(T, &Self) -> T) -> T {
         match &self.upstreams {

@@ -24,7 +24,7 @@ pub(crate) use results::{
 pub(crate) use run_scope::RunScope;
 pub(crate) use settings::{DEFAULT_MAX_STALENESS, validate_time};
 pub(crate) use status::Monitored;
-pub use status::{Health, Status, WhenStale};
+pub use status::{CacheKind, Health, Status, WhenStale};
 pub use telemetry::Stats;
 pub(crate) use telemetry::Telemetry;
 

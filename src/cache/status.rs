@@ -4,7 +4,7 @@ use futures::future::BoxFuture;
 use serde::{Serialize, Serializer};
 
 use super::{Progress, Stats};
-use crate::{Cursor, Error};
+use crate::{Cursor, Error, Result};
 
 /// The state of a store's feed and loader.
 ///
@@ -97,9 +97,26 @@ impl Status {
     }
 }
 
+/// The kinds of cache. It serializes in lower case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum CacheKind {
+    /// A managed or an adopted store.
+    Store,
+    /// An `Index`.
+    Index,
+    /// A `Derived` value.
+    Derived,
+    /// A `Mirror`.
+    Mirror,
+}
+
 /// A store, an index, a derived value or a mirror, as its database reports on it.
 pub(crate) trait Monitored: Send + Sync {
     fn name(&self) -> &str;
+
+    fn kind(&self) -> CacheKind;
 
     fn status(&self) -> Status;
 
@@ -108,6 +125,11 @@ pub(crate) trait Monitored: Send + Sync {
 
     /// `None` if it follows nothing.
     fn progress(&self) -> Option<&Progress>;
+
+    /// Whether it follows a feed of the caller's, and not its database's log.
+    fn has_own_feed(&self) -> bool {
+        false
+    }
 
     /// Returns once it gives only errors, and will give nothing that is older than this call.
     fn until_refused(&self) -> BoxFuture<'_, ()> {

@@ -15,8 +15,9 @@ use crate::codec::columns::Columns;
 use crate::codec::row;
 use crate::database::Shared;
 use crate::engine::{Column, Dialect, Fields, Query, TableInfo, read_and_let_go};
+use crate::hub::of_type;
 use crate::model::{Entry, Missing, OldValue, RawDelta, RawValue};
-use crate::schema::Inspection;
+use crate::schema::{Fit, Inspection};
 use crate::{Result, Version};
 
 /// Whom the values are for.
@@ -54,7 +55,7 @@ impl<'a, DB: Dialect> Fetcher<'a, DB> {
     pub fn new(shared: &'a Shared<DB>, purpose: Purpose) -> Self {
         // What a single writer fetches goes into the log.
         let only_logged = purpose == Purpose::Broker || purpose == Purpose::Writer && DB::SINGLE_WRITER;
-        let fits = if only_logged { Vec::new() } else { shared.tables.fits() };
+        let fits = if only_logged { Vec::new() } else { of_type::<Fit<DB>>(shared.hub.of_tables()) };
         let needed = fits.iter().filter_map(|fit| Some((fit.store.clone(), fit.columns.load_full()?))).collect();
         Self { shared, purpose, needed }
     }

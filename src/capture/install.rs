@@ -1,5 +1,7 @@
 //! Adopting a table, changing what it logs, and undoing that.
 
+use tokio::time::Instant;
+
 use crate::codec::row;
 use crate::database::Shared;
 use crate::engine::{
@@ -189,7 +191,10 @@ pub(crate) async fn undo<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result
     let (home, store) = (&shared.home, &store_of(shared, name).await?);
     let undo = async |tx: &mut DB::Connection| run_ddl::<DB>(tx, store, undo_store_sql::<DB>(home, store)).await;
     shared.alter(Work::Migration, undo).await.map_err(|error| error.in_store(name))?;
-    shared.tables.fits().iter().filter(|fit| fit.store == *store).for_each(|fit| fit.update(None));
     shared.wakeups.wake_readers();
-    Ok(())
+    shared
+        .transaction(Work::Quick, async |tx| {
+            shared.tables.announce(tx, (&shared.hub, home), std::slice::from_ref(store), (Instant::now(), &[])).await
+        })
+        .await
 }

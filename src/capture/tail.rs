@@ -32,7 +32,7 @@ use super::backlog::{Backlog, LONGEST_LIST, Piece};
 use super::connection::LogConnection;
 use super::{Fetcher, Head, Purpose, era, head, read_entry};
 use crate::database::Shared;
-use crate::engine::{Catalog, Dialect, Query, Row, Wakeups};
+use crate::engine::{Dialect, Query, Row, Wakeups};
 use crate::hub::EventSource;
 use crate::model::{Entry, Event, Position, RawCommit};
 use crate::schema::Tracker;
@@ -166,10 +166,11 @@ impl<DB: Dialect> Tail<DB> {
 
     async fn check_tables(&mut self) -> Result<()> {
         let Some(stores) = self.tracker.due(&self.shared, &self.wanted) else { return Ok(()) };
-        let reads_catalog = matches!(self.wanted, Wanted::Open) && self.shared.derived.wants_every_table().is_some();
+        let reads_catalog =
+            matches!(self.wanted, Wanted::Open) && self.shared.hub.dependents.wants_every_table().is_some();
         let check = async |tx: &mut DB::Connection| {
             if reads_catalog {
-                self.shared.derived.update_catalog(Catalog::read::<DB>(tx).await?);
+                self.shared.tables.read_catalog(tx, &self.shared.hub).await?;
             }
             self.tracker.check(tx, &self.shared, &stores).await
         };
@@ -213,8 +214,7 @@ impl<DB: Dialect> Tail<DB> {
         let as_of = Instant::now();
         let stores = match &self.wanted {
             Wanted::Named(stores) | Wanted::Relayed(stores) | Wanted::Copied(stores) => stores.clone(),
-            Wanted::Open if self.shared.derived.wants_every_table().is_some() => Vec::new(),
-            Wanted::Open => self.shared.stores.filter(),
+            Wanted::Open => self.shared.hub.wanted_stores(),
         };
         let from = self.cursor.clone();
         let from = from.as_ref().map(Cursor::position);
@@ -318,7 +318,7 @@ impl<DB: Dialect> Tail<DB> {
     }
 
     fn queue(&mut self, commit: RawCommit) {
-        if commit.entries.iter().any(|entry| matches!(entry, Entry::Reset { .. })) {
+        if commit.entries.iter().any(Entry::is_reset) {
             self.tracker.hurry();
         }
         self.ready.push_back(Event::Commit(commit));

@@ -16,10 +16,10 @@ use crate::capture::{Tail, Wanted};
 use crate::codec::format::Age;
 use crate::database::{Database, Shared};
 use crate::engine::{Dialect, validate_name};
-use crate::hub::{EventSource, Retrying};
+use crate::hub::{EventSource, Retrying, of_type};
 use crate::listen::{ChangeFilter, ChangeSet, Listener};
 use crate::model::{Entry, Event, RawCommit, split_at_reset};
-use crate::table::attachment_of;
+use crate::table::{OpenStore, attachment_of};
 use crate::{Commit, Cursor, Error, FlowStore, Key, Result, task};
 
 /// The settings of a [`ChangeStream`], from [`Database::changes`].
@@ -115,7 +115,7 @@ impl<DB: Dialect> Changes<DB> {
         let Self { database, stores, after, with_snapshot } = self;
         database.shared().ensure_change_log()?;
         stores.iter().try_for_each(|name| validate_name(name))?;
-        let ended = database.shared().progress.ended.clone();
+        let ended = database.shared().hub.progress.ended.clone();
         let events = if with_snapshot {
             let source = SnapshotFirst::open(database.shared(), stores, after).await?;
             log_events(database, source, Start::Snapshot)
@@ -180,19 +180,19 @@ async fn read_apart<S: EventSource + 'static>(mut events: Retrying<S>) -> Option
 /// After a reset the caller rebuilds from the stores, so they must be no older than the stream's new place.
 async fn bring_up_to_date<DB: Dialect>(shared: &Shared<DB>, event: &LogEvent<DB>) {
     let stores = match event {
-        LogEvent::Reset(_) => shared.stores.all(),
+        LogEvent::Reset(_) => shared.hub.all(),
         LogEvent::Commit(commit) => {
-            let resets = commit.entries.iter().filter(|entry| matches!(entry, Entry::Reset { .. }));
+            let resets = commit.entries.iter().filter(|entry| entry.is_reset());
             BTreeSet::from_iter(resets.map(Entry::store))
                 .into_iter()
-                .flat_map(|name| shared.stores.named(name))
+                .flat_map(|name| shared.hub.of_store(name))
                 .collect()
         }
         LogEvent::Checkpoint(_) => return,
     };
     let now = Instant::now();
     let catch_up = stores.iter().map(|store| async move {
-        let followed = async { store.inbox()?.progress().wait_until(|at| at.as_of > now).await.ok() };
+        let followed = async { store.progress()?.wait_until(|at| at.as_of > now).await.ok() };
         if !matches!(tokio::time::timeout(Duration::from_secs(5), followed).await, Ok(Some(_))) {
             store.reread();
         }
@@ -239,7 +239,7 @@ impl<DB: Dialect> LoggedCommit<DB> {
 
     /// Whether it reset this store: by a `TRUNCATE`, a change of schema, or its adoption or the undoing. Its deltas came after that.
     pub fn resets(&self, store: &str) -> bool {
-        self.entries.iter().any(|entry| matches!(entry, Entry::Reset { .. }) && entry.store() == store)
+        self.entries.iter().any(|entry| entry.is_reset() && entry.store() == store)
     }
 
     /// Its changes to one store, the last for each key.
@@ -260,8 +260,8 @@ impl<DB: Dialect> LoggedCommit<DB> {
     pub async fn change_set(&self, filter: &ChangeFilter) -> Result<ChangeSet> {
         let mut history = Vec::with_capacity(self.entries.len());
         'entries: for entry in self.entries.iter().filter(|entry| filter.admits_store(entry.store())) {
-            for store in self.shared.stores.named(entry.store()) {
-                if let Some(recorded) = store.describe(entry).await? {
+            for store in of_type::<OpenStore<DB::Connection>>(self.shared.hub.of_store(entry.store())) {
+                if let Some(recorded) = store.recorder.describe(entry).await? {
                     history.push(recorded);
                     continue 'entries;
                 }

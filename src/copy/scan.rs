@@ -5,6 +5,7 @@ use std::sync::Arc;
 use async_stream::try_stream;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
+use tokio::time::Instant;
 
 use crate::capture::{Fetcher, Purpose};
 use crate::database::Shared;
@@ -66,10 +67,10 @@ impl<DB: Dialect> Scan<DB> {
         snapshot: &mut DB::Connection,
         stores: &[String],
     ) -> Result<(Vec<Self>, Schemas)> {
-        let fits = shared.tables.fits();
+        let began = Instant::now();
         let found = shared.tables.inspect(snapshot, &shared.home, stores).await?;
         // The open stores are to decode these rows, so they must know of any DDL.
-        shared.tables.announce(&shared.derived, &fits, stores, &found);
+        shared.tables.announce(snapshot, (&shared.hub, &shared.home), stores, (began, &found)).await?;
         let fetcher = Fetcher::new(shared, Purpose::Copy);
         let scan = |found: &Inspection<DB>| {
             found.ensure_captured()?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::future::try_join_all;
 use tokio::time::Instant;
 
-use super::{Database, Follows};
+use super::Database;
 use crate::engine::{Dialect, Query, no_answer};
 use crate::model::{Kind, LogPosition};
 use crate::{Error, Receipt, Result, task};
@@ -39,17 +39,15 @@ impl<DB: Dialect> Database<DB> {
     pub async fn catch_up(&self, timeout: Duration) -> Result<()> {
         let (shared, asked) = (self.shared(), Instant::now());
         shared.wakeups.wake_other_processes();
-        let caches = shared.caches.all();
+        let caches = shared.hub.caches();
         // Another feed's times go by another machine's clock, so only a place in the log will do for it.
-        let has_other_feed =
-            caches.iter().any(|(_, cache, follows)| *follows == Follows::Other && cache.progress().is_some());
-        let receipt = match has_other_feed {
+        let receipt = match caches.iter().any(|cache| cache.has_own_feed()) {
             true => Some(task::timeout(timeout, self.receipt()).await.map_err(|_| no_answer(timeout))??),
             false => None,
         };
-        let waits = caches.iter().filter_map(|(_, cache, follows)| {
+        let waits = caches.iter().filter_map(|cache| {
             let (progress, left) = (cache.progress()?, timeout.saturating_sub(asked.elapsed()));
-            let receipt = receipt.as_ref().filter(|_| *follows == Follows::Other);
+            let receipt = receipt.as_ref().filter(|_| cache.has_own_feed());
             Some(async move {
                 let late = |_| {
                     let why = format!("it did not catch up within {timeout:?}");

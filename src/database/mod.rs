@@ -4,7 +4,7 @@ mod catch_up;
 mod retry;
 mod setup;
 mod shared;
-pub(crate) mod status;
+mod status;
 
 use std::fmt;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use sqlx::{Connection, Pool};
 
 use self::setup::set_up;
 use crate::cache::RunScope;
-use crate::capture::{Pruned, TableCheck, check_tables, follow, keep_pruning, mark, prune, undo, undo_sql};
+use crate::capture::{Pruned, TableCheck, Tail, Wanted, check_tables, keep_pruning, mark, prune, undo, undo_sql};
 use crate::copy::{Changes, MirrorBuilder};
 use crate::engine::{DatabaseOptions, Dialect, Query, SILENCE, SqlTx, StoreInfo, TempFolder, begin, side_pool, within};
 use crate::model::ParticipantId;
@@ -26,8 +26,7 @@ use crate::table::{Adopted, Enlistment, Managed};
 use crate::task::Task;
 use crate::{AutoCommitTxContext, Error, Key, Result, StoreBuilder, task};
 pub(crate) use shared::Shared;
-pub(crate) use status::Follows;
-pub use status::{CacheKind, CacheStatus, DatabaseStatus};
+pub use status::{CacheStatus, DatabaseStatus};
 
 /// A SQLite or PostgreSQL database that holds stores: `Database<Sqlite>` or `Database<Postgres>`.
 ///
@@ -363,8 +362,8 @@ impl<DB: Dialect> Database<DB> {
         let shared = self.shared();
         let now = tokio::time::Instant::now();
         let last_work = async {
-            for store in shared.stores.following() {
-                let _ = store.progress().wait_until(|at| at.as_of >= now).await;
+            for progress in shared.hub.all().iter().filter_map(|receiver| receiver.progress()) {
+                let _ = progress.wait_until(|at| at.as_of >= now).await;
             }
             if shared.wakeups.has_woken_any() {
                 let _ = mark(shared).await;
@@ -373,8 +372,7 @@ impl<DB: Dialect> Database<DB> {
         // Neither is needed for safety, so a database that is down must not hold up the exit.
         let _ = tokio::time::timeout(Duration::from_secs(2), last_work).await;
         self.0.tasks.lock().take();
-        shared.progress.end();
-        shared.stores.following().iter().for_each(|store| store.close());
+        shared.hub.end();
     }
 
     pub(crate) fn shared(&self) -> &Arc<Shared<DB>> {
@@ -386,7 +384,11 @@ impl<DB: Dialect> Database<DB> {
         let mut tasks = self.0.tasks.lock();
         let tasks = tasks.as_mut().ok_or_else(|| Error::invalid("the database has been shut down"))?;
         if tasks.follower.is_none() {
-            tasks.follower = Some(task::spawn(follow(Arc::clone(self.shared())))?);
+            tasks.follower = Some(task::spawn(Arc::clone(&self.shared().hub).follow(Tail::new(
+                Arc::clone(self.shared()),
+                Wanted::Open,
+                None,
+            )))?);
         }
         Ok(())
     }

@@ -2,20 +2,16 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::Duration;
+use std::sync::atomic::AtomicU64;
 
 use sqlx::Pool;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
-use tokio::time::Instant;
 
-use super::status::OpenCaches;
-use crate::cache::{DEFAULT_MAX_STALENESS, Progress};
+use crate::cache::Progress;
 use crate::engine::{DatabaseOptions, Dialect, Home, TempFolder, Wakeups};
-use crate::hub::Receiver;
+use crate::hub::Hub;
 use crate::model::{Kind, ParticipantId};
 use crate::schema::Tables;
-use crate::table::OpenStores;
 use crate::{Error, Result};
 
 pub(crate) struct Shared<DB: Dialect> {
@@ -27,18 +23,11 @@ pub(crate) struct Shared<DB: Dialect> {
     pub(crate) participant: ParticipantId,
     /// From `flowstore_meta`.
     pub(crate) database_id: AtomicU64,
-    pub(crate) stores: OpenStores<DB::Connection>,
-    pub(crate) caches: OpenCaches,
+    pub(crate) hub: Arc<Hub>,
     pub(crate) tables: Tables<DB>,
-    pub(crate) derived: Arc<Receiver>,
-    pub(crate) progress: Arc<Progress>,
-    /// A cache was opened without waiting for the log's reader. If that had no place yet, it starts after their loads.
-    pub(crate) has_opened_unfollowed: AtomicBool,
     pub(crate) wakeups: Arc<Wakeups>,
     /// Queues this process's writers fairly, where the database would have them poll for its lock.
     writers: Arc<Semaphore>,
-    /// The last version whose key a single writer has dropped from the caches, ahead of the log's reader.
-    pub(crate) dropped_up_to: AtomicU64,
     /// Sees what has committed while a caller's transaction is open.
     pub(crate) second_connection: Mutex<Option<DB::Connection>>,
     /// For each address seen so far, whether it is this database's.
@@ -54,21 +43,16 @@ impl<DB: Dialect> Shared<DB> {
         participant: ParticipantId,
     ) -> Self {
         Self {
-            derived: Receiver::new(),
             pool,
             options,
             home: Home::default(),
             is_set_up: false,
             participant,
             database_id: AtomicU64::new(0),
-            stores: OpenStores::new(),
-            caches: OpenCaches::default(),
+            hub: Hub::new(),
             tables: Tables::new(),
-            progress: Arc::new(Progress::new(true)),
-            has_opened_unfollowed: AtomicBool::new(false),
             wakeups: Arc::new(Wakeups::new()),
             writers: Arc::new(Semaphore::new(1)),
-            dropped_up_to: AtomicU64::new(0),
             second_connection: Mutex::new(None),
             addresses: parking_lot::Mutex::default(),
             _temp_folder: temp_folder,
@@ -84,25 +68,8 @@ impl<DB: Dialect> Shared<DB> {
         Ok(waited.await.map_err(|_| Error::new(Kind::Retryable, "another transaction is still writing"))?.ok())
     }
 
-    /// Waits for a read of the log that began after now. An earlier one may leave out what has just been opened.
-    ///
-    /// It gives up on a log that cannot be read. What was opened is then stale, so its reads go to the database.
     pub(crate) async fn until_followed(&self, progress: &Progress) -> Result<()> {
-        let now = Instant::now();
-        let is_down = || self.progress.is_broken() && !self.progress.is_within(DEFAULT_MAX_STALENESS);
-        let until_down = async {
-            while !is_down() && now.elapsed() < self.pool.options().get_acquire_timeout() {
-                tokio::time::sleep(Duration::from_millis(50)).await;
-            }
-        };
-        tokio::select! {
-            biased;
-            followed = progress.wait_until(|at| at.as_of > now) => followed.map(drop),
-            () = until_down => {
-                self.has_opened_unfollowed.store(true, Ordering::SeqCst);
-                Ok(())
-            }
-        }
+        self.hub.until_followed(progress, self.pool.options().get_acquire_timeout()).await
     }
 
     pub(crate) fn ensure_set_up(&self) -> Result<()> {

@@ -1,12 +1,11 @@
 //! The health of everything that is open on a database.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::Database;
-use crate::cache::Monitored;
+use crate::cache::{CacheKind, Monitored};
 use crate::engine::Dialect;
 use crate::{Health, Stats, Status};
 
@@ -34,48 +33,6 @@ pub struct CacheStatus {
     pub stats: Option<Stats>,
 }
 
-/// The kinds of cache. It serializes in lower case.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum CacheKind {
-    /// A managed or an adopted store.
-    Store,
-    /// An [`Index`](crate::sql::Index).
-    Index,
-    /// A [`Derived`](crate::sql::Derived) value.
-    Derived,
-    /// A [`Mirror`](crate::sql::Mirror).
-    Mirror,
-}
-
-/// Where a cache's changes come from.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Follows {
-    Log,
-    /// A feed of the caller's, or nothing.
-    Other,
-}
-
-type OpenCache = (CacheKind, Weak<dyn Monitored>, Follows);
-
-#[derive(Default)]
-pub(crate) struct OpenCaches(Mutex<Vec<OpenCache>>);
-
-impl OpenCaches {
-    pub fn add(&self, kind: CacheKind, cache: Weak<dyn Monitored>, follows: Follows) {
-        let mut caches = self.0.lock();
-        if caches.len() == caches.capacity() {
-            caches.retain(|(_, cache, _)| cache.strong_count() > 0);
-        }
-        caches.push((kind, cache, follows));
-    }
-
-    pub fn all(&self) -> Vec<(CacheKind, Arc<dyn Monitored>, Follows)> {
-        self.0.lock().iter().filter_map(|(kind, cache, follows)| Some((*kind, cache.upgrade()?, *follows))).collect()
-    }
-}
-
 impl<DB: Dialect> Database<DB> {
     /// The health and counts of every store, index, derived value and mirror that is open. It asks the database nothing.
     ///
@@ -89,14 +46,14 @@ impl<DB: Dialect> Database<DB> {
     /// # Ok(()) }
     /// ```
     pub fn status(&self) -> DatabaseStatus {
-        let report = |(kind, cache, _): (_, Arc<dyn Monitored>, _)| CacheStatus {
+        let report = |cache: Arc<dyn Monitored>| CacheStatus {
             name: cache.name().into(),
-            kind,
+            kind: cache.kind(),
             status: cache.status(),
             stats: cache.stats(),
         };
-        let caches: Vec<CacheStatus> = self.shared().caches.all().into_iter().map(report).collect();
-        let ended = self.shared().progress.ended.is_cancelled().then_some(Health::Ended);
+        let caches: Vec<CacheStatus> = self.shared().hub.caches().into_iter().map(report).collect();
+        let ended = self.shared().hub.progress.ended.is_cancelled().then_some(Health::Ended);
         let worst = caches.iter().map(|cache| cache.status.health).chain(ended).max_by_key(severity);
         DatabaseStatus { health: worst.unwrap_or(Health::Live), caches }
     }

@@ -11,10 +11,9 @@ use tokio::time::Instant;
 use super::Delivery;
 use crate::Version;
 use crate::cache::{Dependency, Graph, HitFinder, LARGEST_FOLLOWED_COMMIT};
-use crate::engine::Catalog;
 use crate::model::{Entry, by_store, last_of_each_key, split_at_reset};
 
-pub(crate) struct Receiver {
+pub(crate) struct Dependents {
     pub(crate) graph: Arc<Graph>,
     sources: RwLock<HashMap<String, Vec<Weak<dyn HitFinder>>>>,
     /// How many indexes and derived values are open, and how many ever were.
@@ -22,18 +21,17 @@ pub(crate) struct Receiver {
     opened: AtomicU64,
     /// The `max_staleness` of each open derived value.
     functions: Mutex<Vec<Duration>>,
-    catalog: Mutex<Option<Catalog>>,
     /// Own commits' changes that the log has yet to bring again, with when they were applied.
     echoes: Mutex<HashMap<Version, Instant>>,
 }
 
 /// Counts an index or a derived value as open.
 pub(crate) struct Interest {
-    receiver: Arc<Receiver>,
+    dependents: Arc<Dependents>,
     function: Option<Duration>,
 }
 
-impl Receiver {
+impl Dependents {
     pub fn new() -> Arc<Self> {
         Arc::new(Self {
             graph: Arc::default(),
@@ -41,7 +39,6 @@ impl Receiver {
             open: AtomicUsize::new(0),
             opened: AtomicU64::new(0),
             functions: Mutex::default(),
-            catalog: Mutex::default(),
             echoes: Mutex::default(),
         })
     }
@@ -52,7 +49,7 @@ impl Receiver {
         self.open.fetch_add(1, Ordering::SeqCst);
         // Last, so that a transaction that sees this count sees the rest.
         self.opened.fetch_add(1, Ordering::SeqCst);
-        Interest { receiver: Arc::clone(self), function }
+        Interest { dependents: Arc::clone(self), function }
     }
 
     pub fn is_open(&self) -> bool {
@@ -77,18 +74,14 @@ impl Receiver {
         self.graph.note(Dependency::reset(source.table()));
     }
 
-    pub(crate) fn catalog(&self) -> Catalog {
-        self.catalog.lock().clone().unwrap_or_default()
+    /// Rises with each index or derived value that is opened.
+    pub fn opened(&self) -> u64 {
+        self.opened.load(Ordering::SeqCst)
     }
 
-    pub fn knows_catalog(&self) -> bool {
-        self.catalog.lock().is_some()
-    }
-
-    pub fn update_catalog(&self, catalog: Catalog) {
-        if self.catalog.lock().replace(catalog.clone()) != Some(catalog) {
-            self.graph.hit(&[Dependency::catalog(), Dependency::any_commit()]);
-        }
+    /// A view or a function has changed.
+    pub fn reset_catalog(&self) {
+        self.graph.hit(&[Dependency::catalog(), Dependency::any_commit()]);
     }
 
     /// DDL has changed the table, or whether it is captured.
@@ -109,7 +102,7 @@ impl Receiver {
 
     /// Its share of a followed commit: each store's entries.
     pub fn take(self: &Arc<Self>, commit: Vec<Arc<[Entry]>>) -> impl Delivery + use<> {
-        Followed { receiver: Arc::clone(self), commit }
+        Followed { dependents: Arc::clone(self), commit }
     }
 
     /// Takes the entries of each store that one commit changed.
@@ -139,48 +132,45 @@ impl Receiver {
 
 impl Drop for Interest {
     fn drop(&mut self) {
-        self.receiver.open.fetch_sub(1, Ordering::SeqCst);
-        let mut functions = self.receiver.functions.lock();
+        self.dependents.open.fetch_sub(1, Ordering::SeqCst);
+        let mut functions = self.dependents.functions.lock();
         if let Some(place) = functions.iter().position(|bound| Some(*bound) == self.function) {
             functions.swap_remove(place);
-        }
-        if functions.is_empty() {
-            self.receiver.catalog.lock().take();
         }
     }
 }
 
 struct Followed {
-    receiver: Arc<Receiver>,
+    dependents: Arc<Dependents>,
     commit: Vec<Arc<[Entry]>>,
 }
 
 impl Delivery for Followed {
     fn apply(&mut self) {
         // An echo would outdate what was computed after its commit.
-        let echoes = self.receiver.echoes.lock();
+        let echoes = self.dependents.echoes.lock();
         let is_echo = |entry: &Entry| entry.change().is_some_and(|(delta, _)| echoes.contains_key(&delta.version));
         self.commit.retain(|entries| !entries.iter().all(is_echo));
         drop(echoes);
-        self.receiver.apply(self.commit.iter().map(|entries| &**entries));
+        self.dependents.apply(self.commit.iter().map(|entries| &**entries));
     }
 }
 
 /// What a transaction of this process has changed.
 pub(crate) struct OwnChanges {
-    receiver: Arc<Receiver>,
+    dependents: Arc<Dependents>,
     /// If more are opened meanwhile, `entries` may lack what those need.
     opened: u64,
     entries: Vec<Entry>,
 }
 
 impl OwnChanges {
-    pub fn new(receiver: &Arc<Receiver>) -> Self {
-        Self { receiver: Arc::clone(receiver), opened: receiver.opened.load(Ordering::SeqCst), entries: Vec::new() }
+    pub fn new(dependents: &Arc<Dependents>) -> Self {
+        Self { dependents: Arc::clone(dependents), opened: dependents.opened(), entries: Vec::new() }
     }
 
     pub fn add(&mut self, entries: impl IntoIterator<Item = Entry>) {
-        if self.receiver.is_open() {
+        if self.dependents.is_open() {
             self.entries.extend(entries);
         }
     }
@@ -195,13 +185,13 @@ impl OwnChanges {
 
     /// For a transaction that has committed, or without `is_sure`, may have.
     pub fn take_delivery(&mut self, is_sure: bool) -> impl Delivery + use<> {
-        let (receiver, commit) = (Arc::clone(&self.receiver), by_store(std::mem::take(&mut self.entries)));
-        Own { is_whole: receiver.opened.load(Ordering::SeqCst) == self.opened, receiver, commit, is_sure }
+        let (dependents, commit) = (Arc::clone(&self.dependents), by_store(std::mem::take(&mut self.entries)));
+        Own { is_whole: dependents.opened() == self.opened, dependents, commit, is_sure }
     }
 }
 
 struct Own {
-    receiver: Arc<Receiver>,
+    dependents: Arc<Dependents>,
     commit: Vec<Vec<Entry>>,
     is_whole: bool,
     is_sure: bool,
@@ -210,15 +200,15 @@ struct Own {
 impl Delivery for Own {
     fn apply(&mut self) {
         if !self.is_whole {
-            return self.receiver.graph.hit_everything();
+            return self.dependents.graph.hit_everything();
         }
         if self.commit.is_empty() {
             return;
         }
-        self.receiver.apply(self.commit.iter().map(|entries| &**entries));
+        self.dependents.apply(self.commit.iter().map(|entries| &**entries));
         // A commit of unknown outcome may land later, so its echo counts.
         if self.is_sure {
-            let (mut echoes, now) = (self.receiver.echoes.lock(), Instant::now());
+            let (mut echoes, now) = (self.dependents.echoes.lock(), Instant::now());
             let room = LARGEST_FOLLOWED_COMMIT.saturating_sub(echoes.len());
             let changes = self.commit.iter().flatten().filter_map(Entry::change);
             echoes.extend(changes.take(room).map(|(delta, _)| (delta.version, now)));

@@ -1,9 +1,203 @@
-//! What is open, and the route by which events reach it.
+//! What is open on a database, and the route by which commits, resets, checkpoints and DDL reach it.
+//!
+//! Stores are [`Receiver`]s. Indexes and derived values hear through [`Dependents`], which always comes first.
 
 mod dependents;
+mod registry;
 pub(crate) mod route;
 mod source;
 
-pub(crate) use dependents::{Interest, OwnChanges, Receiver};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::RwLock;
+use tokio::time::Instant;
+
+use self::dependents::Dependents;
+use self::registry::Registry;
+use self::route::deliver;
+use crate::Result;
+use crate::cache::{DEFAULT_MAX_STALENESS, Monitored, Progress};
+use crate::model::{Entry, Event, by_store};
+pub(crate) use dependents::{Interest, OwnChanges};
+pub(crate) use registry::{Receiver, Share, TableNews, of_type};
 pub(crate) use route::Delivery;
 pub(crate) use source::{EventSource, Retrying};
+
+pub(crate) struct Hub {
+    registry: RwLock<Registry>,
+    pub dependents: Arc<Dependents>,
+    pub progress: Arc<Progress>,
+    /// A cache was opened without waiting for the source. If that had no place yet, it starts after the cache's loads.
+    has_opened_unfollowed: AtomicBool,
+    /// The last version that `drop_ahead` has dealt with.
+    dropped_up_to: AtomicU64,
+}
+
+/// What is open.
+impl Hub {
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self {
+            registry: RwLock::default(),
+            dependents: Dependents::new(),
+            progress: Arc::new(Progress::new(true)),
+            has_opened_unfollowed: false.into(),
+            dropped_up_to: 0.into(),
+        })
+    }
+
+    pub fn add(&self, receiver: &Arc<impl Receiver>) {
+        self.registry.write().add(receiver);
+    }
+
+    /// Adds a receiver, unless `admit` refuses it beside those of its type that its store has.
+    pub fn add_if<R: Receiver>(&self, receiver: &Arc<R>, admit: impl FnOnce(&[Arc<R>]) -> Result<()>) -> Result<()> {
+        let mut registry = self.registry.write();
+        admit(&of_type(registry.of_store(receiver.store()))).map(|()| registry.add(receiver))
+    }
+
+    pub fn add_cache(&self, cache: Weak<dyn Monitored>) {
+        self.registry.write().add_cache(cache);
+    }
+
+    pub fn all(&self) -> Vec<Arc<dyn Receiver>> {
+        self.registry.read().all()
+    }
+
+    pub fn of_store(&self, store: &str) -> Vec<Arc<dyn Receiver>> {
+        self.registry.read().of_store(store)
+    }
+
+    pub fn of_tables(&self) -> Vec<Arc<dyn Receiver>> {
+        self.registry.read().of_tables()
+    }
+
+    pub fn caches(&self) -> Vec<Arc<dyn Monitored>> {
+        self.registry.read().caches()
+    }
+
+    /// The stores whose commits are wanted; none means all.
+    pub fn wanted_stores(&self) -> Vec<String> {
+        if self.dependents.wants_every_table().is_some() { Vec::new() } else { self.registry.read().filter() }
+    }
+
+    fn followers(&self) -> impl Iterator<Item = Arc<dyn Receiver>> {
+        self.all().into_iter().filter(|receiver| receiver.progress().is_some())
+    }
+}
+
+/// The route.
+impl Hub {
+    /// Delivers the source's events for as long as it lasts.
+    pub async fn follow(self: Arc<Self>, source: impl EventSource) {
+        let _however_it_stops = Ending(&self);
+        let (mut events, mut last_end) = (Retrying::new(source, Some(Arc::clone(&self.progress))), None);
+        while let Some(event) = events.next().await {
+            match event {
+                Ok(Event::Reset(_)) => self.reset(),
+                Ok(Event::Commit(commit)) => self.commit(commit.entries, last_end),
+                Ok(Event::Checkpoint(at)) => {
+                    if last_end.replace(at.as_of).is_none() && self.has_opened_unfollowed.load(Ordering::SeqCst) {
+                        self.reset();
+                    }
+                    self.dependents.reach(at.as_of);
+                    self.followers().for_each(|receiver| receiver.checkpoint(&at));
+                    self.progress.reach(at);
+                }
+                Err(error) => self.progress.interrupt(error),
+            }
+            // Lets subscribers keep up with a backlog.
+            tokio::task::consume_budget().await;
+        }
+    }
+
+    fn commit(&self, entries: Vec<Entry>, not_before: Option<Instant>) {
+        let shares: Vec<Arc<[Entry]>> = by_store(entries).into_iter().map(Arc::from).collect();
+        let mut commit: Vec<Box<dyn Delivery>> = Vec::new();
+        if self.dependents.is_open() {
+            commit.push(Box::new(self.dependents.take(shares.clone())));
+        }
+        for entries in shares {
+            let followers =
+                self.of_store(entries[0].store()).into_iter().filter(|receiver| receiver.progress().is_some());
+            let share = Share { entries, not_before };
+            commit.extend(followers.filter_map(|receiver| receiver.commit(share.clone())));
+        }
+        deliver(&mut commit);
+    }
+
+    fn reset(&self) {
+        self.dropped_up_to.store(0, Ordering::Release);
+        self.dependents.reset();
+        self.followers().for_each(|receiver| receiver.reset());
+    }
+
+    pub fn end(&self) {
+        self.progress.end();
+        self.followers().for_each(|receiver| receiver.end());
+    }
+
+    pub fn table_seen(&self, news: &TableNews<'_>) {
+        self.of_store(news.store).iter().for_each(|receiver| receiver.table_seen(news));
+        // The one case in which they come last: whatever is run again must find the stores' new plans.
+        if news.has_changed {
+            self.dependents.reset_table(news.store);
+        }
+    }
+
+    /// This process has emptied a store. If that `is_logged`, subscribers hear of it from there.
+    pub fn store_emptied(&self, store: &str, is_logged: bool) {
+        self.dependents.reset_table(store);
+        self.of_store(store).iter().for_each(|receiver| if is_logged { receiver.reread() } else { receiver.reset() });
+    }
+
+    /// Drops from every cache the keys that the source has yet to bring, or with `None`, every key.
+    pub fn drop_ahead(&self, entries: Option<Vec<Entry>>) {
+        let Some(entries) = entries else {
+            self.dependents.reset();
+            return self.all().iter().for_each(|receiver| receiver.drop_ahead(None));
+        };
+        let Some(last) = entries.last().map(Entry::version) else { return };
+        let shares: Vec<Arc<[Entry]>> = by_store(entries).into_iter().map(Arc::from).collect();
+        self.dependents.take(shares.clone()).apply();
+        for entries in &shares {
+            self.of_store(entries[0].store()).iter().for_each(|receiver| receiver.drop_ahead(Some(entries)));
+        }
+        self.dropped_up_to.store(last.get().cast_unsigned(), Ordering::Release);
+    }
+
+    pub fn dropped_up_to(&self) -> u64 {
+        self.dropped_up_to.load(Ordering::Acquire)
+    }
+
+    /// Waits for a read of the source that began after now. An earlier one may leave out what has just been opened.
+    ///
+    /// It gives up on a source that cannot be read. What was opened is then stale, so its reads go to the database.
+    pub async fn until_followed(&self, progress: &Progress, limit: Duration) -> Result<()> {
+        let now = Instant::now();
+        let is_down = || self.progress.is_broken() && !self.progress.is_within(DEFAULT_MAX_STALENESS);
+        let until_down = async {
+            while !is_down() && now.elapsed() < limit {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            followed = progress.wait_until(|at| at.as_of > now) => followed.map(drop),
+            () = until_down => {
+                self.has_opened_unfollowed.store(true, Ordering::SeqCst);
+                Ok(())
+            }
+        }
+    }
+}
+
+/// Ends the receivers' feed when dropped, by a panic too.
+struct Ending<'a>(&'a Hub);
+
+impl Drop for Ending<'_> {
+    fn drop(&mut self) {
+        self.0.end();
+    }
+}

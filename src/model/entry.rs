@@ -81,6 +81,10 @@ impl Entry {
         !matches!(self, Self::Change { missing: Some(Missing::Unchanged), .. })
     }
 
+    pub fn is_reset(&self) -> bool {
+        matches!(self, Self::Reset { .. })
+    }
+
     pub fn store(&self) -> &str {
         let (Self::Change { store, .. } | Self::Reset { store, .. }) = self;
         store

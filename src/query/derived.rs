@@ -9,8 +9,8 @@ use std::time::Duration;
 use futures::Stream;
 
 use super::Settings;
-use crate::cache::{Cache, Compute, Freshness, Monitored, Progress, RunScope, count_ticks, watch};
-use crate::database::{CacheKind, Database, Follows};
+use crate::cache::{Cache, CacheKind, Compute, Freshness, Monitored, Progress, RunScope, count_ticks, watch};
+use crate::database::Database;
 use crate::engine::Dialect;
 use crate::hub::Interest;
 use crate::task::{StoreTasks, Task};
@@ -26,6 +26,7 @@ pub struct Derived<K, V>(Arc<Handle<K, V>>);
 struct Handle<K, V> {
     cache: Arc<Cache<K, V>>,
     compute: Arc<dyn Compute<K, V>>,
+    kind: CacheKind,
     tasks: StoreTasks,
     _interest: Interest,
     _ticker: Option<Task>,
@@ -52,11 +53,11 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
         database.start_following()?;
         // Twice, since the round that is going may have looked for DDL before it knew of this one.
         for _ in 0..2 {
-            shared.until_followed(&shared.progress).await?;
+            shared.until_followed(&shared.hub.progress).await?;
         }
         let (graph, freshness) = (
-            Arc::clone(&shared.derived.graph),
-            Freshness::of_log(Arc::clone(&shared.progress), settings.max_staleness),
+            Arc::clone(&shared.hub.dependents.graph),
+            Freshness::of_log(Arc::clone(&shared.hub.progress), settings.max_staleness),
         );
         let connections = shared.pool.options().get_max_connections();
         let cache = Arc::new(Cache::new(settings, graph, freshness, Arc::downgrade(&compute), weigh, connections));
@@ -65,8 +66,8 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
             task::spawn(count_ticks(age, move |now| cache.hot_set.tick(now)))
         });
         let (tasks, _ticker) = (cache.tasks.clone(), ticker.transpose()?);
-        let handle = Arc::new(Handle { tasks, cache, compute, _interest: interest, _ticker });
-        shared.caches.add(kind, Arc::downgrade(&handle) as _, Follows::Log);
+        let handle = Arc::new(Handle { kind, tasks, cache, compute, _interest: interest, _ticker });
+        shared.hub.add_cache(Arc::downgrade(&handle) as _);
         Ok(Self(handle))
     }
 
@@ -211,6 +212,10 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
 impl<K: Key, V: Send + Sync + 'static> Monitored for Handle<K, V> {
     fn name(&self) -> &str {
         &self.cache.settings.name
+    }
+
+    fn kind(&self) -> CacheKind {
+        self.kind
     }
 
     fn status(&self) -> Status {

@@ -9,8 +9,8 @@ use sqlx::Connection;
 
 use super::session::{Session, Transaction};
 use super::{Derived, DerivedBuilder, Reads};
-use crate::cache::{Compute, Dependencies, Dependency, Notes, Ran, RunScope};
-use crate::database::{CacheKind, Database};
+use crate::cache::{CacheKind, Compute, Dependencies, Dependency, Notes, Ran, RunScope};
+use crate::database::Database;
 use crate::engine::{Dialect, Pooled, SILENCE, TableRead, validate_name, within};
 use crate::model::Kind;
 use crate::schema::captured_one_of;
@@ -37,7 +37,7 @@ where
         validate_name(&settings.name)?;
         let shared = database.shared();
         observers::register(Arc::downgrade(shared) as _);
-        let interest = shared.derived.add_interest(Some(settings.max_staleness));
+        let interest = shared.hub.dependents.add_interest(Some(settings.max_staleness));
         let function = Function {
             database: database.clone(),
             call: Box::new(move |cx, key| {
@@ -107,7 +107,7 @@ impl<DB: Dialect, K, V> Function<DB, K, V> {
     async fn begin(&self, mut connection: Pooled<DB>) -> Result<OpenRun<DB>> {
         let shared = self.database.shared();
         connection.close_unless_ended();
-        let run = DB::begin_run(&mut connection, shared.derived.catalog(), self.time_limit).await?;
+        let run = DB::begin_run(&mut connection, shared.tables.catalog(), self.time_limit).await?;
         let session = Session {
             database: self.database.clone(),
             memory: Arc::clone(&self.memory),

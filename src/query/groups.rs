@@ -77,7 +77,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> AdoptedStore<K, 
             tracing::warn!(store = table.store, kind = ?error.kind(), "an index's columns are not logged, and will be fetched");
         }
         let fit = Arc::new(Fit::new(&table.store, needs, Arc::default(), max_staleness, WhenStale::ReadThrough, true));
-        shared.tables.add(&fit);
+        shared.hub.add(&fit);
         fit.look(shared).await?;
         Ok(Box::new(ByColumns { store: self, names, fit, value: PhantomData }))
     }

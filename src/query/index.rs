@@ -15,8 +15,7 @@ use serde::de::DeserializeOwned;
 
 use super::groups::{GroupRows, Groups, value_in};
 use super::{Derived, DerivedBuilder, Settings};
-use crate::cache::{Compute, DEFAULT_MAX_AGE, Dependencies, Dependency, HitFinder, MOST_PARTS, Notes, Ran};
-use crate::database::CacheKind;
+use crate::cache::{CacheKind, Compute, DEFAULT_MAX_AGE, Dependencies, Dependency, HitFinder, MOST_PARTS, Notes, Ran};
 use crate::engine::{Dialect, Statements};
 use crate::model::{Kind, ParticipantId, RawDelta, RawValue};
 use crate::table::{AdoptedStore, attachment_of};
@@ -109,10 +108,10 @@ async fn open<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send
         read: value_in,
     });
     let rows = store.groups::<I>(columns, settings.max_staleness).await?;
-    shared.derived.add_source(&values);
+    shared.hub.dependents.add_source(&values);
     let look_up = Arc::new(LookUp { name, database: shared.participant, rows, keys, values });
     let weigh = |group: &Group<K, V>| u32::try_from(group.len()).unwrap_or(u32::MAX);
-    let interest = shared.derived.add_interest(None);
+    let interest = shared.hub.dependents.add_interest(None);
     let groups =
         Derived::open(&database, CacheKind::Index, settings, interest, Arc::clone(&look_up) as _, Some(weigh)).await?;
     Ok(Index { groups, look_up })

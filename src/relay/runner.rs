@@ -81,7 +81,7 @@ impl<DB: Dialect> Relay<DB> {
         }
         self.stores.iter().chain([&self.name]).try_for_each(|name| validate_name(name))?;
         let mut backoff = Backoff::new();
-        while !shared.progress.ended.is_cancelled() && !self.database.pool().is_closed() {
+        while !shared.hub.progress.ended.is_cancelled() && !self.database.pool().is_closed() {
             let started = Instant::now();
             if let Err(error) = self.take_turn().await {
                 self.report(&error);
@@ -104,7 +104,7 @@ impl<DB: Dialect> Relay<DB> {
         let ended = tokio::select! {
             Err(error) = self.publish(&lease, saved) => Err(error),
             Err(error) = lease.keep() => Err(error),
-            () = shared.progress.ended.cancelled() => Ok(()),
+            () = shared.hub.progress.ended.cancelled() => Ok(()),
         };
         // One that cannot reach the broker must not keep out one that can.
         let _ = lease.release().await;

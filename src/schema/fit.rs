@@ -13,12 +13,13 @@ use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::plan::Found;
+use super::inspect::{Found, not_adopted};
 use super::{Inspection, Needs, Plan, mend, mend_table};
 use crate::cache::{Clear, Epoch, LONGEST_DDL_DELAY};
 use crate::codec::columns::Columns;
 use crate::database::Shared;
 use crate::engine::{Dialect, Work};
+use crate::hub::{Receiver, TableNews};
 use crate::store::Dispatcher;
 use crate::{Error, Health, Key, Result, WhenStale};
 
@@ -54,6 +55,8 @@ pub(crate) struct Fit<DB: Dialect> {
     when_stale: WhenStale,
     /// Otherwise nothing in this process watches the table, and a reset from its feed is the only sign of DDL.
     follows_log: bool,
+    /// A look from before this may know less than its opener did.
+    made_at: Instant,
     cache: OnceLock<Weak<dyn Cache>>,
     current: Mutex<Current<DB>>,
     /// When the last look began. Holding it lets many reads share one.
@@ -96,8 +99,8 @@ impl<DB: Dialect> Fit<DB> {
     ) -> Self {
         let now = Instant::now();
         let current = Mutex::new(Current {
-            plan: needs.plan::<DB>(&Found::NotAdopted(None)).map(Arc::new),
-            found: Found::NotAdopted(None),
+            plan: needs.plan::<DB>(&Found::NotAdopted(Err(not_adopted()))).map(Arc::new),
+            found: Found::NotAdopted(Err(not_adopted())),
             look_after: now,
             epoch: None,
             mend_after: now,
@@ -109,6 +112,7 @@ impl<DB: Dialect> Fit<DB> {
             needs,
             when_stale,
             follows_log,
+            made_at: now,
             cache: OnceLock::new(),
             current,
             looked: now.into(),
@@ -142,18 +146,6 @@ impl<DB: Dialect> Fit<DB> {
         self.current.lock().plan.clone()
     }
 
-    /// Takes a new inspection, or `None` if the table is not adopted.
-    pub fn update(&self, found: Option<&Arc<Inspection<DB>>>) {
-        let mut current = self.current.lock();
-        let found = match (found, current.inspection()) {
-            (Some(now), Some(before)) if Arc::ptr_eq(now, before) => return,
-            (None, None) => return,
-            (Some(now), _) => Found::Adopted(Arc::clone(now)),
-            (None, Some(before)) => Found::NotAdopted(before.table.as_ref().ok().map(|(table, _)| Arc::clone(table))),
-        };
-        self.replan(&mut current, found);
-    }
-
     fn replan(&self, current: &mut Current<DB>, found: Found<DB>) {
         let plan = self.needs.plan(&found).and_then(|mut plan| match plan.uncaptured.take() {
             Some(cause) if self.when_stale == WhenStale::Fail => Err(cause),
@@ -185,32 +177,22 @@ impl<DB: Dialect> Fit<DB> {
         let mut looked = self.looked.lock().await;
         if *looked <= asked {
             let (began, epoch) = (Instant::now(), self.epoch());
-            let inspect = async |tx: &mut DB::Connection| Inspection::of(tx, &shared.home, &self.store).await;
-            let found = shared.transaction(Work::Quick, inspect).await?.map(Arc::new);
-            shared.tables.announce(
-                &shared.derived,
-                &shared.tables.fits(),
-                std::slice::from_ref(&self.store),
-                found.as_slice(),
-            );
-            if found.is_none() {
-                self.describe_unadopted(shared).await?;
-            }
+            let inspect = async |tx: &mut DB::Connection| {
+                let found = Inspection::of(tx, &shared.home, &self.store).await?.map(Arc::new);
+                shared
+                    .tables
+                    .announce(
+                        tx,
+                        (&shared.hub, &shared.home),
+                        std::slice::from_ref(&self.store),
+                        (began, found.as_slice()),
+                    )
+                    .await
+            };
+            shared.transaction(Work::Quick, inspect).await?;
             (*looked, self.current.lock().epoch) = (began, epoch);
         }
         self.plan()
-    }
-
-    /// Nothing follows the DDL of a table that is not adopted, so each look describes it.
-    async fn describe_unadopted(&self, shared: &Shared<DB>) -> Result<()> {
-        let name = DB::table_of(&shared.home, &self.store);
-        let describe = async |tx: &mut DB::Connection| DB::describe(tx, &shared.home, &name).await;
-        let table = shared.transaction(Work::Quick, describe).await?;
-        let mut current = self.current.lock();
-        if current.inspection().is_none() {
-            self.replan(&mut current, Found::NotAdopted(table.map(Arc::new)));
-        }
-        Ok(())
     }
 
     /// A refusal is never given from memory, so the store works again as soon as the table does.
@@ -251,5 +233,28 @@ impl<DB: Dialect> Fit<DB> {
     fn is_time_to_mend(&self) -> bool {
         let current = self.current.lock();
         current.inspection().is_some_and(|found| found.is_damaged()) && current.mend_after <= Instant::now()
+    }
+}
+
+impl<DB: Dialect> Receiver for Fit<DB> {
+    fn store(&self) -> &str {
+        &self.store
+    }
+
+    fn is_of_table(&self) -> bool {
+        true
+    }
+
+    fn table_seen(&self, news: &TableNews<'_>) {
+        let Some(found) = news.description.downcast_ref::<Found<DB>>().filter(|_| news.looked_at >= self.made_at)
+        else {
+            return;
+        };
+        let mut current = self.current.lock();
+        match (found, current.inspection()) {
+            (Found::Adopted(now), Some(before)) if Arc::ptr_eq(now, before) => {}
+            (Found::Adopted(now), _) => self.replan(&mut current, Found::Adopted(Arc::clone(now))),
+            (Found::NotAdopted(table), _) => self.replan(&mut current, Found::NotAdopted(table.clone())),
+        }
     }
 }

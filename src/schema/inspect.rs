@@ -4,15 +4,16 @@
 //! The database keeps a stamp: the last fingerprint for which the log is known to be whole. Where
 //! the two differ, someone has yet to log a reset. `mend` does that.
 
-use std::sync::{Arc, Weak};
+use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
-use super::{Fit, check_triggers};
 use crate::database::Shared;
-use crate::engine::{Dialect, Home, Logging, Query, Repair, Row, TableInfo, Triggers};
-use crate::hub::Receiver;
+use crate::engine::{Catalog, Dialect, Home, Logging, Query, Repair, Row, TableInfo, Triggers};
+use crate::hub::{Hub, TableNews};
 use crate::model::Kind;
 use crate::{Error, Result};
 
@@ -150,28 +151,59 @@ impl<DB: Dialect> Inspection<DB> {
     }
 }
 
+/// What is known of a store's table.
+pub(crate) enum Found<DB: Dialect> {
+    Adopted(Arc<Inspection<DB>>),
+    /// With the table, or why it cannot be read.
+    NotAdopted(Result<Arc<TableInfo<DB::Extra>>>),
+}
+
+pub(super) fn not_adopted() -> Error {
+    Error::invalid("the table is not adopted, or no longer: run `flowstore adopt`")
+}
+
+pub(crate) fn check_triggers(triggers: &Triggers) -> Result<()> {
+    match triggers {
+        Triggers::Current | Triggers::Outdated(_) => Ok(()),
+        Triggers::Damaged(why, _) => Err(Error::invalid(format!(
+            "{why}, so changes may be lost: the table's owner can run `flowstore adopt --repair`"
+        ))),
+        Triggers::Obstructed(why) => Err(Error::invalid(format!("its changes cannot be captured: {why}"))),
+        Triggers::Disabled(why) => {
+            Err(Error::invalid(format!("{why}, so changes may be lost: enable it, or run `flowstore adopt --repair`")))
+        }
+    }
+}
+
 /// A database's adopted tables, as this process last saw them.
 pub(crate) struct Tables<DB: Dialect> {
     latest: Mutex<HashMap<String, Arc<Inspection<DB>>>>,
     /// What stores, indexes and derived values were last told.
     announced: Mutex<HashMap<String, Arc<Inspection<DB>>>>,
-    /// One for each open store and index.
-    fits: Mutex<Vec<Weak<Fit<DB>>>>,
+    /// With how many dependents had been opened when it was read.
+    catalog: Mutex<Option<(Catalog, u64)>>,
 }
 
 impl<DB: Dialect> Tables<DB> {
     pub fn new() -> Self {
-        Self { latest: Mutex::default(), announced: Mutex::default(), fits: Mutex::default() }
+        Self { latest: Mutex::default(), announced: Mutex::default(), catalog: Mutex::default() }
     }
 
-    pub(crate) fn add(&self, fit: &Arc<Fit<DB>>) {
-        let mut fits = self.fits.lock();
-        fits.retain(|fit| fit.strong_count() > 0);
-        fits.push(Arc::downgrade(fit));
+    pub fn catalog(&self) -> Catalog {
+        self.catalog.lock().clone().unwrap_or_default().0
     }
 
-    pub(crate) fn fits(&self) -> Vec<Arc<Fit<DB>>> {
-        self.fits.lock().iter().filter_map(Weak::upgrade).collect()
+    /// False if a derived value may have been opened since it was read, before which nobody kept it up to date.
+    pub fn knows_catalog(&self, hub: &Hub) -> bool {
+        self.catalog.lock().as_ref().is_some_and(|(_, opened)| *opened == hub.dependents.opened())
+    }
+
+    pub async fn read_catalog(&self, connection: &mut DB::Connection, hub: &Hub) -> Result<()> {
+        let (opened, catalog) = (hub.dependents.opened(), Catalog::read::<DB>(connection).await?);
+        if self.catalog.lock().replace((catalog.clone(), opened)).is_none_or(|(before, _)| before != catalog) {
+            hub.dependents.reset_catalog();
+        }
+        Ok(())
     }
 
     /// Inspects those of the stores that are adopted, reading the catalog only where their state has changed.
@@ -192,33 +224,35 @@ impl<DB: Dialect> Tables<DB> {
         Ok(found)
     }
 
-    /// Tells those that use these stores, or with no names any, what was `found`. A store that was not is not adopted.
-    pub(crate) fn announce(
+    /// Tells the hub what a look found of these stores, or with no names, of all. One that it did not find is not adopted.
+    pub(crate) async fn announce(
         &self,
-        derived: &Receiver,
-        fits: &[Arc<Fit<DB>>],
+        connection: &mut DB::Connection,
+        (hub, home): (&Hub, &Home),
         stores: &[String],
-        found: &[Arc<Inspection<DB>>],
-    ) {
-        let is_meant = |store: &String| stores.is_empty() || stores.contains(store);
-        let by_name: HashMap<&String, _> = found.iter().map(|found| (&found.state.store, found)).collect();
-        found.iter().for_each(|found| self.remember(found));
-        fits.iter().filter(|fit| is_meant(&fit.store)).for_each(|fit| fit.update(by_name.get(&fit.store).copied()));
-
-        // Last, so that whatever is run again finds the new plans.
-        let mut announced = self.announced.lock();
-        let gone = announced.extract_if(|store, _| is_meant(store) && !by_name.contains_key(store));
-        let mut changed: Vec<String> = gone.map(|(store, _)| store).collect();
-        for (store, now) in by_name {
-            if announced
-                .insert(store.clone(), Arc::clone(now))
-                .is_none_or(|before| !before.state.reads_like(&now.state))
-            {
-                changed.push(store.clone());
-            }
+        (looked_at, found): (Instant, &[Arc<Inspection<DB>>]),
+    ) -> Result<()> {
+        let mut others = BTreeSet::from_iter(hub.of_tables().iter().map(|receiver| receiver.store().to_owned()));
+        others.extend(self.announced.lock().keys().cloned());
+        others.retain(|store| stores.is_empty() || stores.contains(store));
+        for now in found {
+            let store = &now.state.store;
+            others.remove(store);
+            self.remember(now);
+            let before = self.announced.lock().insert(store.clone(), Arc::clone(now));
+            let has_changed = before.is_none_or(|before| !before.state.reads_like(&now.state));
+            hub.table_seen(&TableNews { store, looked_at, description: &Found::Adopted(Arc::clone(now)), has_changed });
         }
-        drop(announced);
-        changed.iter().for_each(|store| derived.reset_table(store));
+        for store in &others {
+            // It has no fingerprint, so each look describes it.
+            let table = match DB::describe(connection, home, &DB::table_of(home, store)).await {
+                Err(error) if error.kind() != Kind::Invalid => return Err(error),
+                table => table.and_then(|table| table.map(Arc::new).ok_or_else(not_adopted)),
+            };
+            let has_changed = self.announced.lock().remove(store).is_some();
+            hub.table_seen(&TableNews { store, looked_at, description: &Found::<DB>::NotAdopted(table), has_changed });
+        }
+        Ok(())
     }
 
     /// Not for what a caller's transaction sees, whose DDL may yet be rolled back.

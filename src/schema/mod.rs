@@ -10,8 +10,8 @@ mod versions;
 mod watcher;
 
 pub(crate) use fit::Fit;
-pub(crate) use inspect::{Inspection, State, Tables, captured_one_of, examine, logging_of};
+pub(crate) use inspect::{Inspection, State, Tables, captured_one_of, check_triggers, examine, logging_of};
 pub(crate) use mend::{has_missed, mend_table, repair_sql, run_ddl};
-pub(crate) use plan::{Needs, Plan, Selection, check_row_security, check_triggers};
+pub(crate) use plan::{Needs, Plan, Selection, check_row_security};
 pub(crate) use versions::{add_floor_sql, of_locked, raise_floor_sql};
 pub(crate) use watcher::Tracker;

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 
-use super::{Inspection, keys};
+use super::inspect::{Found, not_adopted};
+use super::keys;
 use crate::codec::columns::Columns;
 use crate::codec::shape::{Shape, StructFields};
-use crate::engine::{Column, Dialect, Logging, RowSecurity, TableInfo, Triggers};
+use crate::engine::{Column, Dialect, Logging, RowSecurity, TableInfo};
 use crate::{Error, Result};
 
 /// Which columns a value takes, besides a struct's fields.
@@ -37,13 +38,6 @@ pub(crate) struct Plan<Extra> {
     pub fields: Option<StructFields>,
     /// Why the log may lack the table's changes. Reads then go to the database, and writes fail.
     pub uncaptured: Option<Error>,
-}
-
-/// What is known of a store's table.
-pub(crate) enum Found<DB: Dialect> {
-    Adopted(Arc<Inspection<DB>>),
-    /// With the table as it was last described, if it was.
-    NotAdopted(Option<Arc<TableInfo<DB::Extra>>>),
 }
 
 impl<Extra> Plan<Extra> {
@@ -98,16 +92,16 @@ impl Needs {
 
     /// Or the error that the store's reads and writes give, with its remedy.
     pub fn plan<DB: Dialect>(&self, found: &Found<DB>) -> Result<Plan<DB::Extra>> {
-        let not_adopted = || Error::invalid("the table is not adopted, or no longer: run `flowstore adopt`");
         let (table, logging, uncaptured) = match found {
             Found::Adopted(found) => {
                 let (table, _) = found.table.as_ref().map_err(Error::clone)?;
                 (table, &found.state.logging, found.ensure_captured().err())
             }
-            Found::NotAdopted(Some(table)) if !matches!(self.selection, Selection::Logged) => {
+            Found::NotAdopted(Ok(table)) if !matches!(self.selection, Selection::Logged) => {
                 (table, &Logging::default(), Some(not_adopted()))
             }
-            Found::NotAdopted(_) => return Err(not_adopted()),
+            Found::NotAdopted(Err(refusal)) => return Err(refusal.clone()),
+            Found::NotAdopted(Ok(_)) => return Err(not_adopted()),
         };
         let columns = self.columns_of(table, logging)?;
         if let Some(column) = columns.iter().find(|column| !column.readable) {
@@ -130,19 +124,6 @@ impl Needs {
         let is_selective =
             !matches!(self.selection, Selection::OfValue) && plan.columns.len() < plan.table.columns.len();
         Columns { names, drops_others: self.fields.is_none() && is_selective }
-    }
-}
-
-pub(crate) fn check_triggers(triggers: &Triggers) -> Result<()> {
-    match triggers {
-        Triggers::Current | Triggers::Outdated(_) => Ok(()),
-        Triggers::Damaged(why, _) => Err(Error::invalid(format!(
-            "{why}, so changes may be lost: the table's owner can run `flowstore adopt --repair`"
-        ))),
-        Triggers::Obstructed(why) => Err(Error::invalid(format!("its changes cannot be captured: {why}"))),
-        Triggers::Disabled(why) => {
-            Err(Error::invalid(format!("{why}, so changes may be lost: enable it, or run `flowstore adopt --repair`")))
-        }
     }
 }
 

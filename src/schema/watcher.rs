@@ -11,11 +11,12 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::mend::PAUSE_AFTER_FAILURE;
-use super::{Inspection, mend_table};
+use super::{Fit, Inspection, mend_table};
 use crate::cache::LONGEST_DDL_DELAY;
 use crate::capture::Wanted;
 use crate::database::Shared;
 use crate::engine::Dialect;
+use crate::hub::of_type;
 use crate::{Result, task};
 
 pub(crate) struct Tracker {
@@ -44,10 +45,12 @@ impl Tracker {
 
     /// The stores to check, if it is time. No names stand for all.
     pub fn due<DB: Dialect>(&self, shared: &Shared<DB>, wanted: &Wanted) -> Option<Vec<String>> {
-        let (fits, of_functions) = (shared.tables.fits(), shared.derived.wants_every_table());
+        let (fits, of_functions) =
+            (of_type::<Fit<DB>>(shared.hub.of_tables()), shared.hub.dependents.wants_every_table());
         let bounds = fits.iter().map(|fit| fit.max_staleness).chain(of_functions);
         let period = bounds.map(|bound| bound / 2).fold(shared.options.poll_interval.saturating_mul(10), Duration::min);
-        let is_new = matches!(wanted, Wanted::Open) && of_functions.is_some() && !shared.derived.knows_catalog();
+        let is_new =
+            matches!(wanted, Wanted::Open) && of_functions.is_some() && !shared.tables.knows_catalog(&shared.hub);
         if !is_new && self.checked.is_some_and(|then| then.elapsed() < period.min(LONGEST_DDL_DELAY)) {
             return None;
         }
@@ -67,10 +70,9 @@ impl Tracker {
         shared: &Arc<Shared<DB>>,
         stores: &[String],
     ) -> Result<Vec<String>> {
-        // A store that opens from now on may know more than this check will.
-        let (began, fits) = (Instant::now(), shared.tables.fits());
+        let began = Instant::now();
         let found = shared.tables.inspect(tx, &shared.home, stores).await?;
-        shared.tables.announce(&shared.derived, &fits, stores, &found);
+        shared.tables.announce(tx, (&shared.hub, &shared.home), stores, (began, &found)).await?;
         self.checked = Some(began);
         self.tables.retain(|store, _| found.iter().any(|found| found.state.store == *store));
         Ok(found.iter().filter(|found| self.step(shared, found)).map(|found| found.state.store.clone()).collect())

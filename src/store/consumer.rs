@@ -11,7 +11,7 @@ use futures::{Stream, StreamExt};
 use super::owner::Versions;
 use super::reader::Reader;
 use super::{CacheLoader, DynLoader, Verification, scan, verify};
-use crate::cache::{Clear, Freshness, Monitored, Progress, RunScope};
+use crate::cache::{CacheKind, Clear, Freshness, Monitored, Progress, RunScope};
 use crate::model::ParticipantId;
 use crate::stream::{view, watch};
 use crate::task::Task;
@@ -378,6 +378,14 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
 impl<K: Key, V: Send + Sync + 'static> Monitored for Handle<K, V> {
     fn name(&self) -> &str {
         &self.reader.dispatcher.name
+    }
+
+    fn kind(&self) -> CacheKind {
+        CacheKind::Store
+    }
+
+    fn has_own_feed(&self) -> bool {
+        self.reader.freshness.as_ref().is_some_and(|freshness| !freshness.is_of_log())
     }
 
     fn status(&self) -> Status {

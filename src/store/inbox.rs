@@ -13,14 +13,13 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use parking_lot::Mutex;
-use tokio::time::Instant;
 
 use super::Dispatcher;
 use crate::cache::{Clear, LARGEST_FOLLOWED_COMMIT, Progress};
 use crate::codec::format::{Age, Format};
-use crate::hub::{Delivery, route};
+use crate::hub::{Delivery, Receiver, Share, route};
 use crate::model::{Entry, split_at_reset};
+use crate::sync::Mutex;
 use crate::task::{Backoff, Task};
 use crate::{Checkpoint, Key, Result, StoreEvent, task};
 
@@ -28,27 +27,10 @@ use crate::{Checkpoint, Key, Result, StoreEvent, task};
 const MOST_ENTRIES: usize = 2 * LARGEST_FOLLOWED_COMMIT;
 const MOST_BYTES: usize = 64 << 20;
 
-/// One store's entries of one commit.
-#[derive(Clone)]
-pub(crate) struct Share {
-    pub entries: Arc<[Entry]>,
-    /// It committed later than this.
-    pub not_before: Option<Instant>,
-}
-
-/// What the log's reader tells a store, whatever its types.
-pub(crate) trait Follows: Send + Sync {
-    /// The store's part in a commit's delivery.
-    fn take(self: Arc<Self>, share: Share) -> Box<dyn Delivery>;
-
-    fn reach(&self, checkpoint: Checkpoint);
-    fn reset(&self);
-    fn close(&self);
-    fn progress(&self) -> &Progress;
-}
-
 pub(crate) struct Inbox<K, V> {
     inner: Arc<Inner<K, V>>,
+    /// False for a store that has a feed of its own, or none.
+    follows_hub: bool,
     /// Works off the queue. It is kept apart from `inner`, which it holds, so that it stops with the store.
     task: Mutex<Option<Task>>,
 }
@@ -72,22 +54,15 @@ struct Queue {
 
 type Decoding<K, V> = BoxFuture<'static, Result<Vec<StoreEvent<K, V>>>>;
 
-impl Share {
-    fn bytes(&self) -> usize {
-        self.entries.iter().map(Entry::bytes).sum()
-    }
-
-    fn has_reset(&self) -> bool {
-        self.entries.iter().any(|entry| matches!(entry, Entry::Reset { .. }))
-    }
+fn bytes_of(share: &Share) -> usize {
+    share.entries.iter().map(Entry::bytes).sum()
 }
 
 impl<K: Key, V: Send + Sync + 'static> Inbox<K, V> {
-    pub fn new(dispatcher: Arc<Dispatcher<K, V>>, format: Arc<Format<K, V>>, progress: Arc<Progress>) -> Self {
-        Self {
-            inner: Arc::new(Inner { dispatcher, format, progress, queue: Mutex::default() }),
-            task: Mutex::new(None),
-        }
+    pub fn new(dispatcher: Arc<Dispatcher<K, V>>, format: Arc<Format<K, V>>, progress: Option<Arc<Progress>>) -> Self {
+        let (follows_hub, progress) = (progress.is_some(), progress.unwrap_or_else(|| Arc::new(Progress::new(false))));
+        let inner = Arc::new(Inner { dispatcher, format, progress, queue: Mutex::new(Queue::default()) });
+        Self { inner, follows_hub, task: Mutex::new(None) }
     }
 
     fn empty_queue(&self) {
@@ -99,7 +74,7 @@ impl<K: Key, V: Send + Sync + 'static> Inbox<K, V> {
 
     fn enqueue(&self, share: Share, begun: Option<Decoding<K, V>>) {
         let mut queue = self.inner.queue.lock();
-        (queue.entries, queue.bytes) = (queue.entries + share.entries.len(), queue.bytes + share.bytes());
+        (queue.entries, queue.bytes) = (queue.entries + share.entries.len(), queue.bytes + bytes_of(&share));
         queue.shares.push_back((share.clone(), None));
         if queue.shares.len() == 1 {
             let decoding = begun.unwrap_or_else(|| self.inner.decode(&share));
@@ -146,34 +121,42 @@ impl<K: Key, V: Send + Sync + 'static> Inner<K, V> {
     fn deliver_first(&self, events: Vec<StoreEvent<K, V>>, resets: u64) -> Option<Share> {
         let mut queue = self.queue.lock();
         let (share, checkpoint) = (queue.resets == resets).then(|| queue.shares.pop_front())??;
-        (queue.entries, queue.bytes) = (queue.entries - share.entries.len(), queue.bytes - share.bytes());
+        (queue.entries, queue.bytes) = (queue.entries - share.entries.len(), queue.bytes - bytes_of(&share));
         route::deliver(&mut [self.dispatcher.followed(events)]);
         checkpoint.into_iter().for_each(|checkpoint| self.progress.reach(checkpoint));
         queue.shares.front().map(|(next, _)| next.clone())
     }
 }
 
-impl<K: Key, V: Send + Sync + 'static> Follows for Inbox<K, V> {
-    fn take(self: Arc<Self>, share: Share) -> Box<dyn Delivery> {
-        if share.has_reset() {
+impl<K: Key, V: Send + Sync + 'static> Receiver for Inbox<K, V> {
+    fn store(&self) -> &str {
+        &self.inner.format.store
+    }
+
+    fn progress(&self) -> Option<&Progress> {
+        self.follows_hub.then_some(&self.inner.progress)
+    }
+
+    fn commit(self: Arc<Self>, share: Share) -> Option<Box<dyn Delivery>> {
+        if share.entries.iter().any(Entry::is_reset) {
             self.empty_queue();
         }
         let mut begun = None;
         if self.inner.queue.lock().shares.is_empty() {
             let mut decoding = self.inner.decode(&share);
             match (&mut decoding).now_or_never() {
-                Some(Ok(events)) => return Box::new(self.inner.dispatcher.followed(events)),
+                Some(Ok(events)) => return Some(Box::new(self.inner.dispatcher.followed(events))),
                 Some(Err(error)) => self.inner.progress.interrupt(error),
                 None => begun = Some(decoding),
             }
         }
-        Box::new(Postponed { inbox: self, share, begun })
+        Some(Box::new(Postponed { inbox: self, share, begun }))
     }
 
-    fn reach(&self, checkpoint: Checkpoint) {
+    fn checkpoint(&self, at: &Checkpoint) {
         match self.inner.queue.lock().shares.back_mut() {
-            Some((_, after)) => *after = Some(checkpoint),
-            None => self.inner.progress.reach(checkpoint),
+            Some((_, after)) => *after = Some(at.clone()),
+            None => self.inner.progress.reach(at.clone()),
         }
     }
 
@@ -182,14 +165,28 @@ impl<K: Key, V: Send + Sync + 'static> Follows for Inbox<K, V> {
         self.inner.dispatcher.follow(&StoreEvent::Reset);
     }
 
-    fn close(&self) {
+    fn end(&self) {
         self.empty_queue();
         self.inner.progress.end();
         self.inner.dispatcher.close();
     }
 
-    fn progress(&self) -> &Progress {
-        &self.inner.progress
+    fn drop_ahead(&self, entries: Option<&[Entry]>) {
+        let Inner { dispatcher, format, .. } = &*self.inner;
+        let Some((reset, deltas)) = entries.map(split_at_reset) else { return dispatcher.hot_set.clear(Clear::Gap) };
+        if reset {
+            return dispatcher.hot_set.clear(Clear::Reset);
+        }
+        for delta in deltas {
+            match format.key(&delta.key, &delta.codec) {
+                Ok(key) => dispatcher.hot_set.invalidate(&key, Some(delta.version)),
+                Err(_) => return dispatcher.hot_set.clear(Clear::Gap),
+            }
+        }
+    }
+
+    fn reread(&self) {
+        self.inner.dispatcher.reread_all(Clear::Reset);
     }
 }
 
@@ -203,30 +200,11 @@ struct Postponed<K, V> {
 impl<K: Key, V: Send + Sync + 'static> Delivery for Postponed<K, V> {
     /// Whoever hears of the commit from another store must not find older data in this one.
     fn apply(&mut self) {
-        let Inner { dispatcher, format, .. } = &*self.inbox.inner;
-        drop_keys(dispatcher, format, &self.share.entries);
+        self.inbox.drop_ahead(Some(&self.share.entries));
     }
 
     /// Queued only now, or the task could announce it before the other stores have it.
     fn announce(&mut self) {
         self.inbox.enqueue(self.share.clone(), self.begun.take());
-    }
-}
-
-/// Drops from a store's cache what is older than these entries, with no decoding of values.
-pub(crate) fn drop_keys<K: Key, V: Send + Sync + 'static>(
-    dispatcher: &Dispatcher<K, V>,
-    format: &Format<K, V>,
-    entries: &[Entry],
-) {
-    let (reset, deltas) = split_at_reset(entries);
-    if reset {
-        return dispatcher.hot_set.clear(Clear::Reset);
-    }
-    for delta in deltas {
-        match format.key(&delta.key, &delta.codec) {
-            Ok(key) => dispatcher.hot_set.invalidate(&key, Some(delta.version)),
-            Err(_) => return dispatcher.hot_set.clear(Clear::Gap),
-        }
     }
 }

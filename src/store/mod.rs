@@ -27,7 +27,7 @@ pub use consumer::FlowStore;
 pub(crate) use dispatcher::Dispatcher;
 pub(crate) use feed::Signal;
 pub use feed::{Feed, FeedItem};
-pub(crate) use inbox::{Follows, Inbox, Share, drop_keys};
+pub(crate) use inbox::Inbox;
 pub use loader::CacheLoader;
 pub(crate) use loader::DynLoader;
 pub use mutable::MutableFlowStore;

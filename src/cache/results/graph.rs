@@ -31,7 +31,7 @@ impl Default for Graph {
 #[derive(Default)]
 struct State {
     /// Each dependency of each result that is not outdated. Hashed, so that a commit's cost does not grow with them.
-    dependents: HashMap<Dependency, Dependents>,
+    dependents: HashMap<Dependency, ResultIds>,
     results: HashMap<ResultId, Registered>,
     last_id: ResultId,
     notes: VecDeque<Dependency>,
@@ -44,7 +44,7 @@ struct State {
 type ResultId = u64;
 
 /// Most dependencies have one, which takes no allocation.
-enum Dependents {
+enum ResultIds {
     One(ResultId),
     Many(BTreeSet<ResultId>),
 }
@@ -95,24 +95,24 @@ impl State {
 
     fn dependents(&self, hit: Dependency) -> impl Iterator<Item = ResultId> {
         let (one, many) = match self.dependents.get(&hit) {
-            Some(Dependents::One(id)) => (Some(id), None),
-            Some(Dependents::Many(ids)) => (None, Some(ids)),
+            Some(ResultIds::One(id)) => (Some(id), None),
+            Some(ResultIds::Many(ids)) => (None, Some(ids)),
             None => (None, None),
         };
         one.into_iter().chain(many.into_iter().flatten()).copied()
     }
 
     fn link(&mut self, dependency: Dependency, id: ResultId) {
-        let add = |known: &mut Dependents| match known {
-            Dependents::One(other) => *known = Dependents::Many([*other, id].into()),
-            Dependents::Many(ids) => _ = ids.insert(id),
+        let add = |known: &mut ResultIds| match known {
+            ResultIds::One(other) => *known = ResultIds::Many([*other, id].into()),
+            ResultIds::Many(ids) => _ = ids.insert(id),
         };
-        self.dependents.entry(dependency).and_modify(add).or_insert(Dependents::One(id));
+        self.dependents.entry(dependency).and_modify(add).or_insert(ResultIds::One(id));
     }
 
     fn unlink(&mut self, dependency: Dependency, id: ResultId) {
         match self.dependents.get_mut(&dependency) {
-            Some(Dependents::Many(ids)) if ids.len() > 1 => _ = ids.remove(&id),
+            Some(ResultIds::Many(ids)) if ids.len() > 1 => _ = ids.remove(&id),
             _ => _ = self.dependents.remove(&dependency),
         }
     }

@@ -11,7 +11,7 @@ use super::table::{AnyTable, WorkingTable};
 use super::{Mirror, MirrorIndex, MirrorTable};
 use crate::cache::{DEFAULT_MAX_STALENESS, validate_time};
 use crate::copy::copier::Copier;
-use crate::database::{CacheKind, Database, Follows};
+use crate::database::Database;
 use crate::engine::Dialect;
 use crate::model::ParticipantId;
 use crate::table::{attachment_of, table_of};
@@ -90,8 +90,8 @@ impl<DB: Dialect> MirrorBuilder<DB> {
         }
         let shared = database.shared();
         let copier = Copier::new(shared, names_of(&tables), None, limits.max_staleness / 2);
-        let mirror = Follower::start(copier, id, tables, limits, shared.progress.ended.clone()).await?;
-        shared.caches.add(CacheKind::Mirror, mirror.monitored(), Follows::Log);
+        let mirror = Follower::start(copier, id, tables, limits, shared.hub.progress.ended.clone()).await?;
+        shared.hub.add_cache(mirror.monitored());
         Ok(mirror)
     }
 }

@@ -9,7 +9,7 @@ use tokio::sync::watch;
 
 use super::MirrorSnapshot;
 use super::snapshot::State;
-use crate::cache::{Monitored, Progress, RunScope};
+use crate::cache::{CacheKind, Monitored, Progress, RunScope};
 use crate::model::{Kind, are_alike};
 use crate::task::Task;
 use crate::{Error, Health, Receipt, Result, Stats, Status, task};
@@ -84,6 +84,10 @@ impl Published {
 impl Monitored for Handle {
     fn name(&self) -> &str {
         &self.published.name
+    }
+
+    fn kind(&self) -> CacheKind {
+        CacheKind::Mirror
     }
 
     fn status(&self) -> Status {

@@ -165,7 +165,7 @@ where
             settings.when_stale,
             follows_log,
         ));
-        shared.tables.add(&fit);
+        shared.hub.add(&fit);
         fit.look(shared).await?;
 
         let loads = Loads::new(&database, settings.load_timeout);

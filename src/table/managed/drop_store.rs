@@ -66,12 +66,7 @@ impl<DB: Dialect> Database<DB> {
         };
         let finished = if DB::SINGLE_WRITER { Ok(()) } else { shared.alter(Work::Migration, delete_late_writes).await };
 
-        shared.derived.reset_table(name);
-        shared
-            .stores
-            .named(name)
-            .iter()
-            .for_each(|store| if shared.options.change_log { store.reread() } else { store.reset() });
+        shared.hub.store_emptied(name, shared.options.change_log);
         shared.wakeups.wake_readers();
         finished.map_err(|error| {
             error.context("it was dropped, but an open transaction may yet leave entries").in_store(name)

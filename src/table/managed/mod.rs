@@ -376,7 +376,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Bac
     }
 
     fn may_have_written(&self) {
-        self.database.shared().derived.reset_table(&self.format.store);
+        self.database.shared().hub.dependents.reset_table(&self.format.store);
         self.database.shared().wakeups.wake_readers();
     }
 }

@@ -3,43 +3,28 @@
 //! With the write lock held, plain SQL reads what no other writer can change, and so may a plain `get`. The log's reader
 //! is not waited for, since every other writer would wait too. The keys that it has yet to bring are dropped instead.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
-
 use crate::Result;
 use crate::capture::read_entry;
 use crate::database::Shared;
 use crate::engine::{Dialect, Query, SqlTx};
-use crate::hub::Delivery;
-use crate::model::{Entry, RawValue, by_store};
+use crate::model::{Entry, RawValue};
 
 /// Past this many changes, the caches are emptied.
 const MOST_CHANGES: usize = 10_000;
 
 pub(crate) async fn drop_outdated<DB: Dialect>(shared: &Shared<DB>, tx: &mut SqlTx<'_, DB>) -> Result<()> {
-    let Some(followed) = shared.progress.latest().filter(|_| DB::SINGLE_WRITER) else { return Ok(()) };
-    let after = (followed.cursor.position().read.next - 1).max(shared.dropped_up_to.load(Ordering::Acquire));
+    let Some(followed) = shared.hub.progress.latest().filter(|_| DB::SINGLE_WRITER) else { return Ok(()) };
+    let after = (followed.cursor.position().read.next - 1).max(shared.hub.dropped_up_to());
     let keys = Query::new(format!(
         "SELECT version, store, key, codec, NULL, NULL, NULL FROM flowstore_log WHERE version > $1 ORDER BY version LIMIT {MOST_CHANGES}"
     ));
     let rows = keys.bind(after).all::<DB>(tx.statement()).await;
     let mut entries = tx.end_statement(rows)?.iter_mut().map(read_entry).collect::<Result<Vec<_>>>()?;
-    let Some(last) = entries.last().map(Entry::version) else { return Ok(()) };
     for entry in &mut entries {
         if let Entry::Change { delta, .. } = entry {
             delta.value = RawValue::Withheld;
         }
     }
-    if entries.len() == MOST_CHANGES {
-        shared.derived.reset();
-        shared.stores.all().iter().for_each(|store| store.drop_all());
-        return Ok(());
-    }
-    let shares: Vec<Arc<[Entry]>> = by_store(entries).into_iter().map(Arc::from).collect();
-    for entries in &shares {
-        shared.stores.named(entries[0].store()).iter().for_each(|store| store.drop_keys(entries));
-    }
-    shared.derived.take(shares).apply();
-    shared.dropped_up_to.store(last.get().cast_unsigned(), Ordering::Release);
+    shared.hub.drop_ahead(Some(entries).filter(|entries| entries.len() < MOST_CHANGES));
     Ok(())
 }

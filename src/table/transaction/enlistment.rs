@@ -23,6 +23,7 @@ use crate::database::Shared;
 use crate::engine::{Access, Dialect, Query, Row, SqlTx, dedicated_connection};
 use crate::hub::{Delivery, OwnChanges};
 use crate::model::{LogPosition, by_store};
+use crate::table::OpenStore;
 use crate::tx::{Ending, Observer, Participant, Stage, Step};
 use crate::{Error, Receipt, Result};
 
@@ -66,7 +67,7 @@ impl<DB: Dialect> Enlistment<DB> {
             turn: None,
             wrote: false,
             logged_as: LoggedAs::default(),
-            changes: OwnChanges::new(&shared.derived),
+            changes: OwnChanges::new(&shared.hub.dependents),
             began_after: 0,
             collected: (0, 0),
             has_fired_deferred: false,
@@ -110,7 +111,8 @@ impl<DB: Dialect> Enlistment<DB> {
         if uses == tx.uses() || !tx.may_fire_triggers {
             return Ok(());
         }
-        let (stores, wants_every_table) = (shared.stores.adopted(), shared.derived.wants_every_table().is_some());
+        let (stores, wants_every_table) =
+            (OpenStore::<DB::Connection>::adopted(&shared.hub), shared.hub.dependents.wants_every_table().is_some());
         if stores.is_empty() && !wants_every_table && !Self::others_need_values(shared, tx).await? {
             return Ok(());
         }
@@ -127,7 +129,7 @@ impl<DB: Dialect> Enlistment<DB> {
             above = above.max(committed);
             Self::of(shared, tx).began_after = committed;
         }
-        let names = stores.iter().filter(|_| !wants_every_table).map(|store| store.name().to_owned()).collect();
+        let names = stores.iter().filter(|_| !wants_every_table).map(|store| store.name.to_string()).collect();
         let (mut entries, mut logged_as) = (Vec::new(), None);
         for mut row in DB::own_entries(&shared.home, above, names).all::<DB>(tx.statement()).await? {
             logged_as = Some(LoggedAs::read(&mut row)?);
@@ -143,8 +145,8 @@ impl<DB: Dialect> Enlistment<DB> {
             (enlistment.wrote, enlistment.logged_as) = (true, logged_as);
         }
         for entries in by_store(entries) {
-            for store in stores.iter().filter(|store| store.name() == entries[0].store()) {
-                store.capture(tx, &entries).await?;
+            for store in stores.iter().filter(|store| *store.name == *entries[0].store()) {
+                store.recorder.capture(tx, &entries).await?;
             }
             Self::of(shared, tx).changes.add(entries);
         }
@@ -162,8 +164,7 @@ impl<DB: Dialect> Enlistment<DB> {
 
     /// Whether deferred triggers may yet write a table that this process caches.
     fn awaits_deferred(&self) -> bool {
-        let has_readers = || self.shared.derived.is_open() || !self.shared.stores.adopted().is_empty();
-        DB::FIRE_DEFERRED.is_some() && !self.has_fired_deferred && has_readers()
+        DB::FIRE_DEFERRED.is_some() && !self.has_fired_deferred && self.shared.caches_tables()
     }
 
     /// Otherwise a deferred trigger would write an adopted table after the last collection.
@@ -191,6 +192,15 @@ impl<DB: Dialect> Enlistment<DB> {
 }
 
 impl<DB: Dialect> Shared<DB> {
+    /// Whether plain SQL may change what this process caches.
+    fn caches_tables(&self) -> bool {
+        self.hub.dependents.is_open() || !self.hub.of_tables().is_empty()
+    }
+
+    fn has_listened_table(&self) -> bool {
+        OpenStore::<DB::Connection>::adopted(&self.hub).iter().any(|store| store.is_listened)
+    }
+
     async fn committed_version(&self) -> Result<i64> {
         let mut second_connection = self.second_connection.lock().await;
         let mut connection = match second_connection.take() {
@@ -215,7 +225,7 @@ impl<DB: Dialect> Participant<DB::Connection> for Enlistment<DB> {
     fn step(&mut self, stage: Stage) -> Option<Step<DB::Connection>> {
         let has_work = match stage {
             // With no listener to hear it first, one collection after the deferred triggers will do.
-            Stage::Collect => self.shared.stores.any_adopted_is_listened() || !self.awaits_deferred(),
+            Stage::Collect => self.shared.has_listened_table() || !self.awaits_deferred(),
             Stage::Listen => false,
             Stage::FireDeferred => {
                 self.has_fired_deferred |= !self.awaits_deferred();
@@ -257,9 +267,8 @@ impl<DB: Dialect> Observer<DB::Connection> for Shared<DB> {
     fn join<'t>(self: Arc<Self>, tx: &'t mut SqlTx<'_, DB>) -> BoxFuture<'t, Result<()>> {
         Box::pin(async move {
             // Without listeners at stake, a handle that began the transaction is its only one.
-            let is_unclaimed =
-                tx.was_lent() && !tx.has_database && (self.derived.is_open() || !self.stores.adopted().is_empty());
-            if tx.is_enlisted(self.participant) || !(is_unclaimed || self.stores.any_adopted_is_listened()) {
+            let is_unclaimed = tx.was_lent() && !tx.has_database && self.caches_tables();
+            if tx.is_enlisted(self.participant) || !(is_unclaimed || self.has_listened_table()) {
                 return Ok(());
             }
             tx.ensure_usable().await?;
