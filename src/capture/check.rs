@@ -5,8 +5,7 @@
 use serde::Serialize;
 
 use super::install;
-use crate::database::Shared;
-use crate::engine::{Dialect, Logging, Query, Repair, TableInfo, Triggers, Work, refuse_to_stop_replication};
+use crate::engine::{Dialect, Logging, Query, Repair, Runner, TableInfo, Triggers, Work, refuse_to_stop_replication};
 use crate::model::Kind;
 use crate::schema::{check_row_security, check_triggers, examine, logging_of};
 use crate::{Error, Result};
@@ -45,37 +44,37 @@ pub enum TableState {
 }
 
 /// Checks the named tables, or with no names, all.
-pub(crate) async fn check_tables<DB: Dialect>(shared: &Shared<DB>, names: &[&str]) -> Result<Vec<TableCheck>> {
+pub(crate) async fn check_tables<DB: Dialect>(runner: &Runner<DB>, names: &[&str]) -> Result<Vec<TableCheck>> {
     let adopted: Vec<String> =
-        shared.stores().await?.into_iter().filter(|store| store.adopted).map(|store| store.name).collect();
+        runner.stores().await?.into_iter().filter(|store| store.adopted).map(|store| store.name).collect();
     let mut names: Vec<String> = names.iter().map(|&name| name.to_owned()).collect();
     if names.is_empty() {
         // An adopted table may be gone from the catalog.
         names.clone_from(&adopted);
-        for mut table in shared.run(Query::new(DB::TABLES)).await? {
+        for mut table in runner.run(Query::new(DB::TABLES)).await? {
             let table = table.text()?;
-            if !adopted.iter().any(|store| *store == table || DB::table_of(&shared.home, store) == table) {
+            if !adopted.iter().any(|store| *store == table || DB::table_of(&runner.home, store) == table) {
                 names.push(table);
             }
         }
     }
     let mut checks = Vec::new();
     for name in &names {
-        checks.push(check_named(shared, name, &adopted).await.map_err(|error| error.in_store(name))?);
+        checks.push(check_named(runner, name, &adopted).await.map_err(|error| error.in_store(name))?);
     }
     Ok(checks)
 }
 
-async fn check_named<DB: Dialect>(shared: &Shared<DB>, name: &str, adopted: &[String]) -> Result<TableCheck> {
+async fn check_named<DB: Dialect>(runner: &Runner<DB>, name: &str, adopted: &[String]) -> Result<TableCheck> {
     let is_adopted = |name: &str| adopted.iter().any(|store| store == name);
     if is_adopted(name) {
-        return check_adopted(shared, name).await;
+        return check_adopted(runner, name).await;
     }
-    let (table, verdict) = match install::find(shared, name).await {
-        Ok(Some(table)) if is_adopted(&table.store) => return check_adopted(shared, &table.store).await,
-        Ok(Some(table)) => (table.store.clone(), check_adoptable(shared, &table).await),
+    let (table, verdict) = match install::find(runner, name).await {
+        Ok(Some(table)) if is_adopted(&table.store) => return check_adopted(runner, &table.store).await,
+        Ok(Some(table)) => (table.store.clone(), check_adoptable(runner, &table).await),
         Ok(None) => return Err(install::no_such_table()),
-        Err(error) => (name.strip_prefix(&format!("{}.", shared.home)).unwrap_or(name).to_owned(), Err(error)),
+        Err(error) => (name.strip_prefix(&format!("{}.", runner.home)).unwrap_or(name).to_owned(), Err(error)),
     };
     let problem = problem_of(verdict)?;
     let state = if problem.is_some() { TableState::Refused } else { TableState::Adoptable };
@@ -90,26 +89,26 @@ fn problem_of(verdict: Result<()>) -> Result<Option<String>> {
     }
 }
 
-async fn check_adoptable<DB: Dialect>(shared: &Shared<DB>, table: &TableInfo<DB::Extra>) -> Result<()> {
+async fn check_adoptable<DB: Dialect>(runner: &Runner<DB>, table: &TableInfo<DB::Extra>) -> Result<()> {
     table.ensure_capturable()?;
     check_row_security(table.row_security, false)?;
-    if shared.stores().await?.iter().any(|store| store.name == table.store) {
+    if runner.stores().await?.iter().any(|store| store.name == table.store) {
         return Err(install::name_is_taken());
     }
-    shared.transaction(Work::Quick, async |look| refuse_to_stop_replication::<DB>(look).await).await
+    runner.transaction(Work::Quick, async |look| refuse_to_stop_replication::<DB>(look).await).await
 }
 
-async fn check_adopted<DB: Dialect>(shared: &Shared<DB>, store: &str) -> Result<TableCheck> {
-    let logging = logging_of(shared, store).await?.unwrap_or_default();
+async fn check_adopted<DB: Dialect>(runner: &Runner<DB>, store: &str) -> Result<TableCheck> {
+    let logging = logging_of(runner, store).await?.unwrap_or_default();
     let look = async |look: &mut DB::Connection| {
-        let found = examine::<DB>(look, &shared.home, store, &logging).await?;
+        let found = examine::<DB>(look, &runner.home, store, &logging).await?;
         let logs_keys = match &found {
             Ok((table, Triggers::Outdated(_))) => DB::logs_keys(look, table, &logging).await?,
             _ => true,
         };
         Ok((found, logs_keys))
     };
-    let (found, logs_keys) = shared.transaction(Work::Quick, look).await?;
+    let (found, logs_keys) = runner.transaction(Work::Quick, look).await?;
     let logged = match &found {
         // Format 1 did not list them, and a single writer's values are fetched as the table is now.
         Ok((table, _)) if logging.is_of_format_1() || DB::SINGLE_WRITER => logging.applied_to(table).logged,

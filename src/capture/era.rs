@@ -4,23 +4,22 @@
 //! which no reader takes a place in it. Then a new era begins, which resets every reader.
 
 use super::{Head, sequence};
-use crate::database::Shared;
-use crate::engine::{Dialect, Query, Work};
+use crate::engine::{Dialect, Query, Runner, Work};
 use crate::{Error, Result};
 
 /// For a process that starts: finds the copies that its reader of the log would not, or all if it has none.
-pub(crate) async fn notice_copy<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
-    sequence::notice(shared).await?;
+pub(crate) async fn notice_copy<DB: Dialect>(runner: &Runner<DB>) -> Result<()> {
+    sequence::notice(runner).await?;
     let head = async |look: &mut DB::Connection| Head::fetch::<DB>(look, None).await;
-    if !shared.options.change_log && shared.transaction(Work::Quick, head).await?.is_foreign {
-        begin_new_era(shared).await?;
+    if !runner.options.change_log && runner.transaction(Work::Quick, head).await?.is_foreign {
+        begin_new_era(runner).await?;
     }
     Ok(())
 }
 
-pub(crate) async fn begin_new_era<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
-    sequence::raise(shared).await?;
-    while !shared.transaction(Work::Exclusive, async |tx| clean_up::<DB>(tx).await).await? {}
+pub(crate) async fn begin_new_era<DB: Dialect>(runner: &Runner<DB>) -> Result<()> {
+    sequence::raise(runner).await?;
+    while !runner.transaction(Work::Exclusive, async |tx| clean_up::<DB>(tx).await).await? {}
     Ok(())
 }
 

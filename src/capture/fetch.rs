@@ -13,11 +13,10 @@ use serde_json::value::RawValue as RawJson;
 use super::entry::{escape_controls, read_old_value};
 use crate::codec::columns::Columns;
 use crate::codec::row;
-use crate::database::Shared;
 use crate::engine::{Column, Dialect, Fields, Query, TableInfo, read_and_let_go};
 use crate::hub::of_type;
 use crate::model::{Entry, Missing, OldValue, RawDelta, RawValue};
-use crate::schema::{Fit, Inspection};
+use crate::schema::{Fit, Inspection, Inspector};
 use crate::{Result, Version};
 
 /// Whom the values are for.
@@ -37,7 +36,7 @@ pub(crate) enum Purpose {
 
 /// Finds the entries that need a fetch, and fetches for them.
 pub(crate) struct Fetcher<'a, DB: Dialect> {
-    shared: &'a Shared<DB>,
+    inspector: &'a Inspector<DB>,
     purpose: Purpose,
     /// What each open store takes from the log.
     needed: Vec<(String, Arc<Columns>)>,
@@ -52,12 +51,12 @@ struct Found {
 }
 
 impl<'a, DB: Dialect> Fetcher<'a, DB> {
-    pub fn new(shared: &'a Shared<DB>, purpose: Purpose) -> Self {
+    pub fn new(inspector: &'a Inspector<DB>, purpose: Purpose) -> Self {
         // What a single writer fetches goes into the log.
         let only_logged = purpose == Purpose::Broker || purpose == Purpose::Writer && DB::SINGLE_WRITER;
-        let fits = if only_logged { Vec::new() } else { of_type::<Fit<DB>>(shared.hub.of_tables()) };
+        let fits = if only_logged { Vec::new() } else { of_type::<Fit<DB>>(inspector.hub.of_tables()) };
         let needed = fits.iter().filter_map(|fit| Some((fit.store.clone(), fit.columns.load_full()?))).collect();
-        Self { shared, purpose, needed }
+        Self { inspector, purpose, needed }
     }
 
     fn is_for_stores_alone(&self) -> bool {
@@ -97,12 +96,12 @@ impl<'a, DB: Dialect> Fetcher<'a, DB> {
             // A table that is locked must not hold up the other stores.
             DB::script(tx, DB::SHORT_LOCK_WAITS.into()).await?;
         }
-        let tables = self.shared.tables.inspect(tx, &self.shared.home, &Vec::from_iter(stores)).await?;
+        let tables = self.inspector.inspect(tx, &Vec::from_iter(stores)).await?;
         for entries in wanted.chunk_by_mut(|a, b| a.store() == b.store()) {
             let Some(inspected) = tables.iter().find(|table| table.state.store == entries[0].store()) else { continue };
             let Ok((table, _)) = &inspected.table else { continue };
             if self.purpose != Purpose::Writer {
-                self.shared.tables.remember(inspected);
+                self.inspector.remember(inspected);
             }
             for entry in entries.iter_mut() {
                 if let Entry::Change { old: Some(old), missing: Some(Missing::Maybe), .. } = entry {

@@ -1,15 +1,12 @@
 //! Adopting a table, changing what it logs, and undoing that.
 
-use tokio::time::Instant;
-
 use crate::codec::row;
-use crate::database::Shared;
 use crate::engine::{
-    Dialect, FLOOR, Home, Logging, Query, Registration, Repair, TableInfo, Triggers, Work, validate_name,
+    Dialect, FLOOR, Home, Logging, Query, Registration, Repair, Runner, TableInfo, Triggers, Work, validate_name,
 };
 use crate::schema::{
-    Inspection, Needs, Selection, State, add_floor_sql, check_triggers, has_missed, logging_of, mend_table,
-    raise_floor_sql, repair_sql, run_ddl,
+    Inspection, Inspector, Needs, Selection, TableStamp, add_floor_sql, check_triggers, has_missed, logging_of,
+    mend_table, raise_floor_sql, repair_sql, run_ddl,
 };
 use crate::{Error, Result};
 
@@ -57,14 +54,14 @@ pub(crate) fn name_is_taken() -> Error {
 }
 
 /// Finds a table as the user's own SQL would.
-pub(crate) async fn find<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<Option<TableInfo<DB::Extra>>> {
+pub(crate) async fn find<DB: Dialect>(runner: &Runner<DB>, name: &str) -> Result<Option<TableInfo<DB::Extra>>> {
     validate_name(name)?;
-    let table = shared.transaction(Work::LookUp, async |look| DB::describe(look, &shared.home, name).await).await?;
+    let table = runner.transaction(Work::LookUp, async |look| DB::describe(look, &runner.home, name).await).await?;
     table.map(|table| validate_name(&table.store).map(|()| table)).transpose()
 }
 
-pub(crate) async fn describe<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<TableInfo<DB::Extra>> {
-    find(shared, name).await?.ok_or_else(no_such_table)
+pub(crate) async fn describe<DB: Dialect>(runner: &Runner<DB>, name: &str) -> Result<TableInfo<DB::Extra>> {
+    find(runner, name).await?.ok_or_else(no_such_table)
 }
 
 /// The reset stands for whatever was written while the table had no triggers. Only a table that was adopted
@@ -78,10 +75,10 @@ fn first_adoption_sql<DB: Dialect>(home: &Home, table: &TableInfo<DB::Extra>, lo
 }
 
 /// A script for a database in any state.
-pub(crate) async fn adoption_sql<DB: Dialect>(shared: &Shared<DB>, name: &str, request: &Request) -> Result<String> {
-    let table = describe(shared, name).await?;
-    let logging = request.logging(&table, logging_of(shared, &table.store).await?.as_ref())?;
-    Ok(DB::set_up_sql(&shared.home) + "\n" + &first_adoption_sql::<DB>(&shared.home, &table, &logging))
+pub(crate) async fn adoption_sql<DB: Dialect>(runner: &Runner<DB>, name: &str, request: &Request) -> Result<String> {
+    let table = describe(runner, name).await?;
+    let logging = request.logging(&table, logging_of(runner, &table.store).await?.as_ref())?;
+    Ok(DB::set_up_sql(&runner.home) + "\n" + &first_adoption_sql::<DB>(&runner.home, &table, &logging))
 }
 
 /// The SQL that the table still needs, if any.
@@ -115,13 +112,13 @@ async fn still_needed<DB: Dialect>(
 
 /// Changes nothing if it need not, so that a role without DDL rights can open an adopted table.
 pub(crate) async fn install<DB: Dialect>(
-    shared: &Shared<DB>,
+    runner: &Runner<DB>,
     table: &TableInfo<DB::Extra>,
     request: &Request,
 ) -> Result<()> {
-    shared.ensure_set_up()?;
-    let (home, store) = (&shared.home, &*table.store);
-    if shared
+    runner.ensure_set_up()?;
+    let (home, store) = (&runner.home, &*table.store);
+    if runner
         .transaction(Work::Quick, async |look| still_needed::<DB>(look, home, store, request).await)
         .await?
         .is_none()
@@ -136,24 +133,24 @@ pub(crate) async fn install<DB: Dialect>(
         let Some(sql) = still_needed::<DB>(tx, home, store, request).await? else { return Ok(()) };
         run_ddl::<DB>(tx, store, sql).await.map_err(refused)
     };
-    shared.alter(Work::Exclusive, install).await?;
+    runner.alter(Work::Exclusive, install).await?;
     // The table may be left to stamp. This also wakes the readers.
-    mend_table(shared, store).await.map(drop)
+    mend_table(runner, store).await.map(drop)
 }
 
 /// Whether a store can do without what `install` failed to add. It fetches the columns that the log lacks.
-pub(crate) async fn can_do_without<DB: Dialect>(shared: &Shared<DB>, store: &str, request: &Request) -> Result<bool> {
-    let states = shared
-        .transaction(Work::Quick, async |look| State::of::<DB>(look, &shared.home, &[store.into()]).await)
+pub(crate) async fn can_do_without<DB: Dialect>(runner: &Runner<DB>, store: &str, request: &Request) -> Result<bool> {
+    let states = runner
+        .transaction(Work::Quick, async |look| TableStamp::of::<DB>(look, &runner.home, &[store.into()]).await)
         .await?;
     Ok(states.first().is_some_and(|state| state.logging.old_values || !request.old_values))
 }
 
 /// Replaces format 1's triggers, where this role may. Those that are left go on working.
-pub(crate) async fn upgrade_triggers<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
-    for mut row in shared.run(Query::new("SELECT name FROM flowstore_stores WHERE adopted = 1")).await? {
+pub(crate) async fn upgrade_triggers<DB: Dialect>(runner: &Runner<DB>) -> Result<()> {
+    for mut row in runner.run(Query::new("SELECT name FROM flowstore_stores WHERE adopted = 1")).await? {
         let store = row.text()?;
-        if let Err(error) = mend_table(shared, &store).await {
+        if let Err(error) = mend_table(runner, &store).await {
             tracing::warn!(store, kind = ?error.kind(), "could not upgrade the triggers");
         }
     }
@@ -161,10 +158,10 @@ pub(crate) async fn upgrade_triggers<DB: Dialect>(shared: &Shared<DB>) -> Result
 }
 
 /// The table may be gone, or no longer fit to adopt.
-async fn store_of<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<String> {
+async fn store_of<DB: Dialect>(runner: &Runner<DB>, name: &str) -> Result<String> {
     validate_name(name)?;
-    let store = describe(shared, name).await.map_or_else(|_| name.to_owned(), |table| table.store);
-    if logging_of(shared, &store).await?.is_none() {
+    let store = describe(runner, name).await.map_or_else(|_| name.to_owned(), |table| table.store);
+    if logging_of(runner, &store).await?.is_none() {
         return Err(Error::invalid("it is not an adopted table; a renamed one goes by its old name").in_store(name));
     }
     Ok(store)
@@ -182,19 +179,16 @@ fn undo_store_sql<DB: Dialect>(home: &Home, store: &str) -> String {
     DB::undo_sql(home, store, &forget)
 }
 
-pub(crate) async fn undo_sql<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<String> {
-    Ok(undo_store_sql::<DB>(&shared.home, &store_of(shared, name).await?))
+pub(crate) async fn undo_sql<DB: Dialect>(runner: &Runner<DB>, name: &str) -> Result<String> {
+    Ok(undo_store_sql::<DB>(&runner.home, &store_of(runner, name).await?))
 }
 
-pub(crate) async fn undo<DB: Dialect>(shared: &Shared<DB>, name: &str) -> Result<()> {
-    shared.ensure_set_up()?;
-    let (home, store) = (&shared.home, &store_of(shared, name).await?);
+pub(crate) async fn undo<DB: Dialect>(inspector: &Inspector<DB>, name: &str) -> Result<()> {
+    let runner = &inspector.runner;
+    runner.ensure_set_up()?;
+    let (home, store) = (&runner.home, &store_of(runner, name).await?);
     let undo = async |tx: &mut DB::Connection| run_ddl::<DB>(tx, store, undo_store_sql::<DB>(home, store)).await;
-    shared.alter(Work::Migration, undo).await.map_err(|error| error.in_store(name))?;
-    shared.wakeups.wake_readers();
-    shared
-        .transaction(Work::Quick, async |tx| {
-            shared.tables.announce(tx, (&shared.hub, home), std::slice::from_ref(store), (Instant::now(), &[])).await
-        })
-        .await
+    runner.alter(Work::Migration, undo).await.map_err(|error| error.in_store(name))?;
+    runner.wakeups.wake_readers();
+    runner.transaction(Work::Quick, async |tx| inspector.look_anew(tx, store).await).await
 }

@@ -4,9 +4,9 @@ use serde_json::json;
 
 use super::{Fetcher, Purpose};
 use crate::Result;
-use crate::database::Shared;
 use crate::engine::{Dialect, Query};
 use crate::model::{Entry, Missing, RawValue};
+use crate::schema::Inspector;
 
 /// Rows written back by one statement.
 const AT_ONCE: usize = 1000;
@@ -22,12 +22,12 @@ const WRITE_BACK: &str = "
 ///
 /// On SQLite it also puts them in the log. Readers then have this commit exactly, however late they come.
 pub(crate) async fn complete_own<DB: Dialect>(
-    shared: &Shared<DB>,
+    inspector: &Inspector<DB>,
     tx: &mut DB::Connection,
     entries: &mut Vec<Entry>,
 ) -> Result<()> {
     let was_missing: Vec<bool> = entries.iter().map(|entry| matches!(entry.change(), Some((_, Some(_))))).collect();
-    Fetcher::new(shared, Purpose::Writer).fill(tx, entries).await?;
+    Fetcher::new(inspector, Purpose::Writer).fill(tx, entries).await?;
     if DB::SINGLE_WRITER {
         let filled: Vec<&Entry> =
             entries.iter().zip(was_missing).filter_map(|(entry, was_missing)| was_missing.then_some(entry)).collect();

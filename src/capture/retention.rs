@@ -7,8 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Head, era};
-use crate::database::Shared;
-use crate::engine::{Dialect, Query, Work};
+use crate::engine::{Dialect, Query, Runner, Work};
 use crate::{Cursor, Result};
 
 /// What [`prune`](crate::Database::prune) deleted.
@@ -21,12 +20,12 @@ pub struct Pruned {
     pub tombstones: u64,
 }
 
-pub(crate) async fn keep_pruning<DB: Dialect>(shared: Arc<Shared<DB>>, retention: Duration) {
+pub(crate) async fn keep_pruning<DB: Dialect>(runner: Arc<Runner<DB>>, retention: Duration) {
     let period = (retention / 8).clamp(Duration::from_millis(10), Duration::from_secs(600));
     // Soon at first, or a process that never runs for long would never prune.
     tokio::time::sleep(period.min(Duration::from_secs(5))).await;
-    while !shared.pool.is_closed() {
-        if let Err(error) = prune(&shared, retention).await {
+    while !runner.pool.is_closed() {
+        if let Err(error) = prune(&runner, retention).await {
             tracing::warn!(kind = ?error.kind(), "could not prune the change log");
         }
         tokio::time::sleep(period).await;
@@ -34,10 +33,10 @@ pub(crate) async fn keep_pruning<DB: Dialect>(shared: Arc<Shared<DB>>, retention
 }
 
 /// Notes what has committed by now.
-pub(crate) async fn mark<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
+pub(crate) async fn mark<DB: Dialect>(runner: &Runner<DB>) -> Result<()> {
     // The lock keeps the marks in the order of their snapshots.
-    let marked = shared.transaction(Work::Exclusive, async |tx| add_mark::<DB>(tx).await).await?;
-    if marked { Ok(()) } else { era::begin_new_era(shared).await }
+    let marked = runner.transaction(Work::Exclusive, async |tx| add_mark::<DB>(tx).await).await?;
+    if marked { Ok(()) } else { era::begin_new_era(runner).await }
 }
 
 /// False if the log must start afresh first.
@@ -56,7 +55,7 @@ async fn add_mark<DB: Dialect>(tx: &mut DB::Connection) -> Result<bool> {
 
 /// The number of this database's oldest transaction that was running at the head.
 ///
-/// Numbers are shared by all of a server's databases, but the others cannot write our rows.
+/// Numbers are runner by all of a server's databases, but the others cannot write our rows.
 async fn oldest_running<DB: Dialect>(tx: &mut DB::Connection, head: &Head) -> Result<u64> {
     let elsewhere = Query::new(DB::RUNNING_ELSEWHERE).all::<DB>(tx).await?;
     let elsewhere = elsewhere.into_iter().map(|mut row| row.unsigned()).collect::<Result<HashSet<_>>>()?;
@@ -87,18 +86,18 @@ async fn move_horizon<DB: Dialect>(tx: &mut DB::Connection, older_than: Duration
     Ok(Some(mark))
 }
 
-pub(crate) async fn prune<DB: Dialect>(shared: &Shared<DB>, older_than: Duration) -> Result<Pruned> {
-    mark(shared).await?;
-    let moved = shared.transaction(Work::Exclusive, async |tx| move_horizon::<DB>(tx, older_than).await).await?;
+pub(crate) async fn prune<DB: Dialect>(runner: &Runner<DB>, older_than: Duration) -> Result<Pruned> {
+    mark(runner).await?;
+    let moved = runner.transaction(Work::Exclusive, async |tx| move_horizon::<DB>(tx, older_than).await).await?;
     let Some(Mark { horizon, floor, barrier }) = moved else { return Ok(Pruned::default()) };
 
     let read = horizon.parse::<Cursor>()?.position().read.clone();
     let pending: Vec<String> = read.pending.iter().map(u64::to_string).collect();
     let log_rows =
-        prune_log(shared, || Query::new(DB::PRUNE_LOG).bind(read.next).bind(pending.clone()).bind(&*horizon)).await?;
+        prune_log(runner, || Query::new(DB::PRUNE_LOG).bind(read.next).bind(pending.clone()).bind(&*horizon)).await?;
     // A transaction from before a removal may hold a lower version for the key. While it runs,
     // the tombstone makes it draw again.
-    let oldest = shared.transaction(Work::Quick, async |look| {
+    let oldest = runner.transaction(Work::Quick, async |look| {
         let head = Head::fetch::<DB>(look, None).await?;
         oldest_running::<DB>(look, &head).await
     });
@@ -110,34 +109,34 @@ pub(crate) async fn prune<DB: Dialect>(shared: &Shared<DB>, older_than: Duration
          (SELECT store, key FROM flowstore_entries WHERE removed_in < $1 LIMIT 1000{}) RETURNING version",
         if DB::SINGLE_WRITER { "" } else { " FOR UPDATE SKIP LOCKED" },
     );
-    let tombstones = drain(shared, || Query::new(purge.clone()).bind(floor)).await?;
+    let tombstones = drain(runner, || Query::new(purge.clone()).bind(floor)).await?;
     Ok(Pruned { log_rows, tombstones })
 }
 
 /// Deletes log rows, and the versions that were kept for rows which a pruned TRUNCATE removed.
-async fn prune_log<DB: Dialect>(shared: &Shared<DB>, delete: impl Fn() -> Query) -> Result<u64> {
+async fn prune_log<DB: Dialect>(runner: &Runner<DB>, delete: impl Fn() -> Query) -> Result<u64> {
     let forget = "DELETE FROM flowstore_entries WHERE store = $1 AND key IN \
                   (SELECT key FROM flowstore_entries WHERE store = $1 AND version BETWEEN 1 AND $2 LIMIT 1000) RETURNING version";
     let mut total = 0;
     loop {
-        let deleted = shared.run_write(delete()).await?;
+        let deleted = runner.run_write(delete()).await?;
         if deleted.is_empty() {
             return Ok(total);
         }
         total += deleted.len() as u64;
         for mut row in deleted {
             if let (version, Some(truncated)) = (row.int()?, row.optional_text()?) {
-                drain(shared, || Query::new(forget).bind(&*truncated).bind(version)).await?;
+                drain(runner, || Query::new(forget).bind(&*truncated).bind(version)).await?;
             }
         }
     }
 }
 
 /// Repeats a small delete until it finds nothing, and counts its rows.
-async fn drain<DB: Dialect>(shared: &Shared<DB>, delete: impl Fn() -> Query) -> Result<u64> {
+async fn drain<DB: Dialect>(runner: &Runner<DB>, delete: impl Fn() -> Query) -> Result<u64> {
     let mut total = 0;
     loop {
-        match shared.run_write(delete()).await?.len() {
+        match runner.run_write(delete()).await?.len() {
             0 => return Ok(total),
             deleted => total += deleted as u64,
         }

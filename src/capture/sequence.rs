@@ -9,32 +9,31 @@
 
 use super::Head;
 use crate::Result;
-use crate::database::Shared;
-use crate::engine::{Dialect, Query, Row, Sequence, Work};
+use crate::engine::{Dialect, Query, Row, Runner, Sequence, Work};
 use crate::task::Backoff;
 
 /// Step 1, for a copy that has a `flowstore_meta` of its own, and so does not show as one.
-pub(crate) async fn notice<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
+pub(crate) async fn notice<DB: Dialect>(runner: &Runner<DB>) -> Result<()> {
     let Some(sql) = &DB::SEQUENCE else { return Ok(()) };
-    if !shared.run(Query::new(sql.seems_behind)).await?.is_empty() {
-        shared.transaction(Work::Migration, async |tx| begin::<DB>(tx, sql).await).await?;
+    if !runner.run(Query::new(sql.seems_behind)).await?.is_empty() {
+        runner.transaction(Work::Migration, async |tx| begin::<DB>(tx, sql).await).await?;
     }
     Ok(())
 }
 
 /// Does every step, if the log is foreign and the sequence is behind.
-pub(crate) async fn raise<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
+pub(crate) async fn raise<DB: Dialect>(runner: &Runner<DB>) -> Result<()> {
     let Some(sql) = &DB::SEQUENCE else { return Ok(()) };
     let if_foreign = async |tx: &mut DB::Connection| match Head::fetch::<DB>(tx, None).await?.is_foreign {
         true => begin::<DB>(tx, sql).await,
         false => Ok(None),
     };
-    let Some(highest) = shared.transaction(Work::Migration, if_foreign).await? else { return Ok(()) };
+    let Some(highest) = runner.transaction(Work::Migration, if_foreign).await? else { return Ok(()) };
     let step = async |tx: &mut DB::Connection| Query::new(sql.raise).bind(highest).one::<DB>(tx).await?.unsigned();
-    while shared.transaction(Work::Exclusive, step).await? < highest {}
+    while runner.transaction(Work::Exclusive, step).await? < highest {}
 
     let drawers = async || {
-        let rows = shared.run(Query::new(sql.drawers).bind("flowstore_version")).await?;
+        let rows = runner.run(Query::new(sql.drawers).bind("flowstore_version")).await?;
         rows.into_iter().map(|mut row: Row| row.text()).collect::<Result<Vec<_>>>()
     };
     let (mut early, mut backoff) = (drawers().await?, Backoff::new());
@@ -43,7 +42,7 @@ pub(crate) async fn raise<DB: Dialect>(shared: &Shared<DB>) -> Result<()> {
         let running = drawers().await?;
         early.retain(|transaction| running.contains(transaction));
     }
-    shared.transaction(Work::Migration, async |tx| finish::<DB>(tx, sql).await).await
+    runner.transaction(Work::Migration, async |tx| finish::<DB>(tx, sql).await).await
 }
 
 /// The version to raise the sequence to, unless there is no need.

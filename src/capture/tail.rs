@@ -31,11 +31,10 @@ use tokio::time::Instant;
 use super::backlog::{Backlog, LONGEST_LIST, Piece};
 use super::connection::LogConnection;
 use super::{Fetcher, Head, Purpose, era, head, read_entry};
-use crate::database::Shared;
-use crate::engine::{Dialect, Query, Row, Wakeups};
+use crate::engine::{Dialect, Query, Row, Runner, Wakeups};
 use crate::hub::EventSource;
 use crate::model::{Entry, Event, Position, RawCommit};
-use crate::schema::Tracker;
+use crate::schema::{Inspector, Tracker};
 use crate::{Checkpoint, Cursor, Result, Version};
 
 const FETCHED_AT_ONCE: usize = 10_000;
@@ -53,6 +52,11 @@ pub(crate) enum Wanted {
 }
 
 impl Wanted {
+    fn named(&self) -> Option<&[String]> {
+        let (Self::Named(stores) | Self::Relayed(stores) | Self::Copied(stores)) = self else { return None };
+        Some(stores)
+    }
+
     fn purpose(&self) -> Purpose {
         match self {
             Self::Named(_) => Purpose::Stream,
@@ -80,7 +84,7 @@ struct Round {
 }
 
 pub(crate) struct Tail<DB: Dialect> {
-    shared: Arc<Shared<DB>>,
+    inspector: Arc<Inspector<DB>>,
     wanted: Wanted,
     pub(crate) connection: LogConnection<DB>,
     state: State,
@@ -98,23 +102,23 @@ pub(crate) struct Tail<DB: Dialect> {
 }
 
 impl<DB: Dialect> Tail<DB> {
-    pub fn new(shared: Arc<Shared<DB>>, wanted: Wanted, cursor: Option<Cursor>) -> Self {
-        if !shared.options.transaction_pooler {
-            shared.wakeups.listen();
+    pub fn new(inspector: &Arc<Inspector<DB>>, wanted: Wanted, cursor: Option<Cursor>) -> Self {
+        if !inspector.runner.options.transaction_pooler {
+            inspector.runner.wakeups.listen();
         }
         Self {
             wanted,
-            connection: LogConnection::new(shared.pool.clone(), shared.options.transaction_pooler),
+            connection: LogConnection::new(inspector.runner.pool.clone(), inspector.runner.options.transaction_pooler),
             state: State::Idle,
             tracker: Tracker::new(),
             ready: VecDeque::new(),
             recovered_at: cursor.as_ref().and_then(|cursor| cursor.recovered_at),
             cursor: cursor.map(|cursor| cursor.as_copy_of(None)),
             server_start: None,
-            wakeups: shared.wakeups.readers.subscribe(),
+            wakeups: inspector.runner.wakeups.readers.subscribe(),
             commits_last_round: 0,
             polled_at: Instant::now(),
-            shared,
+            inspector: Arc::clone(inspector),
         }
     }
 
@@ -136,9 +140,9 @@ impl<DB: Dialect> Tail<DB> {
     }
 
     /// Whether reading from `start` skips nothing that comes after `later`, in the log as it is now.
-    pub async fn leads_to(shared: &Shared<DB>, start: &Cursor, later: &Cursor) -> Result<bool> {
+    pub async fn leads_to(runner: &Runner<DB>, start: &Cursor, later: &Cursor) -> Result<bool> {
         let (start, later) = (start.position(), later.position());
-        let head = Head::read(shared.run(Head::query::<DB>(Some(later))).await?.pop())?;
+        let head = Head::read(runner.run(Head::query::<DB>(Some(later))).await?.pop())?;
         Ok(later.since().includes(&start.since()) && head.continues(later))
     }
 
@@ -165,14 +169,14 @@ impl<DB: Dialect> Tail<DB> {
     }
 
     async fn check_tables(&mut self) -> Result<()> {
-        let Some(stores) = self.tracker.due(&self.shared, &self.wanted) else { return Ok(()) };
+        let Some(stores) = self.tracker.due(&self.inspector, self.wanted.named()) else { return Ok(()) };
         let reads_catalog =
-            matches!(self.wanted, Wanted::Open) && self.shared.hub.dependents.wants_every_table().is_some();
+            matches!(self.wanted, Wanted::Open) && self.inspector.hub.dependents.wants_every_table().is_some();
         let check = async |tx: &mut DB::Connection| {
             if reads_catalog {
-                self.shared.tables.read_catalog(tx, &self.shared.hub).await?;
+                self.inspector.read_catalog(tx).await?;
             }
-            self.tracker.check(tx, &self.shared, &stores).await
+            self.tracker.check(tx, &self.inspector, &stores).await
         };
         // Not in one snapshot: if it waited for a restore, it would find our tables empty, and nothing adopted.
         let unlogged = self.connection.in_transaction(check).await?;
@@ -194,7 +198,7 @@ impl<DB: Dialect> Tail<DB> {
             self.connection.hold_snapshot().await?;
             round = divide(self.connection.rows(poll()).await?)?;
         }
-        let fetcher = Fetcher::new(&self.shared, self.wanted.purpose());
+        let fetcher = Fetcher::new(&self.inspector, self.wanted.purpose());
         if !round.2.iter().any(|entry| fetcher.wants(entry)) {
             return Ok(round);
         }
@@ -212,10 +216,7 @@ impl<DB: Dialect> Tail<DB> {
         self.commits_last_round = 0;
         // Taken before the names, so that a checkpoint later than a store's opening includes it.
         let as_of = Instant::now();
-        let stores = match &self.wanted {
-            Wanted::Named(stores) | Wanted::Relayed(stores) | Wanted::Copied(stores) => stores.clone(),
-            Wanted::Open => self.shared.hub.wanted_stores(),
-        };
+        let stores = self.wanted.named().map_or_else(|| self.inspector.hub.wanted_stores(), <[String]>::to_vec);
         let from = self.cursor.clone();
         let from = from.as_ref().map(Cursor::position);
         let poll = || {
@@ -231,10 +232,10 @@ impl<DB: Dialect> Tail<DB> {
             self.connection.forget_server();
             return Ok(State::Idle);
         }
-        self.shared.database_id.store(head.end.database, Ordering::Relaxed);
+        self.inspector.runner.database_id.store(head.end.database, Ordering::Relaxed);
         if head.is_foreign {
             self.connection.release_snapshot().await?;
-            era::begin_new_era(&self.shared).await?;
+            era::begin_new_era(&self.inspector.runner).await?;
             return Ok(State::Idle);
         }
 
@@ -276,7 +277,7 @@ impl<DB: Dialect> Tail<DB> {
             return Ok(State::Idle);
         }
         let mut entries = rows.into_iter().map(|mut row| read_entry(&mut row)).collect::<Result<Vec<_>>>()?;
-        let fetcher = Fetcher::new(&self.shared, self.wanted.purpose());
+        let fetcher = Fetcher::new(&self.inspector, self.wanted.purpose());
         // In pieces, so that no one snapshot takes long.
         for entries in
             entries.chunks_mut(FETCHED_AT_ONCE).filter(|entries| entries.iter().any(|entry| fetcher.wants(entry)))
@@ -349,11 +350,11 @@ impl<DB: Dialect> EventSource for Tail<DB> {
         if self.commits_last_round > 1 {
             tokio::time::sleep(Wakeups::PAUSE_WHEN_BUSY).await;
         }
-        let _ = tokio::time::timeout(self.shared.options.poll_interval, self.wakeups.changed()).await;
+        let _ = tokio::time::timeout(self.inspector.runner.options.poll_interval, self.wakeups.changed()).await;
     }
 
     fn has_ended(&self) -> bool {
-        self.shared.pool.is_closed()
+        self.inspector.runner.pool.is_closed()
     }
 }
 

@@ -7,26 +7,28 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use derive_where::derive_where;
 use futures::stream::BoxStream;
 use futures::{FutureExt, Stream, StreamExt};
 use tokio::time::Instant;
 
 use super::snapshot_first::SnapshotFirst;
-use crate::capture::{Tail, Wanted};
+use crate::capture::{ChangeLog, Tail, Wanted};
 use crate::codec::format::Age;
-use crate::database::{Database, Shared};
 use crate::engine::{Dialect, validate_name};
-use crate::hub::{EventSource, Retrying, of_type};
+use crate::hub::{EventSource, Hub, Retrying, of_type};
 use crate::listen::{ChangeFilter, ChangeSet, Listener};
 use crate::model::{Entry, Event, RawCommit, split_at_reset};
+use crate::schema::Inspector;
 use crate::table::{OpenStore, attachment_of};
 use crate::{Commit, Cursor, Error, FlowStore, Key, Result, task};
 
 /// The settings of a [`ChangeStream`], from [`Database::changes`].
-#[derive(Debug)]
+#[derive_where(Debug)]
 #[must_use]
 pub struct Changes<DB: Dialect> {
-    database: Database<DB>,
+    #[derive_where(skip)]
+    log: Arc<ChangeLog<DB>>,
     stores: Vec<String>,
     after: Option<Cursor>,
     with_snapshot: bool,
@@ -64,8 +66,8 @@ impl<DB: Dialect> LogEvent<DB> {
 }
 
 impl<DB: Dialect> Changes<DB> {
-    pub(crate) fn new(database: Database<DB>) -> Self {
-        Self { database, stores: Vec::new(), after: None, with_snapshot: false }
+    pub(crate) fn new(log: Arc<ChangeLog<DB>>) -> Self {
+        Self { log, stores: Vec::new(), after: None, with_snapshot: false }
     }
 
     /// Only this store, and those named by other calls. By default, all.
@@ -112,17 +114,17 @@ impl<DB: Dialect> Changes<DB> {
     /// The database's, a bad store name, or the change log is off. With a snapshot, a store that does not exist,
     /// or a table whose capture is damaged.
     pub async fn open(self) -> Result<ChangeStream<DB>> {
-        let Self { database, stores, after, with_snapshot } = self;
-        database.shared().ensure_change_log()?;
+        let Self { log, stores, after, with_snapshot } = self;
+        log.runner.ensure_change_log()?;
         stores.iter().try_for_each(|name| validate_name(name))?;
-        let ended = database.shared().hub.progress.ended.clone();
+        let ended = log.hub.progress.ended.clone();
         let events = if with_snapshot {
-            let source = SnapshotFirst::open(database.shared(), stores, after).await?;
-            log_events(database, source, Start::Snapshot)
+            let source = SnapshotFirst::open(&log.inspector, stores, after).await?;
+            log_events(log, source, Start::Snapshot)
         } else {
-            let mut tail = Tail::new(Arc::clone(database.shared()), Wanted::Named(stores), after.clone());
+            let mut tail = Tail::new(&log.inspector, Wanted::Named(stores), after.clone());
             tail.place().await?;
-            log_events(database, tail, Start::After(after))
+            log_events(log, tail, Start::After(after))
         };
         Ok(ChangeStream(events.take_until(ended.cancelled_owned()).boxed()))
     }
@@ -134,7 +136,7 @@ enum Start {
 }
 
 fn log_events<DB: Dialect>(
-    database: Database<DB>,
+    log: Arc<ChangeLog<DB>>,
     source: impl EventSource + 'static,
     start: Start,
 ) -> BoxStream<'static, Result<LogEvent<DB>>> {
@@ -143,21 +145,21 @@ fn log_events<DB: Dialect>(
         Start::After(cursor) => (false, cursor),
     };
     Box::pin(async_stream::stream! {
-        let (shared, mut events) = (database.shared(), Retrying::new(source, None));
+        let mut events = Retrying::new(source, None);
         while let Some((event, rest)) = read_apart(events).await {
             events = rest;
             let event = match event {
                 Ok(Event::Checkpoint(at)) if told.as_ref() == Some(&at.cursor) => continue,
                 Ok(Event::Checkpoint(at)) => LogEvent::Checkpoint(at.cursor),
                 Ok(Event::Reset(cursor)) => LogEvent::Reset(cursor),
-                Ok(Event::Commit(commit)) => LogEvent::Commit(LoggedCommit::new(Arc::clone(shared), commit)),
+                Ok(Event::Commit(commit)) => LogEvent::Commit(LoggedCommit::new(Arc::clone(&log.inspector), commit)),
                 Err(error) => {
                     yield Err(error);
                     continue;
                 }
             };
             if !is_copy {
-                bring_up_to_date(shared, &event).await;
+                bring_up_to_date(&log.hub, &event).await;
             }
             // Only a checkpoint tells a copy that it is whole, so it needs one even at a commit's own cursor.
             told = (!is_copy || matches!(event, LogEvent::Checkpoint(_))).then(|| event.cursor().clone());
@@ -178,15 +180,12 @@ async fn read_apart<S: EventSource + 'static>(mut events: Retrying<S>) -> Option
 }
 
 /// After a reset the caller rebuilds from the stores, so they must be no older than the stream's new place.
-async fn bring_up_to_date<DB: Dialect>(shared: &Shared<DB>, event: &LogEvent<DB>) {
+async fn bring_up_to_date<DB: Dialect>(hub: &Hub, event: &LogEvent<DB>) {
     let stores = match event {
-        LogEvent::Reset(_) => shared.hub.all(),
+        LogEvent::Reset(_) => hub.all(),
         LogEvent::Commit(commit) => {
             let resets = commit.entries.iter().filter(|entry| entry.is_reset());
-            BTreeSet::from_iter(resets.map(Entry::store))
-                .into_iter()
-                .flat_map(|name| shared.hub.of_store(name))
-                .collect()
+            BTreeSet::from_iter(resets.map(Entry::store)).into_iter().flat_map(|name| hub.of_store(name)).collect()
         }
         LogEvent::Checkpoint(_) => return,
     };
@@ -205,7 +204,7 @@ async fn bring_up_to_date<DB: Dialect>(shared: &Shared<DB>, event: &LogEvent<DB>
 /// A commit of more than 100,000 changes comes in parts. On SQLite, commits that were not made
 /// through a [`TxContext`](crate::TxContext) may come merged with each other.
 pub struct LoggedCommit<DB: Dialect> {
-    shared: Arc<Shared<DB>>,
+    inspector: Arc<Inspector<DB>>,
     entries: Vec<Entry>,
     part: u32,
     is_last_part: bool,
@@ -213,8 +212,11 @@ pub struct LoggedCommit<DB: Dialect> {
 }
 
 impl<DB: Dialect> LoggedCommit<DB> {
-    pub(crate) fn new(shared: Arc<Shared<DB>>, RawCommit { entries, part, is_last_part, cursor }: RawCommit) -> Self {
-        Self { shared, entries, part, is_last_part, cursor }
+    pub(crate) fn new(
+        inspector: Arc<Inspector<DB>>,
+        RawCommit { entries, part, is_last_part, cursor }: RawCommit,
+    ) -> Self {
+        Self { inspector, entries, part, is_last_part, cursor }
     }
 
     /// Where to resume once this is handled. Until the last part, that is before the commit.
@@ -260,7 +262,7 @@ impl<DB: Dialect> LoggedCommit<DB> {
     pub async fn change_set(&self, filter: &ChangeFilter) -> Result<ChangeSet> {
         let mut history = Vec::with_capacity(self.entries.len());
         'entries: for entry in self.entries.iter().filter(|entry| filter.admits_store(entry.store())) {
-            for store in of_type::<OpenStore<DB::Connection>>(self.shared.hub.of_store(entry.store())) {
+            for store in of_type::<OpenStore<DB::Connection>>(self.inspector.hub.of_store(entry.store())) {
                 if let Some(recorded) = store.recorder.describe(entry).await? {
                     history.push(recorded);
                     continue 'entries;

@@ -18,10 +18,10 @@ use tokio::time::Instant;
 use super::scan::Schemas;
 use super::snapshot::Snapshot;
 use crate::capture::{Tail, Wanted};
-use crate::database::Shared;
 use crate::engine::Dialect;
 use crate::hub::EventSource;
 use crate::model::{Entry, Event, Missing};
+use crate::schema::Inspector;
 use crate::{Checkpoint, Cursor, Error, Result};
 
 /// What the copy's rows were read from.
@@ -35,7 +35,7 @@ enum Basis {
 }
 
 pub(crate) struct Copier<DB: Dialect> {
-    shared: Arc<Shared<DB>>,
+    inspector: Arc<Inspector<DB>>,
     stores: Vec<String>,
     tail: Tail<DB>,
     basis: Basis,
@@ -53,11 +53,16 @@ pub(crate) struct Copier<DB: Dialect> {
 
 impl<DB: Dialect> Copier<DB> {
     /// `after` is where the copy stands, if there is one.
-    pub fn new(shared: &Arc<Shared<DB>>, stores: Vec<String>, after: Option<Cursor>, check_every: Duration) -> Self {
+    pub fn new(
+        inspector: &Arc<Inspector<DB>>,
+        stores: Vec<String>,
+        after: Option<Cursor>,
+        check_every: Duration,
+    ) -> Self {
         Self {
             basis: if after.is_some() { Basis::Unknown } else { Basis::Lost },
-            tail: Tail::new(Arc::clone(shared), Wanted::Copied(stores.clone()), after),
-            shared: Arc::clone(shared),
+            tail: Tail::new(inspector, Wanted::Copied(stores.clone()), after),
+            inspector: Arc::clone(inspector),
             stores,
             check_every,
             exact_at: Instant::now(),
@@ -91,7 +96,7 @@ impl<DB: Dialect> Copier<DB> {
     async fn next_checked(&mut self) -> Result<Option<Event>> {
         if matches!(self.basis, Basis::Unknown) {
             // Before the first round, which then has the reset for any DDL that these have been through.
-            let (home, stores, now) = (&self.shared.home, &self.stores, Instant::now());
+            let (home, stores, now) = (&self.inspector.runner.home, &self.stores, Instant::now());
             let look = async |tx: &mut DB::Connection| Schemas::if_announced::<DB>(tx, home, stores).await;
             let schemas = self.tail.connection.in_transaction(look).await?;
             self.basis = schemas.map_or(Basis::Lost, |schemas| Basis::Schemas(schemas, now));
@@ -111,7 +116,7 @@ impl<DB: Dialect> Copier<DB> {
             _ => checked.elapsed() >= self.check_every,
         };
         if is_due && !schemas.is_empty() {
-            let (home, now) = (&self.shared.home, Instant::now());
+            let (home, now) = (&self.inspector.runner.home, Instant::now());
             match self.tail.connection.in_snapshot(async |tx| schemas.still_hold::<DB>(tx, home).await).await? {
                 true => *checked = now,
                 false => self.start_over(),
@@ -154,7 +159,7 @@ impl<DB: Dialect> EventSource for Copier<DB> {
             }
         }
         self.start_over();
-        let snapshot = self.snapshot.insert(Snapshot::take(&self.shared, &self.stores).await?);
+        let snapshot = self.snapshot.insert(Snapshot::take(&self.inspector, &self.stores).await?);
         Ok(Event::Reset(snapshot.at.cursor.clone()))
     }
 

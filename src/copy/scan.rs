@@ -5,13 +5,11 @@ use std::sync::Arc;
 use async_stream::try_stream;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
-use tokio::time::Instant;
 
 use crate::capture::{Fetcher, Purpose};
-use crate::database::Shared;
 use crate::engine::{Column, Dialect, Home, PAGE, Query, Row, TableInfo, Work};
 use crate::model::{RawDelta, RawValue};
-use crate::schema::{Inspection, State, check_row_security, mend_table};
+use crate::schema::{Inspection, Inspector, TableStamp, check_row_security, mend_table};
 use crate::table::{ensure_not_hidden, ensure_page_moved};
 use crate::{Result, Version};
 
@@ -23,7 +21,7 @@ pub(crate) struct Scan<DB: Dialect> {
 
 /// Some adopted tables' schemas, as a snapshot had them.
 #[derive(Clone)]
-pub(crate) struct Schemas(Vec<State>);
+pub(crate) struct Schemas(Vec<TableStamp>);
 
 impl Schemas {
     /// Of those stores that are adopted. `None` if DDL has run that no reset in the log stands for yet.
@@ -32,14 +30,14 @@ impl Schemas {
         home: &Home,
         stores: &[String],
     ) -> Result<Option<Self>> {
-        let now = State::of::<DB>(connection, home, stores).await?;
-        Ok((!now.iter().any(State::needs_reset)).then_some(Self(now)))
+        let now = TableStamp::of::<DB>(connection, home, stores).await?;
+        Ok((!now.iter().any(TableStamp::needs_reset)).then_some(Self(now)))
     }
 
     /// False if DDL has run on any of the tables since.
     pub async fn still_hold<DB: Dialect>(&self, connection: &mut DB::Connection, home: &Home) -> Result<bool> {
         let stores: Vec<String> = self.0.iter().map(|then| then.store.clone()).collect();
-        let now = State::of::<DB>(connection, home, &stores).await?;
+        let now = TableStamp::of::<DB>(connection, home, &stores).await?;
         Ok(self.0.iter().all(|then| now.iter().any(|now| now.store == then.store && now.reads_like(then))))
     }
 
@@ -50,11 +48,10 @@ impl Schemas {
 
 impl<DB: Dialect> Scan<DB> {
     /// Call it before the snapshot. Triggers that are damaged would refuse that, and a reset logged later would void it.
-    pub async fn mend_first(shared: &Shared<DB>, stores: &[String]) -> Result<()> {
-        let found =
-            shared.transaction(Work::Quick, async |look| shared.tables.inspect(look, &shared.home, stores).await);
+    pub async fn mend_first(inspector: &Inspector<DB>, stores: &[String]) -> Result<()> {
+        let found = inspector.runner.transaction(Work::Quick, async |look| inspector.inspect(look, stores).await);
         for found in found.await?.iter().filter(|found| found.needs_mending()) {
-            if let Err(error) = mend_table(shared, &found.state.store).await {
+            if let Err(error) = mend_table(&inspector.runner, &found.state.store).await {
                 tracing::debug!(store = found.state.store, kind = ?error.kind(), "could not mend a table before its snapshot");
             }
         }
@@ -63,15 +60,13 @@ impl<DB: Dialect> Scan<DB> {
 
     /// Of those stores that are adopted. With no names, of all. Fails unless their capture is whole.
     pub async fn of(
-        shared: &Shared<DB>,
+        inspector: &Inspector<DB>,
         snapshot: &mut DB::Connection,
         stores: &[String],
     ) -> Result<(Vec<Self>, Schemas)> {
-        let began = Instant::now();
-        let found = shared.tables.inspect(snapshot, &shared.home, stores).await?;
         // The open stores are to decode these rows, so they must know of any DDL.
-        shared.tables.announce(snapshot, (&shared.hub, &shared.home), stores, (began, &found)).await?;
-        let fetcher = Fetcher::new(shared, Purpose::Copy);
+        let found = inspector.look(snapshot, stores).await?;
+        let fetcher = Fetcher::new(inspector, Purpose::Copy);
         let scan = |found: &Inspection<DB>| {
             found.ensure_captured()?;
             let (table, _) = found.table.as_ref().map_err(Clone::clone)?;

@@ -11,12 +11,12 @@ use tokio::time::Instant;
 
 use super::scan::{Scan, Schemas};
 use crate::capture::{Head, era, recovered_at};
-use crate::database::Shared;
 use crate::engine::{
     Dialect, Isolation, LONGEST_LOCK_WAIT, Query, Row, SILENCE, dedicated_connection, is_lock_timeout, no_answer,
     within,
 };
 use crate::model::{RawDelta, RawValue};
+use crate::schema::Inspector;
 use crate::task::Backoff;
 use crate::{Checkpoint, Cursor, Error, Result, Version};
 
@@ -40,11 +40,11 @@ pub(crate) struct Snapshot<DB: Dialect> {
 
 impl<DB: Dialect> Snapshot<DB> {
     /// With no names, of every store.
-    pub async fn take(shared: &Shared<DB>, stores: &[String]) -> Result<Self> {
+    pub async fn take(inspector: &Inspector<DB>, stores: &[String]) -> Result<Self> {
         let (started, mut backoff, mut attempts) = (Instant::now(), Backoff::new(), 0);
         while attempts < ATTEMPTS {
-            Scan::mend_first(shared, stores).await?;
-            match within(2 * LONGEST_PAUSE, Self::try_to_take(shared, stores)).await {
+            Scan::mend_first(inspector, stores).await?;
+            match within(2 * LONGEST_PAUSE, Self::try_to_take(inspector, stores)).await {
                 Ok(Some(snapshot)) => return Ok(snapshot),
                 Ok(None) => attempts += 1,
                 Err(error) if is_lock_timeout(&error) && started.elapsed() < LONGEST_LOCK_WAIT => backoff.wait().await,
@@ -54,13 +54,14 @@ impl<DB: Dialect> Snapshot<DB> {
         Err(Error::retryable("a table was rewritten during every attempt at a snapshot"))
     }
 
-    async fn try_to_take(shared: &Shared<DB>, stores: &[String]) -> Result<Option<Self>> {
-        let (mut connection, as_of) = (dedicated_connection(&shared.pool).await?, Instant::now());
-        let begin = format!("{}; {}", DB::begin_own(Isolation::Snapshot, LONGEST_SCAN), DB::use_home(&shared.home));
+    async fn try_to_take(inspector: &Inspector<DB>, stores: &[String]) -> Result<Option<Self>> {
+        let (mut connection, as_of) = (dedicated_connection(&inspector.runner.pool).await?, Instant::now());
+        let begin =
+            format!("{}; {}", DB::begin_own(Isolation::Snapshot, LONGEST_SCAN), DB::use_home(&inspector.runner.home));
         DB::script(&mut connection, begin).await?;
         let head = Head::fetch::<DB>(&mut connection, None).await?;
         if head.is_foreign {
-            return era::begin_new_era(shared).await.map(|()| None);
+            return era::begin_new_era(&inspector.runner).await.map(|()| None);
         }
         let mut managed = Vec::new();
         for mut row in
@@ -68,7 +69,7 @@ impl<DB: Dialect> Snapshot<DB> {
         {
             managed.extend(Some(row.text()?).filter(|name| stores.is_empty() || stores.contains(name)));
         }
-        let (adopted, schemas) = Scan::of(shared, &mut connection, stores).await?;
+        let (adopted, schemas) = Scan::of(inspector, &mut connection, stores).await?;
         let tables: Vec<String> = adopted.iter().map(|scan| scan.store().to_owned()).collect();
         if let Some(unknown) = stores.iter().find(|name| !managed.contains(name) && !tables.contains(name)) {
             return Err(
@@ -82,7 +83,7 @@ impl<DB: Dialect> Snapshot<DB> {
         for scan in &adopted {
             DB::script(&mut connection, format!("SELECT 1 FROM {} LIMIT 0", scan.table())).await?;
         }
-        if let Some(rewritten) = DB::any_rewritten(&shared.home, tables)
+        if let Some(rewritten) = DB::any_rewritten(&inspector.runner.home, tables)
             && rewritten.optional::<DB>(&mut connection).await?.is_some()
         {
             return Ok(None);
@@ -94,7 +95,7 @@ impl<DB: Dialect> Snapshot<DB> {
             at,
             schemas,
             connection,
-            entries: format!("{}.flowstore_entries", shared.home),
+            entries: format!("{}.flowstore_entries", inspector.runner.home),
             managed,
             adopted,
         }))

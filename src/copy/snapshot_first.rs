@@ -11,10 +11,10 @@ use std::time::Duration;
 use super::copier::Copier;
 use super::scan::Schemas;
 use super::spool::Spool;
-use crate::database::Shared;
 use crate::engine::Dialect;
 use crate::hub::EventSource;
 use crate::model::{Event, RawCommit};
+use crate::schema::Inspector;
 use crate::{Checkpoint, Cursor, Result};
 
 pub(super) struct SnapshotFirst<DB: Dialect> {
@@ -45,10 +45,11 @@ fn mark_of(stores: &[String]) -> u64 {
 }
 
 impl<DB: Dialect> SnapshotFirst<DB> {
-    pub async fn open(shared: &Arc<Shared<DB>>, stores: Vec<String>, after: Option<Cursor>) -> Result<Self> {
+    pub async fn open(inspector: &Arc<Inspector<DB>>, stores: Vec<String>, after: Option<Cursor>) -> Result<Self> {
         let copy_of = mark_of(&stores);
         // With no commit after it, DDL leaves a past state, and its reset comes by the log.
-        let copier = Copier::new(shared, stores, after.filter(|after| after.copy_of == Some(copy_of)), Duration::MAX);
+        let copier =
+            Copier::new(inspector, stores, after.filter(|after| after.copy_of == Some(copy_of)), Duration::MAX);
         let mut events = Self { copier, copy_of, first: None, rows: None };
         if events.copier.needs_snapshot() {
             events.first = Some(events.next().await?);

@@ -37,9 +37,9 @@ impl<DB: Dialect> Database<DB> {
     /// A retryable one on timeout, which names a cache that is behind. At once, if the database is shut down, or a
     /// store follows plain deltas, which cannot tell how far they are.
     pub async fn catch_up(&self, timeout: Duration) -> Result<()> {
-        let (shared, asked) = (self.shared(), Instant::now());
-        shared.wakeups.wake_other_processes();
-        let caches = shared.hub.caches();
+        let (runner, asked) = (&self.0.runner, Instant::now());
+        runner.wakeups.wake_other_processes();
+        let caches = self.0.hub.caches();
         // Another feed's times go by another machine's clock, so only a place in the log will do for it.
         let receipt = match caches.iter().any(|cache| cache.has_own_feed()) {
             true => Some(task::timeout(timeout, self.receipt()).await.map_err(|_| no_answer(timeout))??),
@@ -98,18 +98,18 @@ impl<DB: Dialect> Database<DB> {
     /// # Errors
     /// The database's, or the change log is off.
     pub async fn receipt(&self) -> Result<Receipt> {
-        let shared = self.shared();
-        shared.ensure_change_log()?;
+        let runner = &self.0.runner;
+        runner.ensure_change_log()?;
         // A reader that has seen this transaction end has seen every one that had ended before it began.
         let number = if DB::SINGLE_WRITER { DB::TRANSACTION } else { DB::BARRIER };
-        let mut rows = shared.run(Query::new(format!("SELECT {number}, {}", DB::NOW))).await?;
+        let mut rows = runner.run(Query::new(format!("SELECT {number}, {}", DB::NOW))).await?;
         let mut row = rows.pop().ok_or_else(|| Error::invalid("the database gave no answer"))?;
         let position = LogPosition {
-            database: shared.database_id.load(Ordering::Relaxed),
+            database: runner.database_id.load(Ordering::Relaxed),
             transaction: row.unsigned()?,
             time: row.unsigned()?,
         };
-        shared.wakeups.wake_readers();
+        runner.wakeups.wake_readers();
         Ok(Receipt { position: Some(position), versions: Vec::new() })
     }
 }

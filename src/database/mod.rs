@@ -1,49 +1,34 @@
-//! The `Database` handle, and what its stores and tasks share.
+//! The `Database` handle, which opens the other layers and wires them together.
 
 mod catch_up;
 mod retry;
 mod setup;
-mod shared;
 mod status;
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use sqlx::pool::PoolOptions;
 use sqlx::{Connection, Pool};
 
 use self::setup::set_up;
 use crate::cache::RunScope;
-use crate::capture::{Pruned, TableCheck, Tail, Wanted, check_tables, keep_pruning, mark, prune, undo, undo_sql};
+use crate::capture::{ChangeLog, Pruned, TableCheck, check_tables, prune, undo, undo_sql};
 use crate::copy::{Changes, MirrorBuilder};
-use crate::engine::{DatabaseOptions, Dialect, Query, SILENCE, SqlTx, StoreInfo, TempFolder, begin, side_pool, within};
+use crate::engine::{DatabaseOptions, Dialect, Query, Runner, SILENCE, SqlTx, StoreInfo, TempFolder, within};
+use crate::hub::Hub;
 use crate::model::ParticipantId;
 use crate::query::{Derived, DerivedBuilder, Reads, derive};
-use crate::table::transaction::current;
-use crate::table::{Adopted, Enlistment, Managed};
-use crate::task::Task;
-use crate::{AutoCommitTxContext, Error, Key, Result, StoreBuilder, task};
-pub(crate) use shared::Shared;
+use crate::schema::Inspector;
+use crate::table::{Adopted, Managed, begin_to_write, begin_with_current_caches, drop_managed_store};
+use crate::{AutoCommitTxContext, Key, Result, StoreBuilder};
 pub use status::{CacheStatus, DatabaseStatus};
 
 /// A SQLite or PostgreSQL database that holds stores: `Database<Sqlite>` or `Database<Postgres>`.
 ///
 /// Clones share everything, and each store holds one. Dropping the last stops the background tasks.
-pub struct Database<DB: Dialect>(Arc<Handle<DB>>);
-
-struct Handle<DB: Dialect> {
-    shared: Arc<Shared<DB>>,
-    /// `None` once shut down.
-    tasks: Mutex<Option<Tasks>>,
-}
-
-struct Tasks {
-    _pruner: Option<Task>,
-    _wakeups: Task,
-    follower: Option<Task>,
-}
+pub struct Database<DB: Dialect>(Arc<ChangeLog<DB>>);
 
 impl<DB: Dialect> Database<DB> {
     /// Uses your pool, and creates flowstore's tables if they are missing, or upgrades them. A SQLite
@@ -100,17 +85,9 @@ impl<DB: Dialect> Database<DB> {
         id: ParticipantId,
     ) -> Result<Self> {
         options.validate()?;
-        let mut shared = Shared::new(pool.clone(), options, temp_folder, id);
-        set_up(&mut shared).await?;
-        let shared = Arc::new(shared);
-        let pruner = shared
-            .options
-            .retention
-            .filter(|_| shared.is_set_up)
-            .map(|age| task::spawn(keep_pruning(Arc::clone(&shared), age)));
-        let wakeups = DB::carry_wakeups(move || side_pool(&pool), Arc::clone(&shared.wakeups));
-        let tasks = Tasks { _pruner: pruner.transpose()?, _wakeups: task::spawn(wakeups)?, follower: None };
-        Ok(Self(Arc::new(Handle { shared, tasks: Mutex::new(Some(tasks)) })))
+        let mut runner = Runner::new(pool, options, temp_folder, id);
+        set_up(&mut runner).await?;
+        ChangeLog::start(Inspector::new(Arc::new(runner), Hub::new())).map(Self)
     }
 
     /// The SQL that creates flowstore's tables or upgrades older ones, for teams that run their own
@@ -121,7 +98,7 @@ impl<DB: Dialect> Database<DB> {
 
     /// The pool, for your own queries.
     pub fn pool(&self) -> &Pool<DB> {
-        &self.0.shared.pool
+        &self.0.runner.pool
     }
 
     /// Starts to open a store that flowstore keeps in its own tables. A name is any 1 to 255 bytes
@@ -137,7 +114,7 @@ impl<DB: Dialect> Database<DB> {
         &self,
         name: &str,
     ) -> StoreBuilder<K, V, DB::Connection, Managed<DB>> {
-        StoreBuilder::new(name, Managed::new(self.clone()))
+        StoreBuilder::new(name, Managed::new(Arc::clone(&self.0)))
     }
 
     /// Starts to open a store over a table of your own, named as in SQL. `K` is the primary key, a
@@ -152,7 +129,7 @@ impl<DB: Dialect> Database<DB> {
         &self,
         table: &str,
     ) -> StoreBuilder<K, V, DB::Connection, Adopted<DB>> {
-        StoreBuilder::new(table, Adopted::new(self.clone()))
+        StoreBuilder::new(table, Adopted::new(Arc::clone(&self.0)))
     }
 
     /// Starts to open a cached function of the database. Whatever the function reads through its
@@ -184,7 +161,7 @@ impl<DB: Dialect> Database<DB> {
         F: FnOnce(Reads<DB>, K) -> Fut + Clone + Send + Sync + 'static,
         Fut: Future<Output = Result<V>> + Send + 'static,
     {
-        derive(self.clone(), name, function)
+        derive(Arc::clone(&self.0), name, function)
     }
 
     /// Starts to open a copy in memory of whole tables, which agree with each other and are read with no `await`.
@@ -208,7 +185,28 @@ impl<DB: Dialect> Database<DB> {
     /// # Ok(()) }
     /// ```
     pub fn mirror(&self) -> MirrorBuilder<DB> {
-        MirrorBuilder::new(self.clone())
+        MirrorBuilder::new(Arc::clone(&self.0))
+    }
+
+    /// Deletes a managed store, with its entries and schemas. Handles that are open on it, in any process,
+    /// get a reset and then read it as empty. Their writes fail until someone opens it again.
+    ///
+    /// ```
+    /// # use flowstore::{Database, sqlx::Sqlite};
+    /// # #[tokio::main] async fn main() -> flowstore::Result<()> {
+    /// # let db = Database::<Sqlite>::connect("sqlite::memory:").await?;
+    /// let scores = db.store::<String, u32>("scores").open().await?;
+    /// db.auto_commit().put(&scores, "alice", 7).await?;
+    /// db.drop_store("scores").await?;
+    /// assert!(db.stores().await?.is_empty() && scores.get("alice").await?.is_none());
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// The database's; there is no such store; it is an adopted table, for which there is
+    /// [`undo_adoption`](Self::undo_adoption). It waits a minute for open transactions that have written a managed store.
+    pub async fn drop_store(&self, name: &str) -> Result<()> {
+        drop_managed_store(&self.0, name).await
     }
 
     /// Removes what adoption added, and leaves the table as it was. Stores still open on it get a
@@ -224,7 +222,7 @@ impl<DB: Dialect> Database<DB> {
     /// # Errors
     /// The database's, or the table is not adopted.
     pub async fn undo_adoption(&self, table: &str) -> Result<()> {
-        undo(self.shared(), table).await
+        undo(&self.0.inspector, table).await
     }
 
     /// The SQL that [`undo_adoption`](Self::undo_adoption) would run, for your own migrations. Run
@@ -233,7 +231,7 @@ impl<DB: Dialect> Database<DB> {
     /// # Errors
     /// The database's, or the table is not adopted.
     pub async fn undo_adoption_sql(&self, table: &str) -> Result<String> {
-        undo_sql(self.shared(), table).await
+        undo_sql(&self.0.runner, table).await
     }
 
     /// Begins a transaction. On SQLite it takes the write lock at once, and every cache but a mirror then has all
@@ -251,25 +249,13 @@ impl<DB: Dialect> Database<DB> {
     /// # Errors
     /// The database's. Waiting too long for a connection or the lock is retryable.
     pub async fn begin(&self) -> Result<SqlTx<'static, DB>> {
-        let mut tx = self.begin_to_write().await?;
-        current::drop_outdated(self.shared(), &mut tx).await?;
-        Ok(tx)
-    }
-
-    /// For a transaction that reads no cache.
-    async fn begin_to_write(&self) -> Result<SqlTx<'static, DB>> {
-        let shared = self.shared();
-        let turn = shared.turn_to_write().await?;
-        let mut tx = begin(shared).await?;
-        Enlistment::of(shared, &mut tx).turn = turn;
-        tx.has_database = true;
-        Ok(tx)
+        begin_with_current_caches(&self.0).await
     }
 
     /// A transaction for one write. On PostgreSQL, for a managed store with no listener, it is one statement.
     pub fn auto_commit(&self) -> AutoCommitTxContext<DB::Connection> {
-        let database = self.clone();
-        AutoCommitTxContext::beginning(Some(self.shared().participant), async move { database.begin_to_write().await })
+        let log = Arc::clone(&self.0);
+        AutoCommitTxContext::beginning(Some(self.0.runner.participant), async move { begin_to_write(&log).await })
     }
 
     /// Starts to open a resumable stream of whole commits.
@@ -287,7 +273,7 @@ impl<DB: Dialect> Database<DB> {
     /// # Ok(()) }
     /// ```
     pub fn changes(&self) -> Changes<DB> {
-        Changes::new(self.clone())
+        Changes::new(Arc::clone(&self.0))
     }
 
     /// Deletes log rows and tombstones that had committed this long ago, as far as is known: age
@@ -303,8 +289,8 @@ impl<DB: Dialect> Database<DB> {
     /// # Errors
     /// The database's. It is safe to cancel or repeat.
     pub async fn prune(&self, older_than: Duration) -> Result<Pruned> {
-        self.shared().ensure_set_up()?;
-        prune(self.shared(), older_than).await
+        self.0.runner.ensure_set_up()?;
+        prune(&self.0.runner, older_than).await
     }
 
     /// The database's stores and the size of its log.
@@ -318,11 +304,11 @@ impl<DB: Dialect> Database<DB> {
     /// # Errors
     /// The database's.
     pub async fn overview(&self) -> Result<Overview> {
-        let shared = self.shared();
-        let Some(format) = shared.format().await? else {
+        let runner = &self.0.runner;
+        let Some(format) = runner.format().await? else {
             return Ok(Overview { format: 0, stores: Vec::new(), log_rows: 0 });
         };
-        let counts = shared.run(Query::new("SELECT count(*) FROM flowstore_log")).await?;
+        let counts = runner.run(Query::new("SELECT count(*) FROM flowstore_log")).await?;
         let log_rows = counts.into_iter().map(|mut count| count.unsigned()).sum::<Result<u64>>()?;
         Ok(Overview { format, stores: self.stores().await?, log_rows })
     }
@@ -332,7 +318,7 @@ impl<DB: Dialect> Database<DB> {
     /// # Errors
     /// The database's.
     pub async fn stores(&self) -> Result<Vec<StoreInfo>> {
-        self.shared().stores().await
+        self.0.runner.stores().await
     }
 
     /// Tells of each named table, or with no names of all, whether it can be adopted, what it
@@ -346,7 +332,7 @@ impl<DB: Dialect> Database<DB> {
     /// # Errors
     /// The database's, or a named table is neither there nor adopted.
     pub async fn check(&self, tables: &[&str]) -> Result<Vec<TableCheck>> {
-        check_tables(self.shared(), tables).await
+        check_tables(&self.0.runner, tables).await
     }
 
     /// Stops the background tasks, and ends the streams of the stores that follow the log once
@@ -359,38 +345,7 @@ impl<DB: Dialect> Database<DB> {
     /// # Ok(()) }
     /// ```
     pub async fn shutdown(&self) {
-        let shared = self.shared();
-        let now = tokio::time::Instant::now();
-        let last_work = async {
-            for progress in shared.hub.all().iter().filter_map(|receiver| receiver.progress()) {
-                let _ = progress.wait_until(|at| at.as_of >= now).await;
-            }
-            if shared.wakeups.has_woken_any() {
-                let _ = mark(shared).await;
-            }
-        };
-        // Neither is needed for safety, so a database that is down must not hold up the exit.
-        let _ = tokio::time::timeout(Duration::from_secs(2), last_work).await;
-        self.0.tasks.lock().take();
-        shared.hub.end();
-    }
-
-    pub(crate) fn shared(&self) -> &Arc<Shared<DB>> {
-        &self.0.shared
-    }
-
-    /// Starts the process's one reader of the log, unless it runs.
-    pub(crate) fn start_following(&self) -> Result<()> {
-        let mut tasks = self.0.tasks.lock();
-        let tasks = tasks.as_mut().ok_or_else(|| Error::invalid("the database has been shut down"))?;
-        if tasks.follower.is_none() {
-            tasks.follower = Some(task::spawn(Arc::clone(&self.shared().hub).follow(Tail::new(
-                Arc::clone(self.shared()),
-                Wanted::Open,
-                None,
-            )))?);
-        }
-        Ok(())
+        self.0.shut_down().await;
     }
 }
 
@@ -415,5 +370,13 @@ impl<DB: Dialect> Clone for Database<DB> {
 impl<DB: Dialect> fmt::Debug for Database<DB> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Database").field("dialect", &DB::NAME).finish_non_exhaustive()
+    }
+}
+
+#[cfg(any(feature = "nats", feature = "kafka"))]
+impl<DB: Dialect> crate::relay::Relay<DB> {
+    /// A relay of every store.
+    pub fn new(database: &Database<DB>, broker: &crate::relay::Broker) -> Self {
+        Self::of_log(&database.0, broker)
     }
 }

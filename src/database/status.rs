@@ -52,8 +52,8 @@ impl<DB: Dialect> Database<DB> {
             status: cache.status(),
             stats: cache.stats(),
         };
-        let caches: Vec<CacheStatus> = self.shared().hub.caches().into_iter().map(report).collect();
-        let ended = self.shared().hub.progress.ended.is_cancelled().then_some(Health::Ended);
+        let caches: Vec<CacheStatus> = self.0.hub.caches().into_iter().map(report).collect();
+        let ended = self.0.hub.progress.ended.is_cancelled().then_some(Health::Ended);
         let worst = caches.iter().map(|cache| cache.status.health).chain(ended).max_by_key(severity);
         DatabaseStatus { health: worst.unwrap_or(Health::Live), caches }
     }

@@ -10,26 +10,25 @@ use sqlx_core::transaction::TransactionManager;
 
 use super::driver::outcome_of;
 use super::pool::acquire;
-use super::{Dialect, Pooled, SILENCE, close_silent, dedicated_connection, within};
-use crate::database::Shared;
+use super::{Dialect, Pooled, Runner, SILENCE, close_silent, dedicated_connection, within};
 use crate::task::{Backoff, Runtime};
 use crate::{Outcome, Result, SavepointStep, Transaction, TxContext};
 
 /// A transaction on a [`Database`](crate::Database).
 pub type SqlTx<'c, DB> = TxContext<'c, <DB as sqlx::Database>::Connection>;
 
-pub(crate) async fn begin<DB: Dialect>(shared: &Arc<Shared<DB>>) -> Result<SqlTx<'static, DB>> {
-    let begun = sqlx::Transaction::begin(acquire(&shared.pool).await?, Some(sqlx::SqlStr::from_static(DB::BEGIN)));
+pub(crate) async fn begin_on_pool<DB: Dialect>(runner: &Arc<Runner<DB>>) -> Result<SqlTx<'static, DB>> {
+    let begun = sqlx::Transaction::begin(acquire(&runner.pool).await?, Some(sqlx::SqlStr::from_static(DB::BEGIN)));
     if !DB::IS_REMOTE {
         return Ok(TxContext::new(begun.await?));
     }
-    let open = within(SILENCE, async { Ok(begun.await?) }).await.inspect_err(|_| close_silent(&shared.pool))?;
-    Ok(TxContext::new(Guarded { open: Some(open), shared: Arc::downgrade(shared), runtime: Runtime::current() }))
+    let open = within(SILENCE, async { Ok(begun.await?) }).await.inspect_err(|_| close_silent(&runner.pool))?;
+    Ok(TxContext::new(Guarded { open: Some(open), runner: Arc::downgrade(runner), runtime: Runtime::current() }))
 }
 
 /// A context whose one statement commits by itself.
-pub(crate) async fn without_transaction<DB: Dialect>(shared: &Shared<DB>) -> Result<SqlTx<'static, DB>> {
-    Ok(TxContext::new(NoTransaction(Pooled::acquire(&shared.pool).await?)))
+pub(crate) async fn without_transaction<DB: Dialect>(runner: &Runner<DB>) -> Result<SqlTx<'static, DB>> {
+    Ok(TxContext::new(NoTransaction(Pooled::acquire(&runner.pool).await?)))
 }
 
 struct NoTransaction<DB: Dialect>(Pooled<DB>);
@@ -58,7 +57,7 @@ pub(crate) fn sqlx_transaction<DB: Dialect>(owned: &mut dyn Any) -> Option<&mut 
 struct Guarded<DB: Dialect> {
     /// `None` only once it has ended.
     open: Option<sqlx::Transaction<'static, DB>>,
-    shared: Weak<Shared<DB>>,
+    runner: Weak<Runner<DB>>,
     runtime: Runtime,
 }
 
@@ -100,19 +99,19 @@ impl<DB: Dialect> Transaction for Guarded<DB> {
 impl<DB: Dialect> Drop for Guarded<DB> {
     fn drop(&mut self) {
         if let Some(open) = self.open.take() {
-            self.runtime.detach(roll_back_or_close(open, Weak::clone(&self.shared)));
+            self.runtime.detach(roll_back_or_close(open, Weak::clone(&self.runner)));
         }
     }
 }
 
-async fn roll_back_or_close<DB: Dialect>(mut open: sqlx::Transaction<'static, DB>, shared: Weak<Shared<DB>>) {
+async fn roll_back_or_close<DB: Dialect>(mut open: sqlx::Transaction<'static, DB>, runner: Weak<Runner<DB>>) {
     DB::TransactionManager::start_rollback(&mut open);
     if tokio::time::timeout(SILENCE, sqlx::Connection::ping(&mut *open)).await.is_ok() {
         return;
     }
     // sqlx has no way to close a transaction's connection, so a new one takes its place.
     let mut backoff = Backoff::new();
-    while let Some(pool) = shared.upgrade().map(|shared| shared.pool.clone()).filter(|pool| !pool.is_closed()) {
+    while let Some(pool) = runner.upgrade().map(|runner| runner.pool.clone()).filter(|pool| !pool.is_closed()) {
         close_silent(&pool);
         match dedicated_connection(&pool).await {
             Ok(fresh) => return *open = fresh,

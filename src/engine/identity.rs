@@ -7,8 +7,7 @@ use std::sync::atomic::Ordering;
 
 use sqlx::Connection;
 
-use super::{Dialect, Query, SILENCE, SqlTx, dedicated_connection, identify, within};
-use crate::database::Shared;
+use super::{Dialect, Query, Runner, SILENCE, SqlTx, dedicated_connection, identify, within};
 use crate::{Error, Result};
 
 pub(crate) async fn address_of<DB: Dialect>(connection: &mut DB::Connection) -> Result<String> {
@@ -18,7 +17,7 @@ pub(crate) async fn address_of<DB: Dialect>(connection: &mut DB::Connection) -> 
     Ok(parts.collect::<Result<Vec<_>>>()?.join("/"))
 }
 
-impl<DB: Dialect> Shared<DB> {
+impl<DB: Dialect> Runner<DB> {
     /// The caller ends the statement.
     pub(crate) async fn runs(&self, tx: &mut SqlTx<'_, DB>) -> Result<bool> {
         let theirs = match tx.address.clone() {

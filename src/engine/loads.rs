@@ -8,15 +8,14 @@ use sqlx::{Connection, Pool};
 use tokio::sync::{Mutex, Semaphore};
 use tokio::time::Instant;
 
-use super::{Dialect, Pooled, Query, Row, SILENCE, Statements, dedicated_connection, within};
+use super::{Dialect, Pooled, Query, Row, Runner, SILENCE, Statements, dedicated_connection, within};
 use crate::cache::POOL_ADVICE;
-use crate::database::Database;
 use crate::model::Kind;
 use crate::{Error, Result, task};
 
 /// Runs a store's reads. Their callers time them out, and this cleans up after those that were dropped.
 pub(crate) struct Loads<DB: Dialect> {
-    database: Database<DB>,
+    runner: Arc<Runner<DB>>,
     /// Leaves a quarter of the pool to others.
     connections: Arc<Semaphore>,
     overdue: Arc<Overdue<DB>>,
@@ -32,12 +31,12 @@ struct Overdue<DB: Dialect> {
 }
 
 impl<DB: Dialect> Loads<DB> {
-    pub fn new(database: &Database<DB>, timeout: Duration) -> Arc<Self> {
-        let pool = database.pool().clone();
+    pub fn new(runner: &Arc<Runner<DB>>, timeout: Duration) -> Arc<Self> {
+        let pool = runner.pool.clone();
         let size = pool.options().get_max_connections() as usize;
         let tag = format!("/* flowstore load {:016x} */ ", fastrand::u64(..));
         Arc::new(Self {
-            database: database.clone(),
+            runner: Arc::clone(runner),
             connections: Arc::new(Semaphore::new((size - size / 4).min(Semaphore::MAX_PERMITS))),
             overdue: Arc::new(Overdue { pool, timeout, tag, last_cancelled: Mutex::new(Instant::now()) }),
         })
@@ -45,7 +44,7 @@ impl<DB: Dialect> Loads<DB> {
 
     pub async fn all(&self, mut query: Query) -> Result<Vec<Row>> {
         let mut connection = self.start(&mut query).await?;
-        let rows = if self.database.shared().options.transaction_pooler {
+        let rows = if self.runner.options.transaction_pooler {
             // sqlx prepares and executes in two exchanges, which only a transaction keeps on one server.
             let mut tx = connection.begin().await?;
             let rows = query.all::<DB>(&mut tx).await?;
@@ -60,7 +59,7 @@ impl<DB: Dialect> Loads<DB> {
 
     /// For a read of one row at most.
     pub async fn one(&self, mut query: Query) -> Result<Option<Row>> {
-        if self.database.shared().options.transaction_pooler {
+        if self.runner.options.transaction_pooler {
             return Ok(self.all(query).await?.pop());
         }
         let mut connection = self.start(&mut query).await?;
@@ -70,7 +69,7 @@ impl<DB: Dialect> Loads<DB> {
     }
 
     async fn acquire(&self) -> Result<Pooled<DB>> {
-        Pooled::acquire(self.database.pool()).await.map_err(|error| match error.downcast_ref() {
+        Pooled::acquire(&self.runner.pool).await.map_err(|error| match error.downcast_ref() {
             Some(sqlx::Error::PoolTimedOut) => error.context(POOL_ADVICE),
             _ => error,
         })

@@ -1,7 +1,6 @@
 //! flowstore's own tables, their format, and the list of stores.
 
-use super::{Dialect, Home, Query, Row, Work};
-use crate::database::Shared;
+use super::{Dialect, Home, Query, Row, Runner, Work};
 use crate::{Error, Result};
 
 /// The format that this build reads and writes.
@@ -31,7 +30,7 @@ pub(crate) async fn identify<DB: Dialect>(connection: &mut DB::Connection) -> Re
     Query::new("SELECT database_id FROM flowstore_meta").one::<DB>(connection).await?.unsigned().map(Some)
 }
 
-impl<DB: Dialect> Shared<DB> {
+impl<DB: Dialect> Runner<DB> {
     pub(crate) async fn format(&self) -> Result<Option<i64>> {
         self.transaction(Work::Quick, async |look| format::<DB>(look).await).await
     }
@@ -81,8 +80,8 @@ impl Registration {
         Query::new("SELECT adopted, old_values FROM flowstore_stores WHERE name = $1").bind(store)
     }
 
-    pub async fn find<DB: Dialect>(shared: &Shared<DB>, store: &str) -> Result<Option<Self>> {
-        Self::read(shared.run(Self::query(store)).await?.pop())
+    pub async fn find<DB: Dialect>(runner: &Runner<DB>, store: &str) -> Result<Option<Self>> {
+        Self::read(runner.run(Self::query(store)).await?.pop())
     }
 
     pub fn read(row: Option<Row>) -> Result<Option<Self>> {

@@ -23,7 +23,7 @@ mod wakeups;
 
 pub(crate) use adoption::{Capture, Column, Fields, Put, Repair, RowSecurity, TableInfo, Triggers, join};
 pub use begun::SqlTx;
-pub(crate) use begun::{begin, sqlx_transaction, without_transaction};
+pub(crate) use begun::{begin_on_pool, sqlx_transaction, without_transaction};
 pub use dialect::Dialect;
 pub(crate) use dialect::{
     Access, Batch, Home, Isolation, LARGEST_STATEMENT, LogPage, LogRange, PAGE, Span, TempFolder,
@@ -38,6 +38,6 @@ pub use options::DatabaseOptions;
 pub(crate) use pool::{Pooled, SILENCE, close_silent, dedicated_connection, no_answer, side_pool, within};
 pub(crate) use query::{Cell, Param, Query, Row, Statements};
 pub(crate) use read_tracking::{Catalog, OurRead, TableRead};
-pub(crate) use runner::{LONGEST_LOCK_WAIT, Work, attempt, read_and_let_go};
+pub(crate) use runner::{LONGEST_LOCK_WAIT, Runner, Work, attempt, read_and_let_go};
 pub(crate) use versions::{Apart, FLOOR, Sequence, floor_sql};
 pub(crate) use wakeups::Wakeups;

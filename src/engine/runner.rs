@@ -1,16 +1,22 @@
-//! Transactions of flowstore's own: set-up, adoption, pruning and the relay's lease.
+//! Runs flowstore's own statements on one database.
 //!
 //! Each sets its own timeouts, so a role's short ones do not stop it, and has a deadline here too.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use sqlx::Connection;
+use sqlx::{Connection, Pool};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
-use super::{Dialect, Isolation, Pooled, Query, Row, SILENCE, is_lock_timeout, within};
-use crate::Result;
-use crate::database::Shared;
+use super::{
+    DatabaseOptions, Dialect, Home, Isolation, Pooled, Query, Row, SILENCE, TempFolder, Wakeups, is_lock_timeout,
+    within,
+};
+use crate::model::{Kind, ParticipantId};
 use crate::task::Backoff;
+use crate::{Error, Result};
 
 /// How long to keep trying for a table that a long transaction has locked.
 pub(crate) const LONGEST_LOCK_WAIT: Duration = Duration::from_secs(60);
@@ -39,7 +45,66 @@ impl Work {
     }
 }
 
-impl<DB: Dialect> Shared<DB> {
+pub(crate) struct Runner<DB: Dialect> {
+    /// Tells this handle's transactions and runs from those of other handles.
+    pub participant: ParticipantId,
+    pub pool: Pool<DB>,
+    pub options: DatabaseOptions,
+    pub home: Home,
+    /// flowstore's tables were there at the start, in this build's format.
+    pub is_set_up: bool,
+    /// From `flowstore_meta`.
+    pub database_id: AtomicU64,
+    pub wakeups: Arc<Wakeups>,
+    /// Queues this process's writers fairly, where the database would have them poll for its lock.
+    writers: Arc<Semaphore>,
+    /// Sees what has committed while a caller's transaction is open.
+    pub second_connection: tokio::sync::Mutex<Option<DB::Connection>>,
+    /// For each address seen so far, whether it is this database's.
+    pub addresses: parking_lot::Mutex<foldhash::HashMap<String, bool>>,
+    _temp_folder: TempFolder,
+}
+
+impl<DB: Dialect> Runner<DB> {
+    pub fn new(pool: Pool<DB>, options: DatabaseOptions, temp_folder: TempFolder, participant: ParticipantId) -> Self {
+        Self {
+            participant,
+            pool,
+            options,
+            home: Home::default(),
+            is_set_up: false,
+            database_id: AtomicU64::new(0),
+            wakeups: Arc::new(Wakeups::new()),
+            writers: Arc::new(Semaphore::new(1)),
+            second_connection: None.into(),
+            addresses: parking_lot::Mutex::default(),
+            _temp_folder: temp_folder,
+        }
+    }
+
+    pub(crate) async fn turn_to_write(&self) -> Result<Option<OwnedSemaphorePermit>> {
+        if !DB::SINGLE_WRITER {
+            return Ok(None);
+        }
+        let waited =
+            tokio::time::timeout(self.pool.options().get_acquire_timeout(), Arc::clone(&self.writers).acquire_owned());
+        Ok(waited.await.map_err(|_| Error::new(Kind::Retryable, "another transaction is still writing"))?.ok())
+    }
+
+    pub(crate) fn ensure_set_up(&self) -> Result<()> {
+        let why = "flowstore's tables are missing or of an older format, and set-up is off: run `flowstore sql`";
+        if self.is_set_up { Ok(()) } else { Err(Error::invalid(why)) }
+    }
+
+    pub(crate) fn ensure_change_log(&self) -> Result<()> {
+        self.ensure_set_up()?;
+        if self.options.change_log {
+            Ok(())
+        } else {
+            Err(Error::invalid("this needs the change log, which is switched off"))
+        }
+    }
+
     /// Runs `work` in a transaction, and commits if it succeeds.
     pub(crate) async fn transaction<T>(
         &self,

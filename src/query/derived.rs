@@ -10,7 +10,7 @@ use futures::Stream;
 
 use super::Settings;
 use crate::cache::{Cache, CacheKind, Compute, Freshness, Monitored, Progress, RunScope, count_ticks, watch};
-use crate::database::Database;
+use crate::capture::ChangeLog;
 use crate::engine::Dialect;
 use crate::hub::Interest;
 use crate::task::{StoreTasks, Task};
@@ -41,25 +41,23 @@ impl<K, V> Drop for Handle<K, V> {
 impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
     /// Returns once the log's reader has taken it on.
     pub(crate) async fn open<DB: Dialect>(
-        database: &Database<DB>,
+        log: &Arc<ChangeLog<DB>>,
         kind: CacheKind,
         settings: Settings,
         interest: Interest,
         compute: Arc<dyn Compute<K, V>>,
         weigh: Option<fn(&V) -> u32>,
     ) -> Result<Self> {
-        let shared = database.shared();
-        shared.ensure_change_log()?;
-        database.start_following()?;
+        log.runner.ensure_change_log()?;
         // Twice, since the round that is going may have looked for DDL before it knew of this one.
         for _ in 0..2 {
-            shared.until_followed(&shared.hub.progress).await?;
+            log.follow(&log.hub.progress).await?;
         }
         let (graph, freshness) = (
-            Arc::clone(&shared.hub.dependents.graph),
-            Freshness::of_log(Arc::clone(&shared.hub.progress), settings.max_staleness),
+            Arc::clone(&log.hub.dependents.graph),
+            Freshness::of_log(Arc::clone(&log.hub.progress), settings.max_staleness),
         );
-        let connections = shared.pool.options().get_max_connections();
+        let connections = log.runner.pool.options().get_max_connections();
         let cache = Arc::new(Cache::new(settings, graph, freshness, Arc::downgrade(&compute), weigh, connections));
         let ticker = cache.settings.max_age.backstop().map(|age| {
             let cache = Arc::clone(&cache);
@@ -67,7 +65,7 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
         });
         let (tasks, _ticker) = (cache.tasks.clone(), ticker.transpose()?);
         let handle = Arc::new(Handle { kind, tasks, cache, compute, _interest: interest, _ticker });
-        shared.hub.add_cache(Arc::downgrade(&handle) as _);
+        log.hub.add_cache(Arc::downgrade(&handle) as _);
         Ok(Self(handle))
     }
 

@@ -10,10 +10,9 @@ use sqlx::Connection;
 use super::session::{Session, Transaction};
 use super::{Derived, DerivedBuilder, Reads};
 use crate::cache::{CacheKind, Compute, Dependencies, Dependency, Notes, Ran, RunScope};
-use crate::database::Database;
+use crate::capture::ChangeLog;
 use crate::engine::{Dialect, Pooled, SILENCE, TableRead, validate_name, within};
 use crate::model::Kind;
-use crate::schema::captured_one_of;
 use crate::task::Runtime;
 use crate::tx::observers;
 use crate::{Error, Key, Result};
@@ -25,7 +24,11 @@ const ATTEMPTS: usize = 4;
 /// How long a run that met a locked table leaves its connection to others.
 const PAUSE_FOR_LOCK: Duration = Duration::from_millis(100);
 
-pub(crate) fn derive<DB, K, V, F, Fut>(database: Database<DB>, name: &str, function: F) -> DerivedBuilder<Derived<K, V>>
+pub(crate) fn derive<DB, K, V, F, Fut>(
+    log: Arc<ChangeLog<DB>>,
+    name: &str,
+    function: F,
+) -> DerivedBuilder<Derived<K, V>>
 where
     DB: Dialect,
     K: Key,
@@ -35,11 +38,10 @@ where
 {
     DerivedBuilder::new(name, DEFAULT_MAX_AGE, |settings| async move {
         validate_name(&settings.name)?;
-        let shared = database.shared();
-        observers::register(Arc::downgrade(shared) as _);
-        let interest = shared.hub.dependents.add_interest(Some(settings.max_staleness));
+        observers::register(Arc::downgrade(&log) as _);
+        let interest = log.hub.dependents.add_interest(Some(settings.max_staleness));
         let function = Function {
-            database: database.clone(),
+            log: log.clone(),
             call: Box::new(move |cx, key| {
                 let function = function.clone();
                 // Called inside the future, so that all of it runs in the run's scope.
@@ -48,14 +50,14 @@ where
             time_limit: settings.load_timeout,
             memory: Arc::default(),
         };
-        Derived::open(&database, CacheKind::Derived, settings, interest, Arc::new(function), None).await
+        Derived::open(&log, CacheKind::Derived, settings, interest, Arc::new(function), None).await
     })
 }
 
 type Call<DB, K, V> = Box<dyn Fn(Reads<DB>, K) -> BoxFuture<'static, Result<V>> + Send + Sync>;
 
 struct Function<DB: Dialect, K, V> {
-    database: Database<DB>,
+    log: Arc<ChangeLog<DB>>,
     call: Call<DB, K, V>,
     time_limit: Duration,
     memory: Arc<DB::Memory>,
@@ -64,7 +66,7 @@ struct Function<DB: Dialect, K, V> {
 impl<DB: Dialect, K: Key, V: Send + Sync + 'static> Compute<K, V> for Function<DB, K, V> {
     fn run<'a>(&'a self, key: &'a K, notes: &'a mut Notes) -> BoxFuture<'a, Result<Ran<V>>> {
         Box::pin(async move {
-            let (mut connection, mut attempts) = (Pooled::acquire(self.database.pool()).await?, 1);
+            let (mut connection, mut attempts) = (Pooled::acquire(&self.log.runner.pool).await?, 1);
             loop {
                 notes.restart();
                 let open = self.begin(connection).await?;
@@ -86,7 +88,7 @@ impl<DB: Dialect, K: Key, V: Send + Sync + 'static> Compute<K, V> for Function<D
                     Conclusion::Locked => {
                         drop(open);
                         tokio::time::sleep(PAUSE_FOR_LOCK).await;
-                        connection = Pooled::acquire(self.database.pool()).await?;
+                        connection = Pooled::acquire(&self.log.runner.pool).await?;
                     }
                 }
             }
@@ -105,13 +107,13 @@ enum Conclusion<V> {
 
 impl<DB: Dialect, K, V> Function<DB, K, V> {
     async fn begin(&self, mut connection: Pooled<DB>) -> Result<OpenRun<DB>> {
-        let shared = self.database.shared();
+        let log = &self.log;
         connection.close_unless_ended();
-        let run = DB::begin_run(&mut connection, shared.tables.catalog(), self.time_limit).await?;
+        let run = DB::begin_run(&mut connection, log.inspector.catalog(), self.time_limit).await?;
         let session = Session {
-            database: self.database.clone(),
+            log: self.log.clone(),
             memory: Arc::clone(&self.memory),
-            scope: RunScope::new(shared.participant),
+            scope: RunScope::new(log.runner.participant),
             seen: Default::default(),
             is_over: false.into(),
             transaction: Some(Transaction { connection, run }).into(),
@@ -125,7 +127,7 @@ struct OpenRun<DB: Dialect>(Arc<Session<DB>>, Runtime);
 
 impl<DB: Dialect> OpenRun<DB> {
     async fn conclude<V>(&self, value: Result<V>, is_last: bool) -> Result<Conclusion<V>> {
-        let (session, shared) = (&*self.0, self.0.database.shared());
+        let (session, log) = (&*self.0, &self.0.log);
         // Held to the end, so that no clone of `cx` reads after the tables have been listed.
         let Transaction { connection, run } = &mut *session.take_turn().await?;
         session.is_over.store(true, Ordering::Relaxed);
@@ -141,13 +143,13 @@ impl<DB: Dialect> OpenRun<DB> {
                 error => Ok(Conclusion::Ran(Ran::failed(error))),
             };
         }
-        let Some(tables) = DB::tables_read(connection, run, &shared.home, seen.maybe_rewritten).await? else {
+        let Some(tables) = DB::tables_read(connection, run, &log.runner.home, seen.maybe_rewritten).await? else {
             return Ok(Conclusion::Overtaken);
         };
         let (mut read, mut unfollowed): (Dependencies, _) = (seen.read, None);
         for table in tables {
             let captured = match table {
-                TableRead::Named(names) => captured_one_of(shared, connection, &names).await?,
+                TableRead::Named(names) => log.inspector.captured_one_of(connection, &names).await?,
                 TableRead::Uncapturable(what) => {
                     Err(Error::invalid(format!("it reads {what}, whose changes cannot be followed")))
                 }
@@ -158,7 +160,7 @@ impl<DB: Dialect> OpenRun<DB> {
             }
         }
         for store in seen.adopted {
-            unfollowed = captured_one_of(shared, connection, &[store]).await?.err().or(unfollowed);
+            unfollowed = log.inspector.captured_one_of(connection, &[store]).await?.err().or(unfollowed);
         }
         if seen.has_queries {
             read.add(Dependency::catalog());

@@ -66,19 +66,27 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> AdoptedStore<K, 
         names: Vec<String>,
         max_staleness: Duration,
     ) -> Result<Box<dyn Groups<I, K, V>>> {
-        let shared = self.table.database.shared();
-        let table = Arc::clone(&self.table.fit.look(shared).await?.table);
+        let log = &self.table.log;
+        let table = Arc::clone(&self.table.fit.look().await?.table);
         let sees_every_row = self.table.fit.needs.sees_every_row || table.row_security != RowSecurity::Off;
         let needs = Needs::of::<Value, Value>(Selection::Named(names.clone()), sees_every_row)?;
         keys::check_index_type::<I>(&columns_named(&table.columns, &names)?)?;
 
         let request = Request { needs: needs.clone(), old_values: false, cap: None, replaces: false };
-        if let Err(error) = install::install(shared, &table, &request).await {
+        if let Err(error) = install::install(&log.runner, &table, &request).await {
             tracing::warn!(store = table.store, kind = ?error.kind(), "an index's columns are not logged, and will be fetched");
         }
-        let fit = Arc::new(Fit::new(&table.store, needs, Arc::default(), max_staleness, WhenStale::ReadThrough, true));
-        shared.hub.add(&fit);
-        fit.look(shared).await?;
+        let fit = Arc::new(Fit::new(
+            &log.inspector,
+            &table.store,
+            needs,
+            Arc::default(),
+            max_staleness,
+            WhenStale::ReadThrough,
+            true,
+        ));
+        log.hub.add(&fit);
+        fit.look().await?;
         Ok(Box::new(ByColumns { store: self, names, fit, value: PhantomData }))
     }
 }
@@ -153,7 +161,7 @@ impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync +
     fn load<'a>(&'a self, value: &'a I) -> BoxFuture<'a, Result<GroupRows<K, V>>> {
         let table = &self.store.table;
         Box::pin(table.with_plan(move |plan| async move {
-            self.fit.plan_to_load(table.database.shared()).await?;
+            self.fit.plan_to_load().await?;
             self.read(&*table.loads, &plan, value).await
         }))
     }

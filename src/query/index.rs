@@ -99,8 +99,8 @@ async fn open<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send
     columns: Vec<String>,
     settings: Settings,
 ) -> Result<Index<I, K, V>> {
-    let (database, keys) = (store.database().clone(), Arc::clone(&attachment_of(&store)?.key_source));
-    let (shared, name) = (database.shared(), Arc::clone(&settings.name));
+    let (log, keys) = (store.log().clone(), Arc::clone(&attachment_of(&store)?.key_source));
+    let name = Arc::clone(&settings.name);
     let values: Arc<dyn HitFinder> = Arc::new(GroupHits::<I> {
         table: store.name().into(),
         index: Arc::clone(&name),
@@ -108,12 +108,12 @@ async fn open<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send
         read: value_in,
     });
     let rows = store.groups::<I>(columns, settings.max_staleness).await?;
-    shared.hub.dependents.add_source(&values);
-    let look_up = Arc::new(LookUp { name, database: shared.participant, rows, keys, values });
+    log.hub.dependents.add_source(&values);
+    let look_up = Arc::new(LookUp { name, database: log.runner.participant, rows, keys, values });
     let weigh = |group: &Group<K, V>| u32::try_from(group.len()).unwrap_or(u32::MAX);
-    let interest = shared.hub.dependents.add_interest(None);
+    let interest = log.hub.dependents.add_interest(None);
     let groups =
-        Derived::open(&database, CacheKind::Index, settings, interest, Arc::clone(&look_up) as _, Some(weigh)).await?;
+        Derived::open(&log, CacheKind::Index, settings, interest, Arc::clone(&look_up) as _, Some(weigh)).await?;
     Ok(Index { groups, look_up })
 }
 

@@ -47,7 +47,7 @@ impl<DB: Dialect> Reads<DB> {
     {
         let (session, key) = (&*self.0, key.to_owned());
         let read = async {
-            let table = table_of(store, &session.database)?;
+            let table = table_of(store, &session.log)?;
             let found = table.get_in(&Ours(session, OurRead::MustNotCount), &key).await;
             let found = found.map_err(|error| error.in_store(store.name()))?;
             session
@@ -136,7 +136,7 @@ impl<DB: Dialect> Reads<DB> {
     }
 
     fn admit<I: Key, K: Key, V>(&self, index: &Index<I, K, V>) -> Result<()> {
-        if index.look_up.database != self.0.database.shared().participant {
+        if index.look_up.database != self.0.log.runner.participant {
             return Err(Error::invalid("the index was opened from another `Database`").in_store(index.look_up.table()));
         }
         Ok(())

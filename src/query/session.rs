@@ -9,12 +9,12 @@ use parking_lot::Mutex;
 use tokio::sync::MappedMutexGuard;
 
 use crate::cache::{Dependencies, RunScope};
-use crate::database::Database;
+use crate::capture::ChangeLog;
 use crate::engine::{Dialect, OurRead, Pooled, Query, Row, Statements, is_lock_timeout};
 use crate::{Error, Result};
 
 pub(crate) struct Session<DB: Dialect> {
-    pub database: Database<DB>,
+    pub log: Arc<ChangeLog<DB>>,
     pub memory: Arc<DB::Memory>,
     pub scope: Arc<RunScope>,
     pub seen: Mutex<Seen>,

@@ -51,8 +51,8 @@ async fn attempt<'a, DB: Dialect>(
     let start = publisher.open(store).await?.unwrap_or_else(|| from.clone());
     let slot = slots.acquire().await.map_err(crate::Error::other)?;
     let stores = vec![store.to_string()];
-    let tail = session::tail(&relay.database, &stores, Some(start.clone()));
-    let mut session = Session::new(&relay.database, stores, publisher, start, tail);
+    let tail = session::tail(&relay.log, &stores, Some(start.clone()));
+    let mut session = Session::new(&relay.log, stores, publisher, start, tail);
     to_the_end(&mut session).await?;
     Ok((session, slot))
 }

@@ -4,13 +4,12 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use crate::database::Shared;
-use crate::engine::{Dialect, Param, Query};
+use crate::engine::{Dialect, Param, Query, Runner};
 use crate::model::Kind;
 use crate::{Cursor, Error, Result};
 
 pub(crate) struct Lease<'a, DB: Dialect> {
-    shared: &'a Shared<DB>,
+    runner: &'a Runner<DB>,
     name: &'a str,
     length: Duration,
     /// Rises with each takeover. It follows the clock, so that it rises across a restore too.
@@ -20,7 +19,7 @@ pub(crate) struct Lease<'a, DB: Dialect> {
 impl<'a, DB: Dialect> Lease<'a, DB> {
     /// The lease and the saved cursor, unless another relay is active.
     pub async fn acquire(
-        shared: &'a Shared<DB>,
+        runner: &'a Runner<DB>,
         name: &'a str,
         length: Duration,
     ) -> Result<Option<(Self, Option<Cursor>)>> {
@@ -31,11 +30,11 @@ impl<'a, DB: Dialect> Lease<'a, DB> {
                  epoch = CASE WHEN excluded.epoch > r.epoch THEN excluded.epoch ELSE r.epoch + 1 END
              WHERE r.expires_at < {now} RETURNING epoch, cursor"
         );
-        let Some(mut row) = shared.run_write(Query::new(take).bind(name).bind(length.as_millis() as u64)).await?.pop()
+        let Some(mut row) = runner.run_write(Query::new(take).bind(name).bind(length.as_millis() as u64)).await?.pop()
         else {
             return Ok(None);
         };
-        let lease = Self { shared, name, length, epoch: row.unsigned()? };
+        let lease = Self { runner, name, length, epoch: row.unsigned()? };
         Ok(Some((lease, row.optional_text()?.map(|cursor| cursor.parse()).transpose()?)))
     }
 
@@ -59,7 +58,7 @@ impl<'a, DB: Dialect> Lease<'a, DB> {
         let update = Query::new(format!(
             "UPDATE flowstore_relays SET {assignment} WHERE name = $1 AND epoch = $2 RETURNING epoch"
         ));
-        let updated = self.shared.run_write(update.bind(self.name).bind(self.epoch).bind(value)).await?;
+        let updated = self.runner.run_write(update.bind(self.name).bind(self.epoch).bind(value)).await?;
         if updated.is_empty() { Err(Error::new(Kind::Retryable, "another relay has taken over")) } else { Ok(()) }
     }
 }

@@ -1,6 +1,7 @@
 use std::convert::Infallible;
 use std::fmt;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -13,7 +14,7 @@ use super::catch_up::CaughtUp;
 use super::publisher::{Laggard, Publisher};
 use super::session::{Session, Step};
 use super::{Broker, catch_up, session};
-use crate::database::Database;
+use crate::capture::ChangeLog;
 use crate::engine::{Dialect, validate_name};
 use crate::relay::lease::Lease;
 use crate::task::Backoff;
@@ -27,7 +28,7 @@ const CHANNEL_CHECK: Duration = Duration::from_secs(10);
 /// and one is active. The first starts at the log's end.
 #[must_use = "a relay does nothing until it is run"]
 pub struct Relay<DB: Dialect> {
-    pub(super) database: Database<DB>,
+    pub(super) log: Arc<ChangeLog<DB>>,
     pub(super) broker: Broker,
     name: String,
     stores: Vec<String>,
@@ -36,11 +37,10 @@ pub struct Relay<DB: Dialect> {
 }
 
 impl<DB: Dialect> Relay<DB> {
-    /// A relay of every store.
-    pub fn new(database: &Database<DB>, broker: &Broker) -> Self {
+    pub(crate) fn of_log(log: &Arc<ChangeLog<DB>>, broker: &Broker) -> Self {
         let name = format!("{}:{}", broker.adapter.kind(), broker.prefix);
-        let (database, broker) = (database.clone(), broker.clone());
-        Self { database, broker, name, stores: Vec::new(), lease: Duration::from_secs(3), on_error: Box::new(|_| {}) }
+        let (log, broker) = (log.clone(), broker.clone());
+        Self { log, broker, name, stores: Vec::new(), lease: Duration::from_secs(3), on_error: Box::new(|_| {}) }
     }
 
     /// Only this store, and those named by other calls.
@@ -66,7 +66,7 @@ impl<DB: Dialect> Relay<DB> {
         Self { on_error: Box::new(report), ..self }
     }
 
-    /// Relays until the database is [shut down](Database::shutdown), retrying every failure.
+    /// Relays until the database is [shut down](crate::Database::shutdown), retrying every failure.
     ///
     /// # Errors
     /// At once, for a bad setting or if the change log is off.
@@ -74,14 +74,14 @@ impl<DB: Dialect> Relay<DB> {
     /// # Cancel safety
     /// Dropping it loses nothing; a standby takes over when the lease runs out.
     pub async fn run(self) -> Result<()> {
-        let shared = self.database.shared();
-        shared.ensure_change_log()?;
+        let log = &self.log;
+        log.runner.ensure_change_log()?;
         if !(Duration::from_millis(100)..=Duration::from_secs(3600)).contains(&self.lease) {
             return Err(Error::invalid("`lease` must be from 100 ms to one hour"));
         }
         self.stores.iter().chain([&self.name]).try_for_each(|name| validate_name(name))?;
         let mut backoff = Backoff::new();
-        while !shared.hub.progress.ended.is_cancelled() && !self.database.pool().is_closed() {
+        while !log.hub.progress.ended.is_cancelled() && !self.log.runner.pool.is_closed() {
             let started = Instant::now();
             if let Err(error) = self.take_turn().await {
                 self.report(&error);
@@ -95,8 +95,8 @@ impl<DB: Dialect> Relay<DB> {
     }
 
     async fn take_turn(&self) -> Result<()> {
-        let shared = self.database.shared();
-        let Some((lease, saved)) = Lease::acquire(shared, &self.name, self.lease).await? else {
+        let log = &self.log;
+        let Some((lease, saved)) = Lease::acquire(&log.runner, &self.name, self.lease).await? else {
             tokio::time::sleep(self.lease / 6).await;
             return Ok(());
         };
@@ -104,7 +104,7 @@ impl<DB: Dialect> Relay<DB> {
         let ended = tokio::select! {
             Err(error) = self.publish(&lease, saved) => Err(error),
             Err(error) = lease.keep() => Err(error),
-            () = shared.hub.progress.ended.cancelled() => Ok(()),
+            () = log.hub.progress.ended.cancelled() => Ok(()),
         };
         // One that cannot reach the broker must not keep out one that can.
         let _ = lease.release().await;
@@ -119,14 +119,14 @@ impl<DB: Dialect> Relay<DB> {
     async fn publish(&self, lease: &Lease<'_, DB>, saved: Option<Cursor>) -> Result<Infallible> {
         let slots = Semaphore::new(catch_up::MOST_AT_ONCE);
         let is_first = saved.is_none();
-        let mut tail = session::tail(&self.database, &self.stores, saved);
+        let mut tail = session::tail(&self.log, &self.stores, saved);
         let start = tail.place().await?;
         if is_first {
             // Before followers hear of this place: with no cursor, a successor would start at the log's end.
             lease.save(&start).await?;
         }
         let publisher = Publisher::new(&self.broker, lease.epoch, start.clone());
-        let session = Session::new(&self.database, self.stores.clone(), publisher, start, tail);
+        let session = Session::new(&self.log, self.stores.clone(), publisher, start, tail);
 
         let ((set_aside, mut laggards), (hand_back, caught_up)) = (unbounded_channel(), unbounded_channel());
         let (mut main, mut catching_up) =

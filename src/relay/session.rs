@@ -6,8 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::publisher::Publisher;
-use crate::capture::{Tail, Wanted};
-use crate::database::Database;
+use crate::capture::{ChangeLog, Tail, Wanted};
 use crate::engine::Dialect;
 use crate::hub::EventSource;
 use crate::model::{Entry, Event, RawCommit, by_store, split_at_reset};
@@ -17,7 +16,7 @@ use crate::{Checkpoint, Cursor, Result};
 const HEARTBEAT: Duration = Duration::from_millis(500);
 
 pub(super) struct Session<'a, DB: Dialect> {
-    database: &'a Database<DB>,
+    log: &'a Arc<ChangeLog<DB>>,
     /// None means all.
     stores: Vec<String>,
     tail: Tail<DB>,
@@ -33,20 +32,20 @@ pub(super) struct Step {
     pub to_save: Option<Cursor>,
 }
 
-pub(super) fn tail<DB: Dialect>(database: &Database<DB>, stores: &[String], from: Option<Cursor>) -> Tail<DB> {
-    Tail::new(Arc::clone(database.shared()), Wanted::Relayed(stores.to_vec()), from)
+pub(super) fn tail<DB: Dialect>(log: &Arc<ChangeLog<DB>>, stores: &[String], from: Option<Cursor>) -> Tail<DB> {
+    Tail::new(&log.inspector, Wanted::Relayed(stores.to_vec()), from)
 }
 
 impl<'a, DB: Dialect> Session<'a, DB> {
     pub fn new(
-        database: &'a Database<DB>,
+        log: &'a Arc<ChangeLog<DB>>,
         stores: Vec<String>,
         mut publisher: Publisher<'a>,
         start: Cursor,
         tail: Tail<DB>,
     ) -> Self {
         publisher.start_at(start.clone());
-        Self { database, stores, tail, publisher, start, last_end: None, next_heartbeat: Instant::now() }
+        Self { log, stores, tail, publisher, start, last_end: None, next_heartbeat: Instant::now() }
     }
 
     /// Publishes the log's next step.
@@ -86,7 +85,7 @@ impl<'a, DB: Dialect> Session<'a, DB> {
 
     pub async fn open_all(&mut self) -> Result<()> {
         let stores = match &self.stores[..] {
-            [] => self.database.stores().await?.into_iter().map(|store| store.name).collect(),
+            [] => self.log.runner.stores().await?.into_iter().map(|store| store.name).collect(),
             named => named.to_vec(),
         };
         for store in stores {
@@ -106,9 +105,9 @@ impl<'a, DB: Dialect> Session<'a, DB> {
             Ok(None) => return Ok(()),
             Err(error) => return self.publisher.fail(store, error).await,
         };
-        let shared = self.database.shared();
-        if !Tail::leads_to(shared, &self.start, &told).await? {
-            let log_goes_on_from_there = Tail::leads_to(shared, &told, &told).await?;
+        let log = &self.log;
+        if !Tail::leads_to(&log.runner, &self.start, &told).await? {
+            let log_goes_on_from_there = Tail::leads_to(&log.runner, &told, &told).await?;
             if log_goes_on_from_there {
                 self.publisher.set_aside(store, None);
             } else {

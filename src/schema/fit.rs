@@ -14,10 +14,9 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::inspect::{Found, not_adopted};
-use super::{Inspection, Needs, Plan, mend, mend_table};
+use super::{Inspection, Inspector, Needs, Plan, mend, mend_table};
 use crate::cache::{Clear, Epoch, LONGEST_DDL_DELAY};
 use crate::codec::columns::Columns;
-use crate::database::Shared;
 use crate::engine::{Dialect, Work};
 use crate::hub::{Receiver, TableNews};
 use crate::store::Dispatcher;
@@ -47,6 +46,7 @@ impl<K: Key, V: Send + Sync + 'static> Cache for Dispatcher<K, V> {
 }
 
 pub(crate) struct Fit<DB: Dialect> {
+    inspector: Arc<Inspector<DB>>,
     pub store: String,
     pub max_staleness: Duration,
     /// What the store's `Format` takes from the log.
@@ -90,6 +90,7 @@ fn bypass_of<Extra>(plan: &Result<Arc<Plan<Extra>>>) -> Option<(Health, Error)> 
 
 impl<DB: Dialect> Fit<DB> {
     pub fn new(
+        inspector: &Arc<Inspector<DB>>,
         store: &str,
         needs: Needs,
         columns: Arc<ArcSwapOption<Columns>>,
@@ -106,6 +107,7 @@ impl<DB: Dialect> Fit<DB> {
             mend_after: now,
         });
         Self {
+            inspector: Arc::clone(inspector),
             store: store.into(),
             max_staleness,
             columns,
@@ -172,52 +174,43 @@ impl<DB: Dialect> Fit<DB> {
     }
 
     /// Inspects the table anew, for every store that is open on it.
-    pub async fn look(&self, shared: &Shared<DB>) -> Result<Arc<Plan<DB::Extra>>> {
+    pub async fn look(&self) -> Result<Arc<Plan<DB::Extra>>> {
         let asked = Instant::now();
         let mut looked = self.looked.lock().await;
         if *looked <= asked {
             let (began, epoch) = (Instant::now(), self.epoch());
-            let inspect = async |tx: &mut DB::Connection| {
-                let found = Inspection::of(tx, &shared.home, &self.store).await?.map(Arc::new);
-                shared
-                    .tables
-                    .announce(
-                        tx,
-                        (&shared.hub, &shared.home),
-                        std::slice::from_ref(&self.store),
-                        (began, found.as_slice()),
-                    )
-                    .await
-            };
-            shared.transaction(Work::Quick, inspect).await?;
+            self.inspector
+                .runner
+                .transaction(Work::Quick, async |tx| self.inspector.look_anew(tx, &self.store).await)
+                .await?;
             (*looked, self.current.lock().epoch) = (began, epoch);
         }
         self.plan()
     }
 
     /// A refusal is never given from memory, so the store works again as soon as the table does.
-    pub async fn plan_to_write(&self, shared: &Shared<DB>) -> Result<Arc<Plan<DB::Extra>>> {
+    pub async fn plan_to_write(&self) -> Result<Arc<Plan<DB::Extra>>> {
         let plan = match self.plan() {
             Ok(plan) if plan.uncaptured.is_none() => plan,
-            _ => self.look(shared).await?,
+            _ => self.look().await?,
         };
         plan.uncaptured.clone().map_or(Ok(plan), Err)
     }
 
     /// Also mends the triggers if it can. A write cannot, since its transaction may lock the table.
-    pub async fn plan_to_load(&self, shared: &Shared<DB>) -> Result<Arc<Plan<DB::Extra>>> {
+    pub async fn plan_to_load(&self) -> Result<Arc<Plan<DB::Extra>>> {
         let was_reset = !self.follows_log && self.current.lock().epoch != self.epoch();
         let plan = match self.plan() {
             Ok(plan) if !was_reset && (plan.uncaptured.is_none() || !self.claim_look()) => return Ok(plan),
-            _ => self.look(shared).await,
+            _ => self.look().await,
         };
         if !self.is_time_to_mend() {
             return plan;
         }
-        if !mend_table(shared, &self.store).await.is_ok_and(|mended| mended) {
+        if !mend_table(&self.inspector.runner, &self.store).await.is_ok_and(|mended| mended) {
             self.current.lock().mend_after = Instant::now() + mend::PAUSE_AFTER_FAILURE;
         }
-        self.look(shared).await
+        self.look().await
     }
 
     /// True for one caller a second.

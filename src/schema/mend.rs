@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use super::versions::are_rising;
-use super::{Inspection, add_floor_sql, raise_floor_sql};
+use super::{Inspection, add_floor_sql, are_rising, raise_floor_sql};
 use crate::Result;
-use crate::database::Shared;
-use crate::engine::{Dialect, Home, Logging, Repair, TableInfo, Triggers, Work, attempt, is_lock_timeout, marker};
+use crate::engine::{
+    Dialect, Home, Logging, Repair, Runner, TableInfo, Triggers, Work, attempt, is_lock_timeout, marker,
+};
 
 /// Each try by a role without the rights leaves an error in the server's log.
 pub(crate) const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(30);
@@ -86,10 +86,10 @@ pub(crate) async fn run_ddl<DB: Dialect>(tx: &mut DB::Connection, store: &str, s
 }
 
 /// Repairs the triggers if this role may, and logs one reset for the DDL. False if trying again soon is no use.
-pub(crate) async fn mend_table<DB: Dialect>(shared: &Shared<DB>, store: &str) -> Result<bool> {
-    let home = &shared.home;
+pub(crate) async fn mend_table<DB: Dialect>(runner: &Runner<DB>, store: &str) -> Result<bool> {
+    let home = &runner.home;
     let (is_worth_retrying, mut is_stamped) =
-        shared.transaction(Work::Exclusive, async |tx| mend_in::<DB>(tx, home, store).await).await?;
+        runner.transaction(Work::Exclusive, async |tx| mend_in::<DB>(tx, home, store).await).await?;
     for pause in PAUSES {
         if is_stamped {
             break;
@@ -99,11 +99,11 @@ pub(crate) async fn mend_table<DB: Dialect>(shared: &Shared<DB>, store: &str) ->
             Some(found) => stamp::<DB>(tx, home, &found).await,
             None => Ok(true),
         };
-        is_stamped = shared.transaction(Work::Exclusive, stamp).await?;
+        is_stamped = runner.transaction(Work::Exclusive, stamp).await?;
     }
     // Readers that are woken for nothing would only try again at once.
     if is_stamped {
-        shared.wakeups.wake_readers();
+        runner.wakeups.wake_readers();
     }
     Ok(is_worth_retrying || !is_stamped)
 }

@@ -2,6 +2,7 @@
 
 mod fit;
 mod inspect;
+mod inspector;
 pub(crate) mod keys;
 mod mend;
 mod plan;
@@ -10,8 +11,9 @@ mod versions;
 mod watcher;
 
 pub(crate) use fit::Fit;
-pub(crate) use inspect::{Inspection, State, Tables, captured_one_of, check_triggers, examine, logging_of};
+pub(crate) use inspect::{Inspection, TableStamp, check_triggers, examine, logging_of};
+pub(crate) use inspector::Inspector;
 pub(crate) use mend::{has_missed, mend_table, repair_sql, run_ddl};
 pub(crate) use plan::{Needs, Plan, Selection, check_row_security};
-pub(crate) use versions::{add_floor_sql, of_locked, raise_floor_sql};
+pub(crate) use versions::{add_floor_sql, are_rising, raise_floor_sql};
 pub(crate) use watcher::Tracker;

@@ -11,10 +11,8 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::mend::PAUSE_AFTER_FAILURE;
-use super::{Fit, Inspection, mend_table};
+use super::{Fit, Inspection, Inspector, mend_table};
 use crate::cache::LONGEST_DDL_DELAY;
-use crate::capture::Wanted;
-use crate::database::Shared;
 use crate::engine::Dialect;
 use crate::hub::of_type;
 use crate::{Result, task};
@@ -43,22 +41,23 @@ impl Tracker {
         self.checked = None;
     }
 
-    /// The stores to check, if it is time. No names stand for all.
-    pub fn due<DB: Dialect>(&self, shared: &Shared<DB>, wanted: &Wanted) -> Option<Vec<String>> {
+    /// The stores to check, if it is time: those that are `named`, or else those that the hub wants. No names stand for all.
+    pub fn due<DB: Dialect>(&self, inspector: &Inspector<DB>, named: Option<&[String]>) -> Option<Vec<String>> {
         let (fits, of_functions) =
-            (of_type::<Fit<DB>>(shared.hub.of_tables()), shared.hub.dependents.wants_every_table());
+            (of_type::<Fit<DB>>(inspector.hub.of_tables()), inspector.hub.dependents.wants_every_table());
         let bounds = fits.iter().map(|fit| fit.max_staleness).chain(of_functions);
-        let period = bounds.map(|bound| bound / 2).fold(shared.options.poll_interval.saturating_mul(10), Duration::min);
-        let is_new =
-            matches!(wanted, Wanted::Open) && of_functions.is_some() && !shared.tables.knows_catalog(&shared.hub);
+        let period = bounds
+            .map(|bound| bound / 2)
+            .fold(inspector.runner.options.poll_interval.saturating_mul(10), Duration::min);
+        let is_new = named.is_none() && of_functions.is_some() && !inspector.knows_catalog();
         if !is_new && self.checked.is_some_and(|then| then.elapsed() < period.min(LONGEST_DDL_DELAY)) {
             return None;
         }
-        match wanted {
-            Wanted::Open if of_functions.is_some() => Some(Vec::new()),
-            Wanted::Open if fits.is_empty() => None,
-            Wanted::Open => Some(fits.iter().map(|fit| fit.store.clone()).collect()),
-            Wanted::Named(stores) | Wanted::Relayed(stores) | Wanted::Copied(stores) => Some(stores.clone()),
+        match named {
+            None if of_functions.is_some() => Some(Vec::new()),
+            None if fits.is_empty() => None,
+            None => Some(fits.iter().map(|fit| fit.store.clone()).collect()),
+            Some(stores) => Some(stores.to_vec()),
         }
     }
 
@@ -67,19 +66,17 @@ impl Tracker {
     pub async fn check<DB: Dialect>(
         &mut self,
         tx: &mut DB::Connection,
-        shared: &Arc<Shared<DB>>,
+        inspector: &Arc<Inspector<DB>>,
         stores: &[String],
     ) -> Result<Vec<String>> {
-        let began = Instant::now();
-        let found = shared.tables.inspect(tx, &shared.home, stores).await?;
-        shared.tables.announce(tx, (&shared.hub, &shared.home), stores, (began, &found)).await?;
+        let (began, found) = (Instant::now(), inspector.look(tx, stores).await?);
         self.checked = Some(began);
         self.tables.retain(|store, _| found.iter().any(|found| found.state.store == *store));
-        Ok(found.iter().filter(|found| self.step(shared, found)).map(|found| found.state.store.clone()).collect())
+        Ok(found.iter().filter(|found| self.step(inspector, found)).map(|found| found.state.store.clone()).collect())
     }
 
     /// True if the reader must give the reset.
-    fn step<DB: Dialect>(&mut self, shared: &Arc<Shared<DB>>, found: &Inspection<DB>) -> bool {
+    fn step<DB: Dialect>(&mut self, inspector: &Arc<Inspector<DB>>, found: &Inspection<DB>) -> bool {
         let (state, now) = (&found.state, Instant::now());
         let tracked = self.tables.entry(state.store.clone()).or_insert_with(|| Tracked {
             fingerprint: state.fingerprint.clone(),
@@ -99,9 +96,9 @@ impl Tracker {
         }
         tracked.owes_reset &= !state.is_stamped();
         if found.needs_mending() && tracked.mending.is_none() && tracked.mend_after <= now {
-            let (shared, store) = (Arc::clone(shared), state.store.clone());
+            let (runner, store) = (Arc::clone(&inspector.runner), state.store.clone());
             let mending = async move {
-                mend_table(&shared, &store).await.unwrap_or_else(|error| {
+                mend_table(&runner, &store).await.unwrap_or_else(|error| {
                     tracing::warn!(store, kind = ?error.kind(), "could not log a change of schema");
                     error.is_retryable()
                 })

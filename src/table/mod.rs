@@ -4,12 +4,13 @@ mod adopted;
 mod managed;
 mod open_store;
 mod recorder;
-pub(crate) mod transaction;
+mod transaction;
 
 pub use adopted::{Adopted, AdoptedStore};
 pub(crate) use adopted::{ensure_not_hidden, ensure_page_moved, is_refused_value, none_hidden};
 pub use managed::Managed;
+pub(crate) use managed::drop_managed_store;
 pub use open_store::SqlStore;
 pub(crate) use open_store::{attachment_of, table_of};
 pub(crate) use recorder::OpenStore;
-pub(crate) use transaction::Enlistment;
+pub(crate) use transaction::{begin_to_write, begin_with_current_caches};

@@ -8,8 +8,8 @@ use futures::future::BoxFuture;
 use super::OpenStore;
 use super::recorder::Recorder;
 use crate::cache::{HitFinder, KeyHits};
+use crate::capture::ChangeLog;
 use crate::codec::format::Format;
-use crate::database::Database;
 use crate::engine::{Dialect, Statements};
 use crate::hub::Receiver;
 use crate::store::{Backend, DynLoader, Inbox, Settings};
@@ -34,7 +34,7 @@ pub(crate) fn attachment_of<K: Key, V: Send + Sync + 'static>(store: &FlowStore<
 
 /// A store's rows, read past its cache.
 pub(crate) trait StoredRows<K, V, DB: Dialect>: Send + Sync {
-    fn database(&self) -> &Database<DB>;
+    fn log(&self) -> &Arc<ChangeLog<DB>>;
 
     fn is_adopted(&self) -> bool;
 
@@ -54,14 +54,10 @@ pub(crate) trait StoredRows<K, V, DB: Dialect>: Send + Sync {
 /// Fails unless the store was opened from this database.
 pub(crate) fn table_of<'s, K: Key, V: Send + Sync + 'static, DB: Dialect>(
     store: &'s FlowStore<K, V>,
-    database: &Database<DB>,
+    log: &Arc<ChangeLog<DB>>,
 ) -> Result<&'s dyn StoredRows<K, V, DB>> {
     let table = stored_rows_of::<K, V, DB>(store)?;
-    if Arc::ptr_eq(table.database().shared(), database.shared()) {
-        Ok(table)
-    } else {
-        Err(of_another_database(store.name()))
-    }
+    if Arc::ptr_eq(table.log(), log) { Ok(table) } else { Err(of_another_database(store.name())) }
 }
 
 pub(crate) fn stored_rows_of<K: Key, V: Send + Sync + 'static, DB: Dialect>(
@@ -85,15 +81,14 @@ pub(crate) struct Parts<K, V, DB: Dialect> {
 
 /// Builds the store, and returns once the log's reader has taken it on.
 pub(crate) async fn open<K: Key, V: Send + Sync + 'static, DB: Dialect>(
-    database: &Database<DB>,
+    log: &Arc<ChangeLog<DB>>,
     mut settings: Settings<K, V, DB::Connection>,
     parts: Parts<K, V, DB>,
 ) -> Result<SqlStore<K, V, DB>> {
-    let shared = database.shared();
     let Parts { loader, backend, table, format } = parts;
     let to_json = settings.old_values.take();
     let progress =
-        (shared.options.change_log && settings.feed.is_none()).then(|| Arc::new(shared.hub.progress.child()));
+        (log.runner.options.change_log && settings.feed.is_none()).then(|| Arc::new(log.hub.progress.child()));
     let store = settings.into_owner(loader, backend, progress.clone())?;
     let (owner, handle, is_adopted) = (&store.owner, Arc::new(()), table.is_adopted());
     let open = Arc::new(OpenStore {
@@ -104,21 +99,20 @@ pub(crate) async fn open<K: Key, V: Send + Sync + 'static, DB: Dialect>(
         handle: Arc::downgrade(&handle),
         recorder: Box::new(Recorder { owner: Arc::clone(owner), format: Arc::clone(&format), to_json }),
     });
-    shared.hub.add_if(&open, |others| open.admit(others, shared.options.change_log))?;
+    log.hub.add_if(&open, |others| open.admit(others, log.runner.options.change_log))?;
     let inbox = Arc::new(Inbox::new(Arc::clone(&owner.dispatcher), Arc::clone(&format), progress.clone()));
-    shared.hub.add(&inbox);
+    log.hub.add(&inbox);
     let key_source = KeyHits::of(Arc::clone(&format.store), format.parse_key);
-    shared.hub.dependents.add_source(&key_source);
+    log.hub.dependents.add_source(&key_source);
     let _ = store.attachment().set(Box::new(Attachment {
         format,
         key_source,
         table: Box::new(table),
         _registered: (inbox, open, handle),
     }));
-    shared.hub.add_cache(store.monitored());
+    log.hub.add_cache(store.monitored());
     if let Some(progress) = progress {
-        database.start_following()?;
-        shared.until_followed(&progress).await?;
+        log.follow(&progress).await?;
     }
     Ok(store)
 }

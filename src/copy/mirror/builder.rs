@@ -10,8 +10,8 @@ use super::snapshot::Address;
 use super::table::{AnyTable, WorkingTable};
 use super::{Mirror, MirrorIndex, MirrorTable};
 use crate::cache::{DEFAULT_MAX_STALENESS, validate_time};
+use crate::capture::ChangeLog;
 use crate::copy::copier::Copier;
-use crate::database::Database;
 use crate::engine::Dialect;
 use crate::model::ParticipantId;
 use crate::table::{attachment_of, table_of};
@@ -20,16 +20,16 @@ use crate::{Error, FlowStore, Key, Result};
 /// Chooses a [`Mirror`]'s tables and indexes, from [`Database::mirror`].
 #[must_use = "nothing is loaded until `open`"]
 pub struct MirrorBuilder<DB: Dialect> {
-    database: Database<DB>,
+    log: Arc<ChangeLog<DB>>,
     id: ParticipantId,
     tables: Vec<Box<dyn AnyTable>>,
     limits: Limits,
 }
 
 impl<DB: Dialect> MirrorBuilder<DB> {
-    pub(crate) fn new(database: Database<DB>) -> Self {
+    pub(crate) fn new(log: Arc<ChangeLog<DB>>) -> Self {
         let limits = Limits { max_rows: 1_000_000, max_staleness: DEFAULT_MAX_STALENESS };
-        Self { database, id: ParticipantId::new(), tables: Vec::new(), limits }
+        Self { log, id: ParticipantId::new(), tables: Vec::new(), limits }
     }
 
     /// How many rows its tables may have together. Past that it gives an error. The default is 1,000,000.
@@ -46,9 +46,9 @@ impl<DB: Dialect> MirrorBuilder<DB> {
 
     /// Adds every row of a managed or an adopted store.
     pub fn table<K: Key + Ord, V: Send + Sync + 'static>(&mut self, store: &FlowStore<K, V>) -> MirrorTable<K, V> {
-        let (held, database) = (store.clone(), self.database.clone());
+        let (held, log) = (store.clone(), self.log.clone());
         let format = attachment_of(store).map(|attachment| Arc::clone(&attachment.format));
-        let ensure_fits = move || table_of(&held, &database)?.ensure_fits();
+        let ensure_fits = move || table_of(&held, &log)?.ensure_fits();
         self.tables.push(Box::new(WorkingTable::new(store.name(), format, ensure_fits)));
         MirrorTable(Address { mirror: self.id, table: self.tables.len() - 1, map: 0 }, PhantomData)
     }
@@ -82,16 +82,15 @@ impl<DB: Dialect> MirrorBuilder<DB> {
     /// The database's; there are no tables, or more rows than `max_rows`; a row does not decode, or makes
     /// an index function panic; a store is another [`Database`]'s; the change log is off.
     pub async fn open(self) -> Result<Mirror> {
-        let Self { database, id, tables, limits } = self;
+        let Self { log, id, tables, limits } = self;
         validate_time("max_staleness", Some(limits.max_staleness))?;
-        database.shared().ensure_change_log()?;
+        log.runner.ensure_change_log()?;
         if tables.is_empty() {
             return Err(Error::invalid("a mirror needs a table"));
         }
-        let shared = database.shared();
-        let copier = Copier::new(shared, names_of(&tables), None, limits.max_staleness / 2);
-        let mirror = Follower::start(copier, id, tables, limits, shared.hub.progress.ended.clone()).await?;
-        shared.hub.add_cache(mirror.monitored());
+        let copier = Copier::new(&log.inspector, names_of(&tables), None, limits.max_staleness / 2);
+        let mirror = Follower::start(copier, id, tables, limits, log.hub.progress.ended.clone()).await?;
+        log.hub.add_cache(mirror.monitored());
         Ok(mirror)
     }
 }

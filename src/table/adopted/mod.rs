@@ -17,6 +17,7 @@
 mod put;
 mod serializable;
 mod skipped;
+mod stand_ins;
 mod store;
 mod table;
 mod timestamps;

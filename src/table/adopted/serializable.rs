@@ -11,8 +11,7 @@ use std::time::Duration;
 use sqlx::Connection;
 
 use crate::Result;
-use crate::database::Shared;
-use crate::engine::{Apart, Cell, Dialect, Isolation, Query, Row, dedicated_connection, within};
+use crate::engine::{Apart, Cell, Dialect, Isolation, Query, Row, Runner, dedicated_connection, within};
 
 /// The transaction holds locks while it waits, and can read the versions itself.
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
@@ -25,7 +24,7 @@ pub(crate) fn keys_without_versions(rows: &[Row]) -> Result<Option<Vec<String>>>
 
 /// The rows with their versions. `None` if the transaction has to read those itself.
 pub(crate) async fn with_versions<DB: Dialect>(
-    shared: &Shared<DB>,
+    runner: &Runner<DB>,
     tx: &mut DB::Connection,
     apart: Apart,
     rows: Vec<Row>,
@@ -33,7 +32,7 @@ pub(crate) async fn with_versions<DB: Dialect>(
     if apart.any_written.optional::<DB>(tx).await?.is_some() {
         return Ok(None);
     }
-    let Ok(versions) = within(LONGEST_WAIT, read_outside(shared, apart.versions)).await else { return Ok(None) };
+    let Ok(versions) = within(LONGEST_WAIT, read_outside(runner, apart.versions)).await else { return Ok(None) };
     let joined = rows
         .into_iter()
         .zip(versions)
@@ -42,11 +41,11 @@ pub(crate) async fn with_versions<DB: Dialect>(
 }
 
 /// Not on the pool, all of whose connections may be in transactions that wait here.
-async fn read_outside<DB: Dialect>(shared: &Shared<DB>, query: Query) -> Result<Vec<Row>> {
-    let mut kept = shared.second_connection.lock().await;
+async fn read_outside<DB: Dialect>(runner: &Runner<DB>, query: Query) -> Result<Vec<Row>> {
+    let mut kept = runner.second_connection.lock().await;
     let mut connection = match kept.take() {
         Some(connection) => connection,
-        None => dedicated_connection(&shared.pool).await?,
+        None => dedicated_connection(&runner.pool).await?,
     };
     let mut tx = connection.begin_with(sqlx::AssertSqlSafe(DB::begin_own(Isolation::Plain, LONGEST_WAIT))).await?;
     let rows = query.all::<DB>(&mut tx).await?;

@@ -2,15 +2,15 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use derive_where::derive_where;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::table::Table;
-use crate::capture::{Request, install};
+use crate::capture::{ChangeLog, Request, install};
 use crate::codec::Json;
 use crate::codec::format::Format;
-use crate::database::Database;
 use crate::engine::{Dialect, Loads, SqlTx, is_denied};
 use crate::listen::{RawChange, ToJson};
 use crate::schema::{Fit, Needs, Selection, rows};
@@ -20,17 +20,18 @@ use crate::tx::observers;
 use crate::{Key, Result, Staged, StoreBuilder, WhenStale};
 
 /// Where a [`Database::adopt`] store lives: in the user's own table.
-#[derive(Debug)]
+#[derive_where(Debug)]
 pub struct Adopted<DB: Dialect> {
-    database: Database<DB>,
+    #[derive_where(skip)]
+    log: Arc<ChangeLog<DB>>,
     selection: Selection,
     cap: Option<u64>,
     sees_every_row: bool,
 }
 
 impl<DB: Dialect> Adopted<DB> {
-    pub(crate) fn new(database: Database<DB>) -> Self {
-        Self { database, selection: Selection::OfValue, cap: None, sees_every_row: false }
+    pub(crate) fn new(log: Arc<ChangeLog<DB>>) -> Self {
+        Self { log, selection: Selection::OfValue, cap: None, sees_every_row: false }
     }
 }
 
@@ -92,7 +93,7 @@ where
     /// # Errors
     /// The database's, or the table is missing or cannot be captured.
     pub async fn store_name(self) -> Result<String> {
-        let table = install::describe(self.source.database.shared(), &self.settings.name).await;
+        let table = install::describe(&self.source.log.runner, &self.settings.name).await;
         Ok(table.map_err(|error| error.in_store(&self.settings.name))?.store)
     }
 
@@ -102,8 +103,8 @@ where
     /// # Errors
     /// The database's, or the table is missing, cannot be captured or does not fit the types.
     pub async fn sql(self) -> Result<String> {
-        let (shared, name) = (self.source.database.shared(), &self.settings.name);
-        install::adoption_sql(shared, name, &self.request(true)?).await.map_err(|error| error.in_store(name))
+        let (log, name) = (&self.source.log, &self.settings.name);
+        install::adoption_sql(&log.runner, name, &self.request(true)?).await.map_err(|error| error.in_store(name))
     }
 
     /// Adopts the table or repairs its triggers, and gives the store's name. Unlike `open`, which only
@@ -112,10 +113,10 @@ where
     /// # Errors
     /// As for [`sql`](Self::sql), or the role may not create the triggers.
     pub async fn install(self) -> Result<String> {
-        let (shared, name, request) = (self.source.database.shared(), &self.settings.name, self.request(true));
+        let (log, name, request) = (&self.source.log, &self.settings.name, self.request(true));
         let installed = async {
-            let table = install::describe(shared, name).await?;
-            install::install(shared, &table, &request?).await?;
+            let table = install::describe(&log.runner, name).await?;
+            install::install(&log.runner, &table, &request?).await?;
             Ok(table.store)
         };
         installed.await.map_err(|error: crate::Error| error.in_store(name))
@@ -136,14 +137,13 @@ where
 
     async fn open_store(self) -> Result<AdoptedStore<K, V, DB>> {
         let request = self.request(false)?;
-        let Self { mut settings, source: Adopted { database, selection, .. } } = self;
-        let shared = database.shared();
+        let Self { mut settings, source: Adopted { log, selection, .. } } = self;
         settings.validate()?;
-        shared.ensure_change_log()?;
-        let table = install::describe(shared, &settings.name).await?;
+        log.runner.ensure_change_log()?;
+        let table = install::describe(&log.runner, &settings.name).await?;
         if !matches!(selection, Selection::Logged)
-            && let Err(error) = install::install(shared, &table, &request).await
-            && !install::can_do_without(shared, &table.store, &request).await?
+            && let Err(error) = install::install(&log.runner, &table, &request).await
+            && !install::can_do_without(&log.runner, &table.store, &request).await?
         {
             // The table's owner may adopt it later. Until then it is read from the database.
             if !is_denied(&error) || request.old_values || settings.when_stale == WhenStale::Fail {
@@ -151,13 +151,14 @@ where
             }
             tracing::warn!(store = table.store, "this role may not adopt the table, so it is not cached");
         }
-        observers::register(Arc::downgrade(shared) as _);
+        observers::register(Arc::downgrade(&log) as _);
 
         settings.name = table.store.as_str().into();
         settings.is_same_value = Some(|a, b| serde_json::to_value(a).ok() == serde_json::to_value(b).ok());
         let format = Arc::new(Format::new(Arc::clone(&settings.name), Arc::new(Json)));
         let (columns, follows_log) = (Arc::clone(&format.columns), settings.feed.is_none());
         let fit = Arc::new(Fit::new(
+            &log.inspector,
             &table.store,
             request.needs,
             columns,
@@ -165,18 +166,18 @@ where
             settings.when_stale,
             follows_log,
         ));
-        shared.hub.add(&fit);
-        fit.look(shared).await?;
+        log.hub.add(&fit);
+        fit.look().await?;
 
-        let loads = Loads::new(&database, settings.load_timeout);
-        let table = Table { database: database.clone(), loads, fit, format: Arc::clone(&format) };
+        let loads = Loads::new(&log.runner, settings.load_timeout);
+        let table = Table { log: log.clone(), loads, fit, format: Arc::clone(&format) };
         let parts = Parts {
             loader: Arc::new(table.clone()),
             backend: Box::new(table.clone()),
             table: Box::new(table.clone()),
             format,
         };
-        let store = open_store::open(&database, settings, parts).await?;
+        let store = open_store::open(&log, settings, parts).await?;
         table.fit.attach(Arc::downgrade(&store.owner.dispatcher) as _);
         Ok(AdoptedStore { store, table })
     }
@@ -189,8 +190,8 @@ pub struct AdoptedStore<K, V, DB: Dialect> {
 }
 
 impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> AdoptedStore<K, V, DB> {
-    pub(crate) fn database(&self) -> &Database<DB> {
-        &self.table.database
+    pub(crate) fn log(&self) -> &Arc<ChangeLog<DB>> {
+        &self.table.log
     }
 
     /// Inserts a row, and gives its key and value as stored. `row` is any struct of columns: leave

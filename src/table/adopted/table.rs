@@ -10,15 +10,16 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::serializable;
+use super::stand_ins::of_locked;
+use crate::capture::ChangeLog;
 use crate::codec::format::Format;
 use crate::codec::{Json, Stored, row};
-use crate::database::Database;
 use crate::engine::{Column, Dialect, Fields, Loads, PAGE, Put, Query, Row, SqlTx, Statements, code_of};
 use crate::model::Kind;
-use crate::schema::{Fit, Plan, of_locked, rows};
+use crate::schema::{Fit, Plan, rows};
 use crate::store::{Backend, Expect};
-use crate::table::Enlistment;
 use crate::table::open_store::StoredRows;
+use crate::table::transaction::Enlistment;
 use crate::{CacheLoader, Error, Key, Loaded, Result, SavepointStep, Staged, Version, Versioned};
 
 #[derive(Debug, thiserror::Error)]
@@ -59,7 +60,7 @@ pub(crate) async fn is_refused_value<DB: Dialect>(
 }
 
 pub(crate) struct Table<K, V, DB: Dialect> {
-    pub database: Database<DB>,
+    pub log: Arc<ChangeLog<DB>>,
     pub loads: Arc<Loads<DB>>,
     pub fit: Arc<Fit<DB>>,
     pub format: Arc<Format<K, V>>,
@@ -67,7 +68,7 @@ pub(crate) struct Table<K, V, DB: Dialect> {
 
 impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> {
     pub async fn plan_to_write(&self) -> Result<Arc<Plan<DB::Extra>>> {
-        self.fit.plan_to_write(self.database.shared()).await
+        self.fit.plan_to_write().await
     }
 
     /// `None` for a key that no row can have.
@@ -85,10 +86,9 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
         &self,
         read: impl Fn(Arc<Plan<DB::Extra>>) -> F,
     ) -> Result<T> {
-        let shared = self.database.shared();
-        match read(self.fit.plan_to_load(shared).await?).await {
+        match read(self.fit.plan_to_load().await?).await {
             Err(error) if is_hidden(&error) || code_of(&error).is_some() && !error.is_retryable() => {
-                read(self.fit.look(shared).await?).await
+                read(self.fit.look().await?).await
             }
             done => done,
         }
@@ -135,7 +135,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
 
     pub async fn run_in(&self, tx: &mut SqlTx<'_, DB>, queries: Vec<Query>) -> Result<Vec<Row>> {
         tx.may_fire_triggers = true;
-        let connection = Enlistment::statement(self.database.shared(), tx).await?;
+        let connection = Enlistment::statement(&self.log, tx).await?;
         let mut rows = Vec::new();
         for query in queries {
             rows.extend(query.all::<DB>(connection).await?);
@@ -153,8 +153,8 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
     ) -> Result<Vec<Row>> {
         let found = serializable::keys_without_versions(&rows)?;
         let Some(apart) = found.and_then(|found| DB::versions_apart(&plan.table, keys, found)) else { return Ok(rows) };
-        let shared = self.database.shared();
-        match serializable::with_versions(shared, Enlistment::statement(shared, tx).await?, apart, rows).await? {
+        let log = &self.log;
+        match serializable::with_versions(&log.runner, Enlistment::statement(log, tx).await?, apart, rows).await? {
             Some(rows) => Ok(rows),
             None => none_hidden(self.run_in(tx, DB::select(&plan.table, &plan.columns(), keys)).await?),
         }
@@ -234,7 +234,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
 
     /// Depth 0 is free: the caller's savepoints count from 1.
     async fn savepoint(&self, tx: &mut SqlTx<'_, DB>, step: fn(usize) -> SavepointStep) -> Result<()> {
-        DB::script(Enlistment::statement(self.database.shared(), tx).await?, step(0).sql()).await
+        DB::script(Enlistment::statement(&self.log, tx).await?, step(0).sql()).await
     }
 }
 
@@ -331,9 +331,9 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
             let none_was_inserted = |_, answers: &[Vec<Row>]| answers[1].len() <= answers[0].len();
             let rows = self.in_key_order(tx, keys.len(), attempt, none_was_inserted).await?;
             let rows = self.with_versions(tx, &plan, &fields, none_hidden(rows)?).await?;
-            let shared = self.database.shared();
-            let connection = Enlistment::statement(shared, tx).await?;
-            let rows = of_locked(shared, connection, &plan.table, rows).await?;
+            let log = &self.log;
+            let connection = Enlistment::statement(log, tx).await?;
+            let rows = of_locked(&log.inspector, connection, &plan.table, rows).await?;
             let mut found = self.read_rows(rows).await?;
             Ok(keys.iter().map(|key| found.remove(key).unwrap_or(Loaded::Absent)).collect())
         })
@@ -346,8 +346,8 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
 }
 
 impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> StoredRows<K, V, DB> for Table<K, V, DB> {
-    fn database(&self) -> &Database<DB> {
-        &self.database
+    fn log(&self) -> &Arc<ChangeLog<DB>> {
+        &self.log
     }
 
     fn is_adopted(&self) -> bool {
@@ -390,7 +390,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> StoredRows<K, V,
 impl<K, V, DB: Dialect> Clone for Table<K, V, DB> {
     fn clone(&self) -> Self {
         Self {
-            database: self.database.clone(),
+            log: self.log.clone(),
             loads: Arc::clone(&self.loads),
             fit: Arc::clone(&self.fit),
             format: Arc::clone(&self.format),

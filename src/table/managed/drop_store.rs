@@ -3,7 +3,7 @@
 //! A mark in `flowstore_schemas` says that it was dropped, and each write's statement looks for that. Opening
 //! the store again removes the mark. Writes that had looked before the mark was there are waited for and deleted.
 
-use crate::database::Database;
+use crate::capture::ChangeLog;
 use crate::engine::{DROPPED, Dialect, Query, Registration, Work, is_not_dropped, validate_name};
 use crate::{Error, Result};
 
@@ -11,65 +11,44 @@ pub(crate) fn remove_mark(store: &str) -> Query {
     Query::new(format!("DELETE FROM flowstore_schemas WHERE store = $1 AND position = {DROPPED}")).bind(store)
 }
 
-impl<DB: Dialect> Database<DB> {
-    /// Deletes a managed store, with its entries and schemas. Handles that are open on it, in any process,
-    /// get a reset and then read it as empty. Their writes fail until someone opens it again.
-    ///
-    /// ```
-    /// # use flowstore::{Database, sqlx::Sqlite};
-    /// # #[tokio::main] async fn main() -> flowstore::Result<()> {
-    /// # let db = Database::<Sqlite>::connect("sqlite::memory:").await?;
-    /// let scores = db.store::<String, u32>("scores").open().await?;
-    /// db.auto_commit().put(&scores, "alice", 7).await?;
-    /// db.drop_store("scores").await?;
-    /// assert!(db.stores().await?.is_empty() && scores.get("alice").await?.is_none());
-    /// # Ok(()) }
-    /// ```
-    ///
-    /// # Errors
-    /// The database's; there is no such store; it is an adopted table, for which there is
-    /// [`undo_adoption`](Self::undo_adoption). It waits a minute for open transactions that have written a managed store.
-    pub async fn drop_store(&self, name: &str) -> Result<()> {
-        let shared = self.shared();
-        validate_name(name)?;
-        shared.ensure_set_up()?;
-        let (home, literal) = (&shared.home, DB::literal(name));
-        let reset = if shared.options.change_log { DB::reset_sql(home, name, "dropped") } else { String::new() };
-        let delete_entries = format!("DELETE FROM flowstore_entries WHERE store = {literal}; {reset}");
+pub(crate) async fn drop_managed_store<DB: Dialect>(log: &ChangeLog<DB>, name: &str) -> Result<()> {
+    validate_name(name)?;
+    log.runner.ensure_set_up()?;
+    let (home, literal) = (&log.runner.home, DB::literal(name));
+    let reset = if log.runner.options.change_log { DB::reset_sql(home, name, "dropped") } else { String::new() };
+    let delete_entries = format!("DELETE FROM flowstore_entries WHERE store = {literal}; {reset}");
 
-        let delete = async |tx: &mut DB::Connection| match Registration::read(
-            Registration::query(name).optional::<DB>(tx).await?,
-        )? {
-            None => Err(Error::invalid("there is no such store")),
-            Some(Registration { adopted: true, .. }) => {
-                Err(Error::invalid("it is an adopted table: `undo_adoption` or `flowstore adopt --undo` releases that"))
-            }
-            Some(_) => {
-                let forget = format!(
+    let delete = async |tx: &mut DB::Connection| match Registration::read(
+        Registration::query(name).optional::<DB>(tx).await?,
+    )? {
+        None => Err(Error::invalid("there is no such store")),
+        Some(Registration { adopted: true, .. }) => {
+            Err(Error::invalid("it is an adopted table: `undo_adoption` or `flowstore adopt --undo` releases that"))
+        }
+        Some(_) => {
+            let forget = format!(
                     "DELETE FROM flowstore_stores WHERE name = {literal}; DELETE FROM flowstore_schemas WHERE store = {literal};
                      INSERT INTO flowstore_schemas (store, position, id, definition) VALUES ({literal}, {DROPPED}, 'dropped', '');"
                 );
-                DB::script(tx, forget + &delete_entries).await
-            }
-        };
-        shared.alter(Work::Migration, delete).await.map_err(|error| error.in_store(name))?;
+            DB::script(tx, forget + &delete_entries).await
+        }
+    };
+    log.runner.alter(Work::Migration, delete).await.map_err(|error| error.in_store(name))?;
 
-        // Apart, so that other stores' writers are not kept out for as long as a large delete takes.
-        let delete_late_writes = async |tx: &mut DB::Connection| {
-            DB::script(tx, "LOCK TABLE flowstore_entries IN SHARE MODE".into()).await?;
-            let late =
-                format!("SELECT 1 FROM flowstore_entries WHERE store = $1 AND NOT ({}) LIMIT 1", is_not_dropped(home));
-            match Query::new(late).bind(name).optional::<DB>(tx).await? {
-                Some(_) => DB::script(tx, delete_entries.clone()).await,
-                None => Ok(()),
-            }
-        };
-        let finished = if DB::SINGLE_WRITER { Ok(()) } else { shared.alter(Work::Migration, delete_late_writes).await };
+    // Apart, so that other stores' writers are not kept out for as long as a large delete takes.
+    let delete_late_writes = async |tx: &mut DB::Connection| {
+        DB::script(tx, "LOCK TABLE flowstore_entries IN SHARE MODE".into()).await?;
+        let late =
+            format!("SELECT 1 FROM flowstore_entries WHERE store = $1 AND NOT ({}) LIMIT 1", is_not_dropped(home));
+        match Query::new(late).bind(name).optional::<DB>(tx).await? {
+            Some(_) => DB::script(tx, delete_entries.clone()).await,
+            None => Ok(()),
+        }
+    };
+    let finished = if DB::SINGLE_WRITER { Ok(()) } else { log.runner.alter(Work::Migration, delete_late_writes).await };
 
-        shared.hub.store_emptied(name, shared.options.change_log);
-        shared.wakeups.wake_readers();
-        finished.map_err(|error| {
-            error.context("it was dropped, but an open transaction may yet leave entries").in_store(name)
-        })
-    }
+    log.hub.store_emptied(name, log.runner.options.change_log);
+    log.runner.wakeups.wake_readers();
+    finished
+        .map_err(|error| error.context("it was dropped, but an open transaction may yet leave entries").in_store(name))
 }

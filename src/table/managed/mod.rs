@@ -17,11 +17,11 @@ use serde::de::DeserializeOwned;
 use self::schemas::SchemaTable;
 use self::undone::Undoable;
 use super::open_store::{Parts, StoredRows};
-use super::transaction::LoggedAs;
-use super::{Enlistment, SqlStore, open_store};
+use super::transaction::{Enlistment, LoggedAs};
+use super::{SqlStore, begin_to_write, open_store};
+use crate::capture::ChangeLog;
 use crate::codec::format::{Format, in_time};
 use crate::codec::{Codec, Json, Opening, Stored};
-use crate::database::Database;
 use crate::engine::{
     Batch, Dialect, LARGEST_STATEMENT, Loads, PAGE, Query, Registration, Row, SqlTx, Statements, Work, code_of,
     validate_name, without_transaction,
@@ -30,25 +30,26 @@ use crate::listen::ToJson;
 use crate::model::{Entry, Kind, ParticipantId};
 use crate::store::{Backend, Expect};
 use crate::{CacheLoader, Error, Key, Loaded, Result, Staged, StoreBuilder, Version, Versioned};
+pub(crate) use drop_store::drop_managed_store;
 
 const LONGEST_KEY: usize = 2 * 1024;
 const LARGEST_VALUE: usize = 64 * 1024 * 1024;
 /// Where a [`Database::store`] lives. `D` is its codec.
 pub struct Managed<DB: Dialect, D = Json> {
-    database: Database<DB>,
+    log: Arc<ChangeLog<DB>>,
     codec: D,
 }
 
 impl<DB: Dialect> Managed<DB> {
-    pub(crate) fn new(database: Database<DB>) -> Self {
-        Self { database, codec: Json }
+    pub(crate) fn new(log: Arc<ChangeLog<DB>>) -> Self {
+        Self { log, codec: Json }
     }
 }
 
 impl<K: Key, V: Send + Sync + 'static, DB: Dialect, D> StoreBuilder<K, V, DB::Connection, Managed<DB, D>> {
     /// Encodes values with this codec, in place of JSON.
     pub fn codec<E: Codec<V>>(self, codec: E) -> StoreBuilder<K, V, DB::Connection, Managed<DB, E>> {
-        StoreBuilder { settings: self.settings, source: Managed { database: self.source.database, codec } }
+        StoreBuilder { settings: self.settings, source: Managed { log: self.source.log, codec } }
     }
 
     /// Logs each change's old value, for [`change_set`](super::LoggedCommit::change_set). That costs
@@ -72,43 +73,42 @@ impl<K: Key, V: Send + Sync + 'static, DB: Dialect, D> StoreBuilder<K, V, DB::Co
         K: Serialize + DeserializeOwned,
         D: Codec<V>,
     {
-        let Self { settings, source: Managed { database, codec } } = self;
-        let (name, shared) = (Arc::clone(&settings.name), database.shared());
+        let Self { settings, source: Managed { log, codec } } = self;
+        let name = Arc::clone(&settings.name);
         validate_name(&name)?;
         settings.validate()?;
-        shared.ensure_set_up()?;
+        log.runner.ensure_set_up()?;
         if codec.name().is_empty()
             || !codec.name().bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-+/".contains(&byte))
         {
             return Err(Error::invalid("a codec's name must be of ASCII letters, digits and `._-+/`").in_store(&name));
         }
         let opened = async {
-            let with_old = register(&database, &name, settings.old_values.is_some()).await?;
-            let schemas = SchemaTable { shared: Arc::clone(shared), store: Arc::clone(&name) };
+            let with_old = register(&log, &name, settings.old_values.is_some()).await?;
+            let schemas = SchemaTable { runner: Arc::clone(&log.runner), store: Arc::clone(&name) };
             let schemas = Some(Arc::new(schemas) as _);
             let mut opening = Opening { store: Arc::clone(&name), schemas, writes: true, migrated: Vec::new() };
             in_time(codec.open(&mut opening)).await??;
 
             let codec = Arc::new(codec);
             let format = Arc::new(Format::new(Arc::clone(&name), Arc::clone(&codec)));
-            let loads = Loads::new(&database, settings.load_timeout);
-            let table = Table { database: database.clone(), loads, format: Arc::clone(&format), codec, with_old };
+            let loads = Loads::new(&log.runner, settings.load_timeout);
+            let table = Table { log: log.clone(), loads, format: Arc::clone(&format), codec, with_old };
             let parts = Parts {
                 loader: Arc::new(table.clone()),
                 backend: Box::new(table.clone()),
                 table: Box::new(table),
                 format,
             };
-            open_store::open(&database, settings, parts).await
+            open_store::open(&log, settings, parts).await
         };
         opened.await.map_err(|error| error.in_store(&name))
     }
 }
 
 /// Whether the store logs old values. Writes nothing if it need not, so that a reader's role will do.
-async fn register<DB: Dialect>(database: &Database<DB>, name: &str, old_values: bool) -> Result<bool> {
-    let shared = database.shared();
-    let mut found = Registration::find(shared, name).await?;
+async fn register<DB: Dialect>(log: &Arc<ChangeLog<DB>>, name: &str, old_values: bool) -> Result<bool> {
+    let mut found = Registration::find(&log.runner, name).await?;
     if found.is_none_or(|found| !found.adopted && old_values && !found.old_values) {
         let upsert = Query::new(
             "INSERT INTO flowstore_stores (name, adopted, old_values) VALUES ($1, 0, $2) ON CONFLICT (name) \
@@ -118,16 +118,16 @@ async fn register<DB: Dialect>(database: &Database<DB>, name: &str, old_values: 
             drop_store::remove_mark(name).all::<DB>(tx).await?;
             upsert.bind(name).bind(i64::from(old_values)).optional::<DB>(tx).await
         };
-        found = Registration::read(shared.transaction(Work::Quick, create).await?)?;
+        found = Registration::read(log.runner.transaction(Work::Quick, create).await?)?;
     }
     match found {
-        Some(Registration { adopted: false, old_values }) => Ok(old_values && shared.options.change_log),
+        Some(Registration { adopted: false, old_values }) => Ok(old_values && log.runner.options.change_log),
         _ => Err(Error::invalid("it is an adopted table: open it with `adopt`")),
     }
 }
 
 struct Table<K, V, DB: Dialect, D> {
-    database: Database<DB>,
+    log: Arc<ChangeLog<DB>>,
     loads: Arc<Loads<DB>>,
     format: Arc<Format<K, V>>,
     codec: Arc<D>,
@@ -192,28 +192,29 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Tab
         }
         let versions =
             encoded.iter_mut().filter_map(|write| Some((std::mem::take(&mut write.text), write.staged.version?)));
-        Undoable::record(self.database.shared(), &self.format.store, tx, versions);
+        Undoable::record(&self.log, &self.format.store, tx, versions);
         Ok(encoded.into_iter().map(|write| write.staged).collect())
     }
 
     async fn send_piece(&self, tx: &mut SqlTx<'_, DB>, piece: &mut [&mut Encoded<K, V>]) -> Result<()> {
-        let (shared, store) = (self.database.shared(), &*self.format.store);
+        let (log, store) = (&self.log, &*self.format.store);
         let (keys, values): (Vec<_>, Vec<_>) =
             piece.iter_mut().map(|write| (write.text.clone(), write.bytes.take())).unzip();
-        let connection = Enlistment::statement(shared, tx).await?;
+        let connection = Enlistment::statement(log, tx).await?;
         if self.with_old && !DB::SINGLE_WRITER {
-            DB::lock(&shared.home, store, keys.clone()).all::<DB>(connection).await?;
+            DB::lock(&log.runner.home, store, keys.clone()).all::<DB>(connection).await?;
         }
-        let (codec, logged) = (self.codec.name(), shared.options.change_log);
-        let rows = DB::write(Batch { home: &shared.home, store, codec, keys, values, logged, with_old: self.with_old })
-            .all::<DB>(connection)
-            .await?;
+        let (codec, logged) = (self.codec.name(), log.runner.options.change_log);
+        let rows =
+            DB::write(Batch { home: &log.runner.home, store, codec, keys, values, logged, with_old: self.with_old })
+                .all::<DB>(connection)
+                .await?;
         if rows.is_empty() {
             tx.end_statement(Ok(()))?;
             return Err(Error::invalid("the store has been dropped: open it again to create it afresh"));
         }
         let may_have_logged = tx.may_fire_triggers;
-        let enlistment = Enlistment::of(shared, tx);
+        let enlistment = Enlistment::of(log, tx);
         let is_first_write = !std::mem::replace(&mut enlistment.wrote, true) && !may_have_logged;
         for mut row in rows {
             let (key, version) = (row.text()?, Version::new(row.int()?));
@@ -230,7 +231,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Tab
     }
 
     fn select_one(&self, key: &str) -> Query {
-        let home = &self.database.shared().home;
+        let home = &self.log.runner.home;
         let sql = format!("SELECT version, codec, value FROM {home}.flowstore_entries WHERE store = $1 AND key = $2");
         Query::new(sql).bind(&*self.format.store).bind(key)
     }
@@ -273,7 +274,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Tab
     /// Every row, key first, with no connection held between pages.
     fn pages(&self, columns: &'static str) -> impl Stream<Item = Result<Row>> + Send {
         // Asking for `store = $1` inside would tempt the planner to sort the whole store for each page.
-        let home = &self.database.shared().home;
+        let home = &self.log.runner.home;
         let sql = format!(
             "SELECT key, {columns} FROM (SELECT * FROM {home}.flowstore_entries WHERE (store, key) > ($1, $2) \
              ORDER BY store, key LIMIT {PAGE}) AS page WHERE store = $1 ORDER BY key"
@@ -299,7 +300,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Cac
 
     async fn load_all(&self, keys: &[K]) -> Result<HashMap<K, Loaded<V>>> {
         let texts = keys.iter().map(Json::to_text).collect::<Result<Vec<_>>>()?;
-        let query = Query::new(DB::load_all(&self.database.shared().home));
+        let query = Query::new(DB::load_all(&self.log.runner.home));
         let rows = self.loads.all(query.bind(&*self.format.store).bind(texts.clone())).await?;
         Ok(keys.iter().cloned().zip(self.read_rows(rows, &texts).await?).collect())
     }
@@ -341,29 +342,29 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Bac
             let texts = keys.iter().map(|key| self.writable_key(key)).collect::<Result<Vec<_>>>()?;
             let mut sorted = texts.clone();
             sorted.sort_unstable();
-            let shared = self.database.shared();
-            let connection = Enlistment::statement(shared, tx).await?;
-            self.read_rows(DB::lock(&shared.home, &self.format.store, sorted).all::<DB>(connection).await?, &texts)
+            let log = &self.log;
+            let connection = Enlistment::statement(log, tx).await?;
+            self.read_rows(DB::lock(&log.runner.home, &self.format.store, sorted).all::<DB>(connection).await?, &texts)
                 .await
         })
     }
 
     fn wait_until_settled<'a>(&'a self, keys: &'a [K]) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
-            let mut tx = self.database.begin().await?;
+            let mut tx = begin_to_write(&self.log).await?;
             self.lock(&mut tx, keys).await?;
             tx.rollback().await
         })
     }
 
     fn without_transaction(&self, database: ParticipantId) -> Option<BoxFuture<'_, Result<SqlTx<'static, DB>>>> {
-        let shared = self.database.shared();
+        let log = &self.log;
         // Old values, and SQLite's writes, take several statements. A pooler needs a transaction to keep one on a server.
-        let is_one_statement = !DB::SINGLE_WRITER && !self.with_old && !shared.options.transaction_pooler;
-        (is_one_statement && shared.options.change_log && shared.participant == database).then(|| {
+        let is_one_statement = !DB::SINGLE_WRITER && !self.with_old && !log.runner.options.transaction_pooler;
+        (is_one_statement && log.runner.options.change_log && log.runner.participant == database).then(|| {
             async move {
-                let mut tx = without_transaction(shared).await?;
-                Enlistment::of(shared, &mut tx);
+                let mut tx = without_transaction(&log.runner).await?;
+                Enlistment::of(log, &mut tx);
                 Ok(tx)
             }
             .boxed()
@@ -376,16 +377,16 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Bac
     }
 
     fn may_have_written(&self) {
-        self.database.shared().hub.dependents.reset_table(&self.format.store);
-        self.database.shared().wakeups.wake_readers();
+        self.log.hub.dependents.reset_table(&self.format.store);
+        self.log.runner.wakeups.wake_readers();
     }
 }
 
 impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> StoredRows<K, V, DB>
     for Table<K, V, DB, D>
 {
-    fn database(&self) -> &Database<DB> {
-        &self.database
+    fn log(&self) -> &Arc<ChangeLog<DB>> {
+        &self.log
     }
 
     fn is_adopted(&self) -> bool {
@@ -404,7 +405,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Sto
 impl<K, V, DB: Dialect, D> Clone for Table<K, V, DB, D> {
     fn clone(&self) -> Self {
         let (format, codec) = (Arc::clone(&self.format), Arc::clone(&self.codec));
-        Self { database: self.database.clone(), loads: Arc::clone(&self.loads), format, codec, with_old: self.with_old }
+        Self { log: self.log.clone(), loads: Arc::clone(&self.loads), format, codec, with_old: self.with_old }
     }
 }
 

@@ -7,11 +7,10 @@ use sqlx::Connection;
 
 use crate::Result;
 use crate::codec::{SchemaStore, StoredSchema};
-use crate::database::Shared;
-use crate::engine::{Dialect, Query, SILENCE, dedicated_connection, within};
+use crate::engine::{Dialect, Query, Runner, SILENCE, dedicated_connection, within};
 
 pub(crate) struct SchemaTable<DB: Dialect> {
-    pub shared: Arc<Shared<DB>>,
+    pub runner: Arc<Runner<DB>>,
     pub store: Arc<str>,
 }
 
@@ -23,7 +22,7 @@ impl<DB: Dialect> SchemaStore for SchemaTable<DB> {
             );
             let query = query.bind(&*self.store);
             // A decode may hold the pool's last connection, inside a transaction.
-            let mut connection = dedicated_connection(&self.shared.pool).await?;
+            let mut connection = dedicated_connection(&self.runner.pool).await?;
             let rows = within(SILENCE, async {
                 let mut look = connection.begin().await?;
                 let rows = query.all::<DB>(&mut look).await?;
@@ -42,6 +41,6 @@ impl<DB: Dialect> SchemaStore for SchemaTable<DB> {
              ON CONFLICT DO NOTHING RETURNING position",
         );
         let query = query.bind(&*self.store).bind(position as u64).bind(schema.id).bind(schema.definition);
-        Box::pin(async { Ok(!self.shared.run(query).await?.is_empty()) })
+        Box::pin(async { Ok(!self.runner.run(query).await?.is_empty()) })
     }
 }

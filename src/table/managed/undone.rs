@@ -5,16 +5,16 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::database::Shared;
+use crate::capture::ChangeLog;
 use crate::engine::{Dialect, Query, SqlTx};
 use crate::model::ParticipantId;
-use crate::table::Enlistment;
+use crate::table::transaction::Enlistment;
 use crate::tx::{Participant, Stage, Step};
 use crate::{Error, Result, Version};
 
 /// One store's writes in one transaction, through any handle.
 pub(crate) struct Undoable<DB: Dialect> {
-    shared: Arc<Shared<DB>>,
+    log: Arc<ChangeLog<DB>>,
     store: Arc<str>,
     /// Each key's text and version, in the order of writing.
     writes: Vec<(String, Version)>,
@@ -24,13 +24,13 @@ pub(crate) struct Undoable<DB: Dialect> {
 
 impl<DB: Dialect> Undoable<DB> {
     pub fn record(
-        shared: &Arc<Shared<DB>>,
+        log: &Arc<ChangeLog<DB>>,
         store: &Arc<str>,
         tx: &mut SqlTx<'_, DB>,
         writes: impl Iterator<Item = (String, Version)>,
     ) {
-        let (id, lendings) = (ParticipantId::named((shared.participant, store)), tx.lendings());
-        let new = || Self { shared: Arc::clone(shared), store: Arc::clone(store), writes: Vec::new(), lendings };
+        let (id, lendings) = (ParticipantId::named((log.runner.participant, store)), tx.lendings());
+        let new = || Self { log: Arc::clone(log), store: Arc::clone(store), writes: Vec::new(), lendings };
         tx.enlist(id, new).writes.extend(writes);
     }
 
@@ -39,9 +39,9 @@ impl<DB: Dialect> Undoable<DB> {
             return Ok(());
         }
         let mut unseen: BTreeMap<String, Version> = self.writes.into_iter().collect();
-        let versions = Query::new(format!("SELECT key, version FROM ({}) AS e", DB::load_all(&self.shared.home)));
+        let versions = Query::new(format!("SELECT key, version FROM ({}) AS e", DB::load_all(&self.log.runner.home)));
         let versions = versions.bind(&*self.store).bind(Vec::from_iter(unseen.keys().cloned()));
-        let access = Enlistment::take_our_role(&self.shared, tx).await?;
+        let access = Enlistment::take_our_role(&self.log, tx).await?;
         for mut row in versions.all::<DB>(tx.statement()).await? {
             let (key, version) = (row.text()?, Version::new(row.int()?));
             if unseen.get(&key) == Some(&version) {
@@ -66,8 +66,8 @@ impl<DB: Dialect> Participant<DB::Connection> for Undoable<DB> {
 
     fn step(&mut self, stage: Stage) -> Option<Step<DB::Connection>> {
         (stage == Stage::Seal).then_some(())?;
-        let (shared, store) = (Arc::clone(&self.shared), Arc::clone(&self.store));
-        let taken = Self { shared, store, writes: std::mem::take(&mut self.writes), lendings: self.lendings };
+        let (log, store) = (Arc::clone(&self.log), Arc::clone(&self.store));
+        let taken = Self { log, store, writes: std::mem::take(&mut self.writes), lendings: self.lendings };
         Some(Box::new(move |tx| {
             Box::pin(async move {
                 let kept = taken.ensure_kept(tx).await;

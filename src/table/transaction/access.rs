@@ -70,7 +70,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         let (rows, key) = (stored_rows_of::<K, V, C::Database>(self)?, key.to_owned());
         tx.ensure_usable().await?;
         let found = async {
-            let connection = Mutex::new(Enlistment::statement(rows.database().shared(), tx).await?);
+            let connection = Mutex::new(Enlistment::statement(rows.log(), tx).await?);
             let via = OnConnection::<C::Database> { connection, in_savepoint: rows.may_refuse(&key) };
             match rows.get_in(&via, &key).await {
                 // The statement itself went well.

@@ -1,20 +1,36 @@
-//! Brings the caches up to date as a single writer's transaction begins.
+//! Begins the caller's transactions, and brings the caches up to date as a single writer's begins.
 //!
 //! With the write lock held, plain SQL reads what no other writer can change, and so may a plain `get`. The log's reader
 //! is not waited for, since every other writer would wait too. The keys that it has yet to bring are dropped instead.
 
+use std::sync::Arc;
+
+use super::Enlistment;
 use crate::Result;
-use crate::capture::read_entry;
-use crate::database::Shared;
-use crate::engine::{Dialect, Query, SqlTx};
+use crate::capture::{ChangeLog, read_entry};
+use crate::engine::{Dialect, Query, SqlTx, begin_on_pool};
 use crate::model::{Entry, RawValue};
 
 /// Past this many changes, the caches are emptied.
 const MOST_CHANGES: usize = 10_000;
 
-pub(crate) async fn drop_outdated<DB: Dialect>(shared: &Shared<DB>, tx: &mut SqlTx<'_, DB>) -> Result<()> {
-    let Some(followed) = shared.hub.progress.latest().filter(|_| DB::SINGLE_WRITER) else { return Ok(()) };
-    let after = (followed.cursor.position().read.next - 1).max(shared.hub.dropped_up_to());
+/// For a transaction that reads no cache.
+pub(crate) async fn begin_to_write<DB: Dialect>(log: &Arc<ChangeLog<DB>>) -> Result<SqlTx<'static, DB>> {
+    let turn = log.runner.turn_to_write().await?;
+    let mut tx = begin_on_pool(&log.runner).await?;
+    Enlistment::of(log, &mut tx).turn = turn;
+    tx.has_database = true;
+    Ok(tx)
+}
+
+pub(crate) async fn begin_with_current_caches<DB: Dialect>(log: &Arc<ChangeLog<DB>>) -> Result<SqlTx<'static, DB>> {
+    let mut tx = begin_to_write(log).await?;
+    drop_outdated(log, &mut tx).await.map(|()| tx)
+}
+
+async fn drop_outdated<DB: Dialect>(log: &ChangeLog<DB>, tx: &mut SqlTx<'_, DB>) -> Result<()> {
+    let Some(followed) = log.hub.progress.latest().filter(|_| DB::SINGLE_WRITER) else { return Ok(()) };
+    let after = (followed.cursor.position().read.next - 1).max(log.hub.dropped_up_to());
     let keys = Query::new(format!(
         "SELECT version, store, key, codec, NULL, NULL, NULL FROM flowstore_log WHERE version > $1 ORDER BY version LIMIT {MOST_CHANGES}"
     ));
@@ -25,6 +41,6 @@ pub(crate) async fn drop_outdated<DB: Dialect>(shared: &Shared<DB>, tx: &mut Sql
             delta.value = RawValue::Withheld;
         }
     }
-    shared.hub.drop_ahead(Some(entries).filter(|entries| entries.len() < MOST_CHANGES));
+    log.hub.drop_ahead(Some(entries).filter(|entries| entries.len() < MOST_CHANGES));
     Ok(())
 }

@@ -18,9 +18,8 @@ use std::sync::atomic::Ordering;
 use futures::future::BoxFuture;
 use tokio::sync::OwnedSemaphorePermit;
 
-use crate::capture::{complete_own, read_entry};
-use crate::database::Shared;
-use crate::engine::{Access, Dialect, Query, Row, SqlTx, dedicated_connection};
+use crate::capture::{ChangeLog, complete_own, read_entry};
+use crate::engine::{Access, Dialect, Query, Row, Runner, SqlTx, dedicated_connection};
 use crate::hub::{Delivery, OwnChanges};
 use crate::model::{LogPosition, by_store};
 use crate::table::OpenStore;
@@ -45,7 +44,7 @@ impl LoggedAs {
 }
 
 pub(crate) struct Enlistment<DB: Dialect> {
-    shared: Arc<Shared<DB>>,
+    log: Arc<ChangeLog<DB>>,
     /// This process's turn to write, on a database with a single writer.
     pub turn: Option<OwnedSemaphorePermit>,
     /// It is known to have written log rows.
@@ -61,13 +60,13 @@ pub(crate) struct Enlistment<DB: Dialect> {
 }
 
 impl<DB: Dialect> Enlistment<DB> {
-    pub fn of<'t>(shared: &Arc<Shared<DB>>, tx: &'t mut SqlTx<'_, DB>) -> &'t mut Self {
-        tx.enlist(shared.participant, || Self {
-            shared: Arc::clone(shared),
+    pub fn of<'t>(log: &Arc<ChangeLog<DB>>, tx: &'t mut SqlTx<'_, DB>) -> &'t mut Self {
+        tx.enlist(log.runner.participant, || Self {
+            log: Arc::clone(log),
             turn: None,
             wrote: false,
             logged_as: LoggedAs::default(),
-            changes: OwnChanges::new(&shared.hub.dependents),
+            changes: OwnChanges::new(&log.hub.dependents),
             began_after: 0,
             collected: (0, 0),
             has_fired_deferred: false,
@@ -76,25 +75,25 @@ impl<DB: Dialect> Enlistment<DB> {
 
     /// The connection for a store's statement. A borrowed context is checked first, since outside
     /// a transaction the statement would commit by itself.
-    pub async fn statement<'t>(shared: &Arc<Shared<DB>>, tx: &'t mut SqlTx<'_, DB>) -> Result<&'t mut DB::Connection> {
+    pub async fn statement<'t>(log: &Arc<ChangeLog<DB>>, tx: &'t mut SqlTx<'_, DB>) -> Result<&'t mut DB::Connection> {
         if tx.take_unverified() {
             DB::ensure_open(tx.statement()).await?;
         }
-        if !tx.is_enlisted(shared.participant) && !shared.runs(tx).await? {
+        if !tx.is_enlisted(log.runner.participant) && !log.runner.runs(tx).await? {
             // Nothing was written, so the transaction goes on.
             tx.end_statement(Ok(()))?;
             return Err(Error::invalid("the transaction runs on another database than the store's"));
         }
-        Self::of(shared, tx);
+        Self::of(log, tx);
         Ok(tx.statement())
     }
 
     /// Lets the next statements read flowstore's tables, whatever role the caller has taken.
     /// End them with `give_back_role`.
-    pub async fn take_our_role(shared: &Arc<Shared<DB>>, tx: &mut SqlTx<'_, DB>) -> Result<Access> {
+    pub async fn take_our_role(log: &Arc<ChangeLog<DB>>, tx: &mut SqlTx<'_, DB>) -> Result<Access> {
         let lent = tx.was_lent();
-        let connection = Self::statement(shared, tx).await?;
-        let access = if lent { DB::access(connection, &shared.home).await? } else { Access::Direct };
+        let connection = Self::statement(log, tx).await?;
+        let access = if lent { DB::access(connection, &log.runner.home).await? } else { Access::Direct };
         if let Access::Switch { to_ours, .. } = &access {
             DB::script(connection, to_ours.clone()).await?;
         }
@@ -106,17 +105,17 @@ impl<DB: Dialect> Enlistment<DB> {
         DB::script(tx.statement(), back).await
     }
 
-    async fn collect(shared: &Arc<Shared<DB>>, tx: &mut SqlTx<'_, DB>) -> Result<()> {
-        let (mut above, uses) = Self::of(shared, tx).collected;
+    async fn collect(log: &Arc<ChangeLog<DB>>, tx: &mut SqlTx<'_, DB>) -> Result<()> {
+        let (mut above, uses) = Self::of(log, tx).collected;
         if uses == tx.uses() || !tx.may_fire_triggers {
             return Ok(());
         }
         let (stores, wants_every_table) =
-            (OpenStore::<DB::Connection>::adopted(&shared.hub), shared.hub.dependents.wants_every_table().is_some());
-        if stores.is_empty() && !wants_every_table && !Self::others_need_values(shared, tx).await? {
+            (OpenStore::<DB::Connection>::adopted(&log.hub), log.hub.dependents.wants_every_table().is_some());
+        if stores.is_empty() && !wants_every_table && !Self::others_need_values(log, tx).await? {
             return Ok(());
         }
-        let access = Self::take_our_role(shared, tx).await?;
+        let access = Self::take_our_role(log, tx).await?;
         if matches!(access, Access::Denied) {
             // To this database the caller is any other client, whose writes the log brings.
             return Ok(());
@@ -125,21 +124,21 @@ impl<DB: Dialect> Enlistment<DB> {
             // Log rows do not name their transaction. Ours are those that nobody else can see yet.
             // Our own read comes first, so that it cannot take in a later commit.
             LoggedAs::ask::<DB>(tx.statement()).await?;
-            let committed = shared.committed_version().await?;
+            let committed = log.runner.committed_version().await?;
             above = above.max(committed);
-            Self::of(shared, tx).began_after = committed;
+            Self::of(log, tx).began_after = committed;
         }
         let names = stores.iter().filter(|_| !wants_every_table).map(|store| store.name.to_string()).collect();
         let (mut entries, mut logged_as) = (Vec::new(), None);
-        for mut row in DB::own_entries(&shared.home, above, names).all::<DB>(tx.statement()).await? {
+        for mut row in DB::own_entries(&log.runner.home, above, names).all::<DB>(tx.statement()).await? {
             logged_as = Some(LoggedAs::read(&mut row)?);
             entries.push(read_entry(&mut row)?);
         }
         let last = entries.last().map_or(above, |entry| entry.version().get());
-        complete_own(shared, tx.statement(), &mut entries).await?;
+        complete_own(&log.inspector, tx.statement(), &mut entries).await?;
         Self::give_back_role(tx, access).await?;
         let uses = tx.uses();
-        let enlistment = Self::of(shared, tx);
+        let enlistment = Self::of(log, tx);
         enlistment.collected = (last, uses);
         if let Some(logged_as) = logged_as {
             (enlistment.wrote, enlistment.logged_as) = (true, logged_as);
@@ -148,37 +147,37 @@ impl<DB: Dialect> Enlistment<DB> {
             for store in stores.iter().filter(|store| *store.name == *entries[0].store()) {
                 store.recorder.capture(tx, &entries).await?;
             }
-            Self::of(shared, tx).changes.add(entries);
+            Self::of(log, tx).changes.add(entries);
         }
         Ok(())
     }
 
     /// A single writer's triggers log only keys. Readers get this commit by itself only if it adds the values.
-    async fn others_need_values(shared: &Arc<Shared<DB>>, tx: &mut SqlTx<'_, DB>) -> Result<bool> {
-        if !DB::SINGLE_WRITER || !shared.options.change_log || !shared.is_set_up {
+    async fn others_need_values(log: &Arc<ChangeLog<DB>>, tx: &mut SqlTx<'_, DB>) -> Result<bool> {
+        if !DB::SINGLE_WRITER || !log.runner.options.change_log || !log.runner.is_set_up {
             return Ok(false);
         }
         let any_adopted = Query::new("SELECT 1 FROM flowstore_stores WHERE adopted = 1 LIMIT 1");
-        Ok(any_adopted.optional::<DB>(Self::statement(shared, tx).await?).await?.is_some())
+        Ok(any_adopted.optional::<DB>(Self::statement(log, tx).await?).await?.is_some())
     }
 
     /// Whether deferred triggers may yet write a table that this process caches.
     fn awaits_deferred(&self) -> bool {
-        DB::FIRE_DEFERRED.is_some() && !self.has_fired_deferred && self.shared.caches_tables()
+        DB::FIRE_DEFERRED.is_some() && !self.has_fired_deferred && self.log.caches_tables()
     }
 
     /// Otherwise a deferred trigger would write an adopted table after the last collection.
-    async fn fire_deferred(shared: &Arc<Shared<DB>>, tx: &mut SqlTx<'_, DB>) -> Result<()> {
+    async fn fire_deferred(log: &Arc<ChangeLog<DB>>, tx: &mut SqlTx<'_, DB>) -> Result<()> {
         let Some(sql) = DB::FIRE_DEFERRED.filter(|_| tx.may_fire_triggers) else { return Ok(()) };
-        DB::script(Self::statement(shared, tx).await?, sql.into()).await
+        DB::script(Self::statement(log, tx).await?, sql.into()).await
     }
 
-    async fn seal(shared: &Arc<Shared<DB>>, tx: &mut SqlTx<'_, DB>) -> Result<()> {
+    async fn seal(log: &Arc<ChangeLog<DB>>, tx: &mut SqlTx<'_, DB>) -> Result<()> {
         let lent = tx.was_lent();
-        let Self { wrote, logged_as, began_after, .. } = *Self::of(shared, tx);
-        let connection = Self::statement(shared, tx).await?;
+        let Self { wrote, logged_as, began_after, .. } = *Self::of(log, tx);
+        let connection = Self::statement(log, tx).await?;
         let logged_as = match DB::SEAL {
-            _ if !shared.options.change_log => LoggedAs::default(),
+            _ if !log.runner.options.change_log => LoggedAs::default(),
             Some(seal) if wrote => {
                 let seal = Query::new(format!("{seal}; SELECT {}, {}", DB::TRANSACTION, DB::NOW));
                 LoggedAs::read(&mut seal.bind(began_after).one::<DB>(connection).await?)?
@@ -186,12 +185,12 @@ impl<DB: Dialect> Enlistment<DB> {
             _ if lent && logged_as.transaction == 0 => LoggedAs::ask::<DB>(connection).await?,
             _ => logged_as,
         };
-        Self::of(shared, tx).logged_as = logged_as;
+        Self::of(log, tx).logged_as = logged_as;
         Ok(())
     }
 }
 
-impl<DB: Dialect> Shared<DB> {
+impl<DB: Dialect> ChangeLog<DB> {
     /// Whether plain SQL may change what this process caches.
     fn caches_tables(&self) -> bool {
         self.hub.dependents.is_open() || !self.hub.of_tables().is_empty()
@@ -200,7 +199,9 @@ impl<DB: Dialect> Shared<DB> {
     fn has_listened_table(&self) -> bool {
         OpenStore::<DB::Connection>::adopted(&self.hub).iter().any(|store| store.is_listened)
     }
+}
 
+impl<DB: Dialect> Runner<DB> {
     async fn committed_version(&self) -> Result<i64> {
         let mut second_connection = self.second_connection.lock().await;
         let mut connection = match second_connection.take() {
@@ -225,7 +226,7 @@ impl<DB: Dialect> Participant<DB::Connection> for Enlistment<DB> {
     fn step(&mut self, stage: Stage) -> Option<Step<DB::Connection>> {
         let has_work = match stage {
             // With no listener to hear it first, one collection after the deferred triggers will do.
-            Stage::Collect => self.shared.has_listened_table() || !self.awaits_deferred(),
+            Stage::Collect => self.log.has_listened_table() || !self.awaits_deferred(),
             Stage::Listen => false,
             Stage::FireDeferred => {
                 self.has_fired_deferred |= !self.awaits_deferred();
@@ -233,13 +234,13 @@ impl<DB: Dialect> Participant<DB::Connection> for Enlistment<DB> {
             }
             Stage::Seal => true,
         };
-        let shared = has_work.then(|| Arc::clone(&self.shared))?;
+        let log = has_work.then(|| Arc::clone(&self.log))?;
         Some(Box::new(move |tx| {
             Box::pin(async move {
                 let done = match stage {
-                    Stage::Seal => Self::seal(&shared, tx).await,
-                    Stage::FireDeferred => Self::fire_deferred(&shared, tx).await,
-                    Stage::Collect | Stage::Listen => Self::collect(&shared, tx).await,
+                    Stage::Seal => Self::seal(&log, tx).await,
+                    Stage::FireDeferred => Self::fire_deferred(&log, tx).await,
+                    Stage::Collect | Stage::Listen => Self::collect(&log, tx).await,
                 };
                 tx.end_statement(done)
             })
@@ -249,30 +250,31 @@ impl<DB: Dialect> Participant<DB::Connection> for Enlistment<DB> {
     fn finish(&mut self, ending: Ending, receipt: &mut Receipt) -> Option<Box<dyn Delivery>> {
         self.turn = None;
         let LoggedAs { transaction, time } = self.logged_as;
-        let database = self.shared.database_id.load(Ordering::Relaxed);
+        let database = self.log.runner.database_id.load(Ordering::Relaxed);
         // Of two handles on one log, only one may have learned the number. Of two logs, the written one counts.
         let is_better =
             |known: LogPosition| if known.database == database { known.transaction <= transaction } else { self.wrote };
-        if self.shared.options.change_log && receipt.position.is_none_or(is_better) {
+        if self.log.runner.options.change_log && receipt.position.is_none_or(is_better) {
             let time = if transaction == 0 { 0 } else { time };
             receipt.position = Some(LogPosition { database, transaction, time });
         }
         let may_have_logged = ending != Ending::RolledBack && transaction != 0;
-        let delivery = || (self.changes.take_delivery(ending == Ending::Committed), Arc::clone(&self.shared.wakeups));
+        let delivery =
+            || (self.changes.take_delivery(ending == Ending::Committed), Arc::clone(&self.log.runner.wakeups));
         may_have_logged.then(delivery).map(|delivery| Box::new(delivery) as _)
     }
 }
 
-impl<DB: Dialect> Observer<DB::Connection> for Shared<DB> {
+impl<DB: Dialect> Observer<DB::Connection> for ChangeLog<DB> {
     fn join<'t>(self: Arc<Self>, tx: &'t mut SqlTx<'_, DB>) -> BoxFuture<'t, Result<()>> {
         Box::pin(async move {
             // Without listeners at stake, a handle that began the transaction is its only one.
             let is_unclaimed = tx.was_lent() && !tx.has_database && self.caches_tables();
-            if tx.is_enlisted(self.participant) || !(is_unclaimed || self.has_listened_table()) {
+            if tx.is_enlisted(self.runner.participant) || !(is_unclaimed || self.has_listened_table()) {
                 return Ok(());
             }
             tx.ensure_usable().await?;
-            let is_ours = self.runs(tx).await;
+            let is_ours = self.runner.runs(tx).await;
             if tx.end_statement(is_ours)? {
                 Enlistment::of(&self, tx);
             }

@@ -1,0 +1,144 @@
+//! Looks at a database's adopted tables for all that is open on it, and remembers what it saw.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::inspect::{Found, not_adopted};
+use super::{Inspection, TableStamp};
+use crate::engine::{Catalog, Dialect, Runner};
+use crate::hub::{Hub, TableNews};
+use crate::model::Kind;
+use crate::{Error, Result};
+
+/// A database's adopted tables, as this process last saw them.
+pub(crate) struct Inspector<DB: Dialect> {
+    pub runner: Arc<Runner<DB>>,
+    pub hub: Arc<Hub>,
+    latest: Mutex<HashMap<String, Arc<Inspection<DB>>>>,
+    /// What stores, indexes and derived values were last told.
+    announced: Mutex<HashMap<String, Arc<Inspection<DB>>>>,
+    /// With how many dependents had been opened when it was read.
+    catalog: Mutex<Option<(Catalog, u64)>>,
+}
+
+impl<DB: Dialect> Inspector<DB> {
+    pub fn new(runner: Arc<Runner<DB>>, hub: Arc<Hub>) -> Arc<Self> {
+        Arc::new(Self { runner, hub, latest: Mutex::default(), announced: Mutex::default(), catalog: Mutex::default() })
+    }
+
+    pub fn catalog(&self) -> Catalog {
+        self.catalog.lock().clone().unwrap_or_default().0
+    }
+
+    /// False if a derived value may have been opened since it was read, before which nobody kept it up to date.
+    pub fn knows_catalog(&self) -> bool {
+        self.catalog.lock().as_ref().is_some_and(|(_, opened)| *opened == self.hub.dependents.opened())
+    }
+
+    pub async fn read_catalog(&self, connection: &mut DB::Connection) -> Result<()> {
+        let (opened, catalog) = (self.hub.dependents.opened(), Catalog::read::<DB>(connection).await?);
+        if self.catalog.lock().replace((catalog.clone(), opened)).is_none_or(|(before, _)| before != catalog) {
+            self.hub.dependents.reset_catalog();
+        }
+        Ok(())
+    }
+
+    /// Inspects those of the stores that are adopted, reading the catalog only where their state has changed.
+    pub(crate) async fn inspect(
+        &self,
+        connection: &mut DB::Connection,
+        stores: &[String],
+    ) -> Result<Vec<Arc<Inspection<DB>>>> {
+        let (home, mut found) = (&self.runner.home, Vec::new());
+        for state in TableStamp::of::<DB>(connection, home, stores).await? {
+            let known = self.latest.lock().get(&state.store).filter(|known| known.state == state).cloned();
+            found.push(match known {
+                Some(known) => known,
+                None => Arc::new(Inspection::complete(connection, home, state).await?),
+            });
+        }
+        Ok(found)
+    }
+
+    /// Like [`inspect`](Self::inspect), and tells the hub.
+    pub async fn look(&self, connection: &mut DB::Connection, stores: &[String]) -> Result<Vec<Arc<Inspection<DB>>>> {
+        let (began, found) = (Instant::now(), self.inspect(connection, stores).await?);
+        self.announce(connection, stores, began, &found).await.map(|()| found)
+    }
+
+    /// A look at one store that takes nothing from memory. Some DDL, such as a new rule, changes no fingerprint.
+    pub async fn look_anew(&self, connection: &mut DB::Connection, store: &str) -> Result<()> {
+        let (began, found) =
+            (Instant::now(), Inspection::of(connection, &self.runner.home, store).await?.map(Arc::new));
+        self.announce(connection, &[store.to_owned()], began, found.as_slice()).await
+    }
+
+    /// Tells the hub what a look found of these stores, or with no names, of all. One that it did not find is not adopted.
+    async fn announce(
+        &self,
+        connection: &mut DB::Connection,
+        stores: &[String],
+        looked_at: Instant,
+        found: &[Arc<Inspection<DB>>],
+    ) -> Result<()> {
+        let (hub, home) = (&self.hub, &self.runner.home);
+        let mut others = BTreeSet::from_iter(hub.of_tables().iter().map(|receiver| receiver.store().to_owned()));
+        others.extend(self.announced.lock().keys().cloned());
+        others.retain(|store| stores.is_empty() || stores.contains(store));
+        for now in found {
+            let store = &now.state.store;
+            others.remove(store);
+            self.remember(now);
+            let before = self.announced.lock().insert(store.clone(), Arc::clone(now));
+            let has_changed = before.is_none_or(|before| !before.state.reads_like(&now.state));
+            hub.table_seen(&TableNews { store, looked_at, description: &Found::Adopted(Arc::clone(now)), has_changed });
+        }
+        for store in &others {
+            // It has no fingerprint, so each look describes it.
+            let table = match DB::describe(connection, home, &DB::table_of(home, store)).await {
+                Err(error) if error.kind() != Kind::Invalid => return Err(error),
+                table => table.and_then(|table| table.map(Arc::new).ok_or_else(not_adopted)),
+            };
+            let has_changed = self.announced.lock().remove(store).is_some();
+            hub.table_seen(&TableNews { store, looked_at, description: &Found::<DB>::NotAdopted(table), has_changed });
+        }
+        Ok(())
+    }
+
+    /// Not for what a caller's transaction sees, whose DDL may yet be rolled back.
+    pub(crate) fn remember(&self, found: &Arc<Inspection<DB>>) {
+        self.latest.lock().insert(found.state.store.clone(), Arc::clone(found));
+    }
+
+    /// The first of these stores that is adopted, for a run that has read it. The inner error tells why the log may lack
+    /// its changes.
+    pub(crate) async fn captured_one_of(
+        &self,
+        connection: &mut DB::Connection,
+        stores: &[String],
+    ) -> Result<Result<String>> {
+        // If that is out of date, the next announcement outdates the run's result.
+        let mut found = stores.iter().find_map(|store| self.announced.lock().get(store).cloned());
+        for store in stores {
+            if found.is_none() {
+                found = Inspection::<DB>::of(connection, &self.runner.home, store).await?.map(Arc::new);
+            }
+        }
+        let Some(found) = found else {
+            let table = stores.last().map_or("", String::as_str);
+            return Ok(Err(Error::invalid(format!(
+                "it reads the table {table}, which is not adopted, so its changes cannot be followed: \
+             run `flowstore adopt {table}`, or call `Database::adopt`"
+            ))));
+        };
+        let store = found.state.store.clone();
+        Ok(found
+            .ensure_captured()
+            .map_err(|error| error.context(format_args!("it reads the table {store}")))
+            .map(|()| store))
+    }
+}
