@@ -36,8 +36,8 @@ impl<DB: Dialect> ChangeLog<DB> {
         let (runner, hub) = (Arc::clone(&inspector.runner), Arc::clone(&inspector.hub));
         let retention = runner.options.retention.filter(|_| runner.is_set_up);
         let pruner = retention.map(|age| task::spawn(keep_pruning(Arc::clone(&runner), age))).transpose()?;
-        let pool = runner.pool.clone();
-        let wakeups = task::spawn(DB::carry_wakeups(move || side_pool(&pool), Arc::clone(&runner.wakeups)))?;
+        let (pool, patience) = (runner.pool.clone(), runner.options.patience);
+        let wakeups = task::spawn(DB::carry_wakeups(move || side_pool(&pool), Arc::clone(&runner.wakeups), patience))?;
         let tasks = Mutex::new(Some(Tasks { _pruner: pruner, _wakeups: wakeups, follower: None }));
         Ok(Arc::new(Self { runner, inspector, hub, tasks }))
     }

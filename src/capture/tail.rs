@@ -108,7 +108,7 @@ impl<DB: Dialect> Tail<DB> {
         }
         Self {
             wanted,
-            connection: LogConnection::new(inspector.runner.pool.clone(), inspector.runner.options.transaction_pooler),
+            connection: LogConnection::new(&inspector.runner),
             state: State::Idle,
             tracker: Tracker::new(),
             ready: VecDeque::new(),

@@ -12,8 +12,7 @@ use tokio::time::Instant;
 use super::scan::{Scan, Schemas};
 use crate::capture::{Head, era, recovered_at};
 use crate::engine::{
-    Dialect, Isolation, LONGEST_LOCK_WAIT, Query, Row, SILENCE, dedicated_connection, is_lock_timeout, no_answer,
-    within,
+    Dialect, Isolation, LONGEST_LOCK_WAIT, Query, Row, dedicated_connection, is_lock_timeout, no_answer, within,
 };
 use crate::model::{RawDelta, RawValue};
 use crate::schema::Inspector;
@@ -22,8 +21,6 @@ use crate::{Checkpoint, Cursor, Error, Result, Version};
 
 /// How long one store may take to read.
 const LONGEST_SCAN: Duration = Duration::from_secs(3600);
-/// How long the next row may take. It is longer than the server waits for a lock, whose error tells more.
-const LONGEST_PAUSE: Duration = SILENCE.saturating_mul(3);
 /// How often it starts again because DDL or a restore came in between.
 const ATTEMPTS: usize = 4;
 
@@ -32,6 +29,8 @@ pub(crate) struct Snapshot<DB: Dialect> {
     pub at: Checkpoint,
     pub schemas: Schemas,
     connection: DB::Connection,
+    /// How long the next row may take. It is longer than the server waits for a lock, whose error tells more.
+    longest_pause: Duration,
     /// The table of managed stores' rows.
     entries: String,
     managed: Vec<String>,
@@ -44,7 +43,7 @@ impl<DB: Dialect> Snapshot<DB> {
         let (started, mut backoff, mut attempts) = (Instant::now(), Backoff::new(), 0);
         while attempts < ATTEMPTS {
             Scan::mend_first(inspector, stores).await?;
-            match within(2 * LONGEST_PAUSE, Self::try_to_take(inspector, stores)).await {
+            match within(6 * inspector.runner.options.patience, Self::try_to_take(inspector, stores)).await {
                 Ok(Some(snapshot)) => return Ok(snapshot),
                 Ok(None) => attempts += 1,
                 Err(error) if is_lock_timeout(&error) && started.elapsed() < LONGEST_LOCK_WAIT => backoff.wait().await,
@@ -56,9 +55,7 @@ impl<DB: Dialect> Snapshot<DB> {
 
     async fn try_to_take(inspector: &Inspector<DB>, stores: &[String]) -> Result<Option<Self>> {
         let (mut connection, as_of) = (dedicated_connection(&inspector.runner.pool).await?, Instant::now());
-        let begin =
-            format!("{}; {}", DB::begin_own(Isolation::Snapshot, LONGEST_SCAN), DB::use_home(&inspector.runner.home));
-        DB::script(&mut connection, begin).await?;
+        DB::script(&mut connection, inspector.runner.begin_sql(Isolation::Snapshot, LONGEST_SCAN)).await?;
         let head = Head::fetch::<DB>(&mut connection, None).await?;
         if head.is_foreign {
             return era::begin_new_era(&inspector.runner).await.map(|()| None);
@@ -95,6 +92,7 @@ impl<DB: Dialect> Snapshot<DB> {
             at,
             schemas,
             connection,
+            longest_pause: 3 * inspector.runner.options.patience,
             entries: format!("{}.flowstore_entries", inspector.runner.home),
             managed,
             adopted,
@@ -112,11 +110,12 @@ impl<DB: Dialect> Snapshot<DB> {
             None => format!("{} WHERE store = {} AND value IS NOT NULL", self.entries, DB::literal(store)),
         };
         let count = Query::new(format!("SELECT count(*) FROM (SELECT 1 FROM {rows} LIMIT $1) AS counted")).bind(most);
-        within(2 * LONGEST_PAUSE, count.one::<DB>(&mut self.connection)).await?.unsigned()
+        within(2 * self.longest_pause, count.one::<DB>(&mut self.connection)).await?.unsigned()
     }
 
     /// In any order. Without `with_versions`, an adopted table's are 0, which is far quicker.
     pub fn rows<'a>(&'a mut self, store: &'a str, with_versions: bool) -> BoxStream<'a, Result<RawDelta>> {
+        let longest_pause = self.longest_pause;
         let mut rows = match self.adopted.iter().find(|scan| scan.store() == store) {
             Some(scan) => scan.rows(&mut self.connection, with_versions),
             None => {
@@ -132,7 +131,7 @@ impl<DB: Dialect> Snapshot<DB> {
                 // Most rows have arrived already, and need no timer.
                 let next = match rows.next().now_or_never() {
                     Some(next) => next,
-                    None => tokio::time::timeout(LONGEST_PAUSE, rows.next()).await.map_err(|_| no_answer(LONGEST_PAUSE))?,
+                    None => tokio::time::timeout(longest_pause, rows.next()).await.map_err(|_| no_answer(longest_pause))?,
                 };
                 let Some(row) = next else { return };
                 yield row?;

@@ -16,7 +16,7 @@ use self::setup::set_up;
 use crate::cache::RunScope;
 use crate::capture::{ChangeLog, Pruned, TableCheck, check_tables, prune, undo, undo_sql};
 use crate::copy::{Changes, MirrorBuilder};
-use crate::engine::{DatabaseOptions, Dialect, Query, Runner, SILENCE, SqlTx, StoreInfo, TempFolder, within};
+use crate::engine::{DatabaseOptions, Dialect, Query, Runner, SqlTx, StoreInfo, TempFolder, within};
 use crate::hub::Hub;
 use crate::model::ParticipantId;
 use crate::query::{Derived, DerivedBuilder, Reads, derive};
@@ -63,7 +63,7 @@ impl<DB: Dialect> Database<DB> {
         let (connect_options, temp_folder) = DB::connect_options(url, &options)?;
         // A pool would retry for 30 seconds and then report only its timeout.
         let first = async { Ok(DB::Connection::connect_with(&connect_options).await?.close().await?) };
-        within(3 * SILENCE, first).await.map_err(|error| error.context("cannot connect"))?;
+        within(3 * options.patience, first).await.map_err(|error| error.context("cannot connect"))?;
         // A ping finds a dropped server connection; a file cannot drop one.
         let (pool, id) = (PoolOptions::new().test_before_acquire(DB::IS_REMOTE), ParticipantId::new());
         let pool = pool

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use crate::capture::{notice_copy, upgrade_triggers};
 use crate::engine::{
-    Dialect, Home, Pooled, Query, Runner, SILENCE, Work, address_of, identify, refuse_to_stop_replication, within,
+    Dialect, Home, Pooled, Query, Runner, Work, address_of, identify, refuse_to_stop_replication, within,
 };
 use crate::task::Backoff;
 use crate::{Error, Result};
@@ -45,7 +45,7 @@ async fn prepare<DB: Dialect>(runner: &Runner<DB>) -> Result<()> {
     // SQLite refuses at once, rather than wait, when several processes switch it to WAL together.
     let (started, mut backoff) = (Instant::now(), Backoff::new());
     let mut connection = Pooled::acquire(&runner.pool).await?;
-    while let Err(error) = within(4 * SILENCE, DB::prepare(&mut connection)).await {
+    while let Err(error) = within(4 * runner.options.patience, DB::prepare(&mut connection)).await {
         if !error.is_retryable() || started.elapsed() > Duration::from_secs(10) {
             return Err(error);
         }

@@ -5,13 +5,14 @@
 
 use std::any::Any;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use sqlx_core::transaction::TransactionManager;
 
 use super::driver::outcome_of;
-use super::pool::acquire;
-use super::{Dialect, Pooled, Runner, SILENCE, close_silent, dedicated_connection, within};
-use crate::task::{Backoff, Runtime};
+use super::pool::{acquire, roll_back_or_close};
+use super::{Dialect, Pooled, Runner, close_silent, within};
+use crate::task::Runtime;
 use crate::{Outcome, Result, SavepointStep, Transaction, TxContext};
 
 /// A transaction on a [`Database`](crate::Database).
@@ -22,8 +23,14 @@ pub(crate) async fn begin_on_pool<DB: Dialect>(runner: &Arc<Runner<DB>>) -> Resu
     if !DB::IS_REMOTE {
         return Ok(TxContext::new(begun.await?));
     }
-    let open = within(SILENCE, async { Ok(begun.await?) }).await.inspect_err(|_| close_silent(&runner.pool))?;
-    Ok(TxContext::new(Guarded { open: Some(open), runner: Arc::downgrade(runner), runtime: Runtime::current() }))
+    let patience = runner.options.patience;
+    let open = within(patience, async { Ok(begun.await?) }).await.inspect_err(|_| close_silent(&runner.pool))?;
+    Ok(TxContext::new(Guarded {
+        open: Some(open),
+        runner: Arc::downgrade(runner),
+        patience,
+        runtime: Runtime::current(),
+    }))
 }
 
 /// A context whose one statement commits by itself.
@@ -58,6 +65,7 @@ struct Guarded<DB: Dialect> {
     /// `None` only once it has ended.
     open: Option<sqlx::Transaction<'static, DB>>,
     runner: Weak<Runner<DB>>,
+    patience: Duration,
     runtime: Runtime,
 }
 
@@ -99,23 +107,7 @@ impl<DB: Dialect> Transaction for Guarded<DB> {
 impl<DB: Dialect> Drop for Guarded<DB> {
     fn drop(&mut self) {
         if let Some(open) = self.open.take() {
-            self.runtime.detach(roll_back_or_close(open, Weak::clone(&self.runner)));
-        }
-    }
-}
-
-async fn roll_back_or_close<DB: Dialect>(mut open: sqlx::Transaction<'static, DB>, runner: Weak<Runner<DB>>) {
-    DB::TransactionManager::start_rollback(&mut open);
-    if tokio::time::timeout(SILENCE, sqlx::Connection::ping(&mut *open)).await.is_ok() {
-        return;
-    }
-    // sqlx has no way to close a transaction's connection, so a new one takes its place.
-    let mut backoff = Backoff::new();
-    while let Some(pool) = runner.upgrade().map(|runner| runner.pool.clone()).filter(|pool| !pool.is_closed()) {
-        close_silent(&pool);
-        match dedicated_connection(&pool).await {
-            Ok(fresh) => return *open = fresh,
-            Err(_) => backoff.wait().await,
+            self.runtime.detach(roll_back_or_close(open, Weak::clone(&self.runner), self.patience));
         }
     }
 }

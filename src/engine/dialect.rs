@@ -157,7 +157,8 @@ pub trait Sql: sqlx::Database {
     fn connect_options(url: &str, options: &DatabaseOptions) -> Result<(ConnectOptions<Self>, TempFolder)>;
 
     /// Begins a transaction of ours, in which each statement may take as long as `limit`.
-    fn begin_own(isolation: Isolation, limit: Duration) -> String;
+    /// The server ends it if this process is silent for longer than `patience`.
+    fn begin_own(isolation: Isolation, limit: Duration, patience: Duration) -> String;
 
     /// For the rest of a transaction of ours: finds flowstore's tables first.
     fn use_home(home: &Home) -> String;
@@ -213,6 +214,7 @@ pub trait Sql: sqlx::Database {
     fn carry_wakeups(
         _pool: impl Fn() -> Pool<Self> + Send + 'static,
         _wakeups: Arc<Wakeups>,
+        _patience: Duration,
     ) -> BoxFuture<'static, ()> {
         Box::pin(async {})
     }

@@ -5,9 +5,7 @@
 
 use std::sync::atomic::Ordering;
 
-use sqlx::Connection;
-
-use super::{Dialect, Query, Runner, SILENCE, SqlTx, dedicated_connection, identify, within};
+use super::{Dialect, Query, Runner, SqlTx, identify};
 use crate::{Error, Result};
 
 pub(crate) async fn address_of<DB: Dialect>(connection: &mut DB::Connection) -> Result<String> {
@@ -43,14 +41,6 @@ impl<DB: Dialect> Runner<DB> {
     }
 
     async fn address(&self) -> Result<String> {
-        // Not on the pool, whose last connection the caller may hold.
-        let mut connection = dedicated_connection(&self.pool).await?;
-        within(SILENCE, async {
-            let mut look = connection.begin().await?;
-            let address = address_of::<DB>(&mut look).await?;
-            look.rollback().await?;
-            Ok(address)
-        })
-        .await
+        self.apart(async |look| address_of::<DB>(look).await).await
     }
 }

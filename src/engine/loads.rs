@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
-use sqlx::{Connection, Pool};
+use sqlx::Connection;
 use tokio::sync::{Mutex, Semaphore};
 use tokio::time::Instant;
 
-use super::{Dialect, Pooled, Query, Row, Runner, SILENCE, Statements, dedicated_connection, within};
+use super::{Dialect, Pooled, Query, Row, Runner, Statements};
 use crate::cache::POOL_ADVICE;
 use crate::model::Kind;
 use crate::{Error, Result, task};
@@ -23,7 +23,7 @@ pub(crate) struct Loads<DB: Dialect> {
 
 /// Cancels loads on the server, where closing a connection does not end its wait for a lock.
 struct Overdue<DB: Dialect> {
-    pool: Pool<DB>,
+    runner: Arc<Runner<DB>>,
     timeout: Duration,
     /// A comment that starts each statement. sqlx does not tell which server process runs one.
     tag: String,
@@ -32,13 +32,17 @@ struct Overdue<DB: Dialect> {
 
 impl<DB: Dialect> Loads<DB> {
     pub fn new(runner: &Arc<Runner<DB>>, timeout: Duration) -> Arc<Self> {
-        let pool = runner.pool.clone();
-        let size = pool.options().get_max_connections() as usize;
+        let size = runner.pool.options().get_max_connections() as usize;
         let tag = format!("/* flowstore load {:016x} */ ", fastrand::u64(..));
         Arc::new(Self {
             runner: Arc::clone(runner),
             connections: Arc::new(Semaphore::new((size - size / 4).min(Semaphore::MAX_PERMITS))),
-            overdue: Arc::new(Overdue { pool, timeout, tag, last_cancelled: Mutex::new(Instant::now()) }),
+            overdue: Arc::new(Overdue {
+                runner: Arc::clone(runner),
+                timeout,
+                tag,
+                last_cancelled: Mutex::new(Instant::now()),
+            }),
         })
     }
 
@@ -97,7 +101,7 @@ impl<DB: Dialect> Loads<DB> {
         connection.abandon_at = Some(Instant::now() + overdue.timeout);
         connection.afterwards = Some(Box::new(move |answered| {
             Box::pin(async move {
-                if !answered && let Err(error) = within(SILENCE, overdue.cancel()).await {
+                if !answered && let Err(error) = overdue.cancel().await {
                     tracing::warn!(kind = ?error.kind(), "could not cancel a load that timed out");
                 }
                 drop(permit);
@@ -120,13 +124,10 @@ impl<DB: Dialect> Overdue<DB> {
         if *last_cancelled > closed {
             return Ok(());
         }
-        let mut connection = dedicated_connection(&self.pool).await?;
         *last_cancelled = Instant::now();
         // A little less than the timeout, since the server's count starts later than ours.
         let age = u64::try_from(self.timeout.as_millis() * 3 / 4).unwrap_or(u64::MAX);
-        let mut tx = connection.begin().await?;
-        Query::new(DB::CANCEL).bind(&*self.tag).bind(age).all::<DB>(&mut tx).await?;
-        tx.commit().await?;
-        Ok(connection.close().await?)
+        let cancel = Query::new(DB::CANCEL).bind(&*self.tag).bind(age);
+        self.runner.apart(async |tx| cancel.all::<DB>(tx).await).await.map(drop)
     }
 }

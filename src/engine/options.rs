@@ -11,6 +11,8 @@ pub struct DatabaseOptions {
     pub(crate) retention: Option<Duration>,
     pub(crate) transaction_pooler: bool,
     pub(crate) set_up: bool,
+    /// A server that takes this long to answer a quick statement is taken to be unreachable. Other deadlines are multiples of it.
+    pub(crate) patience: Duration,
 }
 
 impl Default for DatabaseOptions {
@@ -21,6 +23,7 @@ impl Default for DatabaseOptions {
             retention: Some(Duration::from_secs(24 * 60 * 60)),
             transaction_pooler: false,
             set_up: true,
+            patience: Duration::from_secs(10),
         }
     }
 }
@@ -60,6 +63,13 @@ impl DatabaseOptions {
     /// `check`, and the SQL of an adoption.
     pub fn set_up(self, set_up: bool) -> Self {
         Self { set_up, ..self }
+    }
+
+    /// For this crate's own tests.
+    #[cfg(feature = "testkit")]
+    #[doc(hidden)]
+    pub fn patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
     }
 
     pub(crate) fn validate(&self) -> Result<()> {

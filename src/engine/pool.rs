@@ -1,4 +1,4 @@
-//! Using the caller's pool so that a silent connection or a held lock cannot use it up.
+//! Every workaround for sqlx's pool, so that a silent connection or a held lock cannot use it up.
 //!
 //! sqlx pings a connection before it lends it and after it gets it back, and waits for the second
 //! ping for ever. So a connection that goes silent, as when a firewall forgets it, would keep its
@@ -7,21 +7,21 @@
 
 use std::ops::{Deref, DerefMut};
 use std::pin::pin;
+use std::sync::Weak;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
 use sqlx::Pool;
 use sqlx::pool::PoolConnection;
+use sqlx_core::transaction::TransactionManager;
 use tokio::time::Instant;
 
-use super::Dialect;
+use super::{Dialect, Runner};
 use crate::model::Kind;
-use crate::task::Runtime;
+use crate::task::{Backoff, Runtime};
 use crate::{Error, Result, task};
 
-/// A server that takes this long to answer a quick statement is taken to be unreachable.
-pub(crate) const SILENCE: Duration = Duration::from_secs(10);
-/// The same for a ping, where a mistake costs only a new connection.
+/// A connection that takes this long to answer a ping is closed. A mistake costs only a new one.
 const PING: Duration = Duration::from_secs(2);
 
 /// Gives up on `work` after `limit`.
@@ -29,8 +29,12 @@ pub(crate) async fn within<T>(limit: Duration, work: impl Future<Output = Result
     task::timeout(limit, work).await.unwrap_or_else(|_| Err(no_answer(limit)))
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("the database did not answer within {0:?}")]
+pub(crate) struct NoAnswer(Duration);
+
 pub(crate) fn no_answer(limit: Duration) -> Error {
-    Error::new(Kind::Retryable, format!("the database did not answer within {limit:?}"))
+    Error::caused_by(Kind::Retryable, NoAnswer(limit))
 }
 
 /// A pool like the user's, hooks and current credentials included, that theirs cannot exhaust.
@@ -145,5 +149,26 @@ impl<DB: Dialect> Deref for Pooled<DB> {
 impl<DB: Dialect> DerefMut for Pooled<DB> {
     fn deref_mut(&mut self) -> &mut DB::Connection {
         &mut self.connection
+    }
+}
+
+/// Frees the place of a transaction that was dropped, even if its connection is silent.
+pub(super) async fn roll_back_or_close<DB: Dialect>(
+    mut open: sqlx::Transaction<'static, DB>,
+    runner: Weak<Runner<DB>>,
+    patience: Duration,
+) {
+    DB::TransactionManager::start_rollback(&mut open);
+    if tokio::time::timeout(patience, sqlx::Connection::ping(&mut *open)).await.is_ok() {
+        return;
+    }
+    // sqlx has no way to close a transaction's connection, so a new one takes its place.
+    let mut backoff = Backoff::new();
+    while let Some(pool) = runner.upgrade().map(|runner| runner.pool.clone()).filter(|pool| !pool.is_closed()) {
+        close_silent(&pool);
+        match dedicated_connection(&pool).await {
+            Ok(fresh) => return *open = fresh,
+            Err(_) => backoff.wait().await,
+        }
     }
 }

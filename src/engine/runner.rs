@@ -11,12 +11,12 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
 use super::{
-    DatabaseOptions, Dialect, Home, Isolation, Pooled, Query, Row, SILENCE, TempFolder, Wakeups, is_lock_timeout,
-    within,
+    DatabaseOptions, Dialect, Home, Isolation, Pooled, Query, Row, SideConnection, TempFolder, Wakeups,
+    is_lock_timeout, within,
 };
 use crate::model::{Kind, ParticipantId};
 use crate::task::Backoff;
-use crate::{Error, Result};
+use crate::{Error, Result, task};
 
 /// How long to keep trying for a table that a long transaction has locked.
 pub(crate) const LONGEST_LOCK_WAIT: Duration = Duration::from_secs(60);
@@ -40,8 +40,8 @@ impl Work {
     }
 
     /// Longer than a silent holder of the upkeep lock can keep it.
-    fn time_limit(self) -> Duration {
-        if self == Self::Migration { Duration::from_secs(3600) } else { 2 * SILENCE }
+    fn time_limit(self, patience: Duration) -> Duration {
+        if self == Self::Migration { Duration::from_secs(3600) } else { 2 * patience }
     }
 }
 
@@ -58,8 +58,7 @@ pub(crate) struct Runner<DB: Dialect> {
     pub wakeups: Arc<Wakeups>,
     /// Queues this process's writers fairly, where the database would have them poll for its lock.
     writers: Arc<Semaphore>,
-    /// Sees what has committed while a caller's transaction is open.
-    pub second_connection: tokio::sync::Mutex<Option<DB::Connection>>,
+    second_connection: tokio::sync::Mutex<SideConnection<DB>>,
     /// For each address seen so far, whether it is this database's.
     pub addresses: parking_lot::Mutex<foldhash::HashMap<String, bool>>,
     _temp_folder: TempFolder,
@@ -69,6 +68,7 @@ impl<DB: Dialect> Runner<DB> {
     pub fn new(pool: Pool<DB>, options: DatabaseOptions, temp_folder: TempFolder, participant: ParticipantId) -> Self {
         Self {
             participant,
+            second_connection: SideConnection::new(&pool).into(),
             pool,
             options,
             home: Home::default(),
@@ -76,7 +76,6 @@ impl<DB: Dialect> Runner<DB> {
             database_id: AtomicU64::new(0),
             wakeups: Arc::new(Wakeups::new()),
             writers: Arc::new(Semaphore::new(1)),
-            second_connection: None.into(),
             addresses: parking_lot::Mutex::default(),
             _temp_folder: temp_folder,
         }
@@ -111,20 +110,48 @@ impl<DB: Dialect> Runner<DB> {
         kind: Work,
         work: impl AsyncFnOnce(&mut DB::Connection) -> Result<T>,
     ) -> Result<T> {
-        let limit = kind.time_limit();
+        let patience = self.options.patience;
+        let limit = kind.time_limit(patience);
         let mut connection = Pooled::acquire(&self.pool).await?;
         let home = if kind == Work::LookUp { String::new() } else { DB::use_home(&self.home) };
-        let begin = sqlx::AssertSqlSafe(format!("{}; {home}", DB::begin_own(kind.isolation(), limit)));
+        let begin = sqlx::AssertSqlSafe(format!("{}; {home}", DB::begin_own(kind.isolation(), limit, patience)));
         // SQLite's wait for its lock has the busy timeout.
-        let lock_wait = if DB::IS_REMOTE { 3 * SILENCE } else { Duration::MAX };
+        let lock_wait = if DB::IS_REMOTE { 3 * patience } else { Duration::MAX };
         let mut tx = within(lock_wait, async { Ok(connection.begin_with(begin).await?) }).await?;
         // The server's timeout comes first, since its error tells more.
-        within(limit + SILENCE / 2, async move {
+        within(limit + patience / 2, async move {
             let done = work(&mut tx).await?;
             tx.commit().await?;
             Ok(done)
         })
         .await
+    }
+
+    /// Begins a transaction that finds flowstore's tables first, and in which each statement may take as long as `limit`.
+    pub fn begin_sql(&self, isolation: Isolation, limit: Duration) -> String {
+        format!("{}; {}", DB::begin_own(isolation, limit, self.options.patience), DB::use_home(&self.home))
+    }
+
+    /// Runs quick work in a transaction on a new connection. The caller may hold the pool's last.
+    pub async fn apart<T>(&self, work: impl AsyncFnOnce(&mut DB::Connection) -> Result<T>) -> Result<T> {
+        let (mut side, limit) = (SideConnection::new(&self.pool), self.options.patience);
+        let done = side.run(Some(self.begin_sql(Isolation::Plain, limit)), limit, work).await?;
+        if let Some(connection) = side.take() {
+            let _ = task::timeout(limit, connection.close()).await;
+        }
+        Ok(done)
+    }
+
+    /// The same for frequent work, which takes turns on a connection that is kept. It sees what has committed while a
+    /// caller's transaction is open. With no `isolation`, there is no transaction.
+    pub async fn beside<T>(
+        &self,
+        isolation: Option<Isolation>,
+        work: impl AsyncFnOnce(&mut DB::Connection) -> Result<T>,
+    ) -> Result<T> {
+        let limit = self.options.patience;
+        let begin = isolation.map(|isolation| self.begin_sql(isolation, limit));
+        within(2 * limit, async { self.second_connection.lock().await.run(begin, limit, work).await }).await
     }
 
     /// Runs DDL, and tries again while a table's lock is held.

@@ -11,7 +11,7 @@ use super::session::{Session, Transaction};
 use super::{Derived, DerivedBuilder, Reads};
 use crate::cache::{CacheKind, Compute, Dependencies, Dependency, Notes, Ran, RunScope};
 use crate::capture::ChangeLog;
-use crate::engine::{Dialect, Pooled, SILENCE, TableRead, validate_name, within};
+use crate::engine::{Dialect, Pooled, TableRead, validate_name, within};
 use crate::model::Kind;
 use crate::task::Runtime;
 use crate::tx::observers;
@@ -177,7 +177,7 @@ async fn end<DB: Dialect>(session: &Session<DB>) -> Result<Pooled<DB>> {
     let ended = || Error::invalid("the run has ended");
     let Transaction { mut connection, run } = session.transaction.lock().await.take().ok_or_else(ended)?;
     // A statement that was given up on may never answer. The connection is then closed.
-    within(SILENCE / 10, DB::end_run(&mut connection, run)).await?;
+    within(session.log.runner.options.patience / 10, DB::end_run(&mut connection, run)).await?;
     connection.transaction_ended();
     Ok(connection)
 }

@@ -80,10 +80,11 @@ async fn the_first_caller_gets_past_silent_idle_connections() {
 
 async fn a_statement_of_ours_that_gets_no_answer_fails() {
     let (port, proxy) = proxy::start(shared_postgres().port).await;
-    let db = through(&Postgres::place(), port).connect_with(DatabaseOptions::new().retention(None)).await;
+    let options = DatabaseOptions::new().retention(None).patience(Duration::from_secs(4));
+    let db = through(&Postgres::place(), port).connect_with(options).await;
     let (_, receipt) =
         tokio::join!(proxy.silence_after("pg_current_xact_id()"), tokio::time::timeout(PATIENCE, db.receipt()));
-    assert!(assert_mentions(receipt.unwrap(), &["did not answer"]).is_retryable());
+    assert!(assert_mentions(receipt.unwrap(), &["did not answer within 10s"]).is_retryable());
     db.receipt().await.unwrap();
 }
 

@@ -21,8 +21,8 @@ use sqlx::{AssertSqlSafe, Executor, PgConnection, PgPool, Postgres, Row as _, Ty
 use super::dialect::{ENTRY_COLUMNS, Sql};
 use super::driver::transaction_ended;
 use super::{
-    Access, Batch, Cell, DatabaseOptions, Dialect, Home, Isolation, LogPage, LogRange, Param, Query, Row, SILENCE,
-    Span, TempFolder, Wakeups, is_not_dropped, standby_refused,
+    Access, Batch, Cell, DatabaseOptions, Dialect, Home, Isolation, LogPage, LogRange, Param, Query, Row, Span,
+    TempFolder, Wakeups, is_not_dropped, standby_refused,
 };
 use crate::model::Kind;
 use crate::{Error, Result};
@@ -114,7 +114,7 @@ impl Sql for Postgres {
         Ok((if through_pooler { options.statement_cache_capacity(0).extra_float_digits(None) } else { options }, None))
     }
 
-    fn begin_own(isolation: Isolation, limit: Duration) -> String {
+    fn begin_own(isolation: Isolation, limit: Duration, patience: Duration) -> String {
         // The number is "flowstor" in ASCII. Taking it does not refresh the session's cached look-ups
         // of missing tables, but opening any table does.
         let lock = "SELECT pg_advisory_xact_lock(7380396448181088114); SELECT FROM pg_catalog.pg_am";
@@ -123,8 +123,8 @@ impl Sql for Postgres {
             "BEGIN ISOLATION LEVEL {}; SET LOCAL idle_in_transaction_session_timeout = {}; \
              SET LOCAL lock_timeout = {}; SET LOCAL statement_timeout = {}; {NO_TRANSACTION_TIMEOUT}; {}",
             if isolation == Isolation::Snapshot { "REPEATABLE READ" } else { "READ COMMITTED" },
-            SILENCE.as_millis(),
-            2 * SILENCE.as_millis(),
+            patience.as_millis(),
+            2 * patience.as_millis(),
             limit.as_millis(),
             if isolation == Isolation::Exclusive { lock } else { "" },
         )
@@ -263,7 +263,11 @@ impl Sql for Postgres {
         Query::new(sql).bind(&*home.schema).bind(above).bind(stores)
     }
 
-    fn carry_wakeups(pool: impl Fn() -> PgPool + Send + 'static, wakeups: Arc<Wakeups>) -> BoxFuture<'static, ()> {
-        Box::pin(wakeups::carry(pool, wakeups))
+    fn carry_wakeups(
+        pool: impl Fn() -> PgPool + Send + 'static,
+        wakeups: Arc<Wakeups>,
+        patience: Duration,
+    ) -> BoxFuture<'static, ()> {
+        Box::pin(wakeups::carry(pool, wakeups, patience))
     }
 }

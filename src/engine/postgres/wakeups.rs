@@ -4,23 +4,25 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use sqlx::postgres::PgListener;
 use sqlx::{Acquire, AssertSqlSafe, Executor, PgPool};
 
-use crate::engine::{SILENCE, Wakeups, dedicated_connection};
+use crate::Result;
+use crate::engine::{Wakeups, dedicated_connection};
 use crate::task::Backoff;
 
 const CHANNEL: &str = "flowstore";
 
-pub(super) async fn carry(pool: impl Fn() -> PgPool, wakeups: Arc<Wakeups>) {
+pub(super) async fn carry(pool: impl Fn() -> PgPool, wakeups: Arc<Wakeups>, patience: Duration) {
     // A process that neither writes nor follows needs no connection.
     wakeups.changed.notified().await;
     let mut backoff = Backoff::new();
     loop {
         if let Ok(mut connection) = PgListener::connect_with(&pool()).await {
             connection.eager_reconnect(false);
-            if let Err(Lost::Silent) = carry_until_lost(&mut connection, &wakeups, &mut backoff).await {
+            if let Err(Lost::Silent) = carry_until_lost(&mut connection, &wakeups, patience, &mut backoff).await {
                 close(connection, &pool()).await;
             }
         }
@@ -35,8 +37,8 @@ enum Lost {
     Silent,
 }
 
-async fn answered<T>(question: impl Future<Output = sqlx::Result<T>>) -> Result<T, Lost> {
-    tokio::time::timeout(SILENCE, question).await.map_err(|_| Lost::Silent)?.map_err(|_| Lost::Broken)
+async fn answered<T>(patience: Duration, question: impl Future<Output = sqlx::Result<T>>) -> Result<T, Lost> {
+    tokio::time::timeout(patience, question).await.map_err(|_| Lost::Silent)?.map_err(|_| Lost::Broken)
 }
 
 /// A listener that is dropped waits for the answer to UNLISTEN, so it is given a connection that answers.
@@ -49,6 +51,7 @@ async fn close(mut listener: PgListener, pool: &PgPool) {
 async fn carry_until_lost(
     connection: &mut PgListener,
     wakeups: &Wakeups,
+    patience: Duration,
     backoff: &mut Backoff,
 ) -> Result<Infallible, Lost> {
     let caller = fastrand::u64(..).to_string();
@@ -56,14 +59,14 @@ async fn carry_until_lost(
     let (mut announced, mut listening) = (0, false);
     loop {
         if !listening && wakeups.listening.load(Ordering::Relaxed) {
-            answered(connection.listen(CHANNEL)).await?;
+            answered(patience, connection.listen(CHANNEL)).await?;
             listening = true;
             // For what was announced while nobody listened.
             wakeups.readers.send_replace(());
         }
         let sent = wakeups.sent.load(Ordering::Relaxed);
         if sent > announced {
-            answered(connection.execute(sqlx::raw_sql(AssertSqlSafe(notify.as_str())))).await?;
+            answered(patience, connection.execute(sqlx::raw_sql(AssertSqlSafe(notify.as_str())))).await?;
             if sent - std::mem::replace(&mut announced, sent) > 1 {
                 tokio::time::sleep(Wakeups::PAUSE_WHEN_BUSY).await;
             }
@@ -77,8 +80,8 @@ async fn carry_until_lost(
                 },
                 () = wakeups.changed.notified() => break,
                 // Only an answer tells a quiet channel from a silent connection.
-                () = tokio::time::sleep(SILENCE / 2) => {
-                    answered(connection.execute("")).await?;
+                () = tokio::time::sleep(patience / 2) => {
+                    answered(patience, connection.execute("")).await?;
                 }
             }
         }

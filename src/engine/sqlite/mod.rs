@@ -120,7 +120,7 @@ impl Sql for Sqlite {
         Ok((options.pragma("synchronous", "OFF"), Some(Box::new(folder))))
     }
 
-    fn begin_own(isolation: Isolation, _: Duration) -> String {
+    fn begin_own(isolation: Isolation, _: Duration, _: Duration) -> String {
         if isolation == Isolation::Exclusive { Self::BEGIN } else { "BEGIN" }.into()
     }
 

@@ -8,10 +8,8 @@
 
 use std::time::Duration;
 
-use sqlx::Connection;
-
 use crate::Result;
-use crate::engine::{Apart, Cell, Dialect, Isolation, Query, Row, Runner, dedicated_connection, within};
+use crate::engine::{Apart, Cell, Dialect, Isolation, Row, Runner, within};
 
 /// The transaction holds locks while it waits, and can read the versions itself.
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
@@ -32,24 +30,12 @@ pub(crate) async fn with_versions<DB: Dialect>(
     if apart.any_written.optional::<DB>(tx).await?.is_some() {
         return Ok(None);
     }
-    let Ok(versions) = within(LONGEST_WAIT, read_outside(runner, apart.versions)).await else { return Ok(None) };
+    // Not on the pool, all of whose connections may be in transactions that wait here.
+    let read = runner.beside(Some(Isolation::Plain), async |outside| apart.versions.all::<DB>(outside).await);
+    let Ok(versions) = within(LONGEST_WAIT, read).await else { return Ok(None) };
     let joined = rows
         .into_iter()
         .zip(versions)
         .map(|(row, version)| Row(Vec::from_iter(row.0.take(2).chain(version.0)).into_iter()));
     Ok(Some(joined.collect()))
-}
-
-/// Not on the pool, all of whose connections may be in transactions that wait here.
-async fn read_outside<DB: Dialect>(runner: &Runner<DB>, query: Query) -> Result<Vec<Row>> {
-    let mut kept = runner.second_connection.lock().await;
-    let mut connection = match kept.take() {
-        Some(connection) => connection,
-        None => dedicated_connection(&runner.pool).await?,
-    };
-    let mut tx = connection.begin_with(sqlx::AssertSqlSafe(DB::begin_own(Isolation::Plain, LONGEST_WAIT))).await?;
-    let rows = query.all::<DB>(&mut tx).await?;
-    tx.commit().await?;
-    *kept = Some(connection);
-    Ok(rows)
 }

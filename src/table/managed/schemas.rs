@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
-use sqlx::Connection;
 
 use crate::Result;
 use crate::codec::{SchemaStore, StoredSchema};
-use crate::engine::{Dialect, Query, Runner, SILENCE, dedicated_connection, within};
+use crate::engine::{Dialect, Query, Runner};
 
 pub(crate) struct SchemaTable<DB: Dialect> {
     pub runner: Arc<Runner<DB>>,
@@ -22,15 +21,7 @@ impl<DB: Dialect> SchemaStore for SchemaTable<DB> {
             );
             let query = query.bind(&*self.store);
             // A decode may hold the pool's last connection, inside a transaction.
-            let mut connection = dedicated_connection(&self.runner.pool).await?;
-            let rows = within(SILENCE, async {
-                let mut look = connection.begin().await?;
-                let rows = query.all::<DB>(&mut look).await?;
-                look.rollback().await?;
-                let _ = connection.close().await;
-                Ok(rows)
-            });
-            let rows = rows.await?;
+            let rows = self.runner.apart(async |look| query.all::<DB>(look).await).await?;
             rows.into_iter().map(|mut row| Ok(StoredSchema { id: row.text()?, definition: row.text()? })).collect()
         })
     }

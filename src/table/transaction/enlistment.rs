@@ -19,7 +19,7 @@ use futures::future::BoxFuture;
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::capture::{ChangeLog, complete_own, read_entry};
-use crate::engine::{Access, Dialect, Query, Row, Runner, SqlTx, dedicated_connection};
+use crate::engine::{Access, Dialect, Query, Row, SqlTx};
 use crate::hub::{Delivery, OwnChanges};
 use crate::model::{LogPosition, by_store};
 use crate::table::OpenStore;
@@ -124,7 +124,8 @@ impl<DB: Dialect> Enlistment<DB> {
             // Log rows do not name their transaction. Ours are those that nobody else can see yet.
             // Our own read comes first, so that it cannot take in a later commit.
             LoggedAs::ask::<DB>(tx.statement()).await?;
-            let committed = log.runner.committed_version().await?;
+            let committed = log.runner.beside(None, async |outside| LoggedAs::ask::<DB>(outside).await).await?;
+            let committed = committed.transaction.cast_signed();
             above = above.max(committed);
             Self::of(log, tx).began_after = committed;
         }
@@ -198,19 +199,6 @@ impl<DB: Dialect> ChangeLog<DB> {
 
     fn has_listened_table(&self) -> bool {
         OpenStore::<DB::Connection>::adopted(&self.hub).iter().any(|store| store.is_listened)
-    }
-}
-
-impl<DB: Dialect> Runner<DB> {
-    async fn committed_version(&self) -> Result<i64> {
-        let mut second_connection = self.second_connection.lock().await;
-        let mut connection = match second_connection.take() {
-            Some(connection) => connection,
-            None => dedicated_connection(&self.pool).await?,
-        };
-        let version = LoggedAs::ask::<DB>(&mut connection).await?.transaction;
-        *second_connection = Some(connection);
-        Ok(version.cast_signed())
     }
 }
 
