@@ -110,8 +110,8 @@ async fn check_adopted<DB: Dialect>(runner: &Runner<DB>, store: &str) -> Result<
     };
     let (found, logs_keys) = runner.transaction(Work::Quick, look).await?;
     let logged = match &found {
-        // Format 1 did not list them, and a single writer's values are fetched as the table is now.
-        Ok((table, _)) if logging.is_of_format_1() || DB::SINGLE_WRITER => logging.applied_to(table).logged,
+        // Format 1 did not list them, and values that are written back are fetched as the table is now.
+        Ok((table, _)) if logging.is_of_format_1() || DB::WRITE_BACK.is_some() => logging.applied_to(table).logged,
         _ => logging.logged.clone(),
     };
     let problem =

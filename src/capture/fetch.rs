@@ -32,6 +32,8 @@ pub(crate) enum Purpose {
     Broker,
     /// The transaction that made the changes.
     Writer,
+    /// The same, to put them in the log. So it gets only the columns that the table logs.
+    WriteBack,
 }
 
 /// Finds the entries that need a fetch, and fetches for them.
@@ -52,15 +54,14 @@ struct Found {
 
 impl<'a, DB: Dialect> Fetcher<'a, DB> {
     pub fn new(inspector: &'a Inspector<DB>, purpose: Purpose) -> Self {
-        // What a single writer fetches goes into the log.
-        let only_logged = purpose == Purpose::Broker || purpose == Purpose::Writer && DB::SINGLE_WRITER;
+        let only_logged = matches!(purpose, Purpose::Broker | Purpose::WriteBack);
         let fits = if only_logged { Vec::new() } else { of_type::<Fit<DB>>(inspector.hub.of_tables()) };
         let needed = fits.iter().filter_map(|fit| Some((fit.store.clone(), fit.columns.load_full()?))).collect();
         Self { inspector, purpose, needed }
     }
 
     fn is_for_stores_alone(&self) -> bool {
-        self.purpose == Purpose::Caches || self.purpose == Purpose::Writer && !DB::SINGLE_WRITER
+        matches!(self.purpose, Purpose::Caches | Purpose::Writer)
     }
 
     fn needed_of<'s>(&'s self, store: &'s str) -> impl Iterator<Item = &'s Columns> {
@@ -92,7 +93,8 @@ impl<'a, DB: Dialect> Fetcher<'a, DB> {
         if stores.is_empty() {
             return Ok(());
         }
-        if self.purpose != Purpose::Writer {
+        let is_reader = !matches!(self.purpose, Purpose::Writer | Purpose::WriteBack);
+        if is_reader {
             // A table that is locked must not hold up the other stores.
             DB::script(tx, DB::SHORT_LOCK_WAITS.into()).await?;
         }
@@ -100,7 +102,7 @@ impl<'a, DB: Dialect> Fetcher<'a, DB> {
         for entries in wanted.chunk_by_mut(|a, b| a.store() == b.store()) {
             let Some(inspected) = tables.iter().find(|table| table.state.store == entries[0].store()) else { continue };
             let Ok((table, _)) = &inspected.table else { continue };
-            if self.purpose != Purpose::Writer {
+            if is_reader {
                 self.inspector.remember(inspected);
             }
             for entry in entries.iter_mut() {
@@ -109,12 +111,9 @@ impl<'a, DB: Dialect> Fetcher<'a, DB> {
                 }
             }
             let deltas: Vec<(&RawDelta, Option<Missing>)> = entries.iter().filter_map(|entry| entry.change()).collect();
-            // Only PostgreSQL ends a transaction for one statement's error.
-            let found = match DB::SINGLE_WRITER {
-                true => self.find(tx, inspected, table, &deltas).await,
-                false => {
-                    read_and_let_go::<DB, _>(tx, async |tx| self.find(tx, inspected, table, &deltas).await).await?
-                }
+            let found = match DB::ERROR_ABORTS {
+                false => self.find(tx, inspected, table, &deltas).await,
+                true => read_and_let_go::<DB, _>(tx, async |tx| self.find(tx, inspected, table, &deltas).await).await?,
             };
             match found {
                 Ok(found) => entries.iter_mut().for_each(|entry| self.resolve(entry, &found)),
@@ -179,13 +178,12 @@ impl<'a, DB: Dialect> Fetcher<'a, DB> {
             (None, Some(Some(next)), _) if next.is_known => Ok((&*next.codec, next.bytes.as_deref())),
             // What was logged of the value is better than nothing.
             (None, _, None) => return,
-            // SQLite's triggers fire in the order of the changes.
-            (None, Some(_), Some(Missing::Removal)) if DB::SINGLE_WRITER => Ok((row::NAME, None)),
+            (None, Some(_), Some(Missing::Removal)) if DB::LOGS_IN_ORDER => Ok((row::NAME, None)),
             (None, Some(_), _) => Err(Missing::Overtaken),
             (None, None, _) if found.rows.contains_key(&delta.key) => return,
             (None, None, Some(Missing::Removal | Missing::Maybe)) => Ok((row::NAME, None)),
             // A row can vanish unlogged by DDL, but not while the transaction that wrote it runs.
-            (None, None, _) if self.purpose == Purpose::Writer && !DB::SINGLE_WRITER => Ok((row::NAME, None)),
+            (None, None, _) if self.purpose == Purpose::Writer => Ok((row::NAME, None)),
             (None, None, _) => return,
         };
         *missing = value.err();
@@ -214,10 +212,8 @@ async fn as_loaded<DB: Dialect>(
     for column in table.columns.iter().filter(|column| column.is_json()) {
         let text = row.get(&column.name).and_then(|value| serde_json::from_str::<String>(value.get()).ok());
         let Some(mut text) = text else { continue };
-        if let Some(digits) = text.strip_prefix("\\x") {
-            // Binary JSON, which only SQLite can read.
-            let read = Query::new("SELECT json(bytes) FROM (SELECT unhex($1) AS bytes) WHERE json_valid(bytes, 9)");
-            let Some(mut document) = read.bind(digits).optional::<DB>(tx).await? else { continue };
+        if let Some((digits, read)) = text.strip_prefix("\\x").zip(DB::READ_BINARY_JSON) {
+            let Some(mut document) = Query::new(read).bind(digits).optional::<DB>(tx).await? else { continue };
             text = document.text()?;
         }
         row.extend(RawJson::from_string(text).map(|json| (column.name.clone(), json)));

@@ -106,8 +106,8 @@ pub(crate) async fn prune<DB: Dialect>(runner: &Runner<DB>, older_than: Duration
     }
     let purge = format!(
         "DELETE FROM flowstore_entries WHERE removed_in < $1 AND (store, key) IN \
-         (SELECT store, key FROM flowstore_entries WHERE removed_in < $1 LIMIT 1000{}) RETURNING version",
-        if DB::SINGLE_WRITER { "" } else { " FOR UPDATE SKIP LOCKED" },
+         (SELECT store, key FROM flowstore_entries WHERE removed_in < $1 LIMIT 1000 {}) RETURNING version",
+        DB::SKIP_LOCKED,
     );
     let tombstones = drain(runner, || Query::new(purge.clone()).bind(floor)).await?;
     Ok(Pruned { log_rows, tombstones })

@@ -100,9 +100,7 @@ impl<DB: Dialect> Database<DB> {
     pub async fn receipt(&self) -> Result<Receipt> {
         let runner = &self.0.runner;
         runner.ensure_change_log()?;
-        // A reader that has seen this transaction end has seen every one that had ended before it began.
-        let number = if DB::SINGLE_WRITER { DB::TRANSACTION } else { DB::BARRIER };
-        let mut rows = runner.run(Query::new(format!("SELECT {number}, {}", DB::NOW))).await?;
+        let mut rows = runner.run(Query::new(format!("SELECT {}, {}", DB::ALL_COMMITTED, DB::NOW))).await?;
         let mut row = rows.pop().ok_or_else(|| Error::invalid("the database gave no answer"))?;
         let position = LogPosition {
             database: runner.database_id.load(Ordering::Relaxed),

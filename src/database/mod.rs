@@ -9,14 +9,12 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sqlx::pool::PoolOptions;
-use sqlx::{Connection, Pool};
+use sqlx::Pool;
 
 use self::setup::set_up;
-use crate::cache::RunScope;
 use crate::capture::{ChangeLog, Pruned, TableCheck, check_tables, prune, undo, undo_sql};
 use crate::copy::{Changes, MirrorBuilder};
-use crate::engine::{DatabaseOptions, Dialect, Query, Runner, SqlTx, StoreInfo, TempFolder, within};
+use crate::engine::{DatabaseOptions, Dialect, Query, Runner, SqlTx, StoreInfo, TempFolder, connect_pool};
 use crate::hub::Hub;
 use crate::model::ParticipantId;
 use crate::query::{Derived, DerivedBuilder, Reads, derive};
@@ -60,22 +58,9 @@ impl<DB: Dialect> Database<DB> {
 
     /// [`connect`](Self::connect) with settings.
     pub async fn connect_with(url: &str, options: DatabaseOptions) -> Result<Self> {
-        let (connect_options, temp_folder) = DB::connect_options(url, &options)?;
-        // A pool would retry for 30 seconds and then report only its timeout.
-        let first = async { Ok(DB::Connection::connect_with(&connect_options).await?.close().await?) };
-        within(3 * options.patience, first).await.map_err(|error| error.context("cannot connect"))?;
-        // A ping finds a dropped server connection; a file cannot drop one.
-        let (pool, id) = (PoolOptions::new().test_before_acquire(DB::IS_REMOTE), ParticipantId::new());
-        let pool = pool
-            .before_acquire(move |_, _| {
-                RunScope::note_use_of_pool(id);
-                Box::pin(async { Ok(true) })
-            })
-            .after_connect(move |_, _| {
-                RunScope::note_use_of_pool(id);
-                Box::pin(async { Ok(()) })
-            });
-        Self::start(pool.connect_lazy_with(connect_options), options, temp_folder, id).await
+        let id = ParticipantId::new();
+        let (pool, temp_folder) = connect_pool(url, &options, id).await?;
+        Self::start(pool, options, temp_folder, id).await
     }
 
     async fn start(

@@ -114,6 +114,13 @@ pub enum Put {
     Insert,
 }
 
+pub struct WriteBack {
+    /// Takes a JSON list of `[version, codec, value, old value]`. A value over its table's cap stays out.
+    pub fill: &'static str,
+    /// Takes a JSON list of the versions that turned out to be no change.
+    pub delete: &'static str,
+}
+
 /// Statements that give rows give each one's key and value as JSON, then its version. A row with no
 /// key means that row-level security hides some.
 #[doc(hidden)]
@@ -124,6 +131,20 @@ pub trait Capture: Versions {
     const TABLES: &str;
     /// Follows an expression, to test that it is in the list `$1`.
     const IS_LISTED: &str;
+
+    /// Where the triggers log only keys, how a transaction of ours adds the values before it commits.
+    const WRITE_BACK: Option<WriteBack> = None;
+    /// The triggers fire in the order of the changes, so a logged removal needs no confirming once its key has changed again.
+    const LOGS_IN_ORDER: bool;
+    /// Gives the document that `$1` is the hex of, where a trigger prints binary JSON so.
+    const READ_BINARY_JSON: Option<&str> = None;
+    /// A plain UPDATE or INSERT of one row costs less than the statement that does either.
+    const PREFERS_PLAIN_PUTS: bool;
+    /// Comes before a read in a transaction that could not otherwise go on to write.
+    const BEFORE_READ_TO_WRITE: Option<&str> = None;
+
+    /// Whether a repair keeps the table's writers out until it commits, so that it can raise the floor itself.
+    fn keeps_writers_out(repair: Option<Repair>) -> bool;
 
     /// A store's table, as `describe` takes its name.
     fn table_of(home: &Home, store: &str) -> String;

@@ -20,7 +20,7 @@ pub type SqlTx<'c, DB> = TxContext<'c, <DB as sqlx::Database>::Connection>;
 
 pub(crate) async fn begin_on_pool<DB: Dialect>(runner: &Arc<Runner<DB>>) -> Result<SqlTx<'static, DB>> {
     let begun = sqlx::Transaction::begin(acquire(&runner.pool).await?, Some(sqlx::SqlStr::from_static(DB::BEGIN)));
-    if !DB::IS_REMOTE {
+    if !DB::CAN_GO_SILENT {
         return Ok(TxContext::new(begun.await?));
     }
     let patience = runner.options.patience;

@@ -119,18 +119,34 @@ pub trait Sql: sqlx::Database {
     const HOME: &str;
     /// Gives the name of a publication that would send new tables to a subscriber that lacks them.
     const PUBLISHES_NEW_TABLES: Option<&str>;
-    /// Only one transaction writes at a time.
-    const SINGLE_WRITER: bool;
+    /// How many of this process's transactions may write at once, where the database would have the rest poll for its lock.
+    const WRITERS_AT_ONCE: Option<usize>;
+    /// Where `BEGIN` keeps other writers out: gives `ENTRY_COLUMNS` with no values, for the first `$2` log rows after version `$1`.
+    const KEYS_LOGGED_SINCE: Option<&str>;
+    /// Rows have locks of their own. So a read may be overtaken unless it locks, and batches can deadlock.
+    const LOCKS_ROWS: bool;
+    /// One statement's error aborts its transaction, unless that has a savepoint.
+    const ERROR_ABORTS: bool;
+    /// `write` is one statement, which can commit by itself.
+    const WRITES_IN_ONE_STATEMENT: bool;
+    /// A log row names its transaction. Otherwise a transaction's own are those that nobody else can see yet.
+    const LOG_NAMES_TRANSACTIONS: bool;
+    /// Ends a SELECT of rows to delete, so that it passes over those that others have locked.
+    const SKIP_LOCKED: &str;
+    /// Waits for the transactions that have written a managed store, where ours has not done so by beginning.
+    const AWAIT_WRITERS: Option<&str>;
     /// Begins a user's transaction.
     const BEGIN: &str;
-    /// Connections cross a network, so they can go silent.
-    const IS_REMOTE: bool;
-    /// Cancels the statements that start with `$1` and have run for `$2` milliseconds.
-    const CANCEL: &str;
+    /// A connection can be dropped or go silent, so each wait for it needs a deadline.
+    const CAN_GO_SILENT: bool;
+    /// Cancels the statements that start with `$1` and have run for `$2` milliseconds, where closing their connections does not.
+    const CANCEL: Option<&str>;
     /// An expression: milliseconds since 1970.
     const NOW: &str;
     /// An expression: the number that a receipt for this transaction waits for, or 0.
     const TRANSACTION: &str;
+    /// An expression: the number that a receipt for everything that has committed waits for.
+    const ALL_COMMITTED: &str;
     /// An expression: a number above that of every transaction that is running.
     const BARRIER: &str;
     /// Gives the low 32 bits of each running transaction's number that belongs to another database.

@@ -43,6 +43,9 @@ pub(crate) fn transaction_ended() -> Error {
     Error::invalid("the transaction has already been aborted or ended, by an earlier statement on its connection")
 }
 
+pub(crate) const LOCK_TIMEOUT: &str = "55P03";
+pub(crate) const UNSUPPORTED: &str = "0A000";
+
 /// The database's own code for an error: an SQLSTATE, or SQLite's number.
 pub(crate) fn code_of(error: &Error) -> Option<String> {
     Some(error.downcast_ref::<sqlx::Error>()?.as_database_error()?.code()?.into_owned())
@@ -58,7 +61,7 @@ pub(crate) fn is_lost_race(error: &(dyn std::error::Error + 'static)) -> bool {
 }
 
 pub(crate) fn is_lock_timeout(error: &Error) -> bool {
-    code_of(error).is_some_and(|code| code == "55P03")
+    code_of(error).is_some_and(|code| code == LOCK_TIMEOUT)
 }
 
 /// Whether the role lacks a right, or the connection may only read.
@@ -69,7 +72,22 @@ pub(crate) fn is_denied(error: &Error) -> bool {
 
 /// Whether the server's timeout for a lock or a statement ended it.
 pub(crate) fn is_timeout(error: &Error) -> bool {
-    code_of(error).is_some_and(|code| ["55P03", "57014"].contains(&&*code))
+    is_lock_timeout(error) || is_cancelled(error)
+}
+
+/// Whether a type or a constraint refused a value.
+pub(crate) fn is_bad_data(error: &Error) -> bool {
+    code_of(error).is_some_and(|code| code.len() == 5 && ["22", "23"].contains(&&code[..2]))
+}
+
+/// Whether PostgreSQL cannot do that, as with an upsert under a rule, or a cached plan whose result type has changed.
+pub(crate) fn is_unsupported(error: &Error) -> bool {
+    code_of(error).is_some_and(|code| code == UNSUPPORTED)
+}
+
+/// Whether the statement was cancelled or timed out. That cannot happen once it commits.
+pub(crate) fn is_cancelled(error: &Error) -> bool {
+    code_of(error).is_some_and(|code| code == "57014")
 }
 
 impl From<sqlx::Error> for Error {

@@ -91,9 +91,7 @@ impl<DB: Dialect> Loads<DB> {
     }
 
     async fn wait_to_start(&self, query: &mut Query) -> Result<Pooled<DB>> {
-        if !DB::IS_REMOTE {
-            return self.acquire().await;
-        }
+        let Some(cancel) = DB::CANCEL else { return self.acquire().await };
         let permit = Arc::clone(&self.connections).acquire_owned().await;
         let mut connection = self.acquire().await?;
         let overdue = Arc::clone(&self.overdue);
@@ -101,7 +99,7 @@ impl<DB: Dialect> Loads<DB> {
         connection.abandon_at = Some(Instant::now() + overdue.timeout);
         connection.afterwards = Some(Box::new(move |answered| {
             Box::pin(async move {
-                if !answered && let Err(error) = overdue.cancel().await {
+                if !answered && let Err(error) = overdue.cancel(cancel).await {
                     tracing::warn!(kind = ?error.kind(), "could not cancel a load that timed out");
                 }
                 drop(permit);
@@ -118,7 +116,7 @@ impl<DB: Dialect> Statements for Loads<DB> {
 }
 
 impl<DB: Dialect> Overdue<DB> {
-    async fn cancel(&self) -> Result<()> {
+    async fn cancel(&self, sql: &'static str) -> Result<()> {
         let closed = Instant::now();
         let mut last_cancelled = self.last_cancelled.lock().await;
         if *last_cancelled > closed {
@@ -127,7 +125,7 @@ impl<DB: Dialect> Overdue<DB> {
         *last_cancelled = Instant::now();
         // A little less than the timeout, since the server's count starts later than ours.
         let age = u64::try_from(self.timeout.as_millis() * 3 / 4).unwrap_or(u64::MAX);
-        let cancel = Query::new(DB::CANCEL).bind(&*self.tag).bind(age);
+        let cancel = Query::new(sql).bind(&*self.tag).bind(age);
         self.runner.apart(async |tx| cancel.all::<DB>(tx).await).await.map(drop)
     }
 }

@@ -22,21 +22,26 @@ mod sqlite;
 mod versions;
 mod wakeups;
 
-pub(crate) use adoption::{Capture, Column, Fields, Put, Repair, RowSecurity, TableInfo, Triggers, join};
+pub(crate) use adoption::{Capture, Column, Fields, Put, Repair, RowSecurity, TableInfo, Triggers, WriteBack, join};
 pub use begun::SqlTx;
 pub(crate) use begun::{begin_on_pool, sqlx_transaction, without_transaction};
 pub use dialect::Dialect;
 pub(crate) use dialect::{
     Access, Batch, Home, Isolation, LARGEST_STATEMENT, LogPage, LogRange, PAGE, Span, TempFolder,
 };
-pub(crate) use driver::{code_of, is_denied, is_lock_timeout, is_lost_race, is_timeout, kind_of, standby_refused};
+pub(crate) use driver::{
+    LOCK_TIMEOUT, UNSUPPORTED, code_of, is_bad_data, is_cancelled, is_denied, is_lock_timeout, is_lost_race,
+    is_timeout, is_unsupported, kind_of, standby_refused,
+};
 pub(crate) use identity::address_of;
 pub(crate) use loads::Loads;
 pub(crate) use logging::Logging;
 pub use meta::StoreInfo;
 pub(crate) use meta::{DROPPED, Registration, identify, is_not_dropped, refuse_to_stop_replication, validate_name};
 pub use options::DatabaseOptions;
-pub(crate) use pool::{NoAnswer, Pooled, close_silent, dedicated_connection, no_answer, side_pool, within};
+pub(crate) use pool::{
+    NoAnswer, Pooled, close_silent, connect_pool, dedicated_connection, no_answer, side_pool, within,
+};
 pub(crate) use query::{Cell, Param, Query, Row, Statements};
 pub(crate) use read_tracking::{Catalog, OurRead, TableRead};
 pub(crate) use runner::{LONGEST_LOCK_WAIT, Runner, Work, attempt, read_and_let_go};

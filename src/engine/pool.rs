@@ -11,13 +11,14 @@ use std::sync::Weak;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
-use sqlx::Pool;
-use sqlx::pool::PoolConnection;
+use sqlx::pool::{PoolConnection, PoolOptions};
+use sqlx::{Connection, Pool};
 use sqlx_core::transaction::TransactionManager;
 use tokio::time::Instant;
 
-use super::{Dialect, Runner};
-use crate::model::Kind;
+use super::{DatabaseOptions, Dialect, Runner, TempFolder};
+use crate::cache::RunScope;
+use crate::model::{Kind, ParticipantId};
 use crate::task::{Backoff, Runtime};
 use crate::{Error, Result, task};
 
@@ -35,6 +36,30 @@ pub(crate) struct NoAnswer(Duration);
 
 pub(crate) fn no_answer(limit: Duration) -> Error {
     Error::caused_by(Kind::Retryable, NoAnswer(limit))
+}
+
+/// A pool for `Database::connect`. It can tell when a derived value's function takes one of its connections.
+pub(crate) async fn connect_pool<DB: Dialect>(
+    url: &str,
+    options: &DatabaseOptions,
+    id: ParticipantId,
+) -> Result<(Pool<DB>, TempFolder)> {
+    let (connect_options, temp_folder) = DB::connect_options(url, options)?;
+    // A pool would retry for 30 seconds and then report only its timeout.
+    let first = async { Ok(DB::Connection::connect_with(&connect_options).await?.close().await?) };
+    within(3 * options.patience, first).await.map_err(|error| error.context("cannot connect"))?;
+    // A ping finds a dropped server connection; a file cannot drop one.
+    let pool = PoolOptions::new()
+        .test_before_acquire(DB::CAN_GO_SILENT)
+        .before_acquire(move |_, _| {
+            RunScope::note_use_of_pool(id);
+            Box::pin(async { Ok(true) })
+        })
+        .after_connect(move |_, _| {
+            RunScope::note_use_of_pool(id);
+            Box::pin(async { Ok(()) })
+        });
+    Ok((pool.connect_lazy_with(connect_options), temp_folder))
 }
 
 /// A pool like the user's, hooks and current credentials included, that theirs cannot exhaust.
@@ -63,7 +88,7 @@ pub(crate) fn close_silent<DB: Dialect>(pool: &Pool<DB>) {
 }
 
 pub(crate) async fn acquire<DB: Dialect>(pool: &Pool<DB>) -> Result<PoolConnection<DB>> {
-    if !DB::IS_REMOTE {
+    if !DB::CAN_GO_SILENT {
         return Ok(pool.acquire().await?);
     }
     let mut first = pin!(pool.acquire());
@@ -114,12 +139,12 @@ impl<DB: Dialect> Pooled<DB> {
 impl<DB: Dialect> Drop for Pooled<DB> {
     fn drop(&mut self) {
         if self.is_in_transaction {
-            if DB::IS_REMOTE {
+            if DB::CAN_GO_SILENT {
                 close_silent(&self.pool);
             }
             return self.connection.close_on_drop();
         }
-        if !DB::IS_REMOTE {
+        if !DB::CAN_GO_SILENT {
             return;
         }
         let deadline = self.abandon_at.unwrap_or_else(|| Instant::now() + PING);
@@ -159,7 +184,7 @@ pub(super) async fn roll_back_or_close<DB: Dialect>(
     patience: Duration,
 ) {
     DB::TransactionManager::start_rollback(&mut open);
-    if tokio::time::timeout(patience, sqlx::Connection::ping(&mut *open)).await.is_ok() {
+    if tokio::time::timeout(patience, open.ping()).await.is_ok() {
         return;
     }
     // sqlx has no way to close a transaction's connection, so a new one takes its place.

@@ -54,6 +54,9 @@ pub trait ReadTracking: sqlx::Database + sqlx::database::HasStatementCache {
     /// Gives the fields of a `Catalog`.
     const CATALOG: &str;
 
+    /// After a statement of ours has failed, makes the snapshot usable again.
+    const AFTER_OURS_FAILED: Option<&str> = None;
+
     /// Begins a read-only snapshot, in which each statement may take as long as `limit`.
     fn begin_run(
         connection: &mut Self::Connection,

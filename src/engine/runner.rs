@@ -56,8 +56,8 @@ pub(crate) struct Runner<DB: Dialect> {
     /// From `flowstore_meta`.
     pub database_id: AtomicU64,
     pub wakeups: Arc<Wakeups>,
-    /// Queues this process's writers fairly, where the database would have them poll for its lock.
-    writers: Arc<Semaphore>,
+    /// Queues this process's writers fairly.
+    writers: Option<Arc<Semaphore>>,
     second_connection: tokio::sync::Mutex<SideConnection<DB>>,
     /// For each address seen so far, whether it is this database's.
     pub addresses: parking_lot::Mutex<foldhash::HashMap<String, bool>>,
@@ -75,18 +75,16 @@ impl<DB: Dialect> Runner<DB> {
             is_set_up: false,
             database_id: AtomicU64::new(0),
             wakeups: Arc::new(Wakeups::new()),
-            writers: Arc::new(Semaphore::new(1)),
+            writers: DB::WRITERS_AT_ONCE.map(Semaphore::new).map(Arc::new),
             addresses: parking_lot::Mutex::default(),
             _temp_folder: temp_folder,
         }
     }
 
     pub(crate) async fn turn_to_write(&self) -> Result<Option<OwnedSemaphorePermit>> {
-        if !DB::SINGLE_WRITER {
-            return Ok(None);
-        }
+        let Some(writers) = &self.writers else { return Ok(None) };
         let waited =
-            tokio::time::timeout(self.pool.options().get_acquire_timeout(), Arc::clone(&self.writers).acquire_owned());
+            tokio::time::timeout(self.pool.options().get_acquire_timeout(), Arc::clone(writers).acquire_owned());
         Ok(waited.await.map_err(|_| Error::new(Kind::Retryable, "another transaction is still writing"))?.ok())
     }
 
@@ -116,7 +114,7 @@ impl<DB: Dialect> Runner<DB> {
         let home = if kind == Work::LookUp { String::new() } else { DB::use_home(&self.home) };
         let begin = sqlx::AssertSqlSafe(format!("{}; {home}", DB::begin_own(kind.isolation(), limit, patience)));
         // SQLite's wait for its lock has the busy timeout.
-        let lock_wait = if DB::IS_REMOTE { 3 * patience } else { Duration::MAX };
+        let lock_wait = if DB::CAN_GO_SILENT { 3 * patience } else { Duration::MAX };
         let mut tx = within(lock_wait, async { Ok(connection.begin_with(begin).await?) }).await?;
         // The server's timeout comes first, since its error tells more.
         within(limit + patience / 2, async move {

@@ -13,7 +13,7 @@ use tokio::sync::MappedMutexGuard;
 use super::session::{Ours, Session, Transaction};
 use super::{Group, Index};
 use crate::cache::Dependency;
-use crate::engine::{Dialect, OurRead, kind_of};
+use crate::engine::{Dialect, LOCK_TIMEOUT, OurRead, UNSUPPORTED, kind_of};
 use crate::table::{attachment_of, table_of};
 use crate::{Error, FlowStore, Key, Result};
 
@@ -148,9 +148,8 @@ impl<DB: Dialect> Reads<DB> {
 
     fn note_failure(&self, error: sqlx::Error) -> sqlx::Error {
         match error.as_database_error().and_then(|refusal| refusal.code()).as_deref() {
-            // PostgreSQL's "cached plan must not change result type" is one of this class.
-            Some("0A000") => self.0.seen.lock().has_outdated_statement = true,
-            Some("55P03") => self.0.seen.lock().has_met_lock = true,
+            Some(UNSUPPORTED) => self.0.seen.lock().has_outdated_statement = true,
+            Some(LOCK_TIMEOUT) => self.0.seen.lock().has_met_lock = true,
             _ => {}
         }
         self.0.scope.fail(Error::new(kind_of(&error), error.to_string()));

@@ -79,8 +79,8 @@ impl<DB: Dialect> Statements for Ours<'_, DB> {
             let Transaction { connection, run } = &mut *self.0.take_turn().await?;
             DB::before_ours(connection, run, self.1).await?;
             let rows = query.all::<DB>(connection).await;
-            if rows.is_err() && !DB::SINGLE_WRITER {
-                DB::script(connection, "ROLLBACK TO flowstore_ours".into()).await?;
+            if let (Err(_), Some(undo)) = (&rows, DB::AFTER_OURS_FAILED) {
+                DB::script(connection, undo.into()).await?;
             }
             rows
         })

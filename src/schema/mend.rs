@@ -52,11 +52,6 @@ fn missed_sql<DB: Dialect>(home: &Home, store: &str, floor: &str) -> String {
         + &raise_floor_sql::<DB>(home, store, floor)
 }
 
-/// Whether the repair keeps the table's writers out until it commits, so that it can raise the floor itself.
-fn keeps_writers_out<DB: Dialect>(repair: Option<Repair>) -> bool {
-    DB::SINGLE_WRITER || matches!(repair, Some(Repair::Whole | Repair::Firing | Repair::Lost))
-}
-
 /// Makes the triggers, and registers and stamps the table. Hold it, unless the repair does: the stamp takes in any DDL
 /// that has committed by then. If the log `has_missed` changes, the table may be left for `mend` to stamp.
 pub(crate) fn repair_sql<DB: Dialect>(
@@ -68,7 +63,7 @@ pub(crate) fn repair_sql<DB: Dialect>(
 ) -> String {
     let stamped = |stamp: &str| triggers_sql::<DB>(home, table, logging, repair, stamp);
     let fingerprint = DB::fingerprint_sql(home, &DB::literal(&table.store));
-    match (has_missed, keeps_writers_out::<DB>(repair)) {
+    match (has_missed, DB::keeps_writers_out(repair)) {
         (false, _) => stamped(&fingerprint),
         (true, true) => stamped(&fingerprint) + &missed_sql::<DB>(home, &table.store, &DB::new_version_sql(home)),
         (true, false) => stamped(UNSTAMPED),

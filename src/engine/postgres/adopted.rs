@@ -156,6 +156,13 @@ impl Capture for Postgres {
             AND nspname <> 'information_schema' AND NOT starts_with(nspname, 'pg_') AND has_schema_privilege(n.oid, 'USAGE')
         ORDER BY 1";
 
+    const LOGS_IN_ORDER: bool = false;
+    const PREFERS_PLAIN_PUTS: bool = true;
+
+    fn keeps_writers_out(repair: Option<Repair>) -> bool {
+        matches!(repair, Some(Repair::Whole | Repair::Firing | Repair::Lost))
+    }
+
     fn table_of(home: &Home, store: &str) -> String {
         let is_qualified = store.split('"').step_by(2).any(|unquoted| unquoted.contains('.'));
         if is_qualified { store.to_owned() } else { format!("{home}.{store}") }

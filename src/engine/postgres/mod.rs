@@ -74,13 +74,24 @@ impl Sql for Postgres {
              AND (schema.refclassid, schema.refobjid) = ('pg_namespace'::regclass, to_regnamespace(quote_ident(current_schema())))))",
     );
     const SHORT_LOCK_WAITS: &str = "SET LOCAL lock_timeout = 100";
-    const SINGLE_WRITER: bool = false;
+    const WRITERS_AT_ONCE: Option<usize> = None;
+    const KEYS_LOGGED_SINCE: Option<&str> = None;
+    const LOCKS_ROWS: bool = true;
+    const ERROR_ABORTS: bool = true;
+    const WRITES_IN_ONE_STATEMENT: bool = true;
+    const LOG_NAMES_TRANSACTIONS: bool = true;
+    const SKIP_LOCKED: &str = "FOR UPDATE SKIP LOCKED";
+    const AWAIT_WRITERS: Option<&str> = Some("LOCK TABLE flowstore_entries IN SHARE MODE");
     const BEGIN: &str = "BEGIN";
-    const IS_REMOTE: bool = true;
-    const CANCEL: &str = "SELECT pg_cancel_backend(pid)::int FROM pg_stat_activity WHERE state = 'active' \
-                          AND starts_with(query, $1) AND query_start < clock_timestamp() - $2 * interval '1 ms'";
+    const CAN_GO_SILENT: bool = true;
+    const CANCEL: Option<&str> = Some(
+        "SELECT pg_cancel_backend(pid)::int FROM pg_stat_activity WHERE state = 'active' \
+                          AND starts_with(query, $1) AND query_start < clock_timestamp() - $2 * interval '1 ms'",
+    );
     const NOW: &str = "floor(date_part('epoch', clock_timestamp()) * 1000)::bigint";
     const TRANSACTION: &str = "coalesce(pg_current_xact_id_if_assigned()::text::bigint, 0)";
+    // A reader that has seen this transaction end has seen every one that had ended before it began.
+    const ALL_COMMITTED: &str = THIS_TRANSACTION;
     const BARRIER: &str = THIS_TRANSACTION;
     const RUNNING_ELSEWHERE: &str = "
         SELECT backend_xid::text::bigint FROM pg_stat_activity WHERE backend_xid IS NOT NULL AND datname <> current_database()

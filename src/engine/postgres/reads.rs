@@ -107,6 +107,8 @@ impl ReadTracking for Postgres {
     type Run = Run;
     type Memory = ();
 
+    const AFTER_OURS_FAILED: Option<&str> = Some("ROLLBACK TO flowstore_ours");
+
     // Languages 12 and 13 are `internal` and C. A row's xmin changes with the row.
     const CATALOG: &str = r"
         WITH functions AS (

@@ -14,7 +14,7 @@ use crate::engine::dialect::Sql;
 use crate::engine::marker::MAYBE;
 use crate::engine::query::quote_name;
 use crate::engine::{
-    Capture, Column, Fields, Home, Logging, PAGE, Param, Put, Query, Repair, TableInfo, Triggers, join,
+    Capture, Column, Fields, Home, Logging, PAGE, Param, Put, Query, Repair, TableInfo, Triggers, WriteBack, join,
 };
 use crate::{Result, Version};
 
@@ -94,6 +94,24 @@ impl Capture for Sqlite {
     const IS_LISTED: &str = "IN (SELECT value FROM json_each($1))";
     const TABLES: &str = "SELECT name FROM pragma_table_list WHERE schema = 'main' AND type IN ('table', 'virtual') \
                           AND name NOT GLOB 'sqlite_*' AND name NOT GLOB 'flowstore_*' ORDER BY name";
+
+    const WRITE_BACK: Option<WriteBack> = Some(WriteBack {
+        fill: "
+            UPDATE flowstore_log SET codec = filled.value ->> 1, value = CAST(filled.value ->> 2 AS BLOB), old_value = CAST(filled.value ->> 3 AS BLOB)
+            FROM json_each($1) AS filled WHERE version = filled.value ->> 0 AND (filled.value ->> 2 IS NULL OR NOT EXISTS (
+                SELECT 1 FROM flowstore_stores AS st JOIN flowstore_schemas AS se ON se.store = st.name AND se.position = -1
+                WHERE st.name = flowstore_log.store AND NOT st.old_values AND se.definition ->> 'cap' < octet_length(filled.value ->> 2)))",
+        delete: "DELETE FROM flowstore_log WHERE version IN (SELECT value FROM json_each($1))",
+    });
+    const LOGS_IN_ORDER: bool = true;
+    const READ_BINARY_JSON: Option<&str> =
+        Some("SELECT json(bytes) FROM (SELECT unhex($1) AS bytes) WHERE json_valid(bytes, 9)");
+    const PREFERS_PLAIN_PUTS: bool = false;
+    const BEFORE_READ_TO_WRITE: Option<&str> = Some(super::TAKE_LOCK);
+
+    fn keeps_writers_out(_: Option<Repair>) -> bool {
+        true
+    }
 
     fn table_of(_: &Home, store: &str) -> String {
         quote_name(store)

@@ -76,13 +76,23 @@ impl Sql for Sqlite {
     const HOME: &str = "SELECT 'main', ''";
     const PUBLISHES_NEW_TABLES: Option<&str> = None;
     const SHORT_LOCK_WAITS: &str = "";
-    const SINGLE_WRITER: bool = true;
+    const WRITERS_AT_ONCE: Option<usize> = Some(1);
+    const KEYS_LOGGED_SINCE: Option<&str> = Some(
+        "SELECT version, store, key, codec, NULL, NULL, NULL FROM flowstore_log WHERE version > $1 ORDER BY version LIMIT $2",
+    );
+    const LOCKS_ROWS: bool = false;
+    const ERROR_ABORTS: bool = false;
+    const WRITES_IN_ONE_STATEMENT: bool = false;
+    const LOG_NAMES_TRANSACTIONS: bool = false;
+    const SKIP_LOCKED: &str = "";
+    const AWAIT_WRITERS: Option<&str> = None;
     // With a plain BEGIN, a transaction that reads and then writes fails at once if another is writing.
     const BEGIN: &str = "BEGIN IMMEDIATE";
-    const IS_REMOTE: bool = false;
-    const CANCEL: &str = "";
+    const CAN_GO_SILENT: bool = false;
+    const CANCEL: Option<&str> = None;
     const NOW: &str = "CAST(unixepoch('subsec') * 1000 AS INTEGER)";
     const TRANSACTION: &str = "(SELECT version FROM flowstore_meta)";
+    const ALL_COMMITTED: &str = Self::TRANSACTION;
     const BARRIER: &str = "0";
     const RUNNING_ELSEWHERE: &str = "SELECT 0 WHERE false";
     const ORIGIN: &str = "''";

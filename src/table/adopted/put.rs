@@ -10,14 +10,11 @@ use super::table::Table;
 use super::unchanged::Before;
 use super::{skipped, unchanged};
 use crate::codec::{Json, row};
-use crate::engine::{Column, Dialect, Fields, LARGEST_STATEMENT, Put, Row, SqlTx, code_of, join};
+use crate::engine::{Column, Dialect, Fields, LARGEST_STATEMENT, Put, Query, Row, SqlTx, is_unsupported, join};
 use crate::model::Kind;
 use crate::schema::{Plan, rows};
 use crate::store::Expect;
 use crate::{Error, Key, Loaded, Result, Staged};
-
-/// PostgreSQL's code for a statement that a rule forbids.
-const NOT_SUPPORTED: &str = "0A000";
 
 impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static, DB: Dialect> Table<K, V, DB> {
     pub async fn put(&self, tx: &mut SqlTx<'_, DB>, entries: Vec<(K, V)>, expect: Expect) -> Result<Vec<Staged<K, V>>> {
@@ -86,9 +83,8 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
         if keys.is_empty() {
             return Ok(stored);
         }
-        if DB::SINGLE_WRITER {
-            // A read alone would leave a transaction that cannot go on to write.
-            self.run_in(tx, DB::lock_rows(&plan.table, &[])).await?;
+        if let Some(sql) = DB::BEFORE_READ_TO_WRITE {
+            self.run_in(tx, vec![Query::new(sql)]).await?;
         }
         for mut row in self.run_in(tx, DB::select_values(&plan.table, &plan.columns(), keys)).await? {
             stored.insert(self.format.key(&row.text()?, row::NAME)?, row.bytes()?.unwrap_or_default());
@@ -147,7 +143,7 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
         if !plan.table.takes_upserts {
             return self.put_each(tx, plan, rows, expect).await;
         }
-        let is_one = !DB::SINGLE_WRITER && matches!(rows, [row] if row.len() > plan.table.key.len());
+        let is_one = DB::PREFERS_PLAIN_PUTS && matches!(rows, [row] if row.len() > plan.table.key.len());
         let stored = match expect {
             Expect::Anything if is_one => self.put_one(tx, plan, rows).await,
             _ => self.put_batch(tx, plan, rows, expect).await,
@@ -155,7 +151,7 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
         // A new rule changes no fingerprint, so this is the first sign of one.
         let has_new_rule = async || self.fit.look().await.is_ok_and(|now| !now.table.takes_upserts);
         match stored {
-            Err(error) if code_of(&error).as_deref() == Some(NOT_SUPPORTED) && has_new_rule().await => {
+            Err(error) if is_unsupported(&error) && has_new_rule().await => {
                 Err(error.with_kind(Kind::Retryable).context("the table has a new rule, which the next try allows for"))
             }
             stored => stored,
@@ -187,8 +183,7 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
         self.run_in(tx, DB::select_values(table, &plan.columns(), &written)).await
     }
 
-    /// A plain UPDATE or INSERT costs less than the statement that does either. The UPDATE comes first,
-    /// so that a row that exists needs no right to insert, and no default.
+    /// The UPDATE comes first, so that a row that exists needs no right to insert, and no default.
     async fn put_one(&self, tx: &mut SqlTx<'_, DB>, plan: &Plan<DB::Extra>, row: &[Fields]) -> Result<Vec<Row>> {
         for how in [Put::Update, Put::IfAbsent] {
             let stored = self.run_in(tx, DB::put(&plan.table, &plan.columns(), row, how)).await?;

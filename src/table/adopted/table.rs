@@ -14,7 +14,7 @@ use super::stand_ins::of_locked;
 use crate::capture::ChangeLog;
 use crate::codec::format::Format;
 use crate::codec::{Json, Stored, row};
-use crate::engine::{Column, Dialect, Fields, Loads, PAGE, Put, Query, Row, SqlTx, Statements, code_of};
+use crate::engine::{Column, Dialect, Fields, Loads, PAGE, Put, Query, Row, SqlTx, Statements, code_of, is_bad_data};
 use crate::model::Kind;
 use crate::schema::{Fit, Plan, rows};
 use crate::store::{Backend, Expect};
@@ -42,10 +42,6 @@ pub(crate) fn none_hidden(rows: Vec<Row>) -> Result<Vec<Row>> {
 /// A scan would otherwise read one page for ever.
 pub(crate) fn ensure_page_moved(has_moved: bool) -> Result<()> {
     if has_moved { Ok(()) } else { Err(Error::invalid("a key column holds blobs, and is not declared BLOB")) }
-}
-
-fn is_bad_data(error: &Error) -> bool {
-    code_of(error).is_some_and(|code| code.len() == 5 && ["22", "23"].contains(&&code[..2]))
 }
 
 /// Whether a look-up failed only because its columns' types refuse the value, which no row can then have.
@@ -212,7 +208,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
         attempt: impl Fn(usize) -> Vec<Vec<Query>>,
         is_whole: impl Fn(usize, &[Vec<Row>]) -> bool,
     ) -> Result<Vec<Row>> {
-        let can_deadlock = keys > 1 && !DB::SINGLE_WRITER;
+        let can_deadlock = keys > 1 && DB::LOCKS_ROWS;
         for tries in 0.. {
             if can_deadlock {
                 self.savepoint(tx, SavepointStep::Create).await?;
@@ -221,7 +217,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
             for queries in attempt(tries) {
                 answers.push(self.run_in(tx, queries).await?);
             }
-            let is_whole = DB::SINGLE_WRITER || is_whole(tries, &answers);
+            let is_whole = !DB::LOCKS_ROWS || is_whole(tries, &answers);
             if can_deadlock {
                 self.savepoint(tx, if is_whole { SavepointStep::Release } else { SavepointStep::Rollback }).await?;
             }
@@ -361,7 +357,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> StoredRows<K, V,
     fn may_refuse(&self, key: &K) -> bool {
         let is_plain =
             |plan: Arc<Plan<DB::Extra>>| Some(plan.table.matches_exactly(&Self::key_fields(&plan, key).ok()??));
-        !DB::SINGLE_WRITER && self.fit.plan().ok().and_then(is_plain) == Some(false)
+        DB::ERROR_ABORTS && self.fit.plan().ok().and_then(is_plain) == Some(false)
     }
 
     fn get_in<'a>(&'a self, via: &'a dyn Statements, key: &'a K) -> BoxFuture<'a, Result<Option<Arc<V>>>> {

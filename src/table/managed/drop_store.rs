@@ -37,7 +37,7 @@ pub(crate) async fn drop_managed_store<DB: Dialect>(log: &ChangeLog<DB>, name: &
 
     // Apart, so that other stores' writers are not kept out for as long as a large delete takes.
     let delete_late_writes = async |tx: &mut DB::Connection| {
-        DB::script(tx, "LOCK TABLE flowstore_entries IN SHARE MODE".into()).await?;
+        DB::script(tx, DB::AWAIT_WRITERS.unwrap_or_default().into()).await?;
         let late =
             format!("SELECT 1 FROM flowstore_entries WHERE store = $1 AND NOT ({}) LIMIT 1", is_not_dropped(home));
         match Query::new(late).bind(name).optional::<DB>(tx).await? {
@@ -45,7 +45,8 @@ pub(crate) async fn drop_managed_store<DB: Dialect>(log: &ChangeLog<DB>, name: &
             None => Ok(()),
         }
     };
-    let finished = if DB::SINGLE_WRITER { Ok(()) } else { log.runner.alter(Work::Migration, delete_late_writes).await };
+    let finished =
+        if DB::AWAIT_WRITERS.is_none() { Ok(()) } else { log.runner.alter(Work::Migration, delete_late_writes).await };
 
     log.hub.store_emptied(name, log.runner.options.change_log);
     log.runner.wakeups.wake_readers();

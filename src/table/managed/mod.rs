@@ -24,7 +24,7 @@ use crate::codec::format::{Format, in_time};
 use crate::codec::{Codec, Json, Opening, Stored};
 use crate::engine::{
     Batch, Dialect, LARGEST_STATEMENT, Loads, PAGE, Query, Registration, Row, SqlTx, Statements, Work, code_of,
-    validate_name, without_transaction,
+    is_cancelled, validate_name, without_transaction,
 };
 use crate::listen::ToJson;
 use crate::model::{Entry, Kind, ParticipantId};
@@ -201,7 +201,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Tab
         let (keys, values): (Vec<_>, Vec<_>) =
             piece.iter_mut().map(|write| (write.text.clone(), write.bytes.take())).unzip();
         let connection = Enlistment::statement(log, tx).await?;
-        if self.with_old && !DB::SINGLE_WRITER {
+        if self.with_old && DB::LOCKS_ROWS {
             DB::lock(&log.runner.home, store, keys.clone()).all::<DB>(connection).await?;
         }
         let (codec, logged) = (self.codec.name(), log.runner.options.change_log);
@@ -359,8 +359,8 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Bac
 
     fn without_transaction(&self, database: ParticipantId) -> Option<BoxFuture<'_, Result<SqlTx<'static, DB>>>> {
         let log = &self.log;
-        // Old values, and SQLite's writes, take several statements. A pooler needs a transaction to keep one on a server.
-        let is_one_statement = !DB::SINGLE_WRITER && !self.with_old && !log.runner.options.transaction_pooler;
+        // Old values take several statements. A pooler needs a transaction to keep one on a server.
+        let is_one_statement = DB::WRITES_IN_ONE_STATEMENT && !self.with_old && !log.runner.options.transaction_pooler;
         (is_one_statement && log.runner.options.change_log && log.runner.participant == database).then(|| {
             async move {
                 let mut tx = without_transaction(&log.runner).await?;
@@ -372,8 +372,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Bac
     }
 
     fn proves_rollback(&self, error: &Error) -> bool {
-        // The last is a statement that was cancelled or timed out. That cannot happen once it commits.
-        code_of(error).is_some_and(|code| DB::proves_rollback(&code) || code == "57014")
+        code_of(error).is_some_and(|code| DB::proves_rollback(&code)) || is_cancelled(error)
     }
 
     fn may_have_written(&self) {

@@ -29,12 +29,10 @@ pub(crate) async fn begin_with_current_caches<DB: Dialect>(log: &Arc<ChangeLog<D
 }
 
 async fn drop_outdated<DB: Dialect>(log: &ChangeLog<DB>, tx: &mut SqlTx<'_, DB>) -> Result<()> {
-    let Some(followed) = log.hub.progress.latest().filter(|_| DB::SINGLE_WRITER) else { return Ok(()) };
+    let Some(keys) = DB::KEYS_LOGGED_SINCE else { return Ok(()) };
+    let Some(followed) = log.hub.progress.latest() else { return Ok(()) };
     let after = (followed.cursor.position().read.next - 1).max(log.hub.dropped_up_to());
-    let keys = Query::new(format!(
-        "SELECT version, store, key, codec, NULL, NULL, NULL FROM flowstore_log WHERE version > $1 ORDER BY version LIMIT {MOST_CHANGES}"
-    ));
-    let rows = keys.bind(after).all::<DB>(tx.statement()).await;
+    let rows = Query::new(keys).bind(after).bind(MOST_CHANGES as u64).all::<DB>(tx.statement()).await;
     let mut entries = tx.end_statement(rows)?.iter_mut().map(read_entry).collect::<Result<Vec<_>>>()?;
     for entry in &mut entries {
         if let Entry::Change { delta, .. } = entry {

@@ -120,8 +120,7 @@ impl<DB: Dialect> Enlistment<DB> {
             // To this database the caller is any other client, whose writes the log brings.
             return Ok(());
         }
-        if DB::SINGLE_WRITER {
-            // Log rows do not name their transaction. Ours are those that nobody else can see yet.
+        if !DB::LOG_NAMES_TRANSACTIONS {
             // Our own read comes first, so that it cannot take in a later commit.
             LoggedAs::ask::<DB>(tx.statement()).await?;
             let committed = log.runner.beside(None, async |outside| LoggedAs::ask::<DB>(outside).await).await?;
@@ -153,9 +152,9 @@ impl<DB: Dialect> Enlistment<DB> {
         Ok(())
     }
 
-    /// A single writer's triggers log only keys. Readers get this commit by itself only if it adds the values.
+    /// Where triggers log only keys, readers get this commit by itself only if it adds the values.
     async fn others_need_values(log: &Arc<ChangeLog<DB>>, tx: &mut SqlTx<'_, DB>) -> Result<bool> {
-        if !DB::SINGLE_WRITER || !log.runner.options.change_log || !log.runner.is_set_up {
+        if DB::WRITE_BACK.is_none() || !log.runner.options.change_log || !log.runner.is_set_up {
             return Ok(false);
         }
         let any_adopted = Query::new("SELECT 1 FROM flowstore_stores WHERE adopted = 1 LIMIT 1");
