@@ -16,7 +16,7 @@
 //! A crash can lose commits that were read, and leave the cursor's witness. So each cursor that is given names the
 //! server's last recovery, and a later one is a reset. Reading then goes on from the same place, so nothing is skipped.
 //!
-//! Adopted tables add two things. Before a round, a `Tracker` may check them for DDL. And if the log
+//! Adopted tables add two things. Before a round, a `DdlWatcher` may check them for DDL. And if the log
 //! lacks a value, the round is read again in one snapshot with the table, which then has every key's last value.
 //! A small backlog is read in one snapshot for the same reason: under steady writes, each round would otherwise end
 //! with keys that have changed again. Nothing is given meanwhile, so a slow consumer holds no snapshot open.
@@ -34,7 +34,7 @@ use super::{Fetcher, Head, Purpose, era, head, read_entry};
 use crate::engine::{Dialect, Query, Row, Runner, Wakeups};
 use crate::hub::EventSource;
 use crate::model::{Entry, Event, Position, RawCommit};
-use crate::schema::{Inspector, Tracker};
+use crate::schema::{DdlWatcher, Inspector};
 use crate::{Checkpoint, Cursor, Result, Version};
 
 const FETCHED_AT_ONCE: usize = 10_000;
@@ -88,7 +88,7 @@ pub(crate) struct Tail<DB: Dialect> {
     wanted: Wanted,
     pub(crate) connection: LogConnection<DB>,
     state: State,
-    tracker: Tracker,
+    watcher: DdlWatcher,
     /// Read, and not given yet.
     ready: VecDeque<Event>,
     /// The place after all of `ready`. `None` starts at the end.
@@ -110,7 +110,7 @@ impl<DB: Dialect> Tail<DB> {
             wanted,
             connection: LogConnection::new(&inspector.runner),
             state: State::Idle,
-            tracker: Tracker::new(),
+            watcher: DdlWatcher::new(),
             ready: VecDeque::new(),
             recovered_at: cursor.as_ref().and_then(|cursor| cursor.recovered_at),
             cursor: cursor.map(|cursor| cursor.as_copy_of(None)),
@@ -169,14 +169,14 @@ impl<DB: Dialect> Tail<DB> {
     }
 
     async fn check_tables(&mut self) -> Result<()> {
-        let Some(stores) = self.tracker.due(&self.inspector, self.wanted.named()) else { return Ok(()) };
+        let Some(stores) = self.watcher.due(&self.inspector, self.wanted.named()) else { return Ok(()) };
         let reads_catalog =
             matches!(self.wanted, Wanted::Open) && self.inspector.hub.dependents.wants_every_table().is_some();
         let check = async |tx: &mut DB::Connection| {
             if reads_catalog {
                 self.inspector.read_catalog(tx).await?;
             }
-            self.tracker.check(tx, &self.inspector, &stores).await
+            self.watcher.check(tx, &self.inspector, &stores).await
         };
         // Not in one snapshot: if it waited for a restore, it would find our tables empty, and nothing adopted.
         let unlogged = self.connection.in_transaction(check).await?;
@@ -243,7 +243,7 @@ impl<DB: Dialect> Tail<DB> {
         let has_crashed =
             std::mem::replace(&mut self.recovered_at, recovered_at).is_some_and(|then| Some(then) != recovered_at);
         let Some(from) = from.filter(|from| head.continues(from)) else {
-            self.tracker.hurry();
+            self.watcher.hurry();
             self.ready.extend(from.map(|_| Event::Reset(checkpoint.cursor.clone())));
             return Ok(self.finish(checkpoint.cursor.clone(), Some(checkpoint)));
         };
@@ -320,7 +320,7 @@ impl<DB: Dialect> Tail<DB> {
 
     fn queue(&mut self, commit: RawCommit) {
         if commit.entries.iter().any(Entry::is_reset) {
-            self.tracker.hurry();
+            self.watcher.hurry();
         }
         self.ready.push_back(Event::Commit(commit));
     }

@@ -50,7 +50,7 @@ impl<DB: Dialect> Scan<DB> {
     /// Call it before the snapshot. Triggers that are damaged would refuse that, and a reset logged later would void it.
     pub async fn mend_first(inspector: &Inspector<DB>, stores: &[String]) -> Result<()> {
         let found = inspector.runner.transaction(Work::Quick, async |look| inspector.inspect(look, stores).await);
-        for found in found.await?.iter().filter(|found| found.needs_mending()) {
+        for found in found.await?.iter().filter(|found| found.life().needs_repair()) {
             if let Err(error) = mend_table(&inspector.runner, &found.state.store).await {
                 tracing::debug!(store = found.state.store, kind = ?error.kind(), "could not mend a table before its snapshot");
             }

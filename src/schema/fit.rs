@@ -14,10 +14,11 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::inspect::{Found, not_adopted};
-use super::{Inspection, Inspector, Needs, Plan, mend, mend_table};
+use super::life::Life;
+use super::{Inspection, Inspector, Needs, Plan};
 use crate::cache::{Clear, Epoch, LONGEST_DDL_DELAY};
 use crate::codec::columns::Columns;
-use crate::engine::{Dialect, Work};
+use crate::engine::{Dialect, Isolation, Work};
 use crate::hub::{Receiver, TableNews};
 use crate::store::Dispatcher;
 use crate::{Error, Health, Key, Result, WhenStale};
@@ -68,9 +69,7 @@ struct Current<DB: Dialect> {
     found: Found<DB>,
     /// The cache's, when the last look began.
     epoch: Option<Epoch>,
-    /// A role that may not mend the table does not try with every read.
-    mend_after: Instant,
-    /// Nor does every read of a table that is not captured look at it.
+    /// Where reads must look at the table themselves, not every one does.
     look_after: Instant,
 }
 
@@ -104,7 +103,6 @@ impl<DB: Dialect> Fit<DB> {
             found: Found::NotAdopted(Err(not_adopted())),
             look_after: now,
             epoch: None,
-            mend_after: now,
         });
         Self {
             inspector: Arc::clone(inspector),
@@ -188,29 +186,37 @@ impl<DB: Dialect> Fit<DB> {
         self.plan()
     }
 
+    /// A look for a writer. The pool's connections may all be in transactions that wait for it, so it takes none.
+    pub async fn look_beside(&self) -> Result<Arc<Plan<DB::Extra>>> {
+        let look = async |tx: &mut DB::Connection| self.inspector.look_anew(tx, &self.store).await;
+        self.inspector.runner.beside(Some(Isolation::Plain), look).await?;
+        self.plan()
+    }
+
     /// A refusal is never given from memory, so the store works again as soon as the table does.
     pub async fn plan_to_write(&self) -> Result<Arc<Plan<DB::Extra>>> {
         let plan = match self.plan() {
             Ok(plan) if plan.uncaptured.is_none() => plan,
-            _ => self.look().await?,
+            _ => self.look_beside().await?,
         };
         plan.uncaptured.clone().map_or(Ok(plan), Err)
     }
 
-    /// Also mends the triggers if it can. A write cannot, since its transaction may lock the table.
+    /// Looks at the table first, where the log's reader may not have.
     pub async fn plan_to_load(&self) -> Result<Arc<Plan<DB::Extra>>> {
+        let is_unwatched = || self.follows_log && !self.inspector.hub.progress.is_within(self.max_staleness);
         let was_reset = !self.follows_log && self.current.lock().epoch != self.epoch();
         let plan = match self.plan() {
-            Ok(plan) if !was_reset && (plan.uncaptured.is_none() || !self.claim_look()) => return Ok(plan),
+            Ok(plan) if !was_reset && (plan.uncaptured.is_none() && !is_unwatched() || !self.claim_look()) => {
+                return Ok(plan);
+            }
+            // A look that fails must not fail a read that the table would answer.
+            Ok(_) if !was_reset => self.look().await.or_else(|_| self.plan()),
             _ => self.look().await,
         };
-        if !self.is_time_to_mend() {
-            return plan;
-        }
-        if !mend_table(&self.inspector.runner, &self.store).await.is_ok_and(|mended| mended) {
-            self.current.lock().mend_after = Instant::now() + mend::PAUSE_AFTER_FAILURE;
-        }
-        self.look().await
+        let found = self.current.lock().inspection().filter(|found| found.life() == Life::Damaged).cloned();
+        found.iter().for_each(|found| self.inspector.repairs.start_if_due(&self.inspector.runner, found));
+        plan
     }
 
     /// True for one caller a second.
@@ -221,11 +227,6 @@ impl<DB: Dialect> Fit<DB> {
             current.look_after = now + LONGEST_DDL_DELAY;
         }
         is_due
-    }
-
-    fn is_time_to_mend(&self) -> bool {
-        let current = self.current.lock();
-        current.inspection().is_some_and(|found| found.is_damaged()) && current.mend_after <= Instant::now()
     }
 }
 

@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use super::life::Life;
 use crate::engine::{Dialect, Home, Logging, Query, Repair, Row, Runner, TableInfo, Triggers};
 use crate::model::Kind;
 use crate::{Error, Result};
@@ -132,17 +133,18 @@ impl<DB: Dialect> Inspection<DB> {
         self.table.as_ref().map_err(Error::clone).and_then(|(_, triggers)| check_triggers(triggers))
     }
 
-    pub(crate) fn is_damaged(&self) -> bool {
-        matches!(self.table, Ok((_, Triggers::Damaged(..))))
-    }
-
     /// After `ENABLE TRIGGER USER`, two triggers log each change, and the log then shows only its key.
     pub(super) fn logs_twice(&self) -> bool {
         matches!(self.table, Ok((_, Triggers::Outdated(Repair::Firing))))
     }
 
-    pub(crate) fn needs_mending(&self) -> bool {
-        self.logs_twice() || !self.state.is_stamped() || !self.state.is_noted || self.is_damaged()
+    pub(crate) fn life(&self) -> Life {
+        match &self.table {
+            Ok((_, Triggers::Damaged(..))) => Life::Damaged,
+            _ if self.logs_twice() || !self.state.is_stamped() || !self.state.is_noted => Life::Outdated,
+            _ if self.ensure_captured().is_err() => Life::NotCaptured,
+            _ => Life::Whole,
+        }
     }
 }
 

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::inspect::{Found, not_adopted};
+use super::repairs::Repairs;
 use super::{Inspection, TableStamp};
 use crate::engine::{Catalog, Dialect, Runner};
 use crate::hub::{Hub, TableNews};
@@ -18,6 +19,7 @@ use crate::{Error, Result};
 pub(crate) struct Inspector<DB: Dialect> {
     pub runner: Arc<Runner<DB>>,
     pub hub: Arc<Hub>,
+    pub repairs: Repairs,
     latest: Mutex<HashMap<String, Arc<Inspection<DB>>>>,
     /// What stores, indexes and derived values were last told.
     announced: Mutex<HashMap<String, Arc<Inspection<DB>>>>,
@@ -27,7 +29,14 @@ pub(crate) struct Inspector<DB: Dialect> {
 
 impl<DB: Dialect> Inspector<DB> {
     pub fn new(runner: Arc<Runner<DB>>, hub: Arc<Hub>) -> Arc<Self> {
-        Arc::new(Self { runner, hub, latest: Mutex::default(), announced: Mutex::default(), catalog: Mutex::default() })
+        Arc::new(Self {
+            runner,
+            hub,
+            repairs: Repairs::default(),
+            latest: Mutex::default(),
+            announced: Mutex::default(),
+            catalog: Mutex::default(),
+        })
     }
 
     pub fn catalog(&self) -> Catalog {

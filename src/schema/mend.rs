@@ -8,9 +8,6 @@ use crate::engine::{
     Dialect, Home, Logging, Repair, Runner, TableInfo, Triggers, Work, attempt, is_lock_timeout, marker,
 };
 
-/// Each try by a role without the rights leaves an error in the server's log.
-pub(crate) const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(30);
-
 /// In milliseconds: the pauses before each try to stamp a table whose writers have yet to end.
 const PAUSES: [u64; 6] = [0, 5, 10, 20, 40, 80];
 
@@ -107,7 +104,7 @@ pub(crate) async fn mend_table<DB: Dialect>(runner: &Runner<DB>, store: &str) ->
 async fn mend_in<DB: Dialect>(tx: &mut DB::Connection, home: &Home, store: &str) -> Result<(bool, bool)> {
     DB::script(tx, DB::SHORT_LOCK_WAITS.into()).await?;
     // Another process may have done it while this one waited for the lock.
-    let Some(found) = Inspection::<DB>::of(tx, home, store).await?.filter(Inspection::needs_mending) else {
+    let Some(found) = Inspection::<DB>::of(tx, home, store).await?.filter(|found| found.life().needs_repair()) else {
         return Ok((true, true));
     };
     DB::script(tx, DB::note_schema_sql(None)).await?;

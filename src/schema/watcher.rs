@@ -2,36 +2,29 @@
 //!
 //! It runs in the reader, so that a store whose table cannot be checked goes stale.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use futures::FutureExt;
 use tokio::time::Instant;
-use tokio_util::task::AbortOnDropHandle;
 
-use super::mend::PAUSE_AFTER_FAILURE;
-use super::{Fit, Inspection, Inspector, mend_table};
+use super::{Fit, Inspector, TableStamp};
+use crate::Result;
 use crate::cache::LONGEST_DDL_DELAY;
 use crate::engine::Dialect;
 use crate::hub::of_type;
-use crate::{Result, task};
 
-pub(crate) struct Tracker {
+pub(crate) struct DdlWatcher {
     checked: Option<Instant>,
-    tables: HashMap<String, Tracked>,
+    tables: HashMap<String, Seen>,
 }
 
-struct Tracked {
+struct Seen {
     fingerprint: String,
     /// This reader has had no reset for that fingerprint yet.
     owes_reset: bool,
-    /// Gives whether to try again at once.
-    mending: Option<AbortOnDropHandle<bool>>,
-    mend_after: Instant,
 }
 
-impl Tracker {
+impl DdlWatcher {
     pub fn new() -> Self {
         Self { checked: None, tables: HashMap::default() }
     }
@@ -66,45 +59,27 @@ impl Tracker {
     pub async fn check<DB: Dialect>(
         &mut self,
         tx: &mut DB::Connection,
-        inspector: &Arc<Inspector<DB>>,
+        inspector: &Inspector<DB>,
         stores: &[String],
     ) -> Result<Vec<String>> {
         let (began, found) = (Instant::now(), inspector.look(tx, stores).await?);
         self.checked = Some(began);
         self.tables.retain(|store, _| found.iter().any(|found| found.state.store == *store));
-        Ok(found.iter().filter(|found| self.step(inspector, found)).map(|found| found.state.store.clone()).collect())
+        found.iter().for_each(|found| inspector.repairs.start_if_due(&inspector.runner, found));
+        Ok(found.iter().filter(|found| self.owes_reset(&found.state)).map(|found| found.state.store.clone()).collect())
     }
 
-    /// True if the reader must give the reset.
-    fn step<DB: Dialect>(&mut self, inspector: &Arc<Inspector<DB>>, found: &Inspection<DB>) -> bool {
-        let (state, now) = (&found.state, Instant::now());
-        let tracked = self.tables.entry(state.store.clone()).or_insert_with(|| Tracked {
-            fingerprint: state.fingerprint.clone(),
-            owes_reset: state.needs_reset(),
-            mending: None,
-            mend_after: now,
-        });
-        // Mending has had its chance since the last check, if that saw the same.
-        let mut has_failed = tracked.mending.is_some() || tracked.mend_after > now;
-        if let Some(retry) = tracked.mending.as_mut().and_then(FutureExt::now_or_never) {
-            tracked.mending = None;
-            tracked.mend_after = if retry.unwrap_or(false) { now } else { now + PAUSE_AFTER_FAILURE };
+    /// True, once, if the last check saw the same DDL. Its repair has then had a chance to log the reset.
+    fn owes_reset(&mut self, state: &TableStamp) -> bool {
+        match self.tables.get_mut(&state.store) {
+            Some(seen) if seen.fingerprint == state.fingerprint => {
+                std::mem::take(&mut seen.owes_reset) && !state.is_stamped()
+            }
+            seen => {
+                let owes_reset = if seen.is_some() { !state.is_stamped() } else { state.needs_reset() };
+                self.tables.insert(state.store.clone(), Seen { fingerprint: state.fingerprint.clone(), owes_reset });
+                false
+            }
         }
-        if tracked.fingerprint != state.fingerprint {
-            (tracked.fingerprint, tracked.owes_reset, tracked.mend_after) = (state.fingerprint.clone(), true, now);
-            has_failed = false;
-        }
-        tracked.owes_reset &= !state.is_stamped();
-        if found.needs_mending() && tracked.mending.is_none() && tracked.mend_after <= now {
-            let (runner, store) = (Arc::clone(&inspector.runner), state.store.clone());
-            let mending = async move {
-                mend_table(&runner, &store).await.unwrap_or_else(|error| {
-                    tracing::warn!(store, kind = ?error.kind(), "could not log a change of schema");
-                    error.is_retryable()
-                })
-            };
-            tracked.mending = task::spawn(mending).ok();
-        }
-        has_failed && std::mem::take(&mut tracked.owes_reset)
     }
 }

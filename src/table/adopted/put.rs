@@ -149,7 +149,7 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
             _ => self.put_batch(tx, plan, rows, expect).await,
         };
         // A new rule changes no fingerprint, so this is the first sign of one.
-        let has_new_rule = async || self.fit.look().await.is_ok_and(|now| !now.table.takes_upserts);
+        let has_new_rule = async || self.fit.look_beside().await.is_ok_and(|now| !now.table.takes_upserts);
         match stored {
             Err(error) if is_unsupported(&error) && has_new_rule().await => {
                 Err(error.with_kind(Kind::Retryable).context("the table has a new rule, which the next try allows for"))
