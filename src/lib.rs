@@ -77,7 +77,7 @@ mod task;
 pub mod testkit;
 mod tx;
 
-pub use cache::{Health, Stats, Status, WhenStale};
+pub use cache::{Health, Stats, Status, Verification, WhenStale};
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 pub use database::Database;
 pub use model::{
@@ -90,7 +90,7 @@ pub use query::Reads;
 pub use sqlx;
 pub use store::{
     AutoCommitTxContext, CacheLoader, CacheLoaderWriter, CacheWriter, Feed, FeedItem, FlowStore, FromLoader,
-    FromLoaderWriter, MutableFlowStore, Staged, StoreBuilder, Verification, Written,
+    FromLoaderWriter, MutableFlowStore, Staged, StoreBuilder, Written,
 };
 pub use stream::{Subscription, ViewEvent};
 pub use tx::{Outcome, PendingCommit, SavepointStep, Transaction, TxContext};

@@ -12,11 +12,9 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use futures::{Stream, StreamExt};
-use tokio::time::Instant;
 
-use super::{Health, LONGEST_DDL_DELAY, Progress, Status};
-use crate::model::Kind;
-use crate::{Error, Result};
+use super::bypass::Bypass;
+use super::{Health, Progress, Status};
 
 tokio::task_local! {
     /// Those of the store whose feed this task polls.
@@ -28,6 +26,7 @@ tokio::task_local! {
 pub(crate) struct Freshness {
     pub progress: Arc<Progress>,
     pub max_staleness: Duration,
+    pub bypass: Arc<Bypass>,
     /// The feed cannot show its gaps, and the user asked for a bound all the same.
     limits_age: bool,
     /// `None` for a store that follows a change log.
@@ -36,17 +35,10 @@ pub(crate) struct Freshness {
 
 /// The stores whose subscriptions a feed is made of. They never form a cycle.
 #[derive(Default)]
-pub(crate) struct Upstreams {
+struct Upstreams {
     /// Whether there has ever been one. Spares other stores' hits the load of `stores`.
     any: AtomicBool,
     stores: ArcSwap<Vec<Arc<Freshness>>>,
-}
-
-impl Upstreams {
-    /// Runs a follower's work, and collects the subscriptions that it polls.
-    pub fn collect<F: Future>(self: &Arc<Self>, follower: F) -> impl Future<Output = F::Output> + use<F> {
-        UPSTREAMS.scope(Arc::clone(self), follower)
-    }
 }
 
 /// Keeps a store among a follower's upstreams.
@@ -75,16 +67,16 @@ impl Drop for Link {
 
 impl Freshness {
     pub fn of_log(progress: Arc<Progress>, max_staleness: Duration) -> Self {
-        Self { progress, max_staleness, limits_age: false, upstreams: None }
+        Self { progress, max_staleness, bypass: Arc::default(), limits_age: false, upstreams: None }
     }
 
-    pub(crate) fn of_feed(
-        progress: Arc<Progress>,
-        max_staleness: Duration,
-        limits_age: bool,
-        upstreams: Arc<Upstreams>,
-    ) -> Self {
-        Self { progress, max_staleness, limits_age, upstreams: Some(upstreams) }
+    pub fn of_feed(progress: Progress, max_staleness: Duration, limits_age: bool) -> Self {
+        Self { limits_age, upstreams: Some(Arc::default()), ..Self::of_log(Arc::new(progress), max_staleness) }
+    }
+
+    /// Runs a follower's work, and takes the subscriptions that it polls for this store's upstreams.
+    pub fn collect_upstreams<F: Future>(&self, follower: F) -> impl Future<Output = F::Output> + use<F> {
+        UPSTREAMS.scope(self.upstreams.clone().unwrap_or_default(), follower)
     }
 
     pub fn is_of_log(&self) -> bool {
@@ -106,10 +98,11 @@ impl Freshness {
         self.with_upstreams(is_follower, |found, upstream| found || upstream.depends_on(follower))
     }
 
-    /// The usual case, in few instructions: fresh, with no upstream and no age limit. False says nothing.
+    /// The usual case, in few instructions: fresh, with no upstream, bypass or age limit. False says nothing.
     #[inline]
     pub fn is_plainly_fresh(&self) -> bool {
         !self.limits_age
+            && !self.bypass.is_set()
             && self.upstreams.as_ref().is_none_or(|upstreams| !upstreams.any.load(Ordering::Acquire))
             && self.progress.is_within(self.max_staleness)
     }
@@ -118,40 +111,20 @@ impl Freshness {
         self.with_upstreams(self.progress.is_within(self.max_staleness), |fresh, upstream| fresh && upstream.is_fresh())
     }
 
+    /// Whether this store, or one that it follows, must not use its cache.
+    pub fn is_bypassed(&self) -> bool {
+        self.with_upstreams(self.bypass.is_set(), |bypassed, upstream| bypassed || upstream.is_bypassed())
+    }
+
     /// How long after its load began an entry may be served, if a delta may be dropped unnoticed.
     pub fn age_limit(&self) -> Option<Duration> {
         let own = self.limits_age.then_some(self.max_staleness);
         self.with_upstreams(own, |limit, upstream| limit.into_iter().chain(upstream.age_limit()).min())
     }
 
-    /// Drops from `suspects` those that the feed mends by itself. `is_unchanged` tells that one's entry is as it was.
-    pub async fn wait_out<T>(&self, suspects: &mut Vec<T>, is_unchanged: impl Fn(&T) -> bool) -> Result<()> {
-        if suspects.is_empty() {
-            return Ok(());
-        }
-        if self.progress.latest().is_none() {
-            tokio::time::sleep(self.max_staleness).await;
-            suspects.retain(is_unchanged);
-            return Ok(());
-        }
-        // The first checkpoint brings the commits so far. The second comes after a look for DDL.
-        for pause in [Duration::ZERO, LONGEST_DDL_DELAY.min(self.max_staleness / 2)] {
-            if !suspects.is_empty() {
-                tokio::time::sleep(pause).await;
-                let (now, behind) =
-                    (Instant::now(), |_| Error::new(Kind::Retryable, "the feed is too far behind to verify the cache"));
-                tokio::time::timeout(self.max_staleness, self.progress.wait_until(|at| at.as_of > now))
-                    .await
-                    .map_err(behind)??;
-                suspects.retain(&is_unchanged);
-            }
-        }
-        Ok(())
-    }
-
-    /// Returns once the store is stale.
+    /// Returns once the store is stale or bypassed.
     pub async fn until_stale(&self) {
-        while self.is_fresh() {
+        while self.is_fresh() && !self.is_bypassed() {
             let left = self.tightest_bound().saturating_sub(self.status().lag.unwrap_or_default());
             tokio::time::sleep(left + Duration::from_millis(1)).await;
         }
@@ -163,11 +136,11 @@ impl Freshness {
     }
 
     pub fn status(&self) -> Status {
-        self.with_upstreams(self.progress.status(self.max_staleness), |own, upstream| {
+        self.with_upstreams(self.bypass.add_to(self.progress.status(self.max_staleness)), |own, upstream| {
             let upstream = upstream.status();
             let health = match (own.health, upstream.health) {
                 (Health::Live | Health::Interrupted, Health::Stale | Health::Ended) => Health::Stale,
-                (Health::Live, Health::Interrupted) => Health::Interrupted,
+                (Health::Live, upstream) => upstream,
                 (own, _) => own,
             };
             let cause = upstream.last_error.filter(|_| upstream.health != Health::Live);

@@ -1,32 +1,39 @@
-//! Following a feed: the dispatcher that every change passes, and how far the feed has got.
+//! The one cache under stores, indexes and derived values: entries, loads in flight, settings, freshness and health.
+//!
+//! There are two rules for ending a load that a change has raced. A store merges the two by version, in `store/reader.rs`.
+//! A result is discarded, in `results/`.
 
 mod bypass;
 mod freshness;
 mod hot_set;
 mod load_health;
 mod progress;
+mod reading;
 mod results;
 mod run_scope;
 mod settings;
 mod status;
 mod telemetry;
+mod verify;
+mod watching;
 
-pub(crate) use bypass::Bypass;
-pub(crate) use freshness::{Freshness, Upstreams};
-pub(crate) use hot_set::{
-    Bounds, Clear, DEFAULT_MAX_AGE, Epoch, Flight, HotSet, Known, MaxAge, Miss, Trust, count_ticks,
-};
-pub(crate) use load_health::{LoadHealth, POOL_ADVICE};
+pub(crate) use freshness::Freshness;
+pub(crate) use hot_set::{Clear, DEFAULT_MAX_AGE, Epoch, Flight, Known, MaxAge, Miss, Weigher};
+pub(crate) use load_health::POOL_ADVICE;
 pub(crate) use progress::Progress;
+pub(crate) use reading::Cache;
 pub(crate) use results::{
-    Cache, Compute, Dependencies, Dependency, Graph, HitFinder, KeyHits, MOST_PARTS, Notes, Ran, watch,
+    Compute, Computed, Dependencies, Dependency, Graph, HitFinder, KeyHits, MOST_PARTS, Ran, Results, Turn,
+    current_result, watch_result,
 };
 pub(crate) use run_scope::RunScope;
-pub(crate) use settings::{DEFAULT_MAX_STALENESS, validate_time};
+pub(crate) use settings::{CacheSettings, DEFAULT_MAX_STALENESS, validate_count, validate_time};
 pub(crate) use status::Monitored;
 pub use status::{CacheKind, Health, Status, WhenStale};
 pub use telemetry::Stats;
-pub(crate) use telemetry::Telemetry;
+pub(crate) use verify::Equality;
+pub use verify::Verification;
+pub(crate) use watching::{Sighting, Watch, keep_watching};
 
 /// A followed commit with more changes than this is a reset, which bounds a follower's memory.
 pub(crate) const LARGEST_FOLLOWED_COMMIT: usize = 100_000;

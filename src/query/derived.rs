@@ -8,12 +8,15 @@ use std::time::Duration;
 
 use futures::Stream;
 
-use super::Settings;
-use crate::cache::{Cache, CacheKind, Compute, Freshness, Monitored, Progress, RunScope, count_ticks, watch};
+use super::builder::{DerivedSettings, Weigh};
+use crate::cache::{
+    Cache, CacheKind, Compute, Computed, Equality, Freshness, Monitored, Progress, Results, RunScope, Weigher,
+    current_result, watch_result,
+};
 use crate::capture::ChangeLog;
 use crate::engine::Dialect;
 use crate::hub::Interest;
-use crate::task::{StoreTasks, Task};
+use crate::task::Task;
 use crate::{Health, Key, Receipt, Result, Stats, Status, Verification, task};
 
 /// A cached function of the database, from [`Database::derive`]. A result is served from memory
@@ -24,54 +27,58 @@ use crate::{Health, Key, Receipt, Result, Stats, Status, Verification, task};
 pub struct Derived<K, V>(Arc<Handle<K, V>>);
 
 struct Handle<K, V> {
-    cache: Arc<Cache<K, V>>,
+    results: Arc<Results<K, V>>,
     compute: Arc<dyn Compute<K, V>>,
     kind: CacheKind,
-    tasks: StoreTasks,
+    watch_interval: Duration,
     _interest: Interest,
-    _ticker: Option<Task>,
+    _tasks: [Option<Task>; 2],
 }
 
 impl<K, V> Drop for Handle<K, V> {
     fn drop(&mut self) {
-        self.tasks.stop();
+        self.results.cache.tasks.stop();
     }
 }
 
 impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
-    /// Returns once the log's reader has taken it on.
-    pub(crate) async fn open<DB: Dialect>(
+    /// Returns once the log's reader has taken it on. With no way to weigh them, each result counts as one.
+    pub(super) async fn open<DB: Dialect>(
         log: &Arc<ChangeLog<DB>>,
         kind: CacheKind,
-        settings: Settings,
+        settings: DerivedSettings,
         interest: Interest,
         compute: Arc<dyn Compute<K, V>>,
-        weigh: Option<fn(&V) -> u32>,
+        weigh_by_default: Option<Weigh<K, V>>,
     ) -> Result<Self> {
         log.runner.ensure_change_log()?;
         // Twice, since the round that is going may have looked for DDL before it knew of this one.
         for _ in 0..2 {
             log.follow(&log.hub.progress).await?;
         }
-        let (graph, freshness) = (
-            Arc::clone(&log.hub.dependents.graph),
-            Freshness::of_log(Arc::clone(&log.hub.progress), settings.max_staleness),
-        );
-        let connections = log.runner.pool.options().get_max_connections();
-        let cache = Arc::new(Cache::new(settings, graph, freshness, Arc::downgrade(&compute), weigh, connections));
-        let ticker = cache.settings.max_age.backstop().map(|age| {
-            let cache = Arc::clone(&cache);
-            task::spawn(count_ticks(age, move |now| cache.hot_set.tick(now)))
+        let DerivedSettings { cache: settings, watch_interval, weigh, equal } = settings;
+        let weigh = weigh.and_then(|weigh| Some(*weigh.downcast::<Weigh<K, V>>().ok()?)).or(weigh_by_default);
+        let weigher = weigh.map(|weigh| -> Weigher<K, Computed<V>> {
+            Box::new(move |key, computed| {
+                computed.and_then(|it| it.value.as_deref().ok()).map_or(1, |value| weigh(key, value))
+            })
         });
-        let (tasks, _ticker) = (cache.tasks.clone(), ticker.transpose()?);
-        let handle = Arc::new(Handle { kind, tasks, cache, compute, _interest: interest, _ticker });
+        let freshness = Freshness::of_log(Arc::clone(&log.hub.progress), settings.staleness_bound());
+        let (cache, graph) = (Cache::new(settings, weigher, Some(freshness)), Arc::clone(&log.hub.dependents.graph));
+        let connections = log.runner.pool.options().get_max_connections();
+        let results = Results::new(Arc::clone(&cache), graph, Arc::downgrade(&compute), connections);
+        let equal = equal.and_then(|equal| equal.downcast_ref::<Equality<V>>().copied()).unwrap_or(|_, _| true);
+        let verified = Arc::clone(&results);
+        let _tasks =
+            [cache.start_ticking()?, cache.keep_verifying(move |sample| Arc::clone(&verified).verify(sample, equal))?];
+        let handle = Arc::new(Handle { kind, results, compute, watch_interval, _interest: interest, _tasks });
         log.hub.add_cache(Arc::downgrade(&handle) as _);
         Ok(Self(handle))
     }
 
     /// Its name, as errors and metrics show it.
     pub fn name(&self) -> &str {
-        &self.0.cache.settings.name
+        &self.0.results.cache.settings.name
     }
 
     /// The result for a key, from the cache or else a run. Concurrent misses share a run. It has
@@ -91,12 +98,32 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        let cache = &self.0.cache;
-        RunScope::refuse_read_of(|| Arc::clone(&cache.settings.name))?;
-        match cache.hit(key) {
+        let results = &self.0.results;
+        RunScope::refuse_read_of(|| Arc::clone(&results.cache.settings.name))?;
+        match results.hit(key) {
             Some(computed) => computed.value.clone(),
-            None => cache.miss(key.to_owned()).await.map_err(|error| error.in_store(self.name()))?.value.clone(),
+            None => results.miss(key.to_owned()).await.map_err(|error| error.in_store(self.name()))?.value.clone(),
         }
+    }
+
+    /// What [`get`](Self::get) would give without a run, or `None`. It never waits, and needs no runtime.
+    ///
+    /// While results are [stale](Health::Stale) none counts as cached, unless it is set to
+    /// [serve](crate::WhenStale::Serve). One past the default `max_age` does.
+    ///
+    #[doc = with_posts!()]
+    /// let squares = db.derive("squares", |_, n: u32| async move { Ok(n * n) }).open().await?;
+    /// squares.get(&3).await?;
+    /// assert_eq!((squares.get_cached(&3).as_deref(), squares.get_cached(&4)), (Some(&9), None));
+    /// # Ok(()) }
+    /// ```
+    pub fn get_cached<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<Arc<V>>
+    where
+        K: Borrow<Q>,
+    {
+        let cache = &self.0.results.cache;
+        RunScope::refuse_read_of(|| Arc::clone(&cache.settings.name)).ok()?;
+        current_result(cache.hit_at_any_age(key))?.value.clone().ok()
     }
 
     /// The result now, and again whenever it differs: a live query. A slow watcher skips results.
@@ -117,7 +144,7 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
         Q: ToOwned<Owned = K> + ?Sized,
         V: PartialEq,
     {
-        task::stream_in_runtime(watch(Arc::clone(&self.0.cache), key.to_owned()))
+        watch_result(Arc::clone(&self.0.results), key.to_owned(), self.0.watch_interval)
     }
 
     /// Drops a key's result, and has its watchers read it again.
@@ -135,12 +162,12 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
         K: Borrow<Q>,
         Q: ToOwned<Owned = K> + ?Sized,
     {
-        self.0.cache.invalidate(&key.to_owned());
+        self.0.results.invalidate(&key.to_owned());
     }
 
     /// The same for every key.
     pub fn invalidate_all(&self) {
-        self.0.cache.invalidate_all();
+        self.0.results.invalidate_all();
     }
 
     /// Waits until reads here see the commit that another process made.
@@ -148,8 +175,8 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
     /// # Errors
     /// A retryable one on timeout. At once, if the receipt is not from this database's change log.
     pub async fn wait_for(&self, receipt: &Receipt, timeout: Duration) -> Result<()> {
-        let waited = self.0.cache.freshness.progress.wait_for_receipt(receipt, timeout).await;
-        waited.map_err(|error| error.in_store(self.name()))
+        let Some(progress) = self.0.progress() else { return Ok(()) };
+        progress.wait_for_receipt(receipt, timeout).await.map_err(|error| error.in_store(self.name()))
     }
 
     /// Runs up to `sample` cached keys again, and drops the results that are stale. A difference
@@ -168,36 +195,14 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
     where
         V: PartialEq,
     {
-        task::in_runtime(self.find_stale(sample)).await.map_err(|error| error.in_store(self.name()))
-    }
-
-    async fn find_stale(&self, sample: usize) -> Result<Verification<K>>
-    where
-        V: PartialEq,
-    {
-        let (cache, mut checked, mut suspects) = (&self.0.cache, 0, Vec::new());
-        for key in cache.hot_set.sample(sample) {
-            let Some(cached) = cache.cached(&key) else { continue };
-            let (old, new) = (cached.value.clone()?, cache.compute(&key).await.0.value);
-            checked += 1;
-            match new {
-                // A value with a NaN equals nothing, so it cannot be compared.
-                #[expect(clippy::eq_op)]
-                Ok(new) if old == new || new != new => {}
-                Err(error) if error.is_retryable() => return Err(error),
-                _ => suspects.push((key, cached)),
-            }
-        }
-        cache.freshness.wait_out(&mut suspects, |(_, cached)| !cached.registration.is_outdated()).await?;
-        let stale: Vec<K> = suspects.into_iter().map(|(key, _)| key).collect();
-        cache.telemetry.repairs.add(stale.len() as u64);
-        stale.iter().for_each(|key| cache.invalidate(key));
-        Ok(Verification { checked, stale })
+        task::in_runtime(Arc::clone(&self.0.results).verify(sample, V::eq))
+            .await
+            .map_err(|error| error.in_store(self.name()))
     }
 
     /// Its counts so far. A run counts as a load.
     pub fn stats(&self) -> Stats {
-        self.0.cache.stats()
+        self.0.results.cache.stats()
     }
 
     /// The health of the change log, and of its runs. An error of the function's own does not count.
@@ -209,7 +214,7 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
 
 impl<K: Key, V: Send + Sync + 'static> Monitored for Handle<K, V> {
     fn name(&self) -> &str {
-        &self.cache.settings.name
+        &self.results.cache.settings.name
     }
 
     fn kind(&self) -> CacheKind {
@@ -217,19 +222,23 @@ impl<K: Key, V: Send + Sync + 'static> Monitored for Handle<K, V> {
     }
 
     fn status(&self) -> Status {
-        let cache = &self.cache;
-        let bypass = self.compute.bypass().or_else(|| Some((Health::Uncached, cache.unfollowed.cause()?)));
-        let status =
-            bypass.into_iter().fold(cache.freshness.status(), |feed, (health, why)| feed.unless_worse(health, why));
-        cache.load_health.add_to(status, cache.settings.load_timeout)
+        self.results
+            .cache
+            .status(self.compute.bypass().or_else(|| Some((Health::Uncached, self.results.unfollowed.cause()?))))
     }
 
     fn stats(&self) -> Option<Stats> {
-        Some(self.cache.stats())
+        Some(self.results.cache.stats())
     }
 
     fn progress(&self) -> Option<&Progress> {
-        Some(&self.cache.freshness.progress)
+        Some(&self.results.cache.freshness.as_ref()?.progress)
+    }
+}
+
+impl<K, V> AsRef<Self> for Derived<K, V> {
+    fn as_ref(&self) -> &Self {
+        self
     }
 }
 
@@ -241,6 +250,6 @@ impl<K, V> Clone for Derived<K, V> {
 
 impl<K, V> fmt::Debug for Derived<K, V> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Derived").field("name", &self.0.cache.settings.name).finish_non_exhaustive()
+        f.debug_struct("Derived").field("name", &self.0.results.cache.settings.name).finish_non_exhaustive()
     }
 }

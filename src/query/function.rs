@@ -9,7 +9,7 @@ use sqlx::Connection;
 
 use super::session::{Session, Transaction};
 use super::{Derived, DerivedBuilder, Reads};
-use crate::cache::{CacheKind, Compute, Dependencies, Dependency, Notes, Ran, RunScope};
+use crate::cache::{CacheKind, Compute, Dependencies, Dependency, Ran, RunScope, Turn};
 use crate::capture::ChangeLog;
 use crate::engine::{Dialect, Pooled, TableRead, validate_name, within};
 use crate::model::Kind;
@@ -21,7 +21,7 @@ use crate::{Error, Key, Result};
 const DEFAULT_MAX_AGE: Duration = Duration::from_secs(60);
 /// How often one run starts again because DDL came in between.
 const ATTEMPTS: usize = 4;
-/// How long a run that met a locked table leaves its connection to others.
+/// How long a run that met a locked table leaves its place and its connection to others.
 const PAUSE_FOR_LOCK: Duration = Duration::from_millis(100);
 
 pub(crate) fn derive<DB, K, V, F, Fut>(
@@ -37,9 +37,9 @@ where
     Fut: Future<Output = Result<V>> + Send + 'static,
 {
     DerivedBuilder::new(name, DEFAULT_MAX_AGE, |settings| async move {
-        validate_name(&settings.name)?;
+        validate_name(&settings.cache.name)?;
         observers::register(Arc::downgrade(&log) as _);
-        let interest = log.hub.dependents.add_interest(Some(settings.max_staleness));
+        let interest = log.hub.dependents.add_interest(Some(settings.cache.staleness_bound()));
         let function = Function {
             log: log.clone(),
             call: Box::new(move |cx, key| {
@@ -47,7 +47,7 @@ where
                 // Called inside the future, so that all of it runs in the run's scope.
                 Box::pin(async move { function(cx, key).await })
             }),
-            time_limit: settings.load_timeout,
+            time_limit: settings.cache.load_timeout,
             memory: Arc::default(),
         };
         Derived::open(&log, CacheKind::Derived, settings, interest, Arc::new(function), None).await
@@ -64,15 +64,15 @@ struct Function<DB: Dialect, K, V> {
 }
 
 impl<DB: Dialect, K: Key, V: Send + Sync + 'static> Compute<K, V> for Function<DB, K, V> {
-    fn run<'a>(&'a self, key: &'a K, notes: &'a mut Notes) -> BoxFuture<'a, Result<Ran<V>>> {
+    fn run<'a>(&'a self, key: &'a K, turn: &'a mut Turn<'_>) -> BoxFuture<'a, Result<Option<Ran<V>>>> {
         Box::pin(async move {
             let (mut connection, mut attempts) = (Pooled::acquire(&self.log.runner.pool).await?, 1);
             loop {
-                notes.restart();
+                turn.notes.restart();
                 let open = self.begin(connection).await?;
                 let value = open.0.scope.enter((self.call)(Reads(Arc::clone(&open.0)), key.clone())).await;
                 match open.conclude(value, attempts == ATTEMPTS).await? {
-                    Conclusion::Ran(ran) => return Ok(ran),
+                    Conclusion::Ran(ran) => return Ok(Some(ran)),
                     Conclusion::Overtaken if attempts == ATTEMPTS => {
                         return Err(Error::new(
                             Kind::Retryable,
@@ -87,7 +87,9 @@ impl<DB: Dialect, K: Key, V: Send + Sync + 'static> Compute<K, V> for Function<D
                     // Whoever holds that lock may need a table that this run has read. Waiting would end them in a deadlock.
                     Conclusion::Locked => {
                         drop(open);
-                        tokio::time::sleep(PAUSE_FOR_LOCK).await;
+                        if !turn.step_aside(PAUSE_FOR_LOCK).await {
+                            return Ok(None);
+                        }
                         connection = Pooled::acquire(&self.log.runner.pool).await?;
                     }
                 }

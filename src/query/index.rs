@@ -13,9 +13,10 @@ use futures::future::BoxFuture;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::builder::DerivedSettings;
 use super::groups::{GroupRows, Groups, value_in};
-use super::{Derived, DerivedBuilder, Settings};
-use crate::cache::{CacheKind, Compute, DEFAULT_MAX_AGE, Dependencies, Dependency, HitFinder, MOST_PARTS, Notes, Ran};
+use super::{Derived, DerivedBuilder};
+use crate::cache::{CacheKind, Compute, DEFAULT_MAX_AGE, Dependencies, Dependency, HitFinder, MOST_PARTS, Ran, Turn};
 use crate::engine::{Dialect, Statements};
 use crate::model::{Kind, ParticipantId, RawDelta, RawValue};
 use crate::table::{AdoptedStore, attachment_of};
@@ -97,23 +98,24 @@ where
 async fn open<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect>(
     store: AdoptedStore<K, V, DB>,
     columns: Vec<String>,
-    settings: Settings,
+    settings: DerivedSettings,
 ) -> Result<Index<I, K, V>> {
     let (log, keys) = (store.log().clone(), Arc::clone(&attachment_of(&store)?.key_source));
-    let name = Arc::clone(&settings.name);
+    let name = Arc::clone(&settings.cache.name);
     let values: Arc<dyn HitFinder> = Arc::new(GroupHits::<I> {
         table: store.name().into(),
         index: Arc::clone(&name),
         columns: columns.clone(),
         read: value_in,
     });
-    let rows = store.groups::<I>(columns, settings.max_staleness).await?;
+    let rows = store.groups::<I>(columns, settings.cache.staleness_bound()).await?;
     log.hub.dependents.add_source(&values);
     let look_up = Arc::new(LookUp { name, database: log.runner.participant, rows, keys, values });
-    let weigh = |group: &Group<K, V>| u32::try_from(group.len()).unwrap_or(u32::MAX);
+    let weigh = |_: &I, group: &Group<K, V>| u32::try_from(group.len()).unwrap_or(u32::MAX);
     let interest = log.hub.dependents.add_interest(None);
     let groups =
-        Derived::open(&log, CacheKind::Index, settings, interest, Arc::clone(&look_up) as _, Some(weigh)).await?;
+        Derived::open(&log, CacheKind::Index, settings, interest, Arc::clone(&look_up) as _, Some(Box::new(weigh)))
+            .await?;
     Ok(Index { groups, look_up })
 }
 
@@ -194,7 +196,7 @@ impl<I: Key, K: Key, V> LookUp<I, K, V> {
 
 impl<I: Key, K: Key, V: Send + Sync + 'static> Compute<I, Group<K, V>> for LookUp<I, K, V> {
     // One statement is one snapshot.
-    fn run<'a>(&'a self, value: &'a I, _: &'a mut Notes) -> BoxFuture<'a, Result<Ran<Group<K, V>>>> {
+    fn run<'a>(&'a self, value: &'a I, _: &'a mut Turn<'_>) -> BoxFuture<'a, Result<Option<Ran<Group<K, V>>>>> {
         Box::pin(async move {
             // Asked first. If capture breaks after this, the run hears of that as a reset.
             let unfollowed = self.rows.bypass().map(|(_, cause)| cause);
@@ -206,7 +208,7 @@ impl<I: Key, K: Key, V: Send + Sync + 'static> Compute<I, Group<K, V>> for LookU
             };
             self.depend_on(&mut read, value, group.iter().flat_map(Group::iter).map(|(key, _)| key));
             let may_be_cached = group.as_ref().is_ok_and(|group| group.len() <= MOST_PARTS);
-            Ok(Ran { value: group, read, may_be_cached, unfollowed })
+            Ok(Some(Ran { value: group, read, may_be_cached, unfollowed }))
         })
     }
 
@@ -244,6 +246,12 @@ impl<I, K, V> Deref for Index<I, K, V> {
     type Target = Derived<I, Group<K, V>>;
 
     fn deref(&self) -> &Self::Target {
+        &self.groups
+    }
+}
+
+impl<I, K, V> AsRef<Derived<I, Group<K, V>>> for Index<I, K, V> {
+    fn as_ref(&self) -> &Derived<I, Group<K, V>> {
         &self.groups
     }
 }

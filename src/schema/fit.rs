@@ -24,25 +24,27 @@ use crate::store::Dispatcher;
 use crate::{Error, Health, Key, Result, WhenStale};
 
 /// A store's cache, whatever its types.
-pub(crate) trait Cache: Send + Sync {
+pub(crate) trait FittedCache: Send + Sync {
     /// Has everything read again, and with a cause, has reads go around the cache.
     fn start_over(&self, bypass: Option<(Health, Error)>);
 
     fn epoch(&self) -> Epoch;
 }
 
-impl<K: Key, V: Send + Sync + 'static> Cache for Dispatcher<K, V> {
+impl<K: Key, V: Send + Sync + 'static> FittedCache for Dispatcher<K, V> {
     fn start_over(&self, bypass: Option<(Health, Error)>) {
         // In this order, so that no hit comes between the two.
         if bypass.is_none() {
-            self.hot_set.clear(Clear::Reset);
+            self.cache.hot_set.clear(Clear::Reset);
         }
-        self.bypass.set(bypass);
+        if let Some(freshness) = &self.cache.freshness {
+            freshness.bypass.set(bypass);
+        }
         self.reread_all(Clear::Reset);
     }
 
     fn epoch(&self) -> Epoch {
-        self.hot_set.epoch()
+        self.cache.hot_set.epoch()
     }
 }
 
@@ -58,7 +60,7 @@ pub(crate) struct Fit<DB: Dialect> {
     follows_log: bool,
     /// A look from before this may know less than its opener did.
     made_at: Instant,
-    cache: OnceLock<Weak<dyn Cache>>,
+    cache: OnceLock<Weak<dyn FittedCache>>,
     current: Mutex<Current<DB>>,
     /// When the last look began. Holding it lets many reads share one.
     looked: tokio::sync::Mutex<Instant>,
@@ -119,7 +121,7 @@ impl<DB: Dialect> Fit<DB> {
         }
     }
 
-    pub fn attach(&self, cache: Weak<dyn Cache>) {
+    pub fn attach(&self, cache: Weak<dyn FittedCache>) {
         let mut current = self.current.lock();
         if let (Some(cache), bypass @ Some(_)) = (cache.upgrade(), bypass_of(&current.plan)) {
             cache.start_over(bypass);
@@ -128,7 +130,7 @@ impl<DB: Dialect> Fit<DB> {
         current.epoch = self.epoch();
     }
 
-    fn cache(&self) -> Option<Arc<dyn Cache>> {
+    fn cache(&self) -> Option<Arc<dyn FittedCache>> {
         self.cache.get()?.upgrade()
     }
 

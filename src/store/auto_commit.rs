@@ -126,14 +126,14 @@ struct PinnedKey<'a, K: Key, V: Send + Sync + 'static, C> {
 
 impl<'a, K: Key, V: Send + Sync + 'static, C> PinnedKey<'a, K, V, C> {
     fn new(owner: &'a Owner<K, V, C>, key: &'a K) -> Self {
-        owner.dispatcher.hot_set.pin(key);
+        owner.dispatcher.cache.hot_set.pin(key);
         Self { owner, key, is_outcome_known: false }
     }
 }
 
 impl<K: Key, V: Send + Sync + 'static, C> Drop for PinnedKey<'_, K, V, C> {
     fn drop(&mut self) {
-        self.owner.dispatcher.hot_set.unpin(self.key, None);
+        self.owner.dispatcher.cache.hot_set.unpin(self.key, None);
         if !self.is_outcome_known {
             self.owner.backend.may_have_written();
             self.owner.dispatcher.invalidate(self.key);

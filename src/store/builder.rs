@@ -9,18 +9,16 @@ use super::backend::Custom;
 use super::consumer::Handle;
 use super::reader::Reader;
 use super::sequencer::Sequencer;
-use super::verify::Equality;
 use super::{
     Backend, CacheLoader, CacheLoaderWriter, Dispatcher, DynLoader, Feed, FlowStore, MutableFlowStore, Owner, verify,
 };
 use crate::cache::{
-    Bounds, DEFAULT_MAX_AGE, DEFAULT_MAX_STALENESS, Freshness, LoadHealth, MaxAge, Progress, count_ticks, validate_time,
+    Cache, CacheSettings, DEFAULT_MAX_AGE, Equality, Freshness, MaxAge, Progress, Weigher, validate_count,
 };
 use crate::listen::{Listener, Listeners};
 use crate::model::ParticipantId;
 use crate::stream::Buffer;
-use crate::task::StoreTasks;
-use crate::{Error, Key, Result, WhenStale, task};
+use crate::{Error, Key, Result, WhenStale};
 
 /// A store's settings. `S` is where its data lives, and `C` the driver's connection.
 ///
@@ -40,19 +38,17 @@ pub struct FromLoader<L>(L);
 pub struct FromLoaderWriter<W>(W);
 
 pub(crate) struct Settings<K, V, C> {
-    pub name: Arc<str>,
-    bounds: Bounds<K, V>,
+    pub cache: CacheSettings,
+    weigher: Option<Weigher<K, V>>,
     buffer: Buffer,
-    pub load_timeout: Duration,
-    max_staleness: Option<Duration>,
-    pub when_stale: WhenStale,
     /// Set if a value can change and keep its version.
     pub is_same_value: Option<Equality<V>>,
     pub feed: Option<Feed<K, V>>,
     pub listeners: Option<Listeners<K, V, C>>,
     /// Set if the change log is to record old values.
     pub old_values: Option<crate::listen::ToJson<K, V>>,
-    verify: Option<(Duration, usize, Equality<V>)>,
+    /// For `verify_every`.
+    equal: Equality<V>,
 }
 
 impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
@@ -72,37 +68,29 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> MutableFlowStore<K, V,
 impl<K: Key, V: Send + Sync + 'static, C: Send + 'static, S> StoreBuilder<K, V, C, S> {
     pub(crate) fn new(name: &str, source: S) -> Self {
         let settings = Settings {
-            name: name.into(),
-            bounds: Bounds {
-                capacity: 10_000,
-                weigher: None,
-                max_age: MaxAge::Backstop(DEFAULT_MAX_AGE),
-                replica_lag: Duration::ZERO,
-            },
+            cache: CacheSettings::new(name, DEFAULT_MAX_AGE),
+            weigher: None,
             buffer: Buffer { commits: 256, deltas: 100_000 },
-            load_timeout: Duration::from_secs(10),
-            max_staleness: None,
-            when_stale: WhenStale::default(),
             is_same_value: None,
             feed: None,
             listeners: None,
             old_values: None,
-            verify: None,
+            equal: |_, _| true,
         };
         Self { settings, source }
     }
 
     /// Bounds the hot set by its number of entries. The default is 10,000.
     pub fn max_capacity(mut self, entries: u64) -> Self {
-        (self.settings.bounds.capacity, self.settings.bounds.weigher) = (entries, None);
+        (self.settings.cache.capacity, self.settings.cache.is_weighed, self.settings.weigher) = (entries, false, None);
         self
     }
 
     /// Bounds the hot set by total weight instead. `weigh` gets `None` for a key cached as absent.
     /// Each entry weighs at least 1, and the most if `weigh` panics.
     pub fn max_weight(mut self, total: u64, weigh: impl Fn(&K, Option<&V>) -> u32 + Send + Sync + 'static) -> Self {
-        self.settings.bounds.capacity = total;
-        self.settings.bounds.weigher = Some(Box::new(weigh));
+        (self.settings.cache.capacity, self.settings.cache.is_weighed) = (total, true);
+        self.settings.weigher = Some(Box::new(weigh));
         self
     }
 
@@ -111,7 +99,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static, S> StoreBuilder<K, V, 
     /// By default, a read loads an entry again after about 5 minutes if the store is an adopted table or
     /// [follows](Self::follow) a feed, in case of a change that nothing told of. Other stores' entries stay.
     pub fn max_age(mut self, age: impl Into<Option<Duration>>) -> Self {
-        self.settings.bounds.max_age = MaxAge::chosen(age.into());
+        self.settings.cache.max_age = MaxAge::chosen(age.into());
         self
     }
 
@@ -120,7 +108,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static, S> StoreBuilder<K, V, 
     /// `warm` and views wait this long for each entry of a scan. A view whose scan timed out starts
     /// over and waits twice as long, up to 32 times this.
     pub fn load_timeout(mut self, timeout: Duration) -> Self {
-        self.settings.load_timeout = timeout;
+        self.settings.cache.load_timeout = timeout;
         self
     }
 
@@ -129,7 +117,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static, S> StoreBuilder<K, V, 
     /// start or gap, loads are not cached for this long. The loader must answer
     /// [`Removed`](crate::Loaded::Removed) for a key whose deltas may still come. The default is zero.
     pub fn replica_lag(mut self, lag: Duration) -> Self {
-        self.settings.bounds.replica_lag = lag;
+        self.settings.cache.replica_lag = lag;
         self
     }
 
@@ -164,14 +152,14 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static, S> StoreBuilder<K, V, 
     /// Plain deltas cannot show that one is missing. So on such a feed, an entry is also loaded again
     /// once its last load began this long ago. Watches read again, and views scan again, as often.
     pub fn max_staleness(mut self, bound: Duration) -> Self {
-        self.settings.max_staleness = Some(bound);
+        self.settings.cache.max_staleness = Some(bound);
         self
     }
 
     /// What reads do while the store is stale. By default they bypass the cache, and watches and views read again
     /// every [`max_staleness`](Self::max_staleness).
     pub fn when_stale(mut self, policy: WhenStale) -> Self {
-        self.settings.when_stale = policy;
+        self.settings.cache.when_stale = policy;
         self
     }
 
@@ -180,7 +168,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static, S> StoreBuilder<K, V, 
     where
         V: PartialEq,
     {
-        self.settings.verify = Some((period, sample, V::eq));
+        (self.settings.cache.verify_every, self.settings.equal) = (Some((period, sample)), V::eq);
         self
     }
 
@@ -199,7 +187,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static, S> StoreBuilder<K, V, 
 impl<K: Key, V: Send + Sync + 'static, L: CacheLoader<K, V>> StoreBuilder<K, V, Infallible, FromLoader<L>> {
     /// Names the store in errors and metrics.
     pub fn name(mut self, name: &str) -> Self {
-        self.settings.name = name.into();
+        self.settings.cache.name = name.into();
         self
     }
 
@@ -210,7 +198,7 @@ impl<K: Key, V: Send + Sync + 'static, L: CacheLoader<K, V>> StoreBuilder<K, V, 
     pub fn build(self) -> Result<FlowStore<K, V>> {
         if self.settings.listeners.is_some() {
             let why = "`listen` hears a store's own writes, and a consumer makes none: use `subscribe`";
-            return Err(Error::invalid(why).in_store(&self.settings.name));
+            return Err(Error::invalid(why).in_store(&self.settings.cache.name));
         }
         self.settings.into_consumer(Arc::new(self.source.0), None)
     }
@@ -221,7 +209,7 @@ impl<K: Key, V: Send + Sync + 'static, W: CacheLoaderWriter<K, V>>
 {
     /// Names the store in errors, metrics and change sets.
     pub fn name(mut self, name: &str) -> Self {
-        self.settings.name = name.into();
+        self.settings.cache.name = name.into();
         self
     }
 
@@ -237,33 +225,10 @@ impl<K: Key, V: Send + Sync + 'static, W: CacheLoaderWriter<K, V>>
 }
 
 impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
-    pub fn staleness_bound(&self) -> Duration {
-        self.max_staleness.unwrap_or(DEFAULT_MAX_STALENESS)
-    }
-
     pub fn validate(&self) -> Result<()> {
-        let refuse =
-            |setting: &str, rule: &str| Err(Error::invalid(format!("`{setting}` must be {rule}")).in_store(&self.name));
-        let counts = [
-            (if self.bounds.weigher.is_some() { "max_weight" } else { "max_capacity" }, self.bounds.capacity > 0),
-            ("buffered_commits", self.buffer.commits > 0),
-            ("buffered_deltas", self.buffer.deltas > 0),
-            ("verify_every", self.verify.is_none_or(|(_, sample, _)| sample > 0)),
-        ];
-        if let Some((setting, _)) = counts.iter().find(|(_, positive)| !positive) {
-            return refuse(setting, "above zero");
-        }
-        let times = [
-            ("max_age", self.bounds.max_age.exact()),
-            ("load_timeout", Some(self.load_timeout)),
-            ("max_staleness", self.max_staleness),
-            ("replica_lag", Some(self.bounds.replica_lag).filter(|lag| !lag.is_zero())),
-            ("verify_every", self.verify.map(|(period, ..)| period)),
-        ];
-        times
-            .into_iter()
-            .try_for_each(|(setting, time)| validate_time(setting, time))
-            .map_err(|error| error.in_store(&self.name))
+        let valid = validate_count("buffered_commits", self.buffer.commits as u64)
+            .and(validate_count("buffered_deltas", self.buffer.deltas as u64));
+        self.cache.validate().and(valid).map_err(|error| error.in_store(&self.cache.name))
     }
 
     /// `log` is the progress of a change log that will feed the store's dispatcher directly.
@@ -275,42 +240,29 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
         self.validate()?;
         // Otherwise every write is flowstore's own, and is seen.
         let can_change_unseen = self.is_same_value.is_some() || self.feed.is_some();
-        if self.bounds.max_age.backstop().is_some() && !can_change_unseen {
-            self.bounds.max_age = MaxAge::Unlimited;
+        if self.cache.max_age.backstop().is_some() && !can_change_unseen {
+            self.cache.max_age = MaxAge::Unlimited;
         }
-        let backstop = self.bounds.max_age.backstop();
-        let (capacity, replica_lag, max_staleness) =
-            (self.bounds.capacity, self.bounds.replica_lag, self.staleness_bound());
-        let dispatcher = Arc::new(Dispatcher::new(self.name, self.bounds, self.buffer));
-        let following =
-            self.feed.map(|feed| feed.start(Arc::clone(&dispatcher), max_staleness, self.max_staleness.is_some()));
-        let (freshness, follower) = following.transpose()?.unzip();
-        let ticker = backstop.map(|age| {
-            let dispatcher = Arc::clone(&dispatcher);
-            task::spawn(count_ticks(age, move |now| dispatcher.hot_set.tick(now)))
-        });
+        let of_log = log.map(|progress| Freshness::of_log(progress, self.cache.staleness_bound()));
+        let freshness = self.feed.as_ref().map(|feed| feed.freshness(&self.cache)).or(of_log);
+        let cache = Cache::new(self.cache, self.weigher, freshness);
+        let dispatcher = Arc::new(Dispatcher::new(Arc::clone(&cache), self.buffer));
+        let following = self.feed.zip(cache.freshness.as_ref());
+        let follower = following.map(|(feed, freshness)| feed.start(Arc::clone(&dispatcher), freshness)).transpose()?;
         let reader = Arc::new(Reader {
+            cache: Arc::clone(&cache),
             dispatcher,
             loader: Arc::downgrade(&loader),
-            tasks: StoreTasks::default(),
-            load_health: LoadHealth::default(),
-            freshness: freshness.or_else(|| log.map(|progress| Freshness::of_log(progress, max_staleness))),
-            when_stale: self.when_stale,
-            load_timeout: self.load_timeout,
-            replica_lag,
-            backstop,
             is_same_value: self.is_same_value,
         });
-        let verifier = self.verify.map(|(period, sample, equal)| {
-            task::spawn(verify::keep_verifying(Arc::clone(&reader), period, sample, equal))
-        });
+        let verified = Arc::clone(&reader);
+        let verifier = cache.keep_verifying(move |sample| verify::verify(Arc::clone(&verified), sample, self.equal))?;
         Ok(FlowStore(Arc::new(Handle {
             id: ParticipantId::new(),
             reader,
             loader,
-            capacity,
             attachment: OnceLock::new(),
-            _tasks: follower.into_iter().chain(ticker.transpose()?).chain(verifier.transpose()?).collect(),
+            _tasks: [follower, cache.start_ticking()?, verifier],
             close: |reader| reader.dispatcher.close(),
         })))
     }
@@ -324,8 +276,8 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
         let listeners = self.listeners.take();
         let store = self.into_consumer(loader, log)?;
         let reader = &store.0.reader;
-        let sequencer = reader.freshness.is_none().then(Sequencer::new);
-        let (dispatcher, tasks) = (Arc::clone(&reader.dispatcher), reader.tasks.clone());
+        let sequencer = reader.cache.freshness.is_none().then(Sequencer::new);
+        let (dispatcher, tasks) = (Arc::clone(&reader.dispatcher), reader.cache.tasks.clone());
         let owner = Owner { id: store.0.id, dispatcher, backend, listeners, sequencer, tasks };
         Ok(MutableFlowStore { store, owner: Arc::new(owner) })
     }
@@ -333,6 +285,6 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
 
 impl<K, V, C, S> fmt::Debug for StoreBuilder<K, V, C, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("StoreBuilder").field("name", &self.settings.name).finish_non_exhaustive()
+        f.debug_struct("StoreBuilder").field("name", &self.settings.cache.name).finish_non_exhaustive()
     }
 }

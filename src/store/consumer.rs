@@ -10,12 +10,14 @@ use futures::{Stream, StreamExt};
 
 use super::owner::Versions;
 use super::reader::Reader;
-use super::{CacheLoader, DynLoader, Verification, scan, verify};
+use super::{CacheLoader, DynLoader, scan, verify};
 use crate::cache::{CacheKind, Clear, Freshness, Monitored, Progress, RunScope};
 use crate::model::ParticipantId;
 use crate::stream::{view, watch};
 use crate::task::Task;
-use crate::{Error, Key, Loaded, Receipt, Result, Stats, Status, Subscription, Version, Versioned, ViewEvent, task};
+use crate::{
+    Error, Key, Loaded, Receipt, Result, Stats, Status, Subscription, Verification, Version, Versioned, ViewEvent, task,
+};
 
 /// The read side of a store: a bounded hot set that follows a feed and reads through on a miss.
 ///
@@ -30,17 +32,15 @@ pub(super) struct Handle<K, V> {
     pub id: ParticipantId,
     pub reader: Arc<Reader<K, V>>,
     pub loader: Arc<dyn DynLoader<K, V>>,
-    /// How many entries the hot set can hold at most.
-    pub capacity: u64,
     /// What the store's database keeps with it.
     pub attachment: std::sync::OnceLock<Box<dyn Any + Send + Sync>>,
-    pub _tasks: Vec<Task>,
+    pub _tasks: [Option<Task>; 3],
     pub close: fn(&Reader<K, V>),
 }
 
 impl<K, V> Drop for Handle<K, V> {
     fn drop(&mut self) {
-        self.reader.tasks.stop();
+        self.reader.cache.tasks.stop();
         (self.close)(&self.reader);
     }
 }
@@ -48,12 +48,12 @@ impl<K, V> Drop for Handle<K, V> {
 impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// The store's name, as errors, metrics and listeners show it.
     pub fn name(&self) -> &str {
-        &self.0.reader.dispatcher.name
+        &self.0.reader.cache.settings.name
     }
 
     #[inline]
     fn refuse_inside_run(&self) -> Result<()> {
-        RunScope::refuse_read_of(|| Arc::clone(&self.0.reader.dispatcher.name))
+        RunScope::refuse_read_of(|| Arc::clone(&self.0.reader.cache.settings.name))
     }
 
     /// A key's committed value, from the hot set or else the loader. Concurrent misses share one
@@ -77,7 +77,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
         self.refuse_inside_run()?;
-        match self.0.reader.hit(key) {
+        match self.0.reader.cache.hit(key) {
             Some(known) => Ok(known.value),
             None => Ok(self.0.reader.load(key.to_owned()).await?.value),
         }
@@ -103,7 +103,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     {
         self.refuse_inside_run().ok()?;
         let reader = &self.0.reader;
-        reader.hit(key).or_else(|| reader.hit_at_any_age(key)).map(|known| known.value)
+        reader.cache.hit(key).or_else(|| reader.cache.hit_at_any_age(key)).map(|known| known.value)
     }
 
     /// Like [`get`](Self::get), with the value's version.
@@ -123,7 +123,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
         self.refuse_inside_run()?;
-        match self.0.reader.hit(key) {
+        match self.0.reader.cache.hit(key) {
             Some(known) => Ok(known.into_entry()),
             None => Ok(self.0.reader.load(key.to_owned()).await?.into_entry()),
         }
@@ -163,7 +163,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// # Errors
     /// The loader's, or a retryable one if gaps keep loads from being cached. What was loaded stays cached.
     pub async fn warm(&self) -> Result<u64> {
-        task::in_runtime(scan::warm(&self.0.reader, self.0.capacity)).await
+        task::in_runtime(scan::warm(&self.0.reader, self.0.reader.cache.settings.capacity)).await
     }
 
     /// The store's commits from now on. Keep a handle: like every stream here, it ends with the store.
@@ -176,7 +176,9 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// ```
     pub fn subscribe(&self) -> Subscription<K, V> {
         let reader = &self.0.reader;
-        let Some(freshness) = &reader.freshness else { return Subscription::new(&reader.dispatcher.broadcast, None) };
+        let Some(freshness) = &reader.cache.freshness else {
+            return Subscription::new(&reader.dispatcher.broadcast, None);
+        };
         let events = Subscription::new(&reader.dispatcher.broadcast, freshness.progress.checkpoints());
         Subscription(freshness.pass_down(events).boxed())
     }
@@ -197,7 +199,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         Q: ToOwned<Owned = K> + ?Sized,
     {
         let reader = Arc::clone(&self.0.reader);
-        task::stream_in_runtime(watch::watch(Arc::clone(&reader.dispatcher.watchers), reader, key.to_owned()))
+        watch::watch(Arc::clone(&reader.dispatcher.watchers), reader, key.to_owned())
     }
 
     /// The entries that match: `Reset`, a snapshot, `Ready`, then live changes. An entry that stops
@@ -286,7 +288,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// A retryable one on timeout. At once, if the receipt is not from this store's change log,
     /// or the store follows plain deltas or nothing.
     pub async fn wait_for(&self, receipt: &Receipt, timeout: Duration) -> Result<()> {
-        let result = match &self.0.reader.freshness {
+        let result = match &self.0.reader.cache.freshness {
             _ if receipt.versions_of(self.0.id).is_some() => Ok(()),
             None => Err(Error::invalid("the store follows no feed, so it cannot wait for a receipt")),
             Some(Freshness { progress, .. }) => progress.wait_for_receipt(receipt, timeout).await,
@@ -327,7 +329,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     where
         V: PartialEq,
     {
-        task::in_runtime(verify::verify(&self.0.reader, sample, V::eq)).await
+        task::in_runtime(verify::verify(Arc::clone(&self.0.reader), sample, V::eq)).await
     }
 
     /// The store's counts so far.
@@ -339,7 +341,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// # Ok(()) }
     /// ```
     pub fn stats(&self) -> Stats {
-        self.0.reader.stats()
+        self.0.reader.cache.stats()
     }
 
     /// The health of the store's feed and loader.
@@ -377,7 +379,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
 
 impl<K: Key, V: Send + Sync + 'static> Monitored for Handle<K, V> {
     fn name(&self) -> &str {
-        &self.reader.dispatcher.name
+        &self.reader.cache.settings.name
     }
 
     fn kind(&self) -> CacheKind {
@@ -385,21 +387,19 @@ impl<K: Key, V: Send + Sync + 'static> Monitored for Handle<K, V> {
     }
 
     fn has_own_feed(&self) -> bool {
-        self.reader.freshness.as_ref().is_some_and(|freshness| !freshness.is_of_log())
+        self.reader.cache.freshness.as_ref().is_some_and(|freshness| !freshness.is_of_log())
     }
 
     fn status(&self) -> Status {
-        let reader = &self.reader;
-        let feed = reader.freshness.as_ref().map_or(Status::WITHOUT_FEED, Freshness::status);
-        reader.load_health.add_to(reader.dispatcher.bypass.add_to(feed), reader.load_timeout)
+        self.reader.cache.status(None)
     }
 
     fn stats(&self) -> Option<Stats> {
-        Some(self.reader.stats())
+        Some(self.reader.cache.stats())
     }
 
     fn progress(&self) -> Option<&Progress> {
-        Some(&self.reader.freshness.as_ref()?.progress)
+        Some(&self.reader.cache.freshness.as_ref()?.progress)
     }
 }
 
@@ -431,6 +431,6 @@ impl<K, V> Clone for FlowStore<K, V> {
 
 impl<K, V> fmt::Debug for FlowStore<K, V> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FlowStore").field("name", &self.0.reader.dispatcher.name).finish_non_exhaustive()
+        f.debug_struct("FlowStore").field("name", &self.0.reader.cache.settings.name).finish_non_exhaustive()
     }
 }

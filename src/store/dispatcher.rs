@@ -1,30 +1,20 @@
 use std::sync::Arc;
 
-use crate::cache::{Bounds, Bypass, Clear, HotSet, Known, Telemetry};
+use crate::cache::{Cache, Clear, Known};
 use crate::hub::{Delivery, route};
 use crate::stream::{Broadcast, Buffer, Watchers};
 use crate::{Commit, Key, StoreEvent};
 
 /// Where every change to a store enters: the hot set first, then watchers, then subscribers.
 pub(crate) struct Dispatcher<K, V> {
-    pub name: Arc<str>,
-    pub hot_set: HotSet<K, V>,
+    pub cache: Arc<Cache<K, V>>,
     pub watchers: Arc<Watchers<K>>,
     pub broadcast: Broadcast<K, V>,
-    pub telemetry: Telemetry,
-    pub bypass: Bypass,
 }
 
 impl<K: Key, V: Send + Sync + 'static> Dispatcher<K, V> {
-    pub fn new(name: Arc<str>, bounds: Bounds<K, V>, buffer: Buffer) -> Self {
-        Self {
-            hot_set: HotSet::new(bounds),
-            watchers: Arc::new(Watchers::new()),
-            broadcast: Broadcast::new(buffer),
-            telemetry: Telemetry::new(&name),
-            bypass: Bypass::default(),
-            name,
-        }
+    pub fn new(cache: Arc<Cache<K, V>>, buffer: Buffer) -> Self {
+        Self { cache, watchers: Arc::new(Watchers::new()), broadcast: Broadcast::new(buffer) }
     }
 
     /// Takes an item of a feed that serves this store alone.
@@ -41,17 +31,18 @@ impl<K: Key, V: Send + Sync + 'static> Dispatcher<K, V> {
         match event {
             StoreEvent::Commit(commit) => {
                 let deltas = commit.deltas().iter();
-                let rejected = deltas.filter(|delta| !self.hot_set.apply(delta.key(), &Known::of_delta(delta))).count();
+                let rejected =
+                    deltas.filter(|delta| !self.cache.hot_set.apply(delta.key(), &Known::of_delta(delta))).count();
                 if rejected > 0 {
-                    self.telemetry.rejected_deltas.add(rejected as u64);
+                    self.cache.telemetry.rejected_deltas.add(rejected as u64);
                 }
                 self.invalidate_unavailable(commit);
             }
             StoreEvent::Lagged | StoreEvent::Reset => {
                 let lagged = matches!(event, StoreEvent::Lagged);
-                tracing::warn!(store = &*self.name, lagged, "reset");
-                self.telemetry.resets.add(1);
-                self.hot_set.clear(if lagged { Clear::Gap } else { Clear::Reset });
+                tracing::warn!(store = &*self.cache.settings.name, lagged, "reset");
+                self.cache.telemetry.resets.add(1);
+                self.cache.hot_set.clear(if lagged { Clear::Gap } else { Clear::Reset });
             }
             StoreEvent::Checkpoint(_) => {}
         }
@@ -70,32 +61,32 @@ impl<K: Key, V: Send + Sync + 'static> Dispatcher<K, V> {
     /// Applies the store's own commit, whose deltas' keys are pinned.
     pub fn admit(&self, commit: &Commit<K, V>) {
         for delta in commit.deltas() {
-            self.hot_set.unpin(delta.key(), Some(&Known::of_delta(delta)));
+            self.cache.hot_set.unpin(delta.key(), Some(&Known::of_delta(delta)));
         }
         self.invalidate_unavailable(commit);
     }
 
     fn invalidate_unavailable(&self, commit: &Commit<K, V>) {
         for (key, version) in commit.unavailable() {
-            self.hot_set.invalidate(key, Some(*version));
+            self.cache.hot_set.invalidate(key, Some(*version));
         }
     }
 
     pub fn publish(&self, event: &StoreEvent<K, V>) {
         let lags = self.broadcast.send(event);
         if lags > 0 {
-            self.telemetry.subscriber_lags.add(lags);
+            self.cache.telemetry.subscriber_lags.add(lags);
         }
     }
 
     pub fn invalidate(&self, key: &K) {
-        self.hot_set.invalidate(key, None);
+        self.cache.hot_set.invalidate(key, None);
         self.watchers.reread(Some(key));
     }
 
     /// Has everything that was read from the database read again. Subscribers missed nothing.
     pub fn reread_all(&self, why: Clear) {
-        self.hot_set.clear(why);
+        self.cache.hot_set.clear(why);
         self.watchers.reread(None);
         self.broadcast.restart_views();
     }

@@ -1,13 +1,12 @@
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
 use tokio::time::Instant;
 
 use super::Dispatcher;
-use crate::cache::{Freshness, Progress, Upstreams};
+use crate::cache::{CacheSettings, Freshness, Progress};
 use crate::task::Task;
 use crate::{Commit, Error, Key, Result, StoreEvent, VersionedMapEvent, task};
 
@@ -89,22 +88,21 @@ impl<K: Key, V: Send + Sync + 'static> Feed<K, V> {
         Self { signals, has_checkpoints, awaits_checkpoint: has_checkpoints }
     }
 
-    /// Follows on a task. With `bounds_silence`, a feed without checkpoints is only as fresh as
-    /// its last item.
-    pub(crate) fn start(
-        mut self,
-        dispatcher: Arc<Dispatcher<K, V>>,
-        max_staleness: Duration,
-        bounds_silence: bool,
-    ) -> Result<(Freshness, Task)> {
-        // Bare deltas have no way to say that one is missing.
-        let limits_age = bounds_silence && !self.has_checkpoints;
-        let progress = Arc::new(Progress::new(self.has_checkpoints));
-        let mut timed_by_checkpoints = self.awaits_checkpoint;
-        if !timed_by_checkpoints {
+    /// With a `max_staleness` of the user's, a feed without checkpoints is only as fresh as its last item.
+    pub(crate) fn freshness(&self, settings: &CacheSettings) -> Freshness {
+        let (progress, bounds_silence) = (Progress::new(self.has_checkpoints), settings.max_staleness.is_some());
+        if !self.awaits_checkpoint {
             progress.advance(bounds_silence.then(Instant::now));
         }
-        let follower = Follower { dispatcher, progress: Arc::clone(&progress) };
+        // Bare deltas have no way to say that one is missing.
+        Freshness::of_feed(progress, settings.staleness_bound(), bounds_silence && !self.has_checkpoints)
+    }
+
+    /// Follows on a task.
+    pub(crate) fn start(mut self, dispatcher: Arc<Dispatcher<K, V>>, freshness: &Freshness) -> Result<Task> {
+        let (mut timed_by_checkpoints, bounds_silence) =
+            (self.awaits_checkpoint, dispatcher.cache.settings.max_staleness.is_some());
+        let follower = Follower { dispatcher, progress: Arc::clone(&freshness.progress) };
         let following = async move {
             let Follower { dispatcher, progress } = &follower;
             let mut failed = false;
@@ -117,7 +115,7 @@ impl<K: Key, V: Send + Sync + 'static> Feed<K, V> {
                         dispatcher.follow(&event);
                         if let StoreEvent::Checkpoint(checkpoint) = event {
                             timed_by_checkpoints = true;
-                            dispatcher.telemetry.feed_delayed_by(checkpoint.as_of.elapsed());
+                            dispatcher.cache.telemetry.feed_delayed_by(checkpoint.as_of.elapsed());
                             progress.reach(checkpoint);
                         } else if !timed_by_checkpoints {
                             progress.advance(bounds_silence.then(Instant::now));
@@ -130,20 +128,18 @@ impl<K: Key, V: Send + Sync + 'static> Feed<K, V> {
                         }
                     }
                     Signal::Failed(error) => {
-                        progress.fail(error.in_store(&dispatcher.name));
+                        progress.fail(error.in_store(&dispatcher.cache.settings.name));
                         if !std::mem::replace(&mut failed, true) {
                             dispatcher.follow(&StoreEvent::Lagged);
                         }
                     }
-                    Signal::Interrupted(error) => progress.interrupt(error.in_store(&dispatcher.name)),
-                    Signal::Report(error) => progress.report(error.in_store(&dispatcher.name)),
+                    Signal::Interrupted(error) => progress.interrupt(error.in_store(&dispatcher.cache.settings.name)),
+                    Signal::Report(error) => progress.report(error.in_store(&dispatcher.cache.settings.name)),
                 }
                 tokio::task::consume_budget().await;
             }
         };
-        let upstreams = Arc::new(Upstreams::default());
-        let task = task::spawn(upstreams.collect(following))?;
-        Ok((Freshness::of_feed(progress, max_staleness, limits_age, upstreams), task))
+        task::spawn(freshness.collect_upstreams(following))
     }
 }
 

@@ -94,7 +94,7 @@ impl<K: Key, V: Send + Sync + 'static> Inner<K, V> {
             let mut decoded = inner.format.commit(deltas, Age::Current).await?;
             decoded.commit.not_before = not_before;
             decoded.error.take().into_iter().for_each(|error| inner.progress.report(error));
-            not_before.into_iter().for_each(|then| inner.dispatcher.telemetry.feed_delayed_by(then.elapsed()));
+            not_before.into_iter().for_each(|then| inner.dispatcher.cache.telemetry.feed_delayed_by(then.elapsed()));
             Ok(decoded.into_events(reset))
         })
     }
@@ -173,14 +173,16 @@ impl<K: Key, V: Send + Sync + 'static> Receiver for Inbox<K, V> {
 
     fn drop_ahead(&self, entries: Option<&[Entry]>) {
         let Inner { dispatcher, format, .. } = &*self.inner;
-        let Some((reset, deltas)) = entries.map(split_at_reset) else { return dispatcher.hot_set.clear(Clear::Gap) };
+        let Some((reset, deltas)) = entries.map(split_at_reset) else {
+            return dispatcher.cache.hot_set.clear(Clear::Gap);
+        };
         if reset {
-            return dispatcher.hot_set.clear(Clear::Reset);
+            return dispatcher.cache.hot_set.clear(Clear::Reset);
         }
         for delta in deltas {
             match format.key(&delta.key, &delta.codec) {
-                Ok(key) => dispatcher.hot_set.invalidate(&key, Some(delta.version)),
-                Err(_) => return dispatcher.hot_set.clear(Clear::Gap),
+                Ok(key) => dispatcher.cache.hot_set.invalidate(&key, Some(delta.version)),
+                Err(_) => return dispatcher.cache.hot_set.clear(Clear::Gap),
             }
         }
     }

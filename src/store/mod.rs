@@ -32,5 +32,4 @@ pub use loader::CacheLoader;
 pub(crate) use loader::DynLoader;
 pub use mutable::MutableFlowStore;
 pub(crate) use owner::Owner;
-pub use verify::Verification;
 pub use writer::{CacheLoaderWriter, CacheWriter, Written};

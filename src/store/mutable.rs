@@ -267,6 +267,8 @@ impl<K, V, C> Clone for MutableFlowStore<K, V, C> {
 
 impl<K, V, C> fmt::Debug for MutableFlowStore<K, V, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MutableFlowStore").field("name", &self.owner.dispatcher.name).finish_non_exhaustive()
+        f.debug_struct("MutableFlowStore")
+            .field("name", &self.owner.dispatcher.cache.settings.name)
+            .finish_non_exhaustive()
     }
 }

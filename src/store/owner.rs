@@ -86,7 +86,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Owner<K, V, C> {
         new: Option<&V>,
     ) -> Result<RawChange> {
         let (key, new) = ((listeners.to_json.key)(key)?, new.map(listeners.to_json.value).transpose()?);
-        Ok(RawChange { store: Arc::clone(&self.dispatcher.name), key, old, new })
+        Ok(RawChange { store: Arc::clone(&self.dispatcher.cache.settings.name), key, old, new })
     }
 
     fn enlist<'t>(self: &Arc<Self>, tx: &'t mut TxContext<'_, C>) -> &'t mut Enlisted<K, V, C> {
@@ -114,7 +114,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Owner<K, V, C> {
             }
         };
         self.tasks.until_stopped(settled).await;
-        keys.iter().for_each(|key| self.dispatcher.hot_set.set_in_doubt(key, false));
+        keys.iter().for_each(|key| self.dispatcher.cache.hot_set.set_in_doubt(key, false));
         self.announce_gap(keys.iter());
     }
 
@@ -184,7 +184,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Participant<C> for Enl
             }
         }
         deltas.reverse();
-        deltas.iter().for_each(|delta| self.owner.dispatcher.hot_set.pin(delta.key()));
+        deltas.iter().for_each(|delta| self.owner.dispatcher.cache.hot_set.pin(delta.key()));
         let commit = Commit::of(deltas, unavailable, Some(Instant::now()));
         let sequencer = self.owner.sequencer.as_ref().filter(|_| commit.len() > 0);
         let turn = sequencer.map(|sequencer| sequencer.take_turn(&commit));
@@ -219,18 +219,18 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Delivery for OwnCommit
     fn apply(&mut self) {
         let (dispatcher, commit) = (&self.owner.dispatcher, &self.commit);
         if self.truncated {
-            dispatcher.hot_set.clear(Clear::Gap);
+            dispatcher.cache.hot_set.clear(Clear::Gap);
         }
-        self.uncaptured.iter().for_each(|key| dispatcher.hot_set.invalidate(key, None));
+        self.uncaptured.iter().for_each(|key| dispatcher.cache.hot_set.invalidate(key, None));
         if self.ending == Ending::Committed {
             return dispatcher.admit(commit);
         }
-        commit.deltas().iter().for_each(|delta| dispatcher.hot_set.unpin(delta.key(), None));
+        commit.deltas().iter().for_each(|delta| dispatcher.cache.hot_set.unpin(delta.key(), None));
         match self.ending {
             Ending::Unknown if self.turn.is_some() => {
-                commit.keys().for_each(|key| dispatcher.hot_set.set_in_doubt(key, true))
+                commit.keys().for_each(|key| dispatcher.cache.hot_set.set_in_doubt(key, true))
             }
-            Ending::Unknown => commit.keys().for_each(|key| dispatcher.hot_set.invalidate(key, None)),
+            Ending::Unknown => commit.keys().for_each(|key| dispatcher.cache.hot_set.invalidate(key, None)),
             Ending::Committed | Ending::RolledBack => {}
         }
     }

@@ -15,37 +15,28 @@ use futures::future::BoxFuture;
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use super::verify::Equality;
 use super::{Dispatcher, DynLoader};
-use crate::cache::{Flight, Freshness, Known, LoadHealth, Miss, POOL_ADVICE, Trust};
+use crate::cache::{Cache, Equality, Flight, Known, Miss, POOL_ADVICE};
 use crate::model::Kind;
 use crate::stream::Read;
 use crate::task::{StoreTasks, timeout};
-use crate::{Error, Key, Loaded, Result, Stats, WhenStale};
+use crate::{Error, Key, Loaded, Result, WhenStale};
 
 /// Keys loaded in one call by `warm`, `verify` and views.
 pub(super) const BATCH: usize = 1000;
 
 pub(super) struct Reader<K, V> {
+    pub cache: Arc<Cache<K, V>>,
     pub dispatcher: Arc<Dispatcher<K, V>>,
     /// The store's handles own it. Streams hold the reader, and must not keep a database running.
     pub loader: Weak<dyn DynLoader<K, V>>,
-    pub tasks: StoreTasks,
-    pub load_health: LoadHealth,
-    /// `None` without a feed.
-    pub freshness: Option<Freshness>,
-    pub when_stale: WhenStale,
-    pub load_timeout: Duration,
-    pub replica_lag: Duration,
-    /// The default maximum age, where that applies.
-    pub backstop: Option<Duration>,
     /// Set if a value can change and keep its version.
     pub is_same_value: Option<Equality<V>>,
 }
 
 /// A load that this read runs for itself and others. Dropping it sends the others to try again.
 struct Lead<'a, K: Key, V: Send + Sync + 'static> {
-    dispatcher: &'a Dispatcher<K, V>,
+    cache: &'a Cache<K, V>,
     key: &'a K,
     flight: Arc<Flight<V>>,
 }
@@ -54,11 +45,11 @@ impl<K: Key, V: Send + Sync + 'static> Lead<'_, K, V> {
     /// `None` if the key must be loaded again.
     fn finish(self, loaded: Result<Loaded<V>>) -> Option<Result<Known<V>>> {
         let result = match loaded.and_then(Known::of_load) {
-            Ok(known) => self.dispatcher.hot_set.settle(self.key, &self.flight, known).map(Ok),
+            Ok(known) => self.cache.hot_set.settle(self.key, &self.flight, known).map(Ok),
             Err(error) => {
-                self.dispatcher.hot_set.abandon(self.key, &self.flight);
-                self.dispatcher.telemetry.load_errors.add(1);
-                Some(Err(error.in_store(&self.dispatcher.name)))
+                self.cache.hot_set.abandon(self.key, &self.flight);
+                self.cache.telemetry.load_errors.add(1);
+                Some(Err(error.in_store(&self.cache.settings.name)))
             }
         };
         let _ = self.flight.result.set(result.clone());
@@ -69,7 +60,7 @@ impl<K: Key, V: Send + Sync + 'static> Lead<'_, K, V> {
 impl<K: Key, V: Send + Sync + 'static> Drop for Lead<'_, K, V> {
     fn drop(&mut self) {
         if !self.flight.result.initialized() {
-            self.dispatcher.hot_set.abandon(self.key, &self.flight);
+            self.cache.hot_set.abandon(self.key, &self.flight);
             let _ = self.flight.result.set(None);
         }
     }
@@ -80,67 +71,23 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
         self.loader.upgrade().ok_or_else(StoreTasks::stopped_error)
     }
 
-    fn trust(&self) -> Trust {
-        let Some(freshness) = &self.freshness else { return Trust::All };
-        if self.dispatcher.bypass.is_set() {
-            return Trust::Nothing;
-        }
-        match freshness.age_limit() {
-            limit if freshness.is_fresh() => limit.map_or(Trust::All, Trust::LoadedWithin),
-            _ if self.when_stale == WhenStale::Serve => Trust::AnyAge,
-            _ => Trust::Nothing,
-        }
-    }
-
-    #[inline]
-    pub fn hit<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<Known<V>>
-    where
-        K: Borrow<Q>,
-    {
-        let is_plain = |freshness: &Freshness| !self.dispatcher.bypass.is_set() && freshness.is_plainly_fresh();
-        let known = if self.freshness.as_ref().is_none_or(is_plain) {
-            self.dispatcher.hot_set.get(key)
-        } else {
-            self.hit_if_trusted(key)
-        }?;
-        self.dispatcher.telemetry.hit();
-        Some(known)
-    }
-
-    /// Like `hit`, but gives an entry that is due too.
-    pub fn hit_at_any_age<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<Known<V>>
-    where
-        K: Borrow<Q>,
-    {
-        let trust = Some(self.trust()).filter(|trust| *trust != Trust::All).unwrap_or(Trust::AnyAge);
-        self.dispatcher.hot_set.get_if_trusted(key, trust).inspect(|_| self.dispatcher.telemetry.hit())
-    }
-
     /// A load can be the first sign of an outage, in which `Serve` gives what is cached.
     fn or_due_entry(&self, key: &K, loaded: Result<Known<V>>) -> Result<Known<V>> {
         loaded.or_else(|error| {
-            let serves = self.when_stale == WhenStale::Serve && !error.is_undecodable() && !error.is_invalid();
-            serves.then(|| self.hit_at_any_age(key)).flatten().ok_or(error)
+            let serves =
+                self.cache.settings.when_stale == WhenStale::Serve && !error.is_undecodable() && !error.is_invalid();
+            serves.then(|| self.cache.hit_at_any_age(key)).flatten().ok_or(error)
         })
     }
 
-    /// Not inlined: the shorter a plain hit, the more of them wait for memory at once.
-    #[inline(never)]
-    fn hit_if_trusted<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<Known<V>>
-    where
-        K: Borrow<Q>,
-    {
-        self.dispatcher.hot_set.get_if_trusted(key, self.trust())
-    }
-
     fn miss(&self, key: &K) -> Result<Miss<V>> {
-        self.ensure_readable()?;
-        Ok(self.dispatcher.hot_set.miss(key, self.trust()))
+        self.cache.ensure_readable()?;
+        Ok(self.cache.hot_set.miss(key, self.cache.trust()))
     }
 
     /// Boxed, so that the future of a `get` that hits stays small.
     pub fn load(&self, key: K) -> BoxFuture<'_, Result<Known<V>>> {
-        self.dispatcher.telemetry.misses.add(1);
+        self.cache.telemetry.misses.add(1);
         Box::pin(async move { self.or_due_entry(&key, self.in_time([&key], self.join_or_lead(&key)).await) })
     }
 
@@ -150,9 +97,9 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
                 Miss::Found(known) => Some(Ok(known)),
                 Miss::Join(flight) => flight.result.wait().await.clone(),
                 Miss::Lead(flight) => {
-                    let lead = Lead { dispatcher: &self.dispatcher, key, flight };
+                    let lead = Lead { cache: &self.cache, key, flight };
                     let loaded = self.call(1, async { self.loader()?.load(key).await }).await;
-                    self.load_health.record(loaded.as_ref().map_or_else(Some, Loaded::failure));
+                    self.cache.load_health.record(loaded.as_ref().map_or_else(Some, Loaded::failure));
                     lead.finish(loaded)
                 }
             };
@@ -164,15 +111,9 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
     }
 
     async fn let_replica_catch_up(&self) {
-        if !self.replica_lag.is_zero() {
-            tokio::time::sleep(self.replica_lag.min(Duration::from_millis(50))).await;
+        if !self.cache.settings.replica_lag.is_zero() {
+            tokio::time::sleep(self.cache.settings.replica_lag.min(Duration::from_millis(50))).await;
         }
-    }
-
-    pub fn stats(&self) -> Stats {
-        let mut stats = self.dispatcher.telemetry.stats();
-        self.dispatcher.hot_set.add_to(&mut stats);
-        stats
     }
 
     pub async fn get_many<'q, Q>(&self, keys: impl IntoIterator<Item = &'q Q>) -> Vec<Result<Option<Arc<V>>>>
@@ -182,7 +123,7 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
     {
         let (mut missing, mut results) = (Vec::new(), Vec::new());
         for key in keys {
-            let hit = self.hit(key);
+            let hit = self.cache.hit(key);
             missing.push(hit.is_none().then(|| key.to_owned()));
             results.push(hit.map(Ok));
         }
@@ -196,7 +137,7 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
 
     /// Fills in the empty results, whose keys are at the same places.
     async fn load_missing(&self, keys: &[Option<K>], results: &mut [Option<Result<Known<V>>>]) -> Result<()> {
-        self.dispatcher.telemetry.misses.add(keys.iter().flatten().count() as u64);
+        self.cache.telemetry.misses.add(keys.iter().flatten().count() as u64);
         self.in_time(keys.iter().flatten(), async {
             while results.iter().any(Option::is_none) {
                 let (mut leads, mut joins, mut ours) = (Vec::new(), Vec::new(), HashMap::new());
@@ -208,7 +149,7 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
                         Miss::Join(flight) => joins.push((flight, result)),
                         Miss::Lead(flight) => {
                             ours.insert(key, Arc::clone(&flight));
-                            leads.push((Lead { dispatcher: &self.dispatcher, key, flight }, result));
+                            leads.push((Lead { cache: &self.cache, key, flight }, result));
                         }
                     }
                 }
@@ -235,7 +176,7 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
             return Ok(HashMap::new());
         }
         let loaded = self.call(keys.len(), async { self.loader()?.load_all(keys).await }).await;
-        self.load_health.record(match &loaded {
+        self.cache.load_health.record(match &loaded {
             Ok(found) => found.values().filter_map(Loaded::failure).find(|error| !error.is_undecodable()),
             Err(error) => Some(error),
         });
@@ -246,8 +187,10 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
     pub async fn load_past_cache(&self, keys: &[K]) -> Result<Vec<Result<Known<V>>>> {
         let mut found: HashMap<K, Result<Known<V>>> = HashMap::with_capacity(keys.len());
         for batch in keys.chunks(BATCH) {
-            let loaded =
-                self.in_time([], self.load_all(batch)).await.map_err(|error| error.in_store(&self.dispatcher.name))?;
+            let loaded = self
+                .in_time([], self.load_all(batch))
+                .await
+                .map_err(|error| error.in_store(&self.cache.settings.name))?;
             found.extend(loaded.into_iter().map(|(key, loaded)| (key, Known::of_load(loaded))));
         }
         Ok(keys.iter().map(|key| found.get(key).cloned().unwrap_or(Ok(Known::ABSENT))).collect())
@@ -255,9 +198,9 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
 
     async fn call<T>(&self, keys: usize, load: impl Future<Output = Result<T>>) -> Result<T> {
         let started = Instant::now();
-        let span = tracing::debug_span!("load", store = &*self.dispatcher.name, keys);
+        let span = tracing::debug_span!("load", store = &*self.cache.settings.name, keys);
         let result = AssertUnwindSafe(load).catch_unwind().instrument(span).await;
-        self.dispatcher.telemetry.loaded_in(started.elapsed());
+        self.cache.telemetry.loaded_in(started.elapsed());
         result.unwrap_or_else(|_| Err(Error::new(Kind::Other, "the loader panicked")))
     }
 
@@ -267,29 +210,29 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
         shared: impl IntoIterator<Item = &'k K>,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        timeout(self.load_timeout, work).await.unwrap_or_else(|_| {
-            shared.into_iter().for_each(|key| self.dispatcher.hot_set.give_up_on_load(key));
-            self.dispatcher.telemetry.load_errors.add(1);
-            let message = format!("the load timed out after {:?}; {POOL_ADVICE}", self.load_timeout);
-            let error = Error::new(Kind::Retryable, message).in_store(&self.dispatcher.name);
-            self.load_health.record(Some(&error));
+        timeout(self.cache.settings.load_timeout, work).await.unwrap_or_else(|_| {
+            shared.into_iter().for_each(|key| self.cache.hot_set.give_up_on_load(key));
+            self.cache.telemetry.load_errors.add(1);
+            let message = format!("the load timed out after {:?}; {POOL_ADVICE}", self.cache.settings.load_timeout);
+            let error = Error::new(Kind::Retryable, message).in_store(&self.cache.settings.name);
+            self.cache.load_health.record(Some(&error));
             Err(error)
         })
     }
 }
 
 impl<K: Key, V: Send + Sync + 'static> Read<K, V> for Reader<K, V> {
-    fn cached(&self, key: &K) -> Option<Known<V>> {
-        self.hit(key)
+    fn cache(&self) -> &Cache<K, V> {
+        &self.cache
     }
 
     fn read_through(self: Arc<Self>, key: K) -> BoxFuture<'static, Result<Known<V>>> {
-        self.tasks.clone().run(async move { self.load(key).await })
+        self.cache.tasks.clone().run(async move { self.load(key).await })
     }
 
     fn afresh(self: Arc<Self>, keys: Vec<K>) -> BoxFuture<'static, Result<Vec<Result<Known<V>>>>> {
-        self.tasks.clone().run(async move {
-            let hot_set = &self.dispatcher.hot_set;
+        self.cache.tasks.clone().run(async move {
+            let hot_set = &self.cache.hot_set;
             let epoch = hot_set.epoch();
             let loaded = self.load_past_cache(&keys).await?;
             let observed = keys.iter().zip(loaded).map(|(key, found)| match found {
@@ -299,47 +242,6 @@ impl<K: Key, V: Send + Sync + 'static> Read<K, V> for Reader<K, V> {
             });
             observed.collect()
         })
-    }
-
-    fn is_dropped(&self) -> bool {
-        self.tasks.are_stopped()
-    }
-
-    fn replica_lag(&self) -> Duration {
-        self.replica_lag
-    }
-
-    fn ensure_readable(&self) -> Result<()> {
-        // Where the cache is bypassed, the loader's error tells more.
-        if self.when_stale == WhenStale::Fail && self.trust() == Trust::Nothing && !self.dispatcher.bypass.is_set() {
-            let error = Error::new(Kind::Retryable, "the feed is down or behind, so the cache may be stale");
-            return Err(error.in_store(&self.dispatcher.name));
-        }
-        Ok(())
-    }
-
-    fn until_in_doubt(&self, read_at: Instant) -> BoxFuture<'_, ()> {
-        let Some(freshness) = &self.freshness else { return Box::pin(std::future::pending()) };
-        Box::pin(async move {
-            let limit = freshness.age_limit();
-            if limit.is_none() && !self.dispatcher.bypass.is_set() {
-                match self.when_stale {
-                    WhenStale::Serve => std::future::pending().await,
-                    _ => freshness.until_stale().await,
-                }
-            }
-            // Past the limit, so that an entry loaded at `read_at` is no longer served.
-            let limit = limit.unwrap_or_else(|| freshness.tightest_bound()) + Duration::from_millis(1);
-            tokio::time::sleep_until(read_at + limit).await;
-        })
-    }
-
-    fn backstop(&self) -> Option<Duration> {
-        self.backstop
-    }
-
-    fn lacks_versions(&self) -> bool {
-        self.dispatcher.bypass.is_set()
     }
 
     fn differ(&self, a: &V, b: &V) -> bool {

@@ -26,13 +26,14 @@ pub(super) async fn warm<K: Key, V: Send + Sync + 'static>(reader: &Reader<K, V>
             yield key;
         }
     };
-    let mut batches = reader.tasks.clone().drive(each_within(reader.load_timeout, keys, || {})).chunks(BATCH);
-    let (mut warmed, evicted_before) = (0, reader.stats().evictions);
+    let mut batches =
+        reader.cache.tasks.clone().drive(each_within(reader.cache.settings.load_timeout, keys, || {})).chunks(BATCH);
+    let (mut warmed, evicted_before) = (0, reader.cache.stats().evictions);
     while let Some(batch) = batches.next().await {
-        let keys = without_undecodable(batch).map_err(|error| error.in_store(&reader.dispatcher.name))?;
+        let keys = without_undecodable(batch).map_err(|error| error.in_store(&reader.cache.settings.name))?;
         let keys = wait_until_cacheable(reader, keys).await?;
         warmed += without_undecodable(reader.get_many::<K>(&keys).await)?.len() as u64;
-        if reader.stats().evictions > evicted_before {
+        if reader.cache.stats().evictions > evicted_before {
             break;
         }
     }
@@ -45,17 +46,17 @@ async fn wait_until_cacheable<K: Key, V: Send + Sync + 'static>(
     reader: &Reader<K, V>,
     mut keys: Vec<K>,
 ) -> Result<Vec<K>> {
-    let is_cacheable = |key: &K| reader.dispatcher.hot_set.would_cache_load(key);
+    let is_cacheable = |key: &K| reader.cache.hot_set.would_cache_load(key);
     for _ in 0..LAGS_TO_WAIT {
-        if reader.replica_lag.is_zero() || keys.iter().all(is_cacheable) {
+        if reader.cache.settings.replica_lag.is_zero() || keys.iter().all(is_cacheable) {
             return Ok(keys);
         }
-        tokio::time::sleep(reader.replica_lag + Duration::from_millis(1)).await;
+        tokio::time::sleep(reader.cache.settings.replica_lag + Duration::from_millis(1)).await;
     }
     keys.retain(is_cacheable);
     if keys.is_empty() {
         let why = "no load can be cached: each `replica_lag` brings a gap, or more changes than can be remembered";
-        return Err(Error::new(Kind::Retryable, why).in_store(&reader.dispatcher.name));
+        return Err(Error::new(Kind::Retryable, why).in_store(&reader.cache.settings.name));
     }
     Ok(keys)
 }
@@ -111,18 +112,19 @@ where
     let timeouts = Arc::new(AtomicU32::new(0));
     move || {
         // A query that is only slow to give its first row must not be cut off on every try.
-        let limit = reader.load_timeout * 2_u32.pow(timeouts.load(Ordering::Relaxed).min(MOST_DOUBLINGS));
+        let limit =
+            reader.cache.settings.load_timeout * 2_u32.pow(timeouts.load(Ordering::Relaxed).min(MOST_DOUBLINGS));
         let timeouts = Arc::clone(&timeouts);
-        let (dispatcher, epoch) = (Arc::clone(&reader.dispatcher), reader.dispatcher.hot_set.epoch());
+        let (dispatcher, epoch) = (Arc::clone(&reader.dispatcher), reader.cache.hot_set.epoch());
         let entries = each_within(limit, query(), move || _ = timeouts.fetch_add(1, Ordering::Relaxed));
         let observed = stream! {
             for await entry in entries {
                 if let Ok((key, entry)) = &entry {
-                    dispatcher.hot_set.observe(key, Known::of_entry(entry.clone()), epoch);
+                    dispatcher.cache.hot_set.observe(key, Known::of_entry(entry.clone()), epoch);
                 }
-                yield entry.map_err(|error| error.in_store(&dispatcher.name));
+                yield entry.map_err(|error| error.in_store(&dispatcher.cache.settings.name));
             }
         };
-        reader.tasks.clone().drive(observed)
+        reader.cache.tasks.clone().drive(observed)
     }
 }

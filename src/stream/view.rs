@@ -112,8 +112,8 @@ impl<K: Key, P> Members<K, P> {
         let mut loaded = Arc::clone(store).afresh(keys.clone()).await?;
         let is_as_new =
             |(found, at): (&Result<Known<V>>, &Version)| found.as_ref().is_ok_and(|found| found.version >= Some(*at));
-        if !store.replica_lag().is_zero() && !loaded.iter().zip(&versions).all(is_as_new) {
-            tokio::time::sleep(store.replica_lag()).await;
+        if !store.cache().settings.replica_lag.is_zero() && !loaded.iter().zip(&versions).all(is_as_new) {
+            tokio::time::sleep(store.cache().settings.replica_lag).await;
             loaded = Arc::clone(store).afresh(keys.clone()).await?;
         }
         for ((key, changed_at), loaded) in keys.iter().zip(versions).zip(loaded) {
@@ -174,7 +174,7 @@ impl<K: Key, V: Send + Sync + 'static, S: FnMut() -> Snapshot<K, V>, P: Fn(&K, &
     async fn step(&mut self, state: State<K, V>) -> State<K, V> {
         match state {
             State::Starting if self.mailbox.is_closed() => State::Ended,
-            State::Starting => match self.store.ensure_readable() {
+            State::Starting => match self.store.cache().ensure_readable() {
                 Ok(()) => self.give(Ok(ViewEvent::Reset), State::Cleared),
                 Err(error) => self.give(Err(error), State::Failed),
             },
@@ -182,9 +182,9 @@ impl<K: Key, V: Send + Sync + 'static, S: FnMut() -> Snapshot<K, V>, P: Fn(&K, &
                 self.members.versions.clear();
                 // The scan has all of these.
                 while self.mailbox.take().is_some() {}
-                if !self.store.replica_lag().is_zero() {
+                if !self.store.cache().settings.replica_lag.is_zero() {
                     // The replica must have whatever was published before now.
-                    tokio::time::sleep(self.store.replica_lag()).await;
+                    tokio::time::sleep(self.store.cache().settings.replica_lag).await;
                 }
                 State::Scanning((self.snapshot)())
             }
@@ -225,13 +225,13 @@ impl<K: Key, V: Send + Sync + 'static, S: FnMut() -> Snapshot<K, V>, P: Fn(&K, &
         let event = tokio::select! {
             // The timer comes first, or a busy feed would put off the scan for ever.
             biased;
-            () = store.until_in_doubt(scanned_at), if !mailbox.is_closed() => None,
+            () = store.cache().until_in_doubt(scanned_at), if !mailbox.is_closed() => None,
             event = mailbox.next() => Some(event),
         };
         let commit = match event {
             Some(Some(StoreEvent::Commit(commit))) => Ok(commit),
             Some(_) => return State::Starting,
-            None if store.lacks_versions() || store.ensure_readable().is_err() => return State::Starting,
+            None if store.cache().is_bypassed() || store.cache().ensure_readable().is_err() => return State::Starting,
             None => self.members.differences((self.snapshot)()).await.inspect(|_| scanned_at = Instant::now()),
         };
         let changes = match commit {
@@ -243,7 +243,7 @@ impl<K: Key, V: Send + Sync + 'static, S: FnMut() -> Snapshot<K, V>, P: Fn(&K, &
                 self.ready.extend(changes.into_iter().map(|change| change.map(ViewEvent::Delta)));
                 State::Live(scanned_at)
             }
-            Err(_) if self.store.is_dropped() => State::Ended,
+            Err(_) if self.store.cache().tasks.are_stopped() => State::Ended,
             Err(error) => self.give(Err(error), State::Failed),
         }
     }

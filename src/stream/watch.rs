@@ -3,14 +3,13 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use futures::{Stream, StreamExt};
+use futures::Stream;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::Read;
-use crate::cache::Known;
+use crate::cache::{Known, Sighting, Watch, keep_watching};
 use crate::sync::Mutex;
-use crate::task::Backoff;
 use crate::{Key, Result, Versioned};
 
 /// Keyed, so that a commit costs nothing for watchers of other keys. `None` once closed.
@@ -82,76 +81,51 @@ impl<K: Key> Drop for Registration<K> {
     }
 }
 
-enum State {
-    Reading,
-    /// It reads past the cache, one `replica_lag` after a load that may have lacked what woke it.
-    Confirming,
-    Waiting {
-        read_at: Instant,
-        must_confirm: bool,
-    },
-    /// The read may succeed with no change to the key.
-    Failed,
-    Ended,
-}
-
-struct Watch<K: Key, V> {
+struct KeyWatch<K: Key, V> {
     registration: Registration<K>,
     store: Arc<dyn Read<K, V>>,
     /// The entry and the count of rereads of the last item, unless that was an error. The inner `None` is no value.
     given: Option<Option<(Versioned<V>, u64)>>,
-    backoff: Backoff,
+    read_at: Instant,
+    confirmation: Confirmation,
 }
 
-type Item<V> = Result<Option<Versioned<V>>>;
+/// A replica may lack what woke the watch, and nothing would wake it again. So one `replica_lag` after a load, it
+/// reads past the cache.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Confirmation {
+    Needless,
+    Awaited,
+    Due,
+}
 
 pub(crate) fn watch<K: Key, V: Send + Sync + 'static>(
     watchers: Arc<Watchers<K>>,
     store: Arc<dyn Read<K, V>>,
     key: K,
-) -> impl Stream<Item = Item<V>> + Send + 'static {
-    let watch = Watch { registration: Registration::new(watchers, key), store, given: None, backoff: Backoff::new() };
-    let items = futures::stream::unfold((watch, State::Reading), |(mut watch, mut state)| async move {
-        loop {
-            match watch.step(state).await {
-                (next, Some(item)) => return Some((item, (watch, next))),
-                (State::Ended, None) => return None,
-                (next, None) => state = next,
-            }
-        }
-    });
-    items.fuse()
+) -> impl Stream<Item = Result<Option<Versioned<V>>>> + Send + Unpin + 'static {
+    let (registration, confirmation) = (Registration::new(watchers, key), Confirmation::Needless);
+    keep_watching(KeyWatch { registration, store, given: None, read_at: Instant::now(), confirmation })
 }
 
-impl<K: Key, V: Send + Sync + 'static> Watch<K, V> {
-    async fn step(&mut self, state: State) -> (State, Option<Item<V>>) {
-        match state {
-            State::Reading => self.read(false).await,
-            State::Confirming => self.read(true).await,
-            State::Waiting { read_at, must_confirm } => (self.wait(read_at, must_confirm).await, None),
-            State::Failed => {
-                self.backoff.wait().await;
-                (State::Reading, None)
-            }
-            State::Ended => (State::Ended, None),
-        }
-    }
+impl<K: Key, V: Send + Sync + 'static> Watch for KeyWatch<K, V> {
+    type Item = Option<Versioned<V>>;
 
-    async fn read(&mut self, is_confirming: bool) -> (State, Option<Item<V>>) {
+    async fn read(&mut self) -> Option<Sighting<Self::Item>> {
         // Marked as seen first, so that a change during the read wakes it again.
         let (rereads, key) = (*self.registration.rereads.borrow_and_update(), &self.registration.key);
-        let (store, cached) = (Arc::clone(&self.store), self.store.cached(key));
-        // A replica may lack what woke the watch, and nothing would wake it again.
-        let must_confirm = cached.is_none() && !is_confirming && !store.replica_lag().is_zero();
-        let read = match cached {
-            Some(known) => Ok(known),
-            None if is_confirming => store.afresh(vec![key.clone()]).await.and_then(|mut one| one.remove(0)),
-            None => store.read_through(key.clone()).await,
+        let (store, cache) = (Arc::clone(&self.store), self.store.cache());
+        let (read, may_lag) = match cache.hit(key) {
+            Some(known) => (Ok(known), false),
+            None if self.confirmation == Confirmation::Due => {
+                (store.afresh(vec![key.clone()]).await.and_then(|mut one| one.remove(0)), false)
+            }
+            None => (store.read_through(key.clone()).await, !cache.settings.replica_lag.is_zero()),
         };
-        let waiting = State::Waiting { read_at: Instant::now(), must_confirm };
+        self.read_at = Instant::now();
+        self.confirmation = if may_lag { Confirmation::Awaited } else { Confirmation::Needless };
         match read.map(Known::into_entry) {
             Ok(entry) => {
-                self.backoff = Backoff::new();
                 let is_news = match (self.given.replace(entry.clone().map(|entry| (entry, rereads))), &entry) {
                     (Some(Some((then, rereads_then))), Some(now)) => {
                         (then.version, rereads_then) != (now.version, rereads)
@@ -159,31 +133,33 @@ impl<K: Key, V: Send + Sync + 'static> Watch<K, V> {
                     }
                     (then, now) => !matches!((then, now), (Some(None), None)),
                 };
-                (waiting, is_news.then_some(Ok(entry)))
+                Some(Sighting { news: is_news.then_some(Ok(entry)), may_pass: false })
             }
-            Err(_) if self.store.is_dropped() => (State::Ended, None),
+            Err(_) if cache.tasks.are_stopped() => None,
             Err(error) => {
                 self.given = None;
                 // An undecodable value stays so until it changes.
-                let may_pass = !error.is_undecodable() && self.registration.rereads.has_changed().is_ok();
-                (if may_pass { State::Failed } else { waiting }, Some(Err(error)))
+                Some(Sighting { may_pass: !error.is_undecodable(), news: Some(Err(error)) })
             }
         }
     }
 
-    async fn wait(&mut self, read_at: Instant, must_confirm: bool) -> State {
-        let store = &*self.store;
-        let is_due = async {
-            // Spread, like the entries' own ages.
-            tokio::time::sleep_until(read_at + store.backstop()?.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+    async fn until_due(&mut self) -> bool {
+        let (cache, read_at) = (self.store.cache(), self.read_at);
+        let too_old = async {
+            // The default is spread, like the entries' own ages.
+            let spread = cache.settings.max_age.backstop().map(|age| age.mul_f64(0.5 + fastrand::f64() / 2.0));
+            tokio::time::sleep_until(read_at + cache.settings.max_age.exact().or(spread)?).await;
             Some(())
         };
+        let lag = async { tokio::time::sleep(cache.settings.replica_lag).await };
         tokio::select! {
             biased;
-            changed = self.registration.rereads.changed() => changed.map_or(State::Ended, |()| State::Reading),
-            () = async { tokio::time::sleep(store.replica_lag()).await }, if must_confirm => State::Confirming,
-            () = store.until_in_doubt(read_at) => State::Reading,
-            Some(()) = is_due => State::Reading,
+            changed = self.registration.rereads.changed() => return changed.is_ok(),
+            () = lag, if self.confirmation == Confirmation::Awaited => self.confirmation = Confirmation::Due,
+            () = cache.until_in_doubt(read_at) => {}
+            Some(()) = too_old => {}
         }
+        true
     }
 }

@@ -186,6 +186,11 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
         self.update(key, |stripe, hash| stripe.settle(hash, key, flight, loaded))
     }
 
+    /// Ends a load whose result cannot be merged with anything. It takes the entry's place, unless the load was cut off.
+    pub fn replace(&self, key: &K, flight: &Arc<Flight<V>>, loaded: &Known<V>) {
+        self.update(key, |stripe, hash| stripe.replace(hash, key, flight, loaded));
+    }
+
     pub fn abandon(&self, key: &K, flight: &Arc<Flight<V>>) {
         self.lock(key).1.in_flight.end_load(key, flight);
     }
@@ -252,11 +257,6 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
     pub fn settled_entry(&self, key: &K) -> Option<Known<V>> {
         let (hash, stripe) = self.lock(key);
         stripe.peek(hash, key).filter(|_| !stripe.in_flight.is_pinned(key))
-    }
-
-    pub fn is_due(&self, key: &K) -> bool {
-        let (hash, stripe) = self.lock(key);
-        stripe.is_due(hash, key)
     }
 
     /// False while a replica may lack a change to the key that no delta will bring.

@@ -259,6 +259,14 @@ impl<K: Key, V> Stripe<K, V> {
         Some(loaded)
     }
 
+    pub fn replace(&mut self, hash: u64, key: &K, flight: &Arc<Flight<V>>, loaded: &Known<V>) {
+        let is_tracked = self.in_flight.end_load(key, flight);
+        self.invalidate(hash, key, None);
+        if is_tracked {
+            self.store(hash, key, loaded);
+        }
+    }
+
     pub fn apply(&mut self, hash: u64, key: &K, change: &Known<V>) -> bool {
         self.window.note_change(key, change);
         self.advance(hash, key, change)

@@ -1,4 +1,7 @@
-//! Caches one index's or derived value's results, and runs each key once at a time.
+//! Cached results that know what they read: an index's groups, and derived values.
+//!
+//! A *run* computes a result in one database snapshot, and lists its *dependencies*: keys, groups and tables. Each commit
+//! is turned into the dependencies that it *hits*. A result is served until one of its own is hit.
 //!
 //! A reader that finds a run going must not take a result that is older than the reader's own
 //! commit. So it takes that result only if nothing has outdated it. Otherwise it takes the next
@@ -9,38 +12,36 @@
 
 mod dependency;
 mod graph;
-mod runs;
 mod unfollowed;
 mod watch;
 
 use std::borrow::Borrow;
 use std::hash::Hash;
 use std::panic::AssertUnwindSafe;
-use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use self::graph::Registration;
-use self::runs::{Runs, Ticket, Turn};
+use self::graph::{Notes, Registration};
 use self::unfollowed::Unfollowed;
-use super::hot_set::Weigher;
-use super::{Bounds, Freshness, Health, HotSet, Known, LoadHealth, Stats, Telemetry, WhenStale};
+use super::hot_set::Trust;
+use super::{Cache, CacheSettings, Equality, Flight, Health, Known, Miss, Verification, WhenStale};
 use crate::model::Kind;
-use crate::query::Settings;
 use crate::task::{Runtime, StoreTasks};
-use crate::{Error, Key, Result, Version};
+use crate::{Error, Key, Result};
 pub(crate) use dependency::{Dependencies, Dependency, HitFinder, KeyHits, MOST_PARTS};
-pub(crate) use graph::{Graph, Notes};
-pub(crate) use watch::watch;
+pub(crate) use graph::Graph;
+pub(crate) use watch::watch_result;
 
 /// Makes an index's or a derived value's results.
 pub(crate) trait Compute<K, V>: Send + Sync {
-    /// Reads one snapshot. `notes` were started before; restart them after a long wait.
-    fn run<'a>(&'a self, key: &'a K, notes: &'a mut Notes) -> BoxFuture<'a, Result<Ran<V>>>;
+    /// Reads one snapshot. `None` if it stepped aside, and nobody waits for it any more.
+    fn run<'a>(&'a self, key: &'a K, turn: &'a mut Turn<'_>) -> BoxFuture<'a, Result<Option<Ran<V>>>>;
 
     /// Why no run can be cached for now, or succeed at all.
     fn bypass(&self) -> Option<(Health, Error)> {
@@ -80,61 +81,85 @@ impl<V> Computed<V> {
     }
 }
 
-/// A run's result, and whether a reader who came after the run began may take it.
-type Answer<V> = (Arc<Computed<V>>, bool);
-
-pub(crate) struct Cache<K, V> {
-    pub settings: Settings,
-    pub hot_set: HotSet<K, Computed<V>>,
-    pub freshness: Freshness,
-    pub telemetry: Telemetry,
-    pub load_health: LoadHealth,
-    pub unfollowed: Unfollowed<K>,
-    pub tasks: StoreTasks,
-    id: u64,
-    graph: Arc<Graph>,
-    /// The handles own it. Watches hold the cache, and must not keep a database running.
-    compute: Weak<dyn Compute<K, V>>,
-    runs: Arc<Runs<K, Answer<V>>>,
-    /// The hot set orders a key's results by a version.
-    next_version: AtomicI64,
+/// A run's place among those that may go at once.
+pub(crate) struct Turn<'a> {
+    /// Started before the run. Restart them after a long wait.
+    pub notes: Notes,
+    place: Option<SemaphorePermit<'a>>,
+    places: &'a Semaphore,
+    is_wanted: &'a (dyn Fn() -> bool + Sync),
 }
 
-impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
-    /// Without `weigh`, each result counts as one.
+impl Turn<'_> {
+    /// Leaves the place to others for a while. False if the run's readers have left by then.
+    pub async fn step_aside(&mut self, time: Duration) -> bool {
+        self.place = None;
+        tokio::time::sleep(time).await;
+        self.place = self.places.acquire().await.ok();
+        (self.is_wanted)()
+    }
+}
+
+pub(crate) struct Results<K, V> {
+    pub cache: Arc<Cache<K, Computed<V>>>,
+    pub unfollowed: Unfollowed<K>,
+    id: u64,
+    graph: Arc<Graph>,
+    /// The handles own it. Watches hold the results, and must not keep a database running.
+    compute: Weak<dyn Compute<K, V>>,
+    /// As many runs may go at once as the pool has connections, and the rest queue.
+    places: Semaphore,
+    /// Watches take half of the places at most, and never queue for more. So a `get` goes first.
+    watch_places: Semaphore,
+}
+
+/// A run that readers share. However it ends, they are told.
+struct SharedRun<K: Key, V: Send + Sync + 'static> {
+    results: Arc<Results<K, V>>,
+    key: K,
+    flight: Arc<Flight<Computed<V>>>,
+}
+
+impl<K: Key, V: Send + Sync + 'static> SharedRun<K, V> {
+    async fn run(self) {
+        // The hot set and this run hold the flight too. A reader who comes just too late is sent round again.
+        let ran = self.results.run(&self.key, &|| Arc::strong_count(&self.flight) > 2).await;
+        let computed = ran.map(|ran| self.results.keep(&self.key, Some(&self.flight), ran));
+        self.end(computed.map(|computed| Ok(Known { value: Some(computed), version: None })));
+    }
+
+    fn end(&self, answer: Option<Result<Known<Computed<V>>>>) {
+        self.results.cache.hot_set.abandon(&self.key, &self.flight);
+        let _ = self.flight.result.set(answer);
+    }
+}
+
+impl<K: Key, V: Send + Sync + 'static> Drop for SharedRun<K, V> {
+    fn drop(&mut self) {
+        if !self.flight.result.initialized() {
+            self.end(Some(Err(StoreTasks::stopped_error())));
+        }
+    }
+}
+
+impl<K: Key, V: Send + Sync + 'static> Results<K, V> {
     pub fn new(
-        settings: Settings,
+        cache: Arc<Cache<K, Computed<V>>>,
         graph: Arc<Graph>,
-        freshness: Freshness,
         compute: Weak<dyn Compute<K, V>>,
-        weigh: Option<fn(&V) -> u32>,
         connections: u32,
-    ) -> Self {
-        let weigher = weigh.map(|weigh| -> Weigher<K, Computed<V>> {
-            Box::new(move |_, computed| computed.and_then(|computed| computed.value.as_deref().ok()).map_or(1, weigh))
-        });
-        let bounds =
-            Bounds { capacity: settings.capacity, weigher, max_age: settings.max_age, replica_lag: Default::default() };
-        Self {
-            hot_set: HotSet::new(bounds),
-            freshness,
-            telemetry: Telemetry::new(&settings.name),
-            load_health: LoadHealth::default(),
+    ) -> Arc<Self> {
+        let places = (connections as usize).min(Semaphore::MAX_PERMITS);
+        let (places, watch_places) = (Semaphore::new(places), Semaphore::new(places.div_ceil(2)));
+        Arc::new(Self {
+            cache,
             unfollowed: Unfollowed::new(),
-            tasks: StoreTasks::default(),
             id: fastrand::u64(..),
             graph,
             compute,
-            runs: Runs::new(connections),
-            next_version: AtomicI64::new(1),
-            settings,
-        }
-    }
-
-    #[inline]
-    fn is_trusted(&self) -> bool {
-        // It follows the log, so it has no upstream.
-        self.settings.when_stale == WhenStale::Serve || self.freshness.is_plainly_fresh()
+            places,
+            watch_places,
+        })
     }
 
     #[inline]
@@ -142,169 +167,182 @@ impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
     where
         K: Borrow<Q>,
     {
-        let found = self.is_trusted().then(|| self.hot_set.get(key)?.value)??;
-        // It is marked before it is evicted.
-        (!found.registration.is_outdated()).then(|| self.telemetry.hit())?;
-        Some(found)
+        current_result(self.cache.hit(key))
     }
 
     /// Boxed, so that the future of a `get` that hits stays small.
     pub fn miss(self: &Arc<Self>, key: K) -> BoxFuture<'_, Result<Arc<Computed<V>>>> {
-        self.telemetry.misses.add(1);
+        self.cache.telemetry.misses.add(1);
         Box::pin(async move {
-            if self.settings.when_stale == WhenStale::Fail && !self.is_trusted() {
-                return Err(Error::new(Kind::Retryable, "the feed is down or behind, so the cache may be stale"));
-            }
-            let served = || self.cached(&key).filter(|_| self.settings.when_stale == WhenStale::Serve);
-            if let Some(due) = served().filter(|_| !self.freshness.is_fresh()) {
-                return Ok(due);
-            }
-            // A run can be the first sign of an outage too.
+            self.cache.ensure_readable()?;
             let computed = self.run_for_reader(&key).await?;
-            Ok(served().filter(|_| computed.is_outage()).unwrap_or(computed))
+            // A run can be the first sign of an outage, in which `Serve` gives what is cached.
+            let serves = computed.is_outage() && self.cache.settings.when_stale == WhenStale::Serve;
+            Ok(serves.then(|| current_result(self.cache.hit_at_any_age(&key))).flatten().unwrap_or(computed))
+        })
+    }
+
+    /// A miss that lets every `get` go first. It waits on a task, so a watch that is not polled holds no place.
+    pub fn miss_for_watch(self: &Arc<Self>, key: K) -> BoxFuture<'static, Result<Arc<Computed<V>>>> {
+        let results = Arc::clone(self);
+        self.cache.tasks.clone().run(async move {
+            let _place = results.watch_places.acquire().await;
+            results.miss(key).await
         })
     }
 
     async fn run_for_reader(self: &Arc<Self>, key: &K) -> Result<Arc<Computed<V>>> {
-        if !self.is_trusted() || self.unfollowed.is_of(key) {
-            return self.run_alone(key).await;
-        }
-        for is_last in [false, true] {
-            let (computed, is_current) = self.share_run(key).await?;
-            // The second run began after this read did.
-            if is_current || is_last && computed.is_followed {
+        let mut has_waited = false;
+        while let trust @ (Trust::All | Trust::AnyAge) = self.cache.trust()
+            && !self.unfollowed.is_of(key)
+        {
+            let (flight, is_ours) = match self.cache.hot_set.miss(key, trust) {
+                Miss::Found(found) => match current_result(Some(found)) {
+                    Some(computed) => return Ok(computed),
+                    None => {
+                        self.evict_if_outdated(key);
+                        continue;
+                    }
+                },
+                Miss::Join(flight) => (flight, false),
+                Miss::Lead(flight) => {
+                    self.start(
+                        SharedRun { results: Arc::clone(self), key: key.clone(), flight: Arc::clone(&flight) }.run(),
+                    );
+                    (flight, true)
+                }
+            };
+            let Some(computed) = flight.result.wait().await.clone().transpose()?.and_then(|known| known.value) else {
+                continue;
+            };
+            // A second run began after this read did.
+            if is_ours || computed.is_followed && (has_waited || !computed.registration.is_outdated()) {
                 return Ok(computed);
             }
             if !computed.is_followed {
                 break;
             }
+            has_waited = true;
         }
-        self.run_alone(key).await
+        self.run_alone(key.clone()).await
     }
 
-    /// A miss that lets every `get` go first. It waits on a task, so a watch that is not polled holds no place.
-    pub fn miss_for_watch(self: &Arc<Self>, key: K) -> BoxFuture<'static, Result<Arc<Computed<V>>>> {
-        let cache = Arc::clone(self);
-        self.tasks.clone().run(async move {
-            let _place = cache.runs.for_watches.acquire().await;
-            cache.miss(key).await
-        })
-    }
-
-    /// Also tells whether the result is as good as that of a run which this call began.
-    async fn share_run(self: &Arc<Self>, key: &K) -> Result<Answer<V>> {
-        let (ticket, turn) = self.runs.share(key);
-        let is_ours = turn.is_some();
-        match (turn, self.cached(key).filter(|_| is_ours && !self.hot_set.is_due(key))) {
-            // A run has ended since this read missed.
-            (Some(turn), Some(cached)) => turn.end(|_, _| (cached, true)),
-            (Some(turn), None) => self.start(turn),
-            (None, _) => {}
-        }
-        let (computed, may_be_shared) = answer_of(ticket).await?;
-        let is_current = is_ours || may_be_shared && computed.is_followed && !computed.registration.is_outdated();
-        Ok((computed, is_current))
-    }
-
-    async fn run_alone(self: &Arc<Self>, key: &K) -> Result<Arc<Computed<V>>> {
-        let (ticket, turn) = self.runs.alone(key);
-        self.start(turn);
-        Ok(answer_of(ticket).await?.0)
+    async fn run_alone(self: &Arc<Self>, key: K) -> Result<Arc<Computed<V>>> {
+        let (results, (reader, answer)) = (Arc::clone(self), oneshot::channel());
+        self.start(async move {
+            if let Some(ran) = results.run(&key, &|| !reader.is_closed()).await {
+                let _ = reader.send(results.keep(&key, None, ran));
+            }
+        });
+        answer.await.map_err(|_| StoreTasks::stopped_error())
     }
 
     /// On a task, so that it ends and frees its connection whatever its readers do.
-    fn start(self: &Arc<Self>, turn: Turn<K, Answer<V>>) {
-        Runtime::current().detach(self.tasks.until_stopped(Arc::clone(self).run(turn)).map(drop));
+    fn start(&self, run: impl Future<Output = ()> + Send + 'static) {
+        Runtime::current().detach(self.cache.tasks.until_stopped(run).map(drop));
     }
 
-    async fn run(self: Arc<Self>, mut turn: Turn<K, Answer<V>>) {
-        let (limit, key) = (self.settings.load_timeout, turn.key.clone());
-        let (computed, may_be_cached) = match tokio::time::timeout(limit, turn.begin()).await {
-            Ok(false) => return,
-            Ok(true) => self.compute(&key).await,
-            Err(_) => {
-                let late = Error::new(Kind::Retryable, format!("the run timed out after {limit:?} behind other runs"));
-                self.conclude(&key, Instant::now(), self.graph.start_notes(), Err(late))
-            }
-        };
+    /// Caches a shared run's result, if it may be. Once a reader has a result, no older one may be served.
+    fn keep(
+        &self,
+        key: &K,
+        flight: Option<&Arc<Flight<Computed<V>>>>,
+        (computed, may_be_cached): (Computed<V>, bool),
+    ) -> Arc<Computed<V>> {
         let computed = Arc::new(computed);
-        turn.end(|key, is_newest| {
-            // Once a reader has this result, no older one may be served.
-            if !computed.is_outage() {
-                self.hot_set.invalidate(key, None);
-            }
-            if is_newest && may_be_cached && !computed.registration.is_outdated() {
-                let version = Version::new(self.next_version.fetch_add(1, Ordering::Relaxed));
-                self.hot_set.pin(key);
-                self.hot_set.unpin(key, Some(&Known { value: Some(Arc::clone(&computed)), version: Some(version) }));
+        match flight.filter(|_| may_be_cached && !computed.registration.is_outdated()) {
+            Some(flight) => {
+                self.cache.hot_set.replace(key, flight, &Known { value: Some(Arc::clone(&computed)), version: None });
                 // A hit that came just before found nothing to evict.
                 self.evict_if_outdated(key);
             }
-            (Arc::clone(&computed), is_newest)
-        });
+            None if computed.is_outage() => {}
+            // This also cuts off a shared run that may have read earlier, so that it is neither joined nor cached.
+            None => self.cache.hot_set.invalidate(key, None),
+        }
+        computed
     }
 
-    /// Does not count as a use.
-    pub fn cached(&self, key: &K) -> Option<Arc<Computed<V>>> {
-        self.hot_set.settled_entry(key)?.value.filter(|cached| !cached.registration.is_outdated())
-    }
-
-    /// One run, which leaves the hot set as it is. Also tells whether its result may be cached.
-    pub async fn compute(self: &Arc<Self>, key: &K) -> (Computed<V>, bool) {
-        let (began, mut notes, name) = (Instant::now(), self.graph.start_notes(), &*self.settings.name);
-        let run = async { self.compute.upgrade().ok_or_else(StoreTasks::stopped_error)?.run(key, &mut notes).await };
-        let run = AssertUnwindSafe(run).catch_unwind().instrument(tracing::debug_span!("run", store = name));
-        let ran = match tokio::time::timeout(self.settings.load_timeout, run).await {
-            Ok(ran) => ran.unwrap_or_else(|_| Ok(Ran::failed(Error::new(Kind::Other, "its function panicked")))),
+    /// One run, which leaves the hot set as it is. Also tells whether its result may be cached. `None` if its readers left.
+    ///
+    /// Its time limit starts when it leaves the queue, or under overload each would begin just before its deadline.
+    async fn run(self: &Arc<Self>, key: &K, is_wanted: &(dyn Fn() -> bool + Sync)) -> Option<(Computed<V>, bool)> {
+        let CacheSettings { name, load_timeout: limit, .. } = &self.cache.settings;
+        let place = match self.places.try_acquire() {
+            Ok(place) => Some(place),
             Err(_) => {
-                let why = format!(
-                    "the run timed out after {:?}, counting its wait for a connection",
-                    self.settings.load_timeout
-                );
-                Err(Error::new(Kind::Retryable, why))
+                let place = tokio::time::timeout(*limit, self.places.acquire()).await;
+                is_wanted().then_some(place.ok().and_then(Result::ok))?
             }
         };
-        self.telemetry.loaded_in(began.elapsed());
-        self.conclude(key, began, notes, ran)
+        let (began, mut turn) =
+            (Instant::now(), Turn { notes: self.graph.start_notes(), place, places: &self.places, is_wanted });
+        let late = |how: &str| Err(Error::retryable(format!("the run timed out after {limit:?}{how}")));
+        if turn.place.is_none() {
+            return Some(self.conclude(key, began, turn.notes, late(" behind other runs")));
+        }
+        let run = async { self.compute.upgrade().ok_or_else(StoreTasks::stopped_error)?.run(key, &mut turn).await };
+        let run = AssertUnwindSafe(run).catch_unwind().instrument(tracing::debug_span!("run", store = &**name));
+        let ran = match tokio::time::timeout(*limit, run).await {
+            Ok(Ok(ran)) => ran.transpose()?,
+            Ok(Err(_)) => Ok(Ran::failed(Error::new(Kind::Other, "its function panicked"))),
+            Err(_) => late(", counting its wait for a connection"),
+        };
+        self.cache.telemetry.loaded_in(began.elapsed());
+        Some(self.conclude(key, began, turn.notes, ran))
     }
 
     /// Registers what a run has read.
     fn conclude(self: &Arc<Self>, key: &K, began: Instant, notes: Notes, ran: Result<Ran<V>>) -> (Computed<V>, bool) {
-        self.load_health.record(ran.as_ref().err());
+        self.cache.load_health.record(ran.as_ref().err());
 
         let Ran { mut value, mut read, may_be_cached, unfollowed } = ran.unwrap_or_else(Ran::failed);
         let is_followed = unfollowed.is_none();
         if value.is_ok() && self.unfollowed.record(key, unfollowed.as_ref()) {
-            tracing::warn!(store = &*self.settings.name, "results are not cached: its status says why");
+            tracing::warn!(store = &*self.cache.settings.name, "results are not cached: its status says why");
         }
-        if let Some(cause) = unfollowed.filter(|_| self.settings.when_stale == WhenStale::Fail) {
+        if let Some(cause) = unfollowed.filter(|_| self.cache.settings.when_stale == WhenStale::Fail) {
             value = value.and(Err(cause));
         }
         read.add(Dependency::entry(self.id, key));
         read.add(Dependency::cache(self.id));
         if value.is_err() {
-            self.telemetry.load_errors.add(1);
+            self.cache.telemetry.load_errors.add(1);
             read.add(Dependency::any_commit());
         }
-        let (cache, key, may_be_cached) =
+        let (results, key, may_be_cached) =
             (Arc::downgrade(self), key.clone(), may_be_cached && is_followed && value.is_ok());
-        let evict =
-            move || cache.upgrade().filter(|_| may_be_cached).iter().for_each(|cache| cache.evict_if_outdated(&key));
-        let value = value.map(Arc::new).map_err(|error| error.in_store(&self.settings.name));
+        let evict = move || {
+            results.upgrade().filter(|_| may_be_cached).iter().for_each(|results| results.evict_if_outdated(&key))
+        };
+        let value = value.map(Arc::new).map_err(|error| error.in_store(&self.cache.settings.name));
         (Computed { value, began, is_followed, registration: notes.register(read, evict) }, may_be_cached)
     }
 
     /// A watch can keep an older result of the key registered, whose hit says nothing of this one.
     fn evict_if_outdated(&self, key: &K) {
-        if self.cached(key).is_none() {
-            self.hot_set.invalidate(key, None);
+        if self.cache.hot_set.settled_entry(key).is_some_and(|entry| current_result(Some(entry)).is_none()) {
+            self.cache.hot_set.invalidate(key, None);
         }
     }
 
-    pub fn stats(&self) -> Stats {
-        let mut stats = self.telemetry.stats();
-        self.hot_set.add_to(&mut stats);
-        stats
+    /// Runs up to `sample` cached keys again, and drops the results that are stale.
+    pub async fn verify(self: Arc<Self>, sample: usize, equal: Equality<V>) -> Result<Verification<K>> {
+        let (mut checked, mut suspects) = (0, Vec::new());
+        for key in self.cache.hot_set.sample(sample) {
+            let Some(cached) = current_result(self.cache.hot_set.settled_entry(&key)) else { continue };
+            let Some((again, _)) = self.run(&key, &|| true).await else { continue };
+            checked += 1;
+            match (&cached.value, again.value) {
+                // A value with a NaN equals nothing, so it cannot be compared.
+                (Ok(old), Ok(new)) if equal(old, &new) || !equal(&new, &new) => {}
+                (_, Err(error)) if error.is_retryable() => return Err(error),
+                _ => suspects.push((key, cached)),
+            }
+        }
+        self.cache.wait_out(&mut suspects, |(_, cached)| !cached.registration.is_outdated()).await?;
+        let stale = suspects.into_iter().map(|(key, _)| key).inspect(|key| self.invalidate(key));
+        Ok(self.cache.verified(checked, stale.collect()))
     }
 
     pub fn invalidate(&self, key: &K) {
@@ -316,7 +354,8 @@ impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
     }
 }
 
-async fn answer_of<V>(mut ticket: Ticket<Answer<V>>) -> Result<Answer<V>> {
-    let answer = ticket.wait_for(Option::is_some).await;
-    answer.ok().and_then(|answer| answer.clone()).ok_or_else(StoreTasks::stopped_error)
+/// A result is marked as outdated before it is evicted.
+#[inline]
+pub(crate) fn current_result<V>(entry: Option<Known<Computed<V>>>) -> Option<Arc<Computed<V>>> {
+    entry?.value.filter(|computed| !computed.registration.is_outdated())
 }

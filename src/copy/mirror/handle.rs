@@ -3,16 +3,16 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
+use futures::Stream;
 use futures::future::BoxFuture;
-use futures::{Stream, StreamExt};
 use tokio::sync::watch;
 
 use super::MirrorSnapshot;
 use super::snapshot::State;
-use crate::cache::{CacheKind, Monitored, Progress, RunScope};
+use crate::cache::{CacheKind, Monitored, Progress, RunScope, Sighting, Watch, keep_watching};
 use crate::model::{Kind, are_alike};
 use crate::task::Task;
-use crate::{Error, Health, Receipt, Result, Stats, Status, task};
+use crate::{Error, Health, Receipt, Result, Stats, Status};
 
 /// Whole tables in memory, all at one point of the database's history, from [`Database::mirror`](crate::Database::mirror).
 ///
@@ -149,7 +149,7 @@ impl Mirror {
     pub fn snapshots(&self) -> impl Stream<Item = Result<MirrorSnapshot>> + Send + Unpin + use<> {
         let published = Arc::clone(&self.0.published);
         let snapshots = Snapshots { changes: published.outcome.subscribe(), published, given: None };
-        task::stream_in_runtime(futures::stream::unfold(snapshots, Snapshots::next).fuse())
+        keep_watching(snapshots)
     }
 
     /// Waits until snapshots have this commit. That is needed for this process's own commits too.
@@ -178,25 +178,23 @@ struct Snapshots {
     given: Option<Result<MirrorSnapshot>>,
 }
 
-impl Snapshots {
-    async fn next(mut self) -> Option<(Result<MirrorSnapshot>, Self)> {
-        let ended = self.published.progress.ended.clone();
-        while !ended.is_cancelled() {
-            self.changes.mark_unchanged();
-            let now = self.published.snapshot();
-            if self
-                .given
-                .replace(now.clone())
-                .is_none_or(|given| !are_alike(&given, &now, |a, b| Arc::ptr_eq(&a.0, &b.0)))
-            {
-                return Some((now, self));
-            }
-            // Staleness comes and goes with no change of state.
-            ended
-                .run_until_cancelled(tokio::time::timeout(self.published.max_staleness / 4, self.changes.changed()))
-                .await;
-        }
-        None
+impl Watch for Snapshots {
+    type Item = MirrorSnapshot;
+
+    async fn read(&mut self) -> Option<Sighting<MirrorSnapshot>> {
+        self.changes.mark_unchanged();
+        let now = (!self.published.progress.ended.is_cancelled()).then(|| self.published.snapshot())?;
+        let is_news = self
+            .given
+            .replace(now.clone())
+            .is_none_or(|given| !are_alike(&given, &now, |a, b| Arc::ptr_eq(&a.0, &b.0)));
+        Some(Sighting { news: is_news.then_some(now), may_pass: false })
+    }
+
+    async fn until_due(&mut self) -> bool {
+        // Staleness comes and goes with no change of state.
+        let changed = tokio::time::timeout(self.published.max_staleness / 4, self.changes.changed());
+        self.published.progress.ended.run_until_cancelled(changed).await.is_some()
     }
 }
 

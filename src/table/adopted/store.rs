@@ -93,8 +93,8 @@ where
     /// # Errors
     /// The database's, or the table is missing or cannot be captured.
     pub async fn store_name(self) -> Result<String> {
-        let table = install::describe(&self.source.log.runner, &self.settings.name).await;
-        Ok(table.map_err(|error| error.in_store(&self.settings.name))?.store)
+        let table = install::describe(&self.source.log.runner, &self.settings.cache.name).await;
+        Ok(table.map_err(|error| error.in_store(&self.settings.cache.name))?.store)
     }
 
     /// The SQL that adopts the table, for review or for your own migrations. It also creates flowstore's
@@ -103,7 +103,7 @@ where
     /// # Errors
     /// The database's, or the table is missing, cannot be captured or does not fit the types.
     pub async fn sql(self) -> Result<String> {
-        let (log, name) = (&self.source.log, &self.settings.name);
+        let (log, name) = (&self.source.log, &self.settings.cache.name);
         install::adoption_sql(&log.runner, name, &self.request(true)?).await.map_err(|error| error.in_store(name))
     }
 
@@ -113,7 +113,7 @@ where
     /// # Errors
     /// As for [`sql`](Self::sql), or the role may not create the triggers.
     pub async fn install(self) -> Result<String> {
-        let (log, name, request) = (&self.source.log, &self.settings.name, self.request(true));
+        let (log, name, request) = (&self.source.log, &self.settings.cache.name, self.request(true));
         let installed = async {
             let table = install::describe(&log.runner, name).await?;
             install::install(&log.runner, &table, &request?).await?;
@@ -131,7 +131,7 @@ where
     /// # Errors
     /// The database's; the table is missing or cannot be adopted; it does not fit the types; the change log is off.
     pub async fn open(self) -> Result<AdoptedStore<K, V, DB>> {
-        let name = Arc::clone(&self.settings.name);
+        let name = Arc::clone(&self.settings.cache.name);
         self.open_store().await.map_err(|error| error.in_store(&name))
     }
 
@@ -140,36 +140,36 @@ where
         let Self { mut settings, source: Adopted { log, selection, .. } } = self;
         settings.validate()?;
         log.runner.ensure_change_log()?;
-        let table = install::describe(&log.runner, &settings.name).await?;
+        let table = install::describe(&log.runner, &settings.cache.name).await?;
         if !matches!(selection, Selection::Logged)
             && let Err(error) = install::install(&log.runner, &table, &request).await
             && !install::can_do_without(&log.runner, &table.store, &request).await?
         {
             // The table's owner may adopt it later. Until then it is read from the database.
-            if !is_denied(&error) || request.old_values || settings.when_stale == WhenStale::Fail {
+            if !is_denied(&error) || request.old_values || settings.cache.when_stale == WhenStale::Fail {
                 return Err(error);
             }
             tracing::warn!(store = table.store, "this role may not adopt the table, so it is not cached");
         }
         observers::register(Arc::downgrade(&log) as _);
 
-        settings.name = table.store.as_str().into();
+        settings.cache.name = table.store.as_str().into();
         settings.is_same_value = Some(|a, b| serde_json::to_value(a).ok() == serde_json::to_value(b).ok());
-        let format = Arc::new(Format::new(Arc::clone(&settings.name), Arc::new(Json)));
+        let format = Arc::new(Format::new(Arc::clone(&settings.cache.name), Arc::new(Json)));
         let (columns, follows_log) = (Arc::clone(&format.columns), settings.feed.is_none());
         let fit = Arc::new(Fit::new(
             &log.inspector,
             &table.store,
             request.needs,
             columns,
-            settings.staleness_bound(),
-            settings.when_stale,
+            settings.cache.staleness_bound(),
+            settings.cache.when_stale,
             follows_log,
         ));
         log.hub.add(&fit);
         fit.look().await?;
 
-        let loads = Loads::new(&log.runner, settings.load_timeout);
+        let loads = Loads::new(&log.runner, settings.cache.load_timeout);
         let table = Table { log: log.clone(), loads, fit, format: Arc::clone(&format) };
         let parts = Parts {
             loader: Arc::new(table.clone()),

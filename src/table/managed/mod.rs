@@ -74,7 +74,7 @@ impl<K: Key, V: Send + Sync + 'static, DB: Dialect, D> StoreBuilder<K, V, DB::Co
         D: Codec<V>,
     {
         let Self { settings, source: Managed { log, codec } } = self;
-        let name = Arc::clone(&settings.name);
+        let name = Arc::clone(&settings.cache.name);
         validate_name(&name)?;
         settings.validate()?;
         log.runner.ensure_set_up()?;
@@ -92,7 +92,7 @@ impl<K: Key, V: Send + Sync + 'static, DB: Dialect, D> StoreBuilder<K, V, DB::Co
 
             let codec = Arc::new(codec);
             let format = Arc::new(Format::new(Arc::clone(&name), Arc::clone(&codec)));
-            let loads = Loads::new(&log.runner, settings.load_timeout);
+            let loads = Loads::new(&log.runner, settings.cache.load_timeout);
             let table = Table { log: log.clone(), loads, format: Arc::clone(&format), codec, with_old };
             let parts = Parts {
                 loader: Arc::new(table.clone()),
