@@ -149,8 +149,10 @@ impl Delivery for Followed {
     fn apply(&mut self) {
         // An echo would outdate what was computed after its commit.
         let echoes = self.dependents.echoes.lock();
-        let is_echo = |entry: &Entry| entry.change().is_some_and(|(delta, _)| echoes.contains_key(&delta.version));
-        self.commit.retain(|entries| !entries.iter().all(is_echo));
+        self.commit.retain(|entries| {
+            let (is_reset, changes) = split_at_reset(entries.iter());
+            is_reset || last_of_each_key(changes).iter().any(|change| !echoes.contains_key(&change.version))
+        });
         drop(echoes);
         self.dependents.apply(self.commit.iter().map(|entries| &**entries));
     }
@@ -210,8 +212,32 @@ impl Delivery for Own {
         if self.is_sure {
             let (mut echoes, now) = (self.dependents.echoes.lock(), Instant::now());
             let room = LARGEST_FOLLOWED_COMMIT.saturating_sub(echoes.len());
-            let changes = self.commit.iter().flatten().filter_map(Entry::change);
-            echoes.extend(changes.take(room).map(|(delta, _)| (delta.version, now)));
+            // Only each key's last write is known to have stayed. SQLite gives an undone one's version to another commit.
+            let changes = self.commit.iter().flat_map(|entries| last_of_each_key(split_at_reset(entries).1));
+            echoes.extend(changes.take(room).map(|change| (change.version, now)));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cache::Dependencies;
+
+    #[test]
+    fn only_a_version_that_was_committed_here_is_an_echo() {
+        let entry = |store, version| Entry::key_only(store, "1".into(), "json", Version::new(version));
+        let (dependents, mut read) = (Dependents::new(), Dependencies::default());
+        let (_open, mut own) = (dependents.add_interest(None), OwnChanges::new(&dependents));
+        // The caller's own `ROLLBACK TO` has undone the first two.
+        own.add([entry("ours", 1), entry("ours", 2), entry("ours", 1)]);
+        own.take_delivery(true).apply();
+        ["ours", "theirs"].into_iter().for_each(|table| read.add_read_by_sql(table));
+        let result = dependents.graph.start_notes().register(read, || {});
+        let outdates = |entry: Entry| {
+            dependents.take(vec![Arc::from([entry])]).apply();
+            result.is_outdated()
+        };
+        assert!(!outdates(entry("ours", 1)) && outdates(entry("theirs", 2)));
     }
 }

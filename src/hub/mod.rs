@@ -14,13 +14,12 @@ use std::time::Duration;
 use parking_lot::RwLock;
 use tokio::time::Instant;
 
-use self::dependents::Dependents;
 use self::registry::Registry;
 use self::route::deliver;
 use crate::Result;
 use crate::cache::{DEFAULT_MAX_STALENESS, Monitored, Progress};
 use crate::model::{Entry, Event, by_store};
-pub(crate) use dependents::{Interest, OwnChanges};
+pub(crate) use dependents::{Dependents, Interest, OwnChanges};
 pub(crate) use registry::{Receiver, Share, TableNews, of_type};
 pub(crate) use route::Delivery;
 pub(crate) use source::{EventSource, Retrying};
