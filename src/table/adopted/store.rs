@@ -11,6 +11,7 @@ use super::table::Table;
 use crate::capture::{ChangeLog, Request, install};
 use crate::codec::Json;
 use crate::codec::format::Format;
+use crate::codec::shape::Shape;
 use crate::engine::{Dialect, Loads, SqlTx, is_denied};
 use crate::listen::{RawChange, ToJson};
 use crate::schema::{Fit, Needs, Selection, rows};
@@ -154,7 +155,7 @@ where
         observers::register(Arc::downgrade(&log) as _);
 
         settings.cache.name = table.store.as_str().into();
-        settings.is_same_value = Some(|a, b| serde_json::to_value(a).ok() == serde_json::to_value(b).ok());
+        settings.is_same_value = Some(is_same_row);
         let format = Arc::new(Format::new(Arc::clone(&settings.cache.name), Arc::new(Json)));
         let (columns, follows_log) = (Arc::clone(&format.columns), settings.feed.is_none());
         let fit = Arc::new(Fit::new(
@@ -180,6 +181,15 @@ where
         let store = open_store::open(&log, settings, parts).await?;
         table.fit.attach(Arc::downgrade(&store.owner.dispatcher) as _);
         Ok(AdoptedStore { store, table })
+    }
+}
+
+/// False if it cannot be told, as when a field is not serialized. A watch then repeats a value, and misses none.
+fn is_same_row<V: Serialize + DeserializeOwned>(a: &V, b: &V) -> bool {
+    let fields = if let Shape::Struct(fields) = Shape::of::<V>() { fields.count } else { 0 };
+    match (serde_json::to_value(a), serde_json::to_value(b)) {
+        (Ok(Value::Object(a)), Ok(Value::Object(b))) => a.len() >= fields && a == b,
+        _ => false,
     }
 }
 
