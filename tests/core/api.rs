@@ -270,9 +270,8 @@ async fn existing_transactions(db: Database<sqlx::Sqlite>, store: FlowStore<Bare
     sendable(db.transact_if(Error::is_conflict, async |_| Ok(()))).await
 }
 
-/// Users may match these with no wildcard, so a new variant or field would break them. The listing that
-/// `scripts/check-api` compares cannot see that, nor a new required method: each trait that users may
-/// implement has a minimal implementation in this file.
+/// Users may match these with no wildcard, so a new variant or field would break them. So would a new required method:
+/// each trait that users may implement has a minimal implementation in this file.
 #[expect(dead_code, reason = "compiling is the check")]
 fn exhaustive_enums(event: VersionedMapEvent<u8, u8>, kind: ChangeKind, step: SavepointStep) {
     let (VersionedMapEvent::Upsert { key: _, value: _, version: _ }

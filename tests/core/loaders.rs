@@ -44,8 +44,12 @@ async fn a_view_gets_ready_though_its_query_is_slower_than_the_load_timeout() {
         })
     };
     let (mut view, mut mirror) = (rig.owner.view_from(slow, |_, _| true), Mirror::new());
-    let ready = tokio::time::timeout(10 * PATIENCE, mirror.until(&mut view, |_| true)).await;
-    assert_eq!((ready, mirror.entries), (Ok(()), [(1, 7)].into()));
+    for limit in ["10s", "20s"] {
+        mirror.apply(next(&mut view).await.unwrap());
+        assert_mentions(next(&mut view).await, &["timed out", limit]);
+    }
+    mirror.until(&mut view, |_| true).await;
+    assert_eq!(mirror.entries, [(1, 7)].into());
 }
 
 #[tokio::test(start_paused = true)]

@@ -32,13 +32,29 @@ pub async fn next_commit<K: Clone + Ord + Debug, V: Clone + Debug>(
     }
 }
 
-pub async fn eventually(mut holds: impl AsyncFnMut() -> bool) {
-    let polling = async {
-        while !holds().await {
-            tokio::time::sleep(Duration::from_millis(5)).await;
-        }
-    };
-    tokio::time::timeout(PATIENCE, polling).await.expect("it never came true");
+/// Waits for a condition. A failure names the caller.
+#[track_caller]
+pub fn eventually(mut holds: impl AsyncFnMut() -> bool) -> impl Future<Output = ()> {
+    eventually_sees(async move || holds().await, |holds| *holds)
+}
+
+/// Waits until what `look` gives passes the test. A failure names the caller, and what it last saw.
+#[track_caller]
+pub fn eventually_sees<T: Debug>(
+    mut look: impl AsyncFnMut() -> T,
+    test: impl Fn(&T) -> bool,
+) -> impl Future<Output = ()> {
+    let caller = std::panic::Location::caller();
+    async move {
+        let mut last = None;
+        let polling = async {
+            while !test(last.insert(look().await)) {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        };
+        let came_true = tokio::time::timeout(PATIENCE, polling).await.is_ok();
+        assert!(came_true, "it never came true at {caller}, and the last look gave {last:?}");
+    }
 }
 
 /// A consumer's copy of a view.
@@ -65,14 +81,14 @@ impl<K: Clone + Ord, V: Clone> Mirror<K, V> {
         }
     }
 
-    /// Follows the view until it is ready and passes the test.
+    /// Follows the view until it is ready and passes the test. It may give no error.
     pub async fn until(
         &mut self,
         view: &mut (impl Stream<Item = Result<ViewEvent<K, V>>> + Unpin),
         test: impl Fn(&Self) -> bool,
     ) {
         while !(self.ready && test(self)) {
-            next(view).await.into_iter().for_each(|event| self.apply(event));
+            self.apply(next(view).await.expect("the view failed"));
         }
     }
 }

@@ -22,7 +22,7 @@ use flowstore::{Database, FlowStore, Health};
 use serde::{Deserialize, Serialize};
 
 use crate::place::{Engine, Place};
-use crate::streams::eventually;
+use crate::streams::{eventually, eventually_sees};
 
 const ITEMS: &str = "CREATE TABLE items (id integer PRIMARY KEY, name text, qty integer, note text)";
 
@@ -46,16 +46,22 @@ async fn items<DB: Engine>(place: &Place<DB>) -> (Database<DB>, AdoptedStore<i64
     (db, store)
 }
 
+/// What a read of this row gives, and then the store's health.
+async fn look(store: &FlowStore<i64, Item>, id: i64) -> (Result<Option<i64>, String>, Health) {
+    let found = store.get(&id).await.map(|found| found.map(|item| item.qty));
+    (found.map_err(|error| error.to_string()), store.status().health())
+}
+
 /// Waits until the store is live and gives this quantity.
 async fn until_qty(store: &FlowStore<i64, Item>, id: i64, qty: Option<i64>) {
-    let has_it = async || store.get(&id).await.is_ok_and(|found| found.map(|item| item.qty) == qty);
-    eventually(async || has_it().await && store.status().health() == Health::Live).await;
+    eventually_sees(async || look(store, id).await, |seen| *seen == (Ok(qty), Health::Live)).await;
 }
 
 /// Waits until reads fail with these words, and health says so.
 async fn until_refused(store: &FlowStore<i64, Item>, words: &str) {
-    eventually(async || store.get(&1).await.is_err_and(|error| error.to_string().contains(words))).await;
-    assert_ne!(store.status().health(), Health::Live);
+    eventually_sees(async || look(store, 1).await, |(read, _)| read.as_ref().is_err_and(|error| error.contains(words)))
+        .await;
+    assert_eq!(store.status().health(), Health::LoadsFailing);
 }
 
 /// Waits until reads go around the cache for this cause, and give this quantity.
