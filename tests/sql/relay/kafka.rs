@@ -119,9 +119,11 @@ async fn faults_of_the_broker_lose_nothing() {
             assert_eq!(get(&follower, key).await, Some(value), "{fault:?}");
         }
     }
-    cluster.mock.broker_down(1).unwrap();
+    // Each drops its connection. `broker_down` would give up the port, which another test could then take.
+    for request in [RDKafkaApiKey::Produce, RDKafkaApiKey::Fetch] {
+        cluster.mock.request_errors(request, &[RDKafkaRespErr::RD_KAFKA_RESP_ERR__TRANSPORT; 3]);
+    }
     let receipt = put(&rig.db, &rig.numbers, "0", 99).await;
-    cluster.mock.broker_up(1).unwrap();
     follower.wait_for(&receipt, PATIENCE).await.unwrap();
     assert_eq!(get(&follower, "0").await, Some(99));
 }
