@@ -260,3 +260,13 @@ async fn an_old_entry_is_still_given_by_get_cached_and_served_in_an_outage() {
         assert_eq!((store.get(&1).await.ok(), get(&store, 1).await), (in_outage, Some(2)));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_watch_reads_again_after_the_users_own_maximum_age() {
+    let rig = Rig::new();
+    let (store, _lossy) = following(rig.builder(false).max_age(Duration::from_secs(1)));
+    let mut watch = store.watch(&1);
+    assert!(next(&mut watch).await.unwrap().is_none());
+    rig.put(1, 1).await;
+    assert_eq!(**next(&mut watch).await.unwrap().unwrap().value(), 1);
+}

@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use flowstore::sql::{Derived, Index};
 use flowstore::sqlx::Sqlite;
-use flowstore::{Database, Status, WhenStale};
+use flowstore::{Database, FlowStore, Health, Status, WhenStale};
 use futures::StreamExt;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::log::stopped;
 use crate::place::{Engine, Place};
+use crate::plain_sql::PlainSql;
 use crate::snapshots::{Item, Items, items};
 use crate::streams::{Mirror, PATIENCE, assert_mentions, eventually, next};
 
@@ -17,6 +18,11 @@ on_each_database!(
     a_table_that_is_no_longer_adopted_is_read_from_the_database,
     watches_and_views_read_through_while_the_feed_is_behind,
     reads_that_go_around_the_cache_share_no_run,
+    a_refused_write_needs_no_second_connection_of_the_pool,
+    a_store_that_follows_an_uncached_one_is_uncached,
+    a_derived_value_follows_the_ddl_of_a_table_that_is_not_adopted,
+    a_read_follows_ddl_while_the_feed_is_behind,
+    an_uncached_watch_sees_a_field_that_is_not_serialized,
 );
 
 /// Short, since watches and views read again this often.
@@ -162,6 +168,76 @@ async fn reads_that_go_around_the_cache_share_no_run<DB: Engine>(place: Place<DB
     }
 }
 
+async fn a_refused_write_needs_no_second_connection_of_the_pool<DB: Engine>(place: Place<DB>) {
+    let (db, store) = items(&place, 1).await;
+    db.undo_adoption("items").await.unwrap();
+    let mut tx = db.begin().await.unwrap();
+    let _rest_of_the_pool = futures::future::try_join_all((1..10).map(|_| db.pool().acquire())).await.unwrap();
+    assert_mentions(store.put(&mut tx, &1, Item { n: 2 }).await.map(drop), &["not adopted"]);
+}
+
+async fn a_store_that_follows_an_uncached_one_is_uncached<DB: Engine>(place: Place<DB>) {
+    let (db, upstream) = items(&place, 1).await;
+    let store = FlowStore::builder(upstream.loader()).follow(upstream.subscribe()).build().unwrap();
+    db.undo_adoption("items").await.unwrap();
+    eventually(async || store.status().health() == Health::Uncached).await;
+    for n in [2, 3] {
+        place.shell(&format!("UPDATE items SET n = {n}"));
+        assert_eq!(store.get(&1).await.unwrap().unwrap().n, n);
+    }
+}
+
+async fn a_derived_value_follows_the_ddl_of_a_table_that_is_not_adopted<DB: Engine>(place: Place<DB>) {
+    let db = items(&place, 1).await.0;
+    let rows = db.adopt::<i64, Value>("items").open().await.unwrap();
+    let row = db.derive("row", move |cx, (): ()| async move { cx.get(&rows, &1).await }).open().await.unwrap();
+    db.undo_adoption("items").await.unwrap();
+    db.catch_up(PATIENCE).await.unwrap();
+    place.shell("ALTER TABLE items DROP COLUMN note; ALTER TABLE items ADD COLUMN extra bigint DEFAULT 7");
+    eventually(async || row.get(&()).await.is_ok_and(|row| json!(row) == json!({"id": 1, "n": 1, "extra": 7}))).await;
+}
+
+async fn a_read_follows_ddl_while_the_feed_is_behind<DB: Engine>(place: Place<DB>) {
+    items(&place, 1).await;
+    let rows =
+        place.connect_with(stopped()).await.adopt::<i64, Value>("items").max_staleness(BOUND).open().await.unwrap();
+    place.shell("ALTER TABLE items ADD COLUMN extra bigint DEFAULT 7");
+    eventually(async || rows.get(&1).await.unwrap().unwrap()["extra"] == 7).await;
+}
+
+async fn an_uncached_watch_sees_a_field_that_is_not_serialized<DB: Engine>(place: Place<DB>) {
+    #[derive(serde::Serialize, serde::Deserialize)]
+    struct Secret {
+        #[serde(skip_serializing)]
+        n: i64,
+    }
+    let db = items(&place, 1).await.0;
+    let store = db.adopt::<i64, Secret>("items").max_staleness(BOUND).open().await.unwrap();
+    db.undo_adoption("items").await.unwrap();
+    let mut watch = store.watch(&1);
+    for n in [2, 3, 4, 5] {
+        place.shell(&format!("UPDATE items SET n = {n}"));
+        while next(&mut watch).await.unwrap().unwrap().value().n != n {}
+    }
+}
+
+/// The repair waits for the load's lock.
+#[tokio::test(flavor = "multi_thread")]
+async fn reads_go_on_during_a_bulk_load_that_has_dropped_the_triggers() {
+    let place = Sqlite::place();
+    let readers = Readers::open(items(&place, 1).await.0, WhenStale::ReadThrough).await;
+    let drop_triggers = place.shell(
+        "SELECT format('DROP TRIGGER %w;', name) FROM sqlite_schema WHERE tbl_name = 'items' AND type = 'trigger'",
+    );
+    let mut loader = readers.db.pool().acquire().await.unwrap();
+    let load = format!("BEGIN IMMEDIATE; {drop_triggers} COMMIT; BEGIN IMMEDIATE; UPDATE items SET n = 2");
+    Sqlite::run(&mut loader, &load).await.unwrap();
+    eventually(async || readers.store.status().health() == Health::Uncached).await;
+    assert!(readers.give(1).await);
+    Sqlite::run(&mut loader, "COMMIT").await.unwrap();
+    readers.until_cached(2).await;
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_unique_index_on_an_expression_stops_only_the_caching() {
     let place = Sqlite::place();
@@ -253,6 +329,49 @@ mod postgres {
                 "only the owner can restore how they fire"
             );
         }
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn a_repair_that_a_long_reader_kept_out_is_tried_again() {
+        let place = Postgres::place();
+        let (db, store) = items(&place, 1).await;
+        place.shell("ALTER TABLE items DISABLE TRIGGER USER");
+        eventually(async || store.status().health() == Health::Uncached).await;
+        let mut reader = db.pool().begin().await.unwrap();
+        Postgres::run(&mut reader, "SELECT n FROM items").await.unwrap();
+        let stamp = || place.shell("SELECT flowstore_schemas.id FROM flowstore_schemas WHERE position = -1");
+        let before = stamp();
+        place.shell("ALTER TABLE items ENABLE TRIGGER USER");
+        eventually(async || stamp() != before && store.status().health() == Health::Live).await;
+        reader.commit().await.unwrap();
+        eventually(async || db.check(&["items"]).await.unwrap()[0].problem.is_none()).await;
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn runs_that_wait_for_a_locked_table_hold_up_no_other_key() {
+        let place = Postgres::place();
+        let db = items(&place, 1).await.0;
+        place.shell("CREATE TABLE locked (n bigint); INSERT INTO locked VALUES (7)");
+        let (tell, mut has_begun) = tokio::sync::mpsc::unbounded_channel();
+        let derived = db.derive("n", move |cx, key: u8| async move {
+            tell.send(key).unwrap();
+            Ok(Postgres::number(&cx, if key == 0 { "SELECT n FROM items" } else { "SELECT n FROM locked" }).await?)
+        });
+        let derived = derived.load_timeout(PATIENCE).open().await.unwrap();
+        let mut lock = place.connect().await.pool().begin().await.unwrap();
+        Postgres::run(&mut lock, "LOCK TABLE locked").await.unwrap();
+        let other_key = async {
+            let mut begun = std::collections::BTreeSet::new();
+            while begun.len() < 10 {
+                begun.insert(has_begun.recv().await);
+            }
+            assert_eq!(*derived.get(&0).await.unwrap(), 1);
+            lock.rollback().await.unwrap();
+        };
+        let keys = Vec::from_iter(1..=10);
+        let (waiting, ()) =
+            tokio::join!(futures::future::try_join_all(keys.iter().map(|key| derived.get(key))), other_key);
+        assert_eq!(waiting.unwrap(), vec![7.into(); 10]);
     }
 
     #[tokio::test(flavor = "multi_thread")]
