@@ -9,6 +9,7 @@ mod overload;
 mod postgres;
 mod races;
 mod schema;
+mod settings;
 mod sqlite;
 
 use std::sync::Arc;

@@ -1,0 +1,40 @@
+//! The settings that indexes and derived values share with stores.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::Duration;
+
+use flowstore::sqlx::Sqlite;
+
+use crate::place::Engine;
+use crate::snapshots::items;
+use crate::streams::{assert_mentions, eventually};
+
+#[tokio::test]
+async fn results_and_groups_are_bounded_by_weight() {
+    let place = Sqlite::place();
+    let (db, store) = items(&place, 3).await;
+    let texts = || db.derive("texts", |_, length: usize| async move { Ok("x".repeat(length)) });
+    assert_mentions(texts().max_weight(0, |_, _| 1).open().await, &["max_weight"]);
+    let texts = texts().max_weight(100, |_, text| text.len() as u32).open().await.unwrap();
+    let by_n =
+        store.index::<i64>("n").max_weight(100, |n, group| 40 * *n as u32 * group.len() as u32).open().await.unwrap();
+    for (key, is_kept) in [(1, true), (3, false)] {
+        texts.get(&(40 * key)).await.unwrap();
+        by_n.get(&(key as i64)).await.unwrap();
+        assert_eq!((texts.stats().entries, by_n.stats().entries), (1, 1));
+        assert_eq!([texts.get_cached(&(40 * key)).is_some(), by_n.get_cached(&(key as i64)).is_some()], [is_kept; 2]);
+    }
+}
+
+#[tokio::test]
+async fn verification_in_the_background_drops_a_stale_result() {
+    let (place, outside) = (Sqlite::place(), Arc::new(AtomicI64::new(1)));
+    let (db, read) = (place.connect().await, Arc::clone(&outside));
+    let derived = db.derive("outside", move |_, (): ()| async move { Ok(read.load(Ordering::SeqCst)) });
+    let derived = derived.max_age(None).verify_every(Duration::from_millis(20), 10).open().await.unwrap();
+    assert_eq!(*derived.get(&()).await.unwrap(), 1);
+    outside.store(2, Ordering::SeqCst);
+    eventually(async || derived.stats().repairs == 1).await;
+    assert_eq!(*derived.get(&()).await.unwrap(), 2);
+}
