@@ -9,4 +9,6 @@ mod snapshot_first;
 mod spool;
 
 pub use changes::{ChangeStream, Changes, LogEvent, LoggedCommit};
+#[cfg(test)]
+pub(crate) use mirror::{AnyTable, Follower, Limits, Original, WorkingTable};
 pub use mirror::{Mirror, MirrorBuilder, MirrorIndex, MirrorSnapshot, MirrorTable};

@@ -1,6 +1,8 @@
 //! The `Database` handle, which opens the other layers and wires them together.
 
 mod catch_up;
+#[cfg(test)]
+mod in_memory;
 mod retry;
 mod setup;
 mod status;

@@ -81,6 +81,11 @@ impl<DB: Dialect> Runner<DB> {
         }
     }
 
+    /// How many the pool may have.
+    pub fn connections(&self) -> u32 {
+        self.pool.options().get_max_connections()
+    }
+
     pub(crate) async fn turn_to_write(&self) -> Result<Option<OwnedSemaphorePermit>> {
         let Some(writers) = &self.writers else { return Ok(None) };
         let waited =

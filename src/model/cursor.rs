@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Error;
+use super::{Error, Result};
 
 /// A place in a change log. Store it as text (`to_string`, `parse`) or through serde.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,12 +53,10 @@ impl Cursor {
         self.position.read.contains(commit.transaction)
     }
 
-    #[cfg(any(feature = "sqlite", feature = "postgres"))]
     pub(crate) fn as_copy_of(&self, copy_of: Option<u64>) -> Self {
         Self { copy_of, ..self.clone() }
     }
 
-    #[cfg(any(feature = "sqlite", feature = "postgres"))]
     pub(crate) fn position(&self) -> &Position {
         &self.position
     }
@@ -70,7 +68,7 @@ impl From<Position> for Cursor {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Position {
     /// Names the database for life.
     pub database: u64,
@@ -97,7 +95,6 @@ pub(crate) struct Witness {
     pub token: u64,
 }
 
-#[cfg(any(feature = "sqlite", feature = "postgres"))]
 impl Position {
     /// The part of a snapshot that may be relied on later: up to the witness's transaction.
     ///
@@ -116,7 +113,6 @@ impl Position {
 }
 
 impl Snapshot {
-    #[cfg(any(feature = "sqlite", feature = "postgres"))]
     pub fn includes(&self, earlier: &Self) -> bool {
         self.next >= earlier.next && self.pending.iter().all(|&pending| !earlier.contains(pending))
     }

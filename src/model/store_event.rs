@@ -86,6 +86,16 @@ impl Checkpoint {
         &self.cursor
     }
 
+    /// At the start of an empty log.
+    #[cfg(test)]
+    pub(crate) fn now() -> Self {
+        Self {
+            cursor: super::Position::default().into(),
+            as_of: Instant::now(),
+            server: ServerClock { time: 0, started: 0 },
+        }
+    }
+
     pub(crate) fn covers(&self, commit: LogPosition) -> bool {
         self.cursor.has_passed(commit) && self.server.time >= commit.time
     }

@@ -12,7 +12,7 @@ use crate::cache::{CacheSettings, Equality, MaxAge, validate_time};
 use crate::{Result, WhenStale};
 
 #[derive(Debug)]
-pub(super) struct DerivedSettings {
+pub(crate) struct DerivedSettings {
     pub cache: CacheSettings,
     pub watch_interval: Duration,
     /// A `Weigh<K, V>` and an `Equality<V>`. The builder's one type parameter does not name `K` and `V`.

@@ -15,7 +15,7 @@ use crate::cache::{
 };
 use crate::capture::ChangeLog;
 use crate::engine::Dialect;
-use crate::hub::Interest;
+use crate::hub::{Hub, Interest};
 use crate::task::Task;
 use crate::{Health, Key, Receipt, Result, Stats, Status, Verification, task};
 
@@ -41,21 +41,26 @@ impl<K, V> Drop for Handle<K, V> {
     }
 }
 
+/// Returns once the log's reader has taken on the index or derived value that was just made.
+pub(super) async fn until_followed<DB: Dialect>(log: &ChangeLog<DB>) -> Result<()> {
+    log.runner.ensure_change_log()?;
+    // Twice, since the round that is going may have looked for DDL before it knew of this one.
+    log.follow(&log.hub.progress).await?;
+    log.follow(&log.hub.progress).await
+}
+
 impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
-    /// Returns once the log's reader has taken it on. With no way to weigh them, each result counts as one.
-    pub(super) async fn open<DB: Dialect>(
-        log: &Arc<ChangeLog<DB>>,
+    /// With no way to weigh them, each result counts as one.
+    pub(super) fn new(
+        hub: &Hub,
+        connections: u32,
         kind: CacheKind,
         settings: DerivedSettings,
-        interest: Interest,
         compute: Arc<dyn Compute<K, V>>,
         weigh_by_default: Option<Weigh<K, V>>,
     ) -> Result<Self> {
-        log.runner.ensure_change_log()?;
-        // Twice, since the round that is going may have looked for DDL before it knew of this one.
-        for _ in 0..2 {
-            log.follow(&log.hub.progress).await?;
-        }
+        let interest =
+            hub.dependents.add_interest((kind == CacheKind::Derived).then(|| settings.cache.staleness_bound()));
         let DerivedSettings { cache: settings, watch_interval, weigh, equal } = settings;
         let weigh = weigh.and_then(|weigh| Some(*weigh.downcast::<Weigh<K, V>>().ok()?)).or(weigh_by_default);
         let weigher = weigh.map(|weigh| -> Weigher<K, Computed<V>> {
@@ -63,16 +68,15 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
                 computed.and_then(|it| it.value.as_deref().ok()).map_or(1, |value| weigh(key, value))
             })
         });
-        let freshness = Freshness::of_log(Arc::clone(&log.hub.progress), settings.staleness_bound());
-        let (cache, graph) = (Cache::new(settings, weigher, Some(freshness)), Arc::clone(&log.hub.dependents.graph));
-        let connections = log.runner.pool.options().get_max_connections();
+        let freshness = Freshness::of_log(Arc::clone(&hub.progress), settings.staleness_bound());
+        let (cache, graph) = (Cache::new(settings, weigher, Some(freshness)), Arc::clone(&hub.dependents.graph));
         let results = Results::new(Arc::clone(&cache), graph, Arc::downgrade(&compute), connections);
         let equal = equal.and_then(|equal| equal.downcast_ref::<Equality<V>>().copied()).unwrap_or(|_, _| true);
         let verified = Arc::clone(&results);
         let _tasks =
             [cache.start_ticking()?, cache.keep_verifying(move |sample| Arc::clone(&verified).verify(sample, equal))?];
         let handle = Arc::new(Handle { kind, results, compute, watch_interval, _interest: interest, _tasks });
-        log.hub.add_cache(Arc::downgrade(&handle) as _);
+        hub.add_cache(Arc::downgrade(&handle) as _);
         Ok(Self(handle))
     }
 

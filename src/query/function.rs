@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use sqlx::Connection;
 
+use super::derived::until_followed;
 use super::session::{Session, Transaction};
 use super::{Derived, DerivedBuilder, Reads};
 use crate::cache::{CacheKind, Compute, Dependencies, Dependency, Ran, RunScope, Turn};
@@ -39,7 +40,6 @@ where
     DerivedBuilder::new(name, DEFAULT_MAX_AGE, |settings| async move {
         validate_name(&settings.cache.name)?;
         observers::register(Arc::downgrade(&log) as _);
-        let interest = log.hub.dependents.add_interest(Some(settings.cache.staleness_bound()));
         let function = Function {
             log: log.clone(),
             call: Box::new(move |cx, key| {
@@ -50,7 +50,9 @@ where
             time_limit: settings.cache.load_timeout,
             memory: Arc::default(),
         };
-        Derived::open(&log, CacheKind::Derived, settings, interest, Arc::new(function), None).await
+        let derived =
+            Derived::new(&log.hub, log.runner.connections(), CacheKind::Derived, settings, Arc::new(function), None)?;
+        until_followed(&log).await.map(|()| derived)
     })
 }
 

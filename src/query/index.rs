@@ -14,11 +14,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::builder::DerivedSettings;
+use super::derived::until_followed;
 use super::groups::{GroupRows, Groups, value_in};
 use super::{Derived, DerivedBuilder};
 use crate::cache::{CacheKind, Compute, DEFAULT_MAX_AGE, Dependencies, Dependency, HitFinder, MOST_PARTS, Ran, Turn};
 use crate::engine::{Dialect, Statements};
-use crate::model::{Kind, ParticipantId, RawDelta, RawValue};
+use crate::hub::{Dependents, Hub};
+use crate::model::{Kind, RawDelta, RawValue};
 use crate::table::{AdoptedStore, attachment_of};
 use crate::{Error, Health, Key, Result};
 
@@ -101,25 +103,41 @@ async fn open<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send
     settings: DerivedSettings,
 ) -> Result<Index<I, K, V>> {
     let (log, keys) = (store.log().clone(), Arc::clone(&attachment_of(&store)?.key_source));
-    let name = Arc::clone(&settings.cache.name);
-    let values: Arc<dyn HitFinder> = Arc::new(GroupHits::<I> {
-        table: store.name().into(),
-        index: Arc::clone(&name),
-        columns: columns.clone(),
-        read: value_in,
-    });
-    let rows = store.groups::<I>(columns, settings.cache.staleness_bound()).await?;
-    log.hub.dependents.add_source(&values);
-    let look_up = Arc::new(LookUp { name, database: log.runner.participant, rows, keys, values });
-    let weigh = |_: &I, group: &Group<K, V>| u32::try_from(group.len()).unwrap_or(u32::MAX);
-    let interest = log.hub.dependents.add_interest(None);
-    let groups =
-        Derived::open(&log, CacheKind::Index, settings, interest, Arc::clone(&look_up) as _, Some(Box::new(weigh)))
-            .await?;
-    Ok(Index { groups, look_up })
+    let rows = store.groups::<I>(columns.clone(), settings.cache.staleness_bound()).await?;
+    let index = Index::new(&log.hub, log.runner.connections(), settings, columns, rows, keys)?;
+    until_followed(&log).await.map(|()| index)
 }
 
 impl<I: Key, K: Key, V: Send + Sync + 'static> Index<I, K, V> {
+    /// `keys` finds the hits on the keys of the table that `rows` reads.
+    pub(crate) fn new(
+        hub: &Hub,
+        connections: u32,
+        settings: DerivedSettings,
+        columns: Vec<String>,
+        rows: Box<dyn Groups<I, K, V>>,
+        keys: Arc<dyn HitFinder>,
+    ) -> Result<Self>
+    where
+        I: DeserializeOwned,
+    {
+        let name = Arc::clone(&settings.cache.name);
+        let values: Arc<dyn HitFinder> =
+            Arc::new(GroupHits::<I> { table: keys.table().into(), index: Arc::clone(&name), columns, read: value_in });
+        hub.dependents.add_source(&values);
+        let look_up = Arc::new(LookUp { name, dependents: Arc::clone(&hub.dependents), rows, keys, values });
+        let weigh = |_: &I, group: &Group<K, V>| u32::try_from(group.len()).unwrap_or(u32::MAX);
+        let groups = Derived::new(
+            hub,
+            connections,
+            CacheKind::Index,
+            settings,
+            Arc::clone(&look_up) as _,
+            Some(Box::new(weigh)),
+        )?;
+        Ok(Self { groups, look_up })
+    }
+
     /// The one row that has this value, if any.
     ///
     #[doc = with_posts!()]
@@ -168,7 +186,8 @@ impl<K, V> Group<K, V> {
 /// Reads groups, and tells what they depend on.
 pub(crate) struct LookUp<I, K, V> {
     name: Arc<str>,
-    pub database: ParticipantId,
+    /// Those of its database.
+    pub dependents: Arc<Dependents>,
     rows: Box<dyn Groups<I, K, V>>,
     keys: Arc<dyn HitFinder>,
     values: Arc<dyn HitFinder>,

@@ -136,7 +136,7 @@ impl<DB: Dialect> Reads<DB> {
     }
 
     fn admit<I: Key, K: Key, V>(&self, index: &Index<I, K, V>) -> Result<()> {
-        if index.look_up.database != self.0.log.runner.participant {
+        if !Arc::ptr_eq(&index.look_up.dependents, &self.0.log.hub.dependents) {
             return Err(Error::invalid("the index was opened from another `Database`").in_store(index.look_up.table()));
         }
         Ok(())

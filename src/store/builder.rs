@@ -232,7 +232,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
     }
 
     /// `log` is the progress of a change log that will feed the store's dispatcher directly.
-    fn into_consumer(
+    pub fn into_consumer(
         mut self,
         loader: Arc<dyn DynLoader<K, V>>,
         log: Option<Arc<Progress>>,

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
-use super::Dispatcher;
+use super::{Dispatcher, FlowStore};
 use crate::cache::{Clear, LARGEST_FOLLOWED_COMMIT, Progress};
 use crate::codec::format::{Age, Format};
 use crate::hub::{Delivery, Receiver, Share, route};
@@ -59,8 +59,12 @@ fn bytes_of(share: &Share) -> usize {
 }
 
 impl<K: Key, V: Send + Sync + 'static> Inbox<K, V> {
-    pub fn new(dispatcher: Arc<Dispatcher<K, V>>, format: Arc<Format<K, V>>, progress: Option<Arc<Progress>>) -> Self {
-        let (follows_hub, progress) = (progress.is_some(), progress.unwrap_or_else(|| Arc::new(Progress::new(false))));
+    pub fn new(store: &FlowStore<K, V>, format: Arc<Format<K, V>>) -> Self {
+        let dispatcher = Arc::clone(&store.0.reader.dispatcher);
+        let of_log = dispatcher.cache.freshness.as_ref().filter(|freshness| freshness.is_of_log());
+        let follows_hub = of_log.is_some();
+        let progress =
+            of_log.map_or_else(|| Arc::new(Progress::new(false)), |freshness| Arc::clone(&freshness.progress));
         let inner = Arc::new(Inner { dispatcher, format, progress, queue: Mutex::new(Queue::default()) });
         Self { inner, follows_hub, task: Mutex::new(None) }
     }
@@ -208,5 +212,44 @@ impl<K: Key, V: Send + Sync + 'static> Delivery for Postponed<K, V> {
     /// Queued only now, or the task could announce it before the other stores have it.
     fn announce(&mut self) {
         self.inbox.enqueue(self.share.clone(), self.begun.take());
+    }
+}
+
+#[cfg(test)]
+mod races {
+    use shuttle::thread;
+
+    use super::*;
+    use crate::codec::Json;
+    use crate::memory::MemoryDatabase;
+    use crate::sync::explored::explore;
+    use crate::{Commit, Version};
+
+    #[test]
+    fn a_share_that_decodes_late_comes_before_its_checkpoint_and_never_after_a_reset() {
+        explore(500, || {
+            let (builder, progress) =
+                (FlowStore::builder(MemoryDatabase::new().table::<u8, u8>()), Arc::new(Progress::new(true)));
+            let loader = Arc::new(MemoryDatabase::new().table::<u8, u8>());
+            let store = builder.settings.into_consumer(loader, Some(Arc::clone(&progress))).unwrap();
+            let inbox = Inbox::new(&store, Arc::new(Format::new("s".into(), Arc::new(Json))));
+            let mut heard = store.subscribe();
+            let entries = [Entry::key_only("s", "1".into(), "json", Version::new(1))].into();
+            // Its task is on a runtime that nobody drives. The thread does the task's last step.
+            inbox.enqueue(Share { entries, not_before: None }, None);
+            let inner = Arc::clone(&inbox.inner);
+            let decoder =
+                thread::spawn(move || _ = inner.deliver_first(vec![StoreEvent::Commit(Commit::new(Vec::new()))], 0));
+            inbox.checkpoint(&Checkpoint::now());
+            let has_reached = progress.latest().is_some();
+            inbox.reset();
+            decoder.join().unwrap();
+            let heard = std::iter::from_fn(|| futures::StreamExt::next(&mut heard).now_or_never().flatten()).take(2);
+            match Vec::from_iter(heard)[..] {
+                [StoreEvent::Commit(_), StoreEvent::Reset] => {}
+                [StoreEvent::Reset] => assert!(!has_reached),
+                ref other => panic!("{other:?}"),
+            }
+        });
     }
 }

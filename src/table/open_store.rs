@@ -100,7 +100,7 @@ pub(crate) async fn open<K: Key, V: Send + Sync + 'static, DB: Dialect>(
         recorder: Box::new(Recorder { owner: Arc::clone(owner), format: Arc::clone(&format), to_json }),
     });
     log.hub.add_if(&open, |others| open.admit(others, log.runner.options.change_log))?;
-    let inbox = Arc::new(Inbox::new(Arc::clone(&owner.dispatcher), Arc::clone(&format), progress.clone()));
+    let inbox = Arc::new(Inbox::new(&store, Arc::clone(&format)));
     log.hub.add(&inbox);
     let key_source = KeyHits::of(Arc::clone(&format.store), format.parse_key);
     log.hub.dependents.add_source(&key_source);

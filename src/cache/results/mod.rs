@@ -12,6 +12,8 @@
 
 mod dependency;
 mod graph;
+#[cfg(test)]
+mod races;
 mod unfollowed;
 mod watch;
 

@@ -50,7 +50,7 @@ impl<DB: Dialect> MirrorBuilder<DB> {
         let format = attachment_of(store).map(|attachment| Arc::clone(&attachment.format));
         let ensure_fits = move || table_of(&held, &log)?.ensure_fits();
         self.tables.push(Box::new(WorkingTable::new(store.name(), format, ensure_fits)));
-        MirrorTable(Address { mirror: self.id, table: self.tables.len() - 1, map: 0 }, PhantomData)
+        MirrorTable::new(self.id, self.tables.len() - 1)
     }
 
     /// Orders a table by any function of its rows, for [`range`](super::MirrorSnapshot::range).

@@ -25,13 +25,13 @@ use crate::{Checkpoint, Error, Result, task};
 const AT_ONCE: usize = 256;
 
 #[derive(Clone, Copy)]
-pub(super) struct Limits {
+pub(crate) struct Limits {
     pub max_rows: u64,
     pub max_staleness: Duration,
 }
 
 /// What a mirror copies.
-pub(super) trait Original: EventSource + 'static {
+pub(crate) trait Original: EventSource + 'static {
     /// After a reset, fills the empty tables with every row, and tells where those stand.
     fn load(
         &mut self,
@@ -71,7 +71,7 @@ impl<DB: Dialect> Original for Copier<DB> {
     }
 }
 
-pub(super) struct Follower<S> {
+pub(crate) struct Follower<S> {
     id: ParticipantId,
     tables: Vec<Box<dyn AnyTable>>,
     max_rows: u64,

@@ -38,7 +38,7 @@ pub(super) fn range<I: Ord, K: Ord, V>(
 }
 
 /// An index's working copy, whatever its values' type.
-pub(super) trait AnyIndex<K, V>: Send + Sync {
+pub(crate) trait AnyIndex<K, V>: Send + Sync {
     /// With no row, removes the key.
     fn set(&mut self, key: &K, row: Option<&Arc<V>>) -> Result<()>;
 

@@ -19,5 +19,9 @@ mod snapshot;
 mod table;
 
 pub use builder::MirrorBuilder;
+#[cfg(test)]
+pub(crate) use follower::{Follower, Limits, Original};
 pub use handle::Mirror;
 pub use snapshot::{MirrorIndex, MirrorSnapshot, MirrorTable};
+#[cfg(test)]
+pub(crate) use table::{AnyTable, WorkingTable};

@@ -29,7 +29,7 @@ pub(super) struct State {
 
 /// Where one map is.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Address {
+pub(crate) struct Address {
     pub mirror: ParticipantId,
     pub table: usize,
     pub map: usize,
@@ -48,6 +48,12 @@ pub struct MirrorTable<K, V>(pub(super) Address, pub(super) PhantomData<fn() -> 
 
 /// Names one of a mirror's indexes, from [`MirrorBuilder::index`](super::MirrorBuilder::index).
 pub struct MirrorIndex<I, K, V>(pub(super) MirrorTable<K, V>, pub(super) PhantomData<fn() -> I>);
+
+impl<K, V> MirrorTable<K, V> {
+    pub(crate) fn new(mirror: ParticipantId, table: usize) -> Self {
+        Self(Address { mirror, table, map: 0 }, PhantomData)
+    }
+}
 
 impl MirrorSnapshot {
     #[inline]

@@ -15,7 +15,7 @@ use crate::{Error, Key, Result};
 pub(super) type Rows<K, V> = OrdMap<K, Arc<V>>;
 
 /// A table's working copy, whatever its types.
-pub(super) trait AnyTable: Any + Send + Sync {
+pub(crate) trait AnyTable: Any + Send + Sync {
     fn store(&self) -> &str;
 
     /// Fails if the store is another database's, or its table does not fit its types.
@@ -32,7 +32,7 @@ pub(super) trait AnyTable: Any + Send + Sync {
     fn publish(&self) -> Result<Vec<Box<dyn Any + Send + Sync>>>;
 }
 
-pub(super) struct WorkingTable<K, V> {
+pub(crate) struct WorkingTable<K, V> {
     store: Arc<str>,
     /// An error unless the store is a database's.
     format: Result<Arc<Format<K, V>>>,
