@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::retention::{keep_pruning, mark};
-use super::{Tail, Wanted};
+use super::{Purpose, Tail};
 use crate::cache::Progress;
 use crate::engine::{Dialect, Runner, side_pool};
 use crate::hub::Hub;
@@ -48,7 +48,7 @@ impl<DB: Dialect> ChangeLog<DB> {
             None => return Err(Error::invalid("the database has been shut down")),
             Some(Tasks { follower: Some(_), .. }) => {}
             Some(Tasks { follower, .. }) => {
-                let tail = Tail::new(&self.inspector, Wanted::Open, None);
+                let tail = Tail::new(&self.inspector, Purpose::Caches, Vec::new(), None);
                 *follower = Some(task::spawn(Arc::clone(&self.hub).follow(tail))?);
             }
         }

@@ -26,4 +26,4 @@ pub(crate) use log::ChangeLog;
 pub(crate) use own::complete_own;
 pub use retention::Pruned;
 pub(crate) use retention::prune;
-pub(crate) use tail::{Tail, Wanted};
+pub(crate) use tail::Tail;

@@ -39,34 +39,6 @@ use crate::{Checkpoint, Cursor, Result, Version};
 
 const FETCHED_AT_ONCE: usize = 10_000;
 
-/// Whose commits to read.
-pub(crate) enum Wanted {
-    /// Every change of these stores, or with no names, of all.
-    Named(Vec<String>),
-    /// The same, for a broker.
-    Relayed(Vec<String>),
-    /// The same, for a copy of them.
-    Copied(Vec<String>),
-    /// The stores that are open. Their changes too large to deliver come as resets.
-    Open,
-}
-
-impl Wanted {
-    fn named(&self) -> Option<&[String]> {
-        let (Self::Named(stores) | Self::Relayed(stores) | Self::Copied(stores)) = self else { return None };
-        Some(stores)
-    }
-
-    fn purpose(&self) -> Purpose {
-        match self {
-            Self::Named(_) => Purpose::Stream,
-            Self::Relayed(_) => Purpose::Broker,
-            Self::Copied(_) => Purpose::Copy,
-            Self::Open => Purpose::Caches,
-        }
-    }
-}
-
 enum State {
     Idle,
     Listing(Round),
@@ -85,7 +57,9 @@ struct Round {
 
 pub(crate) struct Tail<DB: Dialect> {
     inspector: Arc<Inspector<DB>>,
-    wanted: Wanted,
+    purpose: Purpose,
+    /// Whose commits to read. No names stand for all. For the hub's caches, the hub says, and a change too large to deliver is a reset.
+    stores: Vec<String>,
     pub(crate) connection: LogConnection<DB>,
     state: State,
     watcher: DdlWatcher,
@@ -102,12 +76,13 @@ pub(crate) struct Tail<DB: Dialect> {
 }
 
 impl<DB: Dialect> Tail<DB> {
-    pub fn new(inspector: &Arc<Inspector<DB>>, wanted: Wanted, cursor: Option<Cursor>) -> Self {
+    pub fn new(inspector: &Arc<Inspector<DB>>, purpose: Purpose, stores: Vec<String>, cursor: Option<Cursor>) -> Self {
         if !inspector.runner.options.transaction_pooler {
             inspector.runner.wakeups.listen();
         }
         Self {
-            wanted,
+            purpose,
+            stores,
             connection: LogConnection::new(&inspector.runner),
             state: State::Idle,
             watcher: DdlWatcher::new(),
@@ -156,6 +131,10 @@ impl<DB: Dialect> Tail<DB> {
         self.polled_at
     }
 
+    fn named(&self) -> Option<&[String]> {
+        (self.purpose != Purpose::Caches).then_some(&self.stores)
+    }
+
     async fn step(&mut self) -> Result<()> {
         self.state = match std::mem::replace(&mut self.state, State::Idle) {
             State::Idle => self.poll().await?,
@@ -169,9 +148,9 @@ impl<DB: Dialect> Tail<DB> {
     }
 
     async fn check_tables(&mut self) -> Result<()> {
-        let Some(stores) = self.watcher.due(&self.inspector, self.wanted.named()) else { return Ok(()) };
+        let Some(stores) = self.watcher.due(&self.inspector, self.named()) else { return Ok(()) };
         let reads_catalog =
-            matches!(self.wanted, Wanted::Open) && self.inspector.hub.dependents.wants_every_table().is_some();
+            self.purpose == Purpose::Caches && self.inspector.hub.dependents.wants_every_table().is_some();
         let check = async |tx: &mut DB::Connection| {
             if reads_catalog {
                 self.inspector.read_catalog(tx).await?;
@@ -198,7 +177,7 @@ impl<DB: Dialect> Tail<DB> {
             self.connection.hold_snapshot().await?;
             round = divide(self.connection.rows(poll()).await?)?;
         }
-        let fetcher = Fetcher::new(&self.inspector, self.wanted.purpose());
+        let fetcher = Fetcher::new(&self.inspector, self.purpose);
         if !round.2.iter().any(|entry| fetcher.wants(entry)) {
             return Ok(round);
         }
@@ -216,7 +195,7 @@ impl<DB: Dialect> Tail<DB> {
         self.commits_last_round = 0;
         // Taken before the names, so that a checkpoint later than a store's opening includes it.
         let as_of = Instant::now();
-        let stores = self.wanted.named().map_or_else(|| self.inspector.hub.wanted_stores(), <[String]>::to_vec);
+        let stores = self.named().map_or_else(|| self.inspector.hub.wanted_stores(), <[String]>::to_vec);
         let from = self.cursor.clone();
         let from = from.as_ref().map(Cursor::position);
         let poll = || {
@@ -260,7 +239,7 @@ impl<DB: Dialect> Tail<DB> {
 
     async fn list(&mut self, round: Round) -> Result<State> {
         let list = DB::list_log(head::unread(&round.at, round.stores.clone()), LONGEST_LIST as u64);
-        let backlog = Backlog::read(self.connection.rows(list).await?, matches!(self.wanted, Wanted::Open))?;
+        let backlog = Backlog::read(self.connection.rows(list).await?, self.purpose == Purpose::Caches)?;
         if !backlog.is_small() {
             self.connection.release_snapshot().await?;
         }
@@ -277,7 +256,7 @@ impl<DB: Dialect> Tail<DB> {
             return Ok(State::Idle);
         }
         let mut entries = rows.into_iter().map(|mut row| read_entry(&mut row)).collect::<Result<Vec<_>>>()?;
-        let fetcher = Fetcher::new(&self.inspector, self.wanted.purpose());
+        let fetcher = Fetcher::new(&self.inspector, self.purpose);
         // In pieces, so that no one snapshot takes long.
         for entries in
             entries.chunks_mut(FETCHED_AT_ONCE).filter(|entries| entries.iter().any(|entry| fetcher.wants(entry)))

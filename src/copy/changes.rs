@@ -13,7 +13,7 @@ use futures::{FutureExt, Stream, StreamExt};
 use tokio::time::Instant;
 
 use super::snapshot_first::SnapshotFirst;
-use crate::capture::{ChangeLog, Tail, Wanted};
+use crate::capture::{ChangeLog, Purpose, Tail};
 use crate::codec::format::Age;
 use crate::engine::{Dialect, validate_name};
 use crate::hub::{EventSource, Hub, Retrying, of_type};
@@ -122,7 +122,7 @@ impl<DB: Dialect> Changes<DB> {
             let source = SnapshotFirst::open(&log.inspector, stores, after).await?;
             log_events(log, source, Start::Snapshot)
         } else {
-            let mut tail = Tail::new(&log.inspector, Wanted::Named(stores), after.clone());
+            let mut tail = Tail::new(&log.inspector, Purpose::Stream, stores, after.clone());
             tail.place().await?;
             log_events(log, tail, Start::After(after))
         };

@@ -17,7 +17,7 @@ use tokio::time::Instant;
 
 use super::scan::Schemas;
 use super::snapshot::Snapshot;
-use crate::capture::{Tail, Wanted};
+use crate::capture::{Purpose, Tail};
 use crate::engine::Dialect;
 use crate::hub::EventSource;
 use crate::model::{Entry, Event, Missing};
@@ -61,7 +61,7 @@ impl<DB: Dialect> Copier<DB> {
     ) -> Self {
         Self {
             basis: if after.is_some() { Basis::Unknown } else { Basis::Lost },
-            tail: Tail::new(inspector, Wanted::Copied(stores.clone()), after),
+            tail: Tail::new(inspector, Purpose::Copy, stores.clone(), after),
             inspector: Arc::clone(inspector),
             stores,
             check_every,

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use async_stream::try_stream;
+use futures::StreamExt;
 use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt};
 
 use crate::capture::{Fetcher, Purpose};
-use crate::engine::{Column, Dialect, Home, PAGE, Query, Row, TableInfo, Work};
+use crate::engine::{Column, Dialect, Home, Paging, Row, TableInfo, Work};
 use crate::model::{RawDelta, RawValue};
 use crate::schema::{Inspection, Inspector, TableStamp, check_row_security, mend_table};
-use crate::table::{ensure_not_hidden, ensure_page_moved};
+use crate::table::ensure_not_hidden;
 use crate::{Result, Version};
 
 /// One table, with the columns that its changes come with.
@@ -106,21 +106,14 @@ impl<DB: Dialect> Scan<DB> {
         if !with_versions {
             return DB::rows(snapshot, DB::scan(&self.table, &columns)).map(move |row| read(row?)).boxed();
         }
-        let page = move |after: Option<&str>| -> Result<Query> {
-            Ok(DB::page(&self.table, &columns, after.map(|key| self.table.key_fields(key)).transpose()?.as_ref()))
-        };
         Box::pin(try_stream! {
-            let (mut next, mut after) = (Some(page(None)?), String::new());
-            while let Some(query) = next.take() {
-                let (mut rows, mut count) = (DB::rows(snapshot, query), 0);
-                while let Some(row) = rows.try_next().await? {
-                    let row = read(row)?;
-                    count += 1;
-                    if count == PAGE {
-                        ensure_page_moved(std::mem::replace(&mut after, row.key.clone()) != row.key)?;
-                        next = Some(page(Some(&after))?);
-                    }
-                    yield row;
+            let mut paging = Paging::new();
+            while let Some(after) = paging.next_page() {
+                let after = after.map(|key| self.table.key_fields(&key)).transpose()?;
+                for await row in DB::rows(snapshot, DB::page(&self.table, &columns, after.as_ref())) {
+                    let row = row?;
+                    paging.count(&row)?;
+                    yield read(row)?;
                 }
             }
         })

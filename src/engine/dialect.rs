@@ -236,8 +236,5 @@ pub trait Sql: sqlx::Database {
     }
 }
 
-/// Rows that a scan reads at a time.
-pub(crate) const PAGE: usize = 1000;
-
 /// Both databases refuse a statement of a gigabyte, so a larger batch is sent in pieces.
 pub const LARGEST_STATEMENT: usize = 256 * 1024 * 1024;

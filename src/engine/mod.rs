@@ -10,6 +10,7 @@ mod logging;
 pub(crate) mod marker;
 mod meta;
 mod options;
+mod paging;
 mod pool;
 #[cfg(feature = "postgres")]
 mod postgres;
@@ -26,9 +27,7 @@ pub(crate) use adoption::{Capture, Column, Fields, Put, Repair, RowSecurity, Tab
 pub use begun::SqlTx;
 pub(crate) use begun::{begin_on_pool, sqlx_transaction, without_transaction};
 pub use dialect::Dialect;
-pub(crate) use dialect::{
-    Access, Batch, Home, Isolation, LARGEST_STATEMENT, LogPage, LogRange, PAGE, Span, TempFolder,
-};
+pub(crate) use dialect::{Access, Batch, Home, Isolation, LARGEST_STATEMENT, LogPage, LogRange, Span, TempFolder};
 pub(crate) use driver::{
     LOCK_TIMEOUT, UNSUPPORTED, code_of, is_bad_data, is_cancelled, is_denied, is_lock_timeout, is_lost_race,
     is_timeout, is_unsupported, kind_of, standby_refused,
@@ -39,6 +38,7 @@ pub(crate) use logging::Logging;
 pub use meta::StoreInfo;
 pub(crate) use meta::{DROPPED, Registration, identify, is_not_dropped, refuse_to_stop_replication, validate_name};
 pub use options::DatabaseOptions;
+pub(crate) use paging::{PAGE, Paging};
 pub(crate) use pool::{
     NoAnswer, Pooled, close_silent, connect_pool, dedicated_connection, no_answer, side_pool, within,
 };

@@ -17,7 +17,7 @@ use crate::capture::{Request, install};
 use crate::codec::{Json, Stored, row};
 use crate::engine::{Column, Dialect, RowSecurity, Statements, join};
 use crate::schema::{Fit, Needs, Plan, Selection, keys};
-use crate::table::{AdoptedStore, is_refused_value, none_hidden};
+use crate::table::{AdoptedStore, select_group};
 use crate::{Error, Health, Key, Result, WhenStale};
 
 pub(crate) struct GroupRows<K, V> {
@@ -125,10 +125,7 @@ impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync +
         if !by.iter().all(can_match) {
             return Ok(Vec::new());
         }
-        let rows = match via.all(DB::select_group(&plan.table, columns, &by, &fields, limit)).await {
-            Err(error) if is_refused_value::<DB>(via, &error, &by, &fields).await => Vec::new(),
-            rows => none_hidden(rows?)?,
-        };
+        let rows = select_group::<DB>(via, (&plan.table, columns), (&by, &fields), limit).await?;
         let read = rows.into_iter().map(|mut row| {
             let (key, json, its_value) =
                 (row.text()?, row.bytes()?.unwrap_or_default(), row.bytes()?.unwrap_or_default());

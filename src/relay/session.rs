@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::publisher::Publisher;
-use crate::capture::{ChangeLog, Tail, Wanted};
+use crate::capture::{ChangeLog, Purpose, Tail};
 use crate::engine::Dialect;
 use crate::hub::EventSource;
 use crate::model::{Entry, Event, RawCommit, by_store, split_at_reset};
@@ -33,7 +33,7 @@ pub(super) struct Step {
 }
 
 pub(super) fn tail<DB: Dialect>(log: &Arc<ChangeLog<DB>>, stores: &[String], from: Option<Cursor>) -> Tail<DB> {
-    Tail::new(&log.inspector, Wanted::Relayed(stores.to_vec()), from)
+    Tail::new(&log.inspector, Purpose::Broker, stores.to_vec(), from)
 }
 
 impl<'a, DB: Dialect> Session<'a, DB> {

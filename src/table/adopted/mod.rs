@@ -24,4 +24,4 @@ mod timestamps;
 mod unchanged;
 
 pub use store::{Adopted, AdoptedStore};
-pub(crate) use table::{ensure_not_hidden, ensure_page_moved, is_refused_value, none_hidden};
+pub(crate) use table::{ensure_not_hidden, select_group};

@@ -14,7 +14,9 @@ use super::stand_ins::of_locked;
 use crate::capture::ChangeLog;
 use crate::codec::format::Format;
 use crate::codec::{Json, Stored, row};
-use crate::engine::{Column, Dialect, Fields, Loads, PAGE, Put, Query, Row, SqlTx, Statements, code_of, is_bad_data};
+use crate::engine::{
+    Column, Dialect, Fields, Loads, Paging, Put, Query, Row, SqlTx, Statements, TableInfo, code_of, is_bad_data,
+};
 use crate::model::Kind;
 use crate::schema::{Fit, Plan, rows};
 use crate::store::{Backend, Expect};
@@ -39,13 +41,8 @@ pub(crate) fn none_hidden(rows: Vec<Row>) -> Result<Vec<Row>> {
     rows.iter().try_for_each(ensure_not_hidden).map(|()| rows)
 }
 
-/// A scan would otherwise read one page for ever.
-pub(crate) fn ensure_page_moved(has_moved: bool) -> Result<()> {
-    if has_moved { Ok(()) } else { Err(Error::invalid("a key column holds blobs, and is not declared BLOB")) }
-}
-
 /// Whether a look-up failed only because its columns' types refuse the value, which no row can then have.
-pub(crate) async fn is_refused_value<DB: Dialect>(
+async fn is_refused_value<DB: Dialect>(
     via: &dyn Statements,
     error: &Error,
     columns: &[&Column],
@@ -53,6 +50,19 @@ pub(crate) async fn is_refused_value<DB: Dialect>(
 ) -> bool {
     let Some(convert) = DB::convert(columns, value).filter(|_| is_bad_data(error)) else { return false };
     via.all(convert).await.is_err_and(|error| is_bad_data(&error))
+}
+
+/// The rows that SQL finds `by` these columns. Each has those as JSON in place of its version, so it reads none of our tables.
+pub(crate) async fn select_group<DB: Dialect>(
+    via: &dyn Statements,
+    (table, columns): (&TableInfo<DB::Extra>, &[&Column]),
+    (by, value): (&[&Column], &Fields),
+    limit: Option<usize>,
+) -> Result<Vec<Row>> {
+    match via.all(DB::select_group(table, columns, by, value, limit)).await {
+        Err(error) if is_refused_value::<DB>(via, &error, by, value).await => Ok(Vec::new()),
+        rows => none_hidden(rows?),
+    }
 }
 
 pub(crate) struct Table<K, V, DB: Dialect> {
@@ -262,25 +272,18 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> CacheLoader<K, V
 
     fn scan(&self) -> impl Stream<Item = Result<(K, Versioned<V>)>> + Send {
         stream! {
-            let mut after: Option<String> = None;
-            loop {
-                let last_key = after.as_deref();
+            let mut paging = Paging::new();
+            while let Some(after) = &paging.next_page() {
                 let page = |plan: Arc<Plan<DB::Extra>>| async move {
-                    let bound = last_key.map(|key| plan.table.key_fields(key)).transpose()?;
-                    none_hidden(self.loads.all(DB::page(&plan.table, &plan.columns(), bound.as_ref())).await?)
+                    let after = after.as_deref().map(|key| plan.table.key_fields(key)).transpose()?;
+                    none_hidden(self.loads.all(DB::page(&plan.table, &plan.columns(), after.as_ref())).await?)
                 };
-                let rows = self.with_plan(page).await?;
-                let last = rows.get(PAGE - 1).map(|last| last.clone().text()).transpose()?;
-                ensure_page_moved(last.is_none() || last != after)?;
-                after = last;
-                for row in rows {
+                for row in self.with_plan(page).await? {
+                    paging.count(&row)?;
                     let entry = self.read_row(row).await.and_then(|(key, loaded)| Ok(Some(key).zip(loaded.into_entry()?)));
                     if let Some(entry) = entry.transpose() {
                         yield entry;
                     }
-                }
-                if after.is_none() {
-                    return;
                 }
             }
         }
@@ -367,12 +370,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> StoredRows<K, V,
             let (Some(fields), by) = (Self::key_fields(&plan, key)?, Vec::from_iter(&plan.table.key)) else {
                 return Ok(None);
             };
-            // As a group, since that leaves out the version and so reads none of our tables.
-            let rows = match via.all(DB::select_group(&plan.table, &plan.columns(), &by, &fields, None)).await {
-                Err(error) if is_refused_value::<DB>(via, &error, &by, &fields).await => Vec::new(),
-                rows => none_hidden(rows?)?,
-            };
-            for mut row in rows {
+            for mut row in select_group::<DB>(via, (&plan.table, &plan.columns()), (&by, &fields), None).await? {
                 let (text, json) = (row.text()?, row.bytes()?.unwrap_or_default());
                 if self.format.key(&text, row::NAME)? == *key {
                     return Ok(Some(Arc::new(self.format.value(&text, Stored::new(row::NAME, &json)).await?)));

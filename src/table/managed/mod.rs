@@ -23,7 +23,7 @@ use crate::capture::ChangeLog;
 use crate::codec::format::{Format, in_time};
 use crate::codec::{Codec, Json, Opening, Stored};
 use crate::engine::{
-    Batch, Dialect, LARGEST_STATEMENT, Loads, PAGE, Query, Registration, Row, SqlTx, Statements, Work, code_of,
+    Batch, Dialect, LARGEST_STATEMENT, Loads, PAGE, Paging, Query, Registration, Row, SqlTx, Statements, Work, code_of,
     is_cancelled, validate_name, without_transaction,
 };
 use crate::listen::ToJson;
@@ -280,11 +280,10 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Tab
              ORDER BY store, key LIMIT {PAGE}) AS page WHERE store = $1 ORDER BY key"
         );
         try_stream! {
-            let mut after = Some(String::new());
-            while let Some(key) = after.take() {
-                let rows = self.loads.all(Query::new(sql.clone()).bind(&*self.format.store).bind(key)).await?;
-                after = rows.get(PAGE - 1).map(|last| last.clone().text()).transpose()?;
-                for row in rows {
+            let mut paging = Paging::new();
+            while let Some(after) = paging.next_page() {
+                for row in self.loads.all(Query::new(sql.clone()).bind(&*self.format.store).bind(after.unwrap_or_default())).await? {
+                    paging.count(&row)?;
                     yield row;
                 }
             }
