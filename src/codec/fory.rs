@@ -1,8 +1,8 @@
-use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use ::fory::{Reader, Serializer};
+use derive_where::derive_where;
 
 use super::{Codec, Stored};
 use crate::model::Kind;
@@ -14,6 +14,8 @@ const NAME: &str = "fory";
 ///
 /// Recursive types are unsupported: the `fory` crate does not bound their depth. The Kotlin
 /// FlowStore's Java-only Fory mode is a different format.
+#[derive_where(Debug)]
+#[derive_where(skip_inner(Debug))]
 #[derive(Clone)]
 pub struct Fory(Arc<::fory::Fory>);
 
@@ -102,10 +104,4 @@ macro_rules! fory_delta {
             }
         }
     };
-}
-
-impl fmt::Debug for Fory {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Fory").finish_non_exhaustive()
-    }
 }

@@ -1,5 +1,6 @@
-use std::fmt;
 use std::marker::PhantomData;
+
+use derive_where::derive_where;
 
 use super::{Codec, Opening, Stored};
 use crate::{Error, Result};
@@ -9,6 +10,8 @@ use crate::{Error, Result};
 /// The old codec gets the values that the new one finds undecodable, so the new type must not
 /// accept old data by accident: give it a field with no default. Migrations nest, and may change
 /// the codec as well as the type.
+#[derive_where(Debug)]
+#[derive_where(skip_inner(Debug))]
 pub struct Migration<N, O, Old, F> {
     new: N,
     old: O,
@@ -58,11 +61,5 @@ where
         self.old.open(store).await?;
         store.writes = writes;
         self.new.open(store).await
-    }
-}
-
-impl<N, O, Old, F> fmt::Debug for Migration<N, O, Old, F> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Migration").finish_non_exhaustive()
     }
 }

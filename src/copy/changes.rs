@@ -39,6 +39,8 @@ pub struct Changes<DB: Dialect> {
 /// It reads only as fast as it is polled, on a connection of its own, and keeps no read open while
 /// it waits for you. After an error it retries by itself and loses nothing. It
 /// ends when the database is shut down. `next` is cancel safe.
+#[derive_where(Debug)]
+#[derive_where(skip_inner(Debug))]
 #[must_use = "a stream does nothing unless polled"]
 pub struct ChangeStream<DB: Dialect>(BoxStream<'static, Result<LogEvent<DB>>>);
 
@@ -288,12 +290,6 @@ impl<DB: Dialect> Stream for ChangeStream<DB> {
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         self.0.poll_next_unpin(cx)
-    }
-}
-
-impl<DB: Dialect> fmt::Debug for ChangeStream<DB> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ChangeStream").finish_non_exhaustive()
     }
 }
 

@@ -11,6 +11,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use derive_where::derive_where;
 use sqlx::Pool;
 
 use self::setup::set_up;
@@ -28,6 +29,7 @@ pub use status::{CacheStatus, DatabaseStatus};
 /// A SQLite or PostgreSQL database that holds stores: `Database<Sqlite>` or `Database<Postgres>`.
 ///
 /// Clones share everything, and each store holds one. Dropping the last stops the background tasks.
+#[derive_where(Clone)]
 pub struct Database<DB: Dialect>(Arc<ChangeLog<DB>>);
 
 impl<DB: Dialect> Database<DB> {
@@ -346,12 +348,6 @@ pub struct Overview {
     pub stores: Vec<StoreInfo>,
     /// The rows in the change log.
     pub log_rows: u64,
-}
-
-impl<DB: Dialect> Clone for Database<DB> {
-    fn clone(&self) -> Self {
-        Self(Arc::clone(&self.0))
-    }
 }
 
 impl<DB: Dialect> fmt::Debug for Database<DB> {

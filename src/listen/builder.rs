@@ -1,9 +1,9 @@
 //! Change sets made by hand, for testing listeners.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::Arc;
 
+use derive_where::derive_where;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -30,6 +30,8 @@ use crate::Result;
 /// assert_eq!(changes.metadata("actor"), Some("admin"));
 /// # Ok::<(), flowstore::Error>(())
 /// ```
+#[derive_where(Debug)]
+#[derive_where(skip_inner(Debug))]
 #[must_use]
 pub struct ChangeSetBuilder {
     writes: Vec<Result<Recorded>>,
@@ -91,11 +93,5 @@ impl ChangeSetBuilder {
             .and_then(|key| Ok(RawChange { store: store.into(), key, old: old.transpose()?, new: new.transpose()? }));
         self.writes.push(change.map(Arc::new).map(Recorded::Change).map_err(|error| error.in_store(store)));
         self
-    }
-}
-
-impl fmt::Debug for ChangeSetBuilder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ChangeSetBuilder").finish_non_exhaustive()
     }
 }

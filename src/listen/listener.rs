@@ -1,6 +1,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use derive_where::derive_where;
 use futures::future::BoxFuture;
 
 use super::{Change, ChangeFilter, ChangeKind, ChangeSet};
@@ -65,12 +66,14 @@ pub trait OperationListener: Send + Sync + 'static {
 }
 
 /// A listener and its filter, ready for [`listen`](crate::StoreBuilder::listen).
+#[derive_where(Clone)]
 pub struct Listener<C> {
     pub(super) id: ParticipantId,
     pub(super) kind: ListenerKind<C>,
     pub(crate) filter: Arc<ChangeFilter>,
 }
 
+#[derive_where(Clone)]
 pub(super) enum ListenerKind<C> {
     ChangeSets(Arc<dyn DynChangeSetListener<C>>),
     Operations(Arc<dyn OperationListener>),
@@ -118,16 +121,6 @@ pub(super) fn after(listener: &dyn OperationListener, change: &Change) {
         ChangeKind::Created => listener.after_create(change),
         ChangeKind::Updated => listener.after_update(change),
         ChangeKind::Deleted => listener.after_delete(change),
-    }
-}
-
-impl<C> Clone for Listener<C> {
-    fn clone(&self) -> Self {
-        let kind = match &self.kind {
-            ListenerKind::ChangeSets(listener) => ListenerKind::ChangeSets(Arc::clone(listener)),
-            ListenerKind::Operations(listener) => ListenerKind::Operations(Arc::clone(listener)),
-        };
-        Self { id: self.id, kind, filter: Arc::clone(&self.filter) }
     }
 }
 

@@ -1,7 +1,7 @@
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use derive_where::derive_where;
 use parking_lot::RwLock;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
@@ -49,6 +49,8 @@ impl MemoryDatabase {
 }
 
 /// An open transaction on a [`MemoryDatabase`].
+#[derive_where(Debug)]
+#[derive_where(skip_inner(Debug))]
 pub struct MemoryConnection {
     database: MemoryDatabase,
     /// Each is called once, with whether to keep its write.
@@ -121,11 +123,5 @@ impl Transaction for MemoryConnection {
 impl Drop for MemoryConnection {
     fn drop(&mut self) {
         self.undo_from(0);
-    }
-}
-
-impl fmt::Debug for MemoryConnection {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MemoryConnection").finish_non_exhaustive()
     }
 }

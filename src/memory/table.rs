@@ -1,6 +1,6 @@
-use std::fmt;
 use std::sync::Arc;
 
+use derive_where::derive_where;
 use foldhash::HashMap;
 use futures::{Stream, stream};
 use parking_lot::Mutex;
@@ -9,6 +9,8 @@ use super::{MemoryConnection, MemoryDatabase};
 use crate::{CacheLoader, CacheWriter, Key, Loaded, Result, Version, Versioned, Written};
 
 /// A table of a [`MemoryDatabase`]: a loader and writer to build stores on.
+#[derive_where(Clone, Debug)]
+#[derive_where(skip_inner(Debug))]
 pub struct MemoryTable<K, V> {
     database: MemoryDatabase,
     rows: Arc<Mutex<Rows<K, V>>>,
@@ -88,17 +90,5 @@ impl<K: Key, V: Clone + Send + Sync + 'static> CacheWriter<K, V> for MemoryTable
 
     async fn wait_until_settled(&self, _keys: &[K]) -> Result<()> {
         self.database.transaction().lock(&self.database).await.map(drop)
-    }
-}
-
-impl<K, V> Clone for MemoryTable<K, V> {
-    fn clone(&self) -> Self {
-        Self { database: self.database.clone(), rows: Arc::clone(&self.rows) }
-    }
-}
-
-impl<K, V> fmt::Debug for MemoryTable<K, V> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MemoryTable").finish_non_exhaustive()
     }
 }

@@ -1,15 +1,17 @@
 use std::sync::Arc;
 
+use derive_where::derive_where;
 use serde::de::{self, IgnoredAny};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::Version;
+use super::{Result, Version};
 
 /// A delta: one key's change.
 ///
 /// Its JSON is `{"type":"upsert","key":…,"value":…,"version":7}` or
 /// `{"type":"removed","key":…,"version":9}`, as the Kotlin FlowStore exchanges it. On reading,
 /// fields may come in any order and unknown ones are ignored.
+#[derive_where(Clone; K)]
 #[derive(Debug, PartialEq, Eq, Serialize)]
 #[serde(tag = "type", rename_all = "lowercase")]
 pub enum VersionedMapEvent<K, V> {
@@ -57,12 +59,6 @@ impl<K, V> VersionedMapEvent<K, V> {
             Some(value) => Self::Upsert { key, value, version },
             None => Self::Removed { key, version },
         }
-    }
-}
-
-impl<K: Clone, V> Clone for VersionedMapEvent<K, V> {
-    fn clone(&self) -> Self {
-        Self::new(self.key().clone(), self.value().cloned(), self.version())
     }
 }
 

@@ -1,10 +1,12 @@
 use std::sync::Arc;
 
+use derive_where::derive_where;
 use tokio::time::Instant;
 
 use super::{Cursor, LogPosition, ServerClock, Version, VersionedMapEvent};
 
 /// An item of a [`Subscription`](crate::Subscription) or of a feed.
+#[derive_where(Clone)]
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum StoreEvent<K, V> {
@@ -19,6 +21,7 @@ pub enum StoreEvent<K, V> {
 }
 
 /// One transaction's changes to one store, the last for each key. Cheap to clone.
+#[derive_where(Clone)]
 #[derive(Debug)]
 pub struct Commit<K, V> {
     changes: Arc<Changes<K, V>>,
@@ -98,22 +101,5 @@ impl Checkpoint {
 
     pub(crate) fn covers(&self, commit: LogPosition) -> bool {
         self.cursor.has_passed(commit) && self.server.time >= commit.time
-    }
-}
-
-impl<K, V> Clone for Commit<K, V> {
-    fn clone(&self) -> Self {
-        Self { changes: Arc::clone(&self.changes), not_before: self.not_before }
-    }
-}
-
-impl<K, V> Clone for StoreEvent<K, V> {
-    fn clone(&self) -> Self {
-        match self {
-            Self::Commit(commit) => Self::Commit(commit.clone()),
-            Self::Checkpoint(checkpoint) => Self::Checkpoint(checkpoint.clone()),
-            Self::Lagged => Self::Lagged,
-            Self::Reset => Self::Reset,
-        }
     }
 }

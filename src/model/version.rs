@@ -1,6 +1,8 @@
 use std::fmt;
+use std::hash::Hash;
 use std::sync::Arc;
 
+use derive_where::derive_where;
 use serde::{Deserialize, Serialize};
 
 /// Orders the writes to one key: a later commit has a higher version. Versions may skip numbers.
@@ -35,6 +37,7 @@ impl std::str::FromStr for Version {
 }
 
 /// A value and the version that it was written at. Serializes as `{"value":…,"version":N}`.
+#[derive_where(Clone)]
 #[derive(Debug, PartialEq, Eq, Serialize)]
 pub struct Versioned<V> {
     pub(crate) value: Arc<V>,
@@ -55,11 +58,5 @@ impl<V> Versioned<V> {
     /// The version.
     pub fn version(&self) -> Version {
         self.version
-    }
-}
-
-impl<V> Clone for Versioned<V> {
-    fn clone(&self) -> Self {
-        Self { value: Arc::clone(&self.value), version: self.version }
     }
 }

@@ -6,6 +6,7 @@ use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
+use derive_where::derive_where;
 use futures::Stream;
 
 use super::builder::{DerivedSettings, Weigh};
@@ -24,6 +25,7 @@ use crate::{Health, Key, Receipt, Result, Stats, Status, Verification, task};
 ///
 /// Clones share everything. Dropping the last one stops its runs and ends its watches. Every method
 /// is cancel safe.
+#[derive_where(Clone)]
 pub struct Derived<K, V>(Arc<Handle<K, V>>);
 
 struct Handle<K, V> {
@@ -243,12 +245,6 @@ impl<K: Key, V: Send + Sync + 'static> Monitored for Handle<K, V> {
 impl<K, V> AsRef<Self> for Derived<K, V> {
     fn as_ref(&self) -> &Self {
         self
-    }
-}
-
-impl<K, V> Clone for Derived<K, V> {
-    fn clone(&self) -> Self {
-        Self(Arc::clone(&self.0))
     }
 }
 

@@ -9,6 +9,7 @@ use std::hash::Hash;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use derive_where::derive_where;
 use futures::future::BoxFuture;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -27,6 +28,7 @@ use crate::{Error, Health, Key, Result};
 /// A cached look-up of an adopted table's rows by the columns `I`, from [`AdoptedStore::index`].
 ///
 /// It dereferences to a [`Derived`] value whose results are [`Group`]s, so it has `get`, `watch` and the rest.
+#[derive_where(Clone)]
 pub struct Index<I, K, V> {
     groups: Derived<I, Group<K, V>>,
     pub(crate) look_up: Arc<LookUp<I, K, V>>,
@@ -272,12 +274,6 @@ impl<I, K, V> Deref for Index<I, K, V> {
 impl<I, K, V> AsRef<Derived<I, Group<K, V>>> for Index<I, K, V> {
     fn as_ref(&self) -> &Derived<I, Group<K, V>> {
         &self.groups
-    }
-}
-
-impl<I, K, V> Clone for Index<I, K, V> {
-    fn clone(&self) -> Self {
-        Self { groups: self.groups.clone(), look_up: Arc::clone(&self.look_up) }
     }
 }
 

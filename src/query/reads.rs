@@ -1,9 +1,9 @@
 //! What a derived value's function reads through.
 
 use std::borrow::Borrow;
-use std::fmt;
 use std::sync::Arc;
 
+use derive_where::derive_where;
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
@@ -22,6 +22,8 @@ use crate::{Error, FlowStore, Key, Result};
 ///
 /// `&Reads` is an [`sqlx::Executor`]. A query on it depends on every table that it reads. The result is cached
 /// only if each is adopted. Any failure fails the run, even if the function goes on.
+#[derive_where(Clone, Debug)]
+#[derive_where(skip_inner(Debug))]
 pub struct Reads<DB: Dialect>(pub(crate) Arc<Session<DB>>);
 
 impl<DB: Dialect> Reads<DB> {
@@ -270,17 +272,5 @@ where
             let mut turn = self.0.take_turn().await.map_err(|ended| self.refuse(ended))?;
             (&mut *turn.connection).describe(sql).await.map_err(|error| self.note_failure(error))
         })
-    }
-}
-
-impl<DB: Dialect> Clone for Reads<DB> {
-    fn clone(&self) -> Self {
-        Self(Arc::clone(&self.0))
-    }
-}
-
-impl<DB: Dialect> fmt::Debug for Reads<DB> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Reads").finish_non_exhaustive()
     }
 }

@@ -4,8 +4,8 @@
 //! its version is known. So the key is pinned before it is sent, and a newer change that arrives meanwhile wins.
 
 use std::borrow::Borrow;
-use std::fmt;
 
+use derive_where::derive_where;
 use futures::future::BoxFuture;
 
 use super::{MutableFlowStore, Owner};
@@ -17,6 +17,8 @@ use crate::{Key, Receipt, Result, Transaction, TxContext};
 ///
 /// Errors and cancel safety are those of the write and of [`TxContext::commit`]. A write that is cancelled
 /// may still commit.
+#[derive_where(Debug)]
+#[derive_where(skip_inner(Debug))]
 #[must_use = "nothing is written until `put` or `remove`"]
 pub struct AutoCommitTxContext<C: 'static> {
     begin: BoxFuture<'static, Result<TxContext<'static, C>>>,
@@ -138,11 +140,5 @@ impl<K: Key, V: Send + Sync + 'static, C> Drop for PinnedKey<'_, K, V, C> {
             self.owner.backend.may_have_written();
             self.owner.dispatcher.invalidate(self.key);
         }
-    }
-}
-
-impl<C> fmt::Debug for AutoCommitTxContext<C> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("AutoCommitTxContext").finish_non_exhaustive()
     }
 }

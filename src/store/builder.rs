@@ -7,11 +7,10 @@ use serde::Serialize;
 
 use super::backend::Custom;
 use super::consumer::Handle;
+use super::loader::DynLoader;
 use super::reader::Reader;
 use super::sequencer::Sequencer;
-use super::{
-    Backend, CacheLoader, CacheLoaderWriter, Dispatcher, DynLoader, Feed, FlowStore, MutableFlowStore, Owner, verify,
-};
+use super::{Backend, CacheLoader, CacheLoaderWriter, Dispatcher, Feed, FlowStore, MutableFlowStore, Owner, verify};
 use crate::cache::{
     Cache, CacheSettings, DEFAULT_MAX_AGE, Equality, Freshness, MaxAge, Progress, Weigher, validate_count,
 };

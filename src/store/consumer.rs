@@ -6,11 +6,13 @@ use std::hash::Hash;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use derive_where::derive_where;
 use futures::{Stream, StreamExt};
 
+use super::loader::DynLoader;
 use super::owner::Versions;
 use super::reader::Reader;
-use super::{CacheLoader, DynLoader, scan, verify};
+use super::{CacheLoader, scan, verify};
 use crate::cache::{CacheKind, Clear, Freshness, Monitored, Progress, RunScope};
 use crate::model::ParticipantId;
 use crate::stream::{view, watch};
@@ -26,6 +28,7 @@ use crate::{
 ///
 /// Reads work under any executor. On a thread with no tokio runtime, their timers and connections
 /// use one that runs on a background thread.
+#[derive_where(Clone)]
 pub struct FlowStore<K, V>(pub(super) Arc<Handle<K, V>>);
 
 pub(super) struct Handle<K, V> {
@@ -420,12 +423,6 @@ impl<K: Key, V: Send + Sync + 'static> CacheLoader<K, V> for SharedLoader<K, V> 
 
     fn scan(&self) -> impl Stream<Item = Result<(K, Versioned<V>)>> + Send {
         self.0.scan()
-    }
-}
-
-impl<K, V> Clone for FlowStore<K, V> {
-    fn clone(&self) -> Self {
-        Self(Arc::clone(&self.0))
     }
 }
 

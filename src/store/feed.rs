@@ -1,6 +1,6 @@
-use std::fmt;
 use std::sync::Arc;
 
+use derive_where::derive_where;
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
 use tokio::time::Instant;
@@ -12,6 +12,8 @@ use crate::{Commit, Error, Key, Result, StoreEvent, VersionedMapEvent, task};
 
 /// A source of changes for [`follow`](crate::StoreBuilder::follow): any `Stream` of
 /// [`FeedItem`]s converts into one, and brokers give their own.
+#[derive_where(Debug)]
+#[derive_where(skip_inner(Debug))]
 pub struct Feed<K, V> {
     signals: BoxStream<'static, Signal<K, V>>,
     has_checkpoints: bool,
@@ -153,11 +155,5 @@ impl<K: Key, V: Send + Sync + 'static> Drop for Follower<K, V> {
     fn drop(&mut self) {
         self.progress.end();
         self.dispatcher.close();
-    }
-}
-
-impl<K, V> fmt::Debug for Feed<K, V> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Feed").finish_non_exhaustive()
     }
 }

@@ -29,7 +29,6 @@ pub(crate) use feed::Signal;
 pub use feed::{Feed, FeedItem};
 pub(crate) use inbox::Inbox;
 pub use loader::CacheLoader;
-pub(crate) use loader::DynLoader;
 pub use mutable::MutableFlowStore;
 pub(crate) use owner::Owner;
 pub use writer::{CacheLoaderWriter, CacheWriter, Written};

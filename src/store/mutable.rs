@@ -3,6 +3,7 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use derive_where::derive_where;
 use foldhash::HashMap;
 use serde_json::Value;
 
@@ -22,6 +23,7 @@ use crate::{Error, Key, Loaded, Result, TxContext, Version, Versioned};
 ///
 /// # Cancel safety
 /// If a method that takes a transaction is cancelled, that transaction can only roll back.
+#[derive_where(Clone)]
 pub struct MutableFlowStore<K, V, C> {
     pub(super) store: FlowStore<K, V>,
     pub(crate) owner: Arc<Owner<K, V, C>>,
@@ -256,12 +258,6 @@ impl<K, V, C> Deref for MutableFlowStore<K, V, C> {
 
     fn deref(&self) -> &Self::Target {
         &self.store
-    }
-}
-
-impl<K, V, C> Clone for MutableFlowStore<K, V, C> {
-    fn clone(&self) -> Self {
-        Self { store: self.store.clone(), owner: Arc::clone(&self.owner) }
     }
 }
 

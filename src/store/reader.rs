@@ -15,7 +15,8 @@ use futures::future::BoxFuture;
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use super::{Dispatcher, DynLoader};
+use super::Dispatcher;
+use super::loader::DynLoader;
 use crate::cache::{Cache, Equality, Flight, Known, Miss, POOL_ADVICE};
 use crate::model::Kind;
 use crate::stream::Read;

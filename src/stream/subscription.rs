@@ -1,8 +1,8 @@
-use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use async_stream::stream;
+use derive_where::derive_where;
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
 use tokio::sync::watch;
@@ -16,6 +16,8 @@ use crate::{Checkpoint, Error, Key, Result, StoreEvent, VersionedMapEvent};
 /// A subscriber that falls behind the store's buffer loses the oldest commits and gets
 /// [`StoreEvent::Lagged`] in their place. The stream ends when the store's feed does, or its last
 /// handle is dropped. `next` is cancel safe.
+#[derive_where(Debug)]
+#[derive_where(skip_inner(Debug))]
 #[must_use = "a stream does nothing unless polled"]
 pub struct Subscription<K, V>(pub(crate) BoxStream<'static, StoreEvent<K, V>>);
 
@@ -84,11 +86,5 @@ impl<K, V> Stream for Subscription<K, V> {
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         self.0.poll_next_unpin(cx)
-    }
-}
-
-impl<K, V> fmt::Debug for Subscription<K, V> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Subscription").finish_non_exhaustive()
     }
 }

@@ -12,8 +12,8 @@ use crate::capture::ChangeLog;
 use crate::codec::format::Format;
 use crate::engine::{Dialect, Statements};
 use crate::hub::Receiver;
-use crate::store::{Backend, DynLoader, Inbox, Settings};
-use crate::{Error, FlowStore, Key, Result};
+use crate::store::{Backend, Inbox, Settings};
+use crate::{CacheLoader, Error, FlowStore, Key, Result};
 
 /// A store that a [`Database`](crate::Database) opened.
 pub type SqlStore<K, V, DB> = crate::MutableFlowStore<K, V, <DB as sqlx::Database>::Connection>;
@@ -71,25 +71,17 @@ fn of_another_database(store: &str) -> Error {
     Error::invalid("it was opened from another `Database`").in_store(store)
 }
 
-/// A store's pieces, as its kind of table makes them.
-pub(crate) struct Parts<K, V, DB: Dialect> {
-    pub loader: Arc<dyn DynLoader<K, V>>,
-    pub backend: Box<dyn Backend<K, V, DB::Connection>>,
-    pub table: Box<dyn StoredRows<K, V, DB>>,
-    pub format: Arc<Format<K, V>>,
-}
-
 /// Builds the store, and returns once the log's reader has taken it on.
 pub(crate) async fn open<K: Key, V: Send + Sync + 'static, DB: Dialect>(
     log: &Arc<ChangeLog<DB>>,
     mut settings: Settings<K, V, DB::Connection>,
-    parts: Parts<K, V, DB>,
+    table: impl CacheLoader<K, V> + Backend<K, V, DB::Connection> + StoredRows<K, V, DB> + Clone,
+    format: Arc<Format<K, V>>,
 ) -> Result<SqlStore<K, V, DB>> {
-    let Parts { loader, backend, table, format } = parts;
     let to_json = settings.old_values.take();
     let progress =
         (log.runner.options.change_log && settings.feed.is_none()).then(|| Arc::new(log.hub.progress.child()));
-    let store = settings.into_owner(loader, backend, progress.clone())?;
+    let store = settings.into_owner(Arc::new(table.clone()), Box::new(table.clone()), progress.clone())?;
     let (owner, handle, is_adopted) = (&store.owner, Arc::new(()), table.is_adopted());
     let open = Arc::new(OpenStore {
         name: Arc::clone(&format.store),
@@ -107,7 +99,7 @@ pub(crate) async fn open<K: Key, V: Send + Sync + 'static, DB: Dialect>(
     let _ = store.attachment().set(Box::new(Attachment {
         format,
         key_source,
-        table: Box::new(table),
+        table: Box::new(Box::new(table) as Box<dyn StoredRows<K, V, DB>>),
         _registered: (inbox, open, handle),
     }));
     log.hub.add_cache(store.monitored());

@@ -6,11 +6,11 @@
 //! The invariant: each participant hears of exactly one ending. That is delivered by a drop if by nothing else, and
 //! from COMMIT on it is "unknown" until the database has said otherwise.
 
-use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use derive_where::derive_where;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use tracing::Instrument;
@@ -164,6 +164,8 @@ impl<C: Send + 'static> TxContext<'_, C> {
 
 /// A transaction's changes, waiting to hear how its COMMIT ended.
 /// Dropping it unreported means "outcome unknown".
+#[derive_where(Debug)]
+#[derive_where(skip_inner(Debug))]
 #[must_use = "report the outcome with `committed` or `rolled_back`"]
 pub struct PendingCommit<C: 'static>(Participants<C>);
 
@@ -183,12 +185,6 @@ impl<C> PendingCommit<C> {
     /// The database rolled back: discards the changes and runs the rollback hooks.
     pub fn rolled_back(mut self) {
         self.0.ending = Ending::RolledBack;
-    }
-}
-
-impl<C> fmt::Debug for PendingCommit<C> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PendingCommit").finish_non_exhaustive()
     }
 }
 

@@ -1,6 +1,7 @@
 use std::any::Any;
 use std::collections::BTreeMap;
-use std::fmt;
+
+use derive_where::derive_where;
 
 use super::driver::DynTransaction;
 use super::participant::{Hook, Participants};
@@ -13,6 +14,8 @@ use crate::{Error, Result};
 /// `C` is the driver's connection. Nothing is cached or published until the commit. Dropping a
 /// context that owns its transaction rolls back. Leave `COMMIT`, `ROLLBACK` and savepoints to it: do not send them through
 /// [`connection`](Self::connection).
+#[derive_where(Debug)]
+#[derive_where(skip_inner(Debug))]
 #[must_use = "a transaction that is dropped rolls back"]
 pub struct TxContext<'c, C: 'static> {
     pub(super) handle: Handle<'c, C>,
@@ -285,10 +288,4 @@ impl<C: 'static> Handle<'_, C> {
 
 fn cancelled() -> Error {
     Error::invalid("the transaction can only roll back: one of its operations was cancelled midway")
-}
-
-impl<C> fmt::Debug for TxContext<'_, C> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("TxContext").finish_non_exhaustive()
-    }
 }

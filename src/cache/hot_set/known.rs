@@ -1,8 +1,11 @@
 use std::sync::Arc;
 
+use derive_where::derive_where;
+
 use crate::{Loaded, Result, Version, Versioned, VersionedMapEvent};
 
 /// What is known of a key: a value, a tombstone, or, with no version, that it has no row.
+#[derive_where(Clone)]
 pub(crate) struct Known<V> {
     pub value: Option<Arc<V>>,
     pub version: Option<Version>,
@@ -35,11 +38,5 @@ impl<V> Known<V> {
         if other.version > self.version {
             *self = other.clone();
         }
-    }
-}
-
-impl<V> Clone for Known<V> {
-    fn clone(&self) -> Self {
-        Self { value: self.value.clone(), version: self.version }
     }
 }

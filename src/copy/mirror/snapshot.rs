@@ -7,6 +7,8 @@ use std::marker::PhantomData;
 use std::ops::RangeBounds;
 use std::sync::Arc;
 
+use derive_where::derive_where;
+
 use super::index;
 use super::index::Ordered;
 use super::table::Rows;
@@ -44,9 +46,11 @@ impl Address {
 }
 
 /// Names one of a mirror's tables, from [`MirrorBuilder::table`](super::MirrorBuilder::table).
+#[derive_where(Clone, Copy, Debug)]
 pub struct MirrorTable<K, V>(pub(super) Address, pub(super) PhantomData<fn() -> (K, V)>);
 
 /// Names one of a mirror's indexes, from [`MirrorBuilder::index`](super::MirrorBuilder::index).
+#[derive_where(Clone, Copy, Debug)]
 pub struct MirrorIndex<I, K, V>(pub(super) MirrorTable<K, V>, pub(super) PhantomData<fn() -> I>);
 
 impl<K, V> MirrorTable<K, V> {
@@ -100,33 +104,5 @@ impl MirrorSnapshot {
 impl fmt::Debug for MirrorSnapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("MirrorSnapshot").field("tables", &self.0.tables.len()).finish_non_exhaustive()
-    }
-}
-
-impl<K, V> Copy for MirrorTable<K, V> {}
-
-impl<K, V> Clone for MirrorTable<K, V> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<K, V> fmt::Debug for MirrorTable<K, V> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("MirrorTable").field(&self.0.table).finish()
-    }
-}
-
-impl<I, K, V> Copy for MirrorIndex<I, K, V> {}
-
-impl<I, K, V> Clone for MirrorIndex<I, K, V> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<I, K, V> fmt::Debug for MirrorIndex<I, K, V> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("MirrorIndex").field(&self.0).field(&self.0.0.map).finish()
     }
 }

@@ -15,7 +15,6 @@ use crate::codec::shape::Shape;
 use crate::engine::{Dialect, Loads, SqlTx, is_denied};
 use crate::listen::{RawChange, ToJson};
 use crate::schema::{Fit, Needs, Selection, rows};
-use crate::table::open_store::Parts;
 use crate::table::{SqlStore, open_store};
 use crate::tx::observers;
 use crate::{Key, Result, Staged, StoreBuilder, WhenStale};
@@ -172,13 +171,7 @@ where
 
         let loads = Loads::new(&log.runner, settings.cache.load_timeout);
         let table = Table { log: log.clone(), loads, fit, format: Arc::clone(&format) };
-        let parts = Parts {
-            loader: Arc::new(table.clone()),
-            backend: Box::new(table.clone()),
-            table: Box::new(table.clone()),
-            format,
-        };
-        let store = open_store::open(&log, settings, parts).await?;
+        let store = open_store::open(&log, settings, table.clone(), format).await?;
         table.fit.attach(Arc::downgrade(&store.owner.dispatcher) as _);
         Ok(AdoptedStore { store, table })
     }
@@ -194,6 +187,7 @@ fn is_same_row<V: Serialize + DeserializeOwned>(a: &V, b: &V) -> bool {
 }
 
 /// A store over a table of your own. It dereferences to a [`MutableFlowStore`](crate::MutableFlowStore).
+#[derive_where(Clone)]
 pub struct AdoptedStore<K, V, DB: Dialect> {
     store: SqlStore<K, V, DB>,
     pub(crate) table: Table<K, V, DB>,
@@ -250,12 +244,6 @@ impl<K, V, DB: Dialect> Deref for AdoptedStore<K, V, DB> {
 
     fn deref(&self) -> &Self::Target {
         &self.store
-    }
-}
-
-impl<K, V, DB: Dialect> Clone for AdoptedStore<K, V, DB> {
-    fn clone(&self) -> Self {
-        Self { store: self.store.clone(), table: self.table.clone() }
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use async_stream::stream;
+use derive_where::derive_where;
 use futures::future::BoxFuture;
 use futures::{Stream, TryStreamExt};
 use serde::Serialize;
@@ -65,6 +66,7 @@ pub(crate) async fn select_group<DB: Dialect>(
     }
 }
 
+#[derive_where(Clone)]
 pub(crate) struct Table<K, V, DB: Dialect> {
     pub log: Arc<ChangeLog<DB>>,
     pub loads: Arc<Loads<DB>>,
@@ -378,16 +380,5 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> StoredRows<K, V,
             }
             Ok(None)
         })
-    }
-}
-
-impl<K, V, DB: Dialect> Clone for Table<K, V, DB> {
-    fn clone(&self) -> Self {
-        Self {
-            log: self.log.clone(),
-            loads: Arc::clone(&self.loads),
-            fit: Arc::clone(&self.fit),
-            format: Arc::clone(&self.format),
-        }
     }
 }

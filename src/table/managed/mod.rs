@@ -5,10 +5,10 @@ mod schemas;
 mod undone;
 
 use std::collections::HashMap;
-use std::fmt;
 use std::sync::Arc;
 
 use async_stream::try_stream;
+use derive_where::derive_where;
 use futures::future::BoxFuture;
 use futures::{FutureExt, Stream, StreamExt, TryStreamExt};
 use serde::Serialize;
@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 
 use self::schemas::SchemaTable;
 use self::undone::Undoable;
-use super::open_store::{Parts, StoredRows};
+use super::open_store::StoredRows;
 use super::transaction::{Enlistment, LoggedAs};
 use super::{SqlStore, begin_to_write, open_store};
 use crate::capture::ChangeLog;
@@ -35,6 +35,8 @@ pub(crate) use drop_store::drop_managed_store;
 const LONGEST_KEY: usize = 2 * 1024;
 const LARGEST_VALUE: usize = 64 * 1024 * 1024;
 /// Where a [`Database::store`] lives. `D` is its codec.
+#[derive_where(Debug)]
+#[derive_where(skip_inner(Debug))]
 pub struct Managed<DB: Dialect, D = Json> {
     log: Arc<ChangeLog<DB>>,
     codec: D,
@@ -94,13 +96,7 @@ impl<K: Key, V: Send + Sync + 'static, DB: Dialect, D> StoreBuilder<K, V, DB::Co
             let format = Arc::new(Format::new(Arc::clone(&name), Arc::clone(&codec)));
             let loads = Loads::new(&log.runner, settings.cache.load_timeout);
             let table = Table { log: log.clone(), loads, format: Arc::clone(&format), codec, with_old };
-            let parts = Parts {
-                loader: Arc::new(table.clone()),
-                backend: Box::new(table.clone()),
-                table: Box::new(table),
-                format,
-            };
-            open_store::open(&log, settings, parts).await
+            open_store::open(&log, settings, table, format).await
         };
         opened.await.map_err(|error| error.in_store(&name))
     }
@@ -126,6 +122,7 @@ async fn register<DB: Dialect>(log: &Arc<ChangeLog<DB>>, name: &str, old_values:
     }
 }
 
+#[derive_where(Clone)]
 struct Table<K, V, DB: Dialect, D> {
     log: Arc<ChangeLog<DB>>,
     loads: Arc<Loads<DB>>,
@@ -397,18 +394,5 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Sto
             let loaded = self.read_one(&key, via.all(self.select_one(&key)).await?.pop()).await?;
             Ok(loaded.into_entry()?.map(|entry| entry.value))
         })
-    }
-}
-
-impl<K, V, DB: Dialect, D> Clone for Table<K, V, DB, D> {
-    fn clone(&self) -> Self {
-        let (format, codec) = (Arc::clone(&self.format), Arc::clone(&self.codec));
-        Self { log: self.log.clone(), loads: Arc::clone(&self.loads), format, codec, with_old: self.with_old }
-    }
-}
-
-impl<DB: Dialect, D> fmt::Debug for Managed<DB, D> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Managed").finish_non_exhaustive()
     }
 }
