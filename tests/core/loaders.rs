@@ -45,8 +45,7 @@ async fn a_view_gets_ready_though_its_query_is_slower_than_the_load_timeout() {
     };
     let (mut view, mut mirror) = (rig.owner.view_from(slow, |_, _| true), Mirror::new());
     for limit in ["10s", "20s"] {
-        mirror.apply(next(&mut view).await.unwrap());
-        assert_mentions(next(&mut view).await, &["timed out", limit]);
+        mirror.until_error(&mut view, &format!("timed out after {limit}")).await;
     }
     mirror.until(&mut view, |_| true).await;
     assert_eq!(mirror.entries, [(1, 7)].into());

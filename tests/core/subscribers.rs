@@ -118,8 +118,9 @@ async fn watches_give_the_latest_and_like_views_recover_from_errors() {
     assert_eq!(next(&mut watch).await.unwrap(), None);
 
     assert!(rig.hold_next_load().send(Then::Fail).is_ok());
-    let mut mirror = Mirror::new();
-    mirror.until(&mut store.view(|_, _| true), |_| true).await;
+    let (mut view, mut mirror) = (store.view(|_, _| true), Mirror::new());
+    mirror.until_error(&mut view, "the database is away").await;
+    mirror.until(&mut view, |_| true).await;
     assert_eq!((mirror.resets, mirror.entries), (2, [(2, 9)].into()));
 }
 

@@ -101,6 +101,7 @@ async fn a_bad_row_fails_its_key_alone<DB: Engine>(place: Place<DB>) {
     numbers.invalidate_all();
     assert!(matches!(numbers.get_many(["good", "bad"]).await[..], [Ok(Some(_)), Err(_)]));
     let (mut view, mut mirror) = (numbers.view(|_, _| true), Mirror::new());
+    mirror.until_error(&mut view, "does not decode").await;
     mirror.until(&mut view, |_| true).await;
     assert_eq!((mirror.entries.len(), numbers.warm().await.unwrap()), (1, 1));
 

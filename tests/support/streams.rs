@@ -81,6 +81,16 @@ impl<K: Clone + Ord, V: Clone> Mirror<K, V> {
         }
     }
 
+    /// Follows the view until it gives an error, which must mention this.
+    pub async fn until_error(&mut self, view: &mut (impl Stream<Item = Result<ViewEvent<K, V>>> + Unpin), words: &str) {
+        loop {
+            match next(view).await {
+                Ok(event) => self.apply(event),
+                failure => return drop(assert_mentions(failure, &[words])),
+            }
+        }
+    }
+
     /// Follows the view until it is ready and passes the test. It may give no error.
     pub async fn until(
         &mut self,
