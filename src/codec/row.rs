@@ -31,8 +31,8 @@ type Result<T> = serde_json::Result<T>;
 pub(crate) fn decode<T: DeserializeOwned>(json: &[u8]) -> crate::Result<T> {
     let json: &RawValue = serde_json::from_slice(json).map_err(Error::undecodable)?;
     // Tracking the path costs as much as the rest, so only a row that fails is read with it.
-    T::deserialize(Cell::new(json, 0))
-        .or_else(|_| serde_path_to_error::deserialize(Cell::new(json, 0)).map_err(Error::undecodable))
+    T::deserialize(JsonCell::new(json, 0))
+        .or_else(|_| serde_path_to_error::deserialize(JsonCell::new(json, 0)).map_err(Error::undecodable))
 }
 
 /// Serde would read a column that is left out as `None`, and a map cannot tell that one is.
@@ -74,12 +74,12 @@ impl<'de> Visitor<'de> for RawFields<'de> {
     }
 }
 
-struct Cell<'a> {
+struct JsonCell<'a> {
     json: Cow<'a, str>,
     depth: usize,
 }
 
-impl<'a> Cell<'a> {
+impl<'a> JsonCell<'a> {
     fn new(json: &'a RawValue, depth: usize) -> Self {
         let mut cell = Self { json: json.get().into(), depth };
         // An exponent marks a float, which SQLite prints with surplus digits to keep it exact.
@@ -121,19 +121,26 @@ impl<'a> Cell<'a> {
         match text.trim_start().chars().next() {
             Some('[') => {
                 let items: Vec<&RawValue> = serde_json::from_str(&text)?;
-                let items = SeqDeserializer::new(items.into_iter().map(|item| Cell::new(item, depth)));
+                let items = SeqDeserializer::new(items.into_iter().map(|item| JsonCell::new(item, depth)));
                 de::Deserializer::deserialize_any(items, visitor)
             }
             Some('{') => {
                 // Names are cells too, so that a map's keys can be integers.
                 let RawFields(fields) = serde_json::from_str(&text)?;
-                let fields = fields.into_iter().map(|(name, value)| (Cell::new(name, depth), Cell::new(value, depth)));
+                let fields =
+                    fields.into_iter().map(|(name, value)| (JsonCell::new(name, depth), JsonCell::new(value, depth)));
                 de::Deserializer::deserialize_any(MapDeserializer::new(fields), visitor)
             }
             _ => de::Deserializer::deserialize_any(&mut self.plain(), visitor),
         }
     }
 }
+
+// Parts of the phrases of rust_decimal, uuid and chrono. The test below pins each.
+const DECIMAL: &str = "decimal";
+const UUID: &str = "UUID";
+const TIMESTAMP: &str = "date and time";
+const WITH_ZONE: &str = "RFC 3339";
 
 /// Serde tells a deserializer nothing of the wanted type but this phrase. It is how decimals,
 /// UUIDs and timestamps are told from other types that ask for a string or for anything.
@@ -160,11 +167,11 @@ macro_rules! same_as {
     )*};
 }
 
-impl<'de> de::Deserializer<'de> for Cell<'_> {
+impl<'de> de::Deserializer<'de> for JsonCell<'_> {
     type Error = serde_json::Error;
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
-        if self.is_number() && wanted(&visitor).to_lowercase().contains("decimal") {
+        if self.is_number() && wanted(&visitor).to_lowercase().contains(DECIMAL) {
             visitor.visit_str(&self.json)
         } else {
             self.plain().deserialize_any(visitor)
@@ -183,16 +190,15 @@ impl<'de> de::Deserializer<'de> for Cell<'_> {
             return self.plain().deserialize_string(visitor);
         }
         let (mut text, wanted) = (self.text()?.into_owned(), wanted(&visitor));
-        if wanted.contains("UUID")
+        if wanted.contains(UUID)
             && let Some(bytes) = self.bytes()
         {
             return visitor.visit_bytes(&bytes);
         }
         // SQLite's own timestamps have a space for the `T`, and are in UTC without saying so.
-        if wanted.contains("date and time") && text.get(10..11).is_some_and(|between| between == " " || between == "T")
-        {
+        if wanted.contains(TIMESTAMP) && text.get(10..11).is_some_and(|between| between == " " || between == "T") {
             text.replace_range(10..11, "T");
-            if wanted.contains("RFC 3339") && !text[11..].contains(['Z', 'z', '+', '-']) {
+            if wanted.contains(WITH_ZONE) && !text[11..].contains(['Z', 'z', '+', '-']) {
                 text.push('Z');
             }
         }
@@ -266,10 +272,33 @@ impl<'de> de::Deserializer<'de> for Cell<'_> {
     }
 }
 
-impl IntoDeserializer<'_, serde_json::Error> for Cell<'_> {
+impl IntoDeserializer<'_, serde_json::Error> for JsonCell<'_> {
     type Deserializer = Self;
 
     fn into_deserializer(self) -> Self {
         self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn other_crates_still_say_the_phrases_that_tell_their_types() {
+        fn phrase<T: DeserializeOwned>() -> String {
+            serde_json::from_str::<T>("true").err().unwrap().to_string()
+        }
+        let (naive, zoned) = (phrase::<chrono::NaiveDateTime>(), phrase::<chrono::DateTime<chrono::Utc>>());
+        assert!(
+            phrase::<rust_decimal::Decimal>().to_lowercase().contains(DECIMAL),
+            "rust_decimal no longer says {DECIMAL:?}"
+        );
+        assert!(phrase::<uuid::Uuid>().contains(UUID), "uuid no longer says {UUID:?}");
+        assert!(naive.contains(TIMESTAMP) && zoned.contains(TIMESTAMP), "chrono no longer says {TIMESTAMP:?}");
+        assert!(
+            zoned.contains(WITH_ZONE) && !naive.contains(WITH_ZONE),
+            "chrono no longer says {WITH_ZONE:?} for a zone alone"
+        );
     }
 }
