@@ -18,7 +18,7 @@ const PAGE_BYTES: u64 = 4 << 20;
 const MOST_BYTES_AT_ONCE: u64 = 4 * PAGE_BYTES;
 
 /// One store's rows in one commit.
-struct Share {
+struct ListedShare {
     /// The commit's last version, in any store. Commits are read in this order.
     commit: i64,
     store: String,
@@ -47,7 +47,7 @@ struct Listed {
 }
 
 pub(crate) struct Backlog {
-    shares: VecDeque<Share>,
+    shares: VecDeque<ListedShare>,
     /// The first commit, once its shares are put together.
     current: Option<Listed>,
     skips_large: bool,
@@ -62,7 +62,7 @@ impl Backlog {
         let read = |mut row: Row| {
             let (commit, store) = (row.int()?, row.text()?);
             let span = Span { transaction: row.int()?, first: row.int()?, last: row.int()? };
-            Ok(Share { commit, store, span, rows: row.unsigned()? as usize, bytes: row.unsigned()? })
+            Ok(ListedShare { commit, store, span, rows: row.unsigned()? as usize, bytes: row.unsigned()? })
         };
         let mut shares = rows.into_iter().map(read).collect::<Result<VecDeque<_>>>()?;
         // The list may have been cut inside its last commit.
@@ -86,8 +86,8 @@ impl Backlog {
         if self.current.is_some() {
             return self.current.take();
         }
-        let Share { commit, span, .. } = *self.shares.front()?;
-        let mut shares: Vec<Share> =
+        let ListedShare { commit, span, .. } = *self.shares.front()?;
+        let mut shares: Vec<ListedShare> =
             std::iter::from_fn(|| self.shares.pop_front_if(|share| share.commit == commit)).collect();
         shares.sort_by_key(|share| share.rows);
         let (mut rows, mut skipped) = (shares.iter().map(|share| share.rows).sum(), Vec::new());
@@ -150,7 +150,7 @@ mod tests {
     /// How many commits each page has, if there are seven of this size.
     fn pages(rows: usize, bytes: u64) -> Vec<usize> {
         let span = Span { transaction: 0, first: 0, last: 0 };
-        let shares = (0..7).map(|commit| Share { commit, store: String::new(), span, rows, bytes }).collect();
+        let shares = (0..7).map(|commit| ListedShare { commit, store: String::new(), span, rows, bytes }).collect();
         let mut backlog = Backlog { shares, current: None, skips_large: false, is_complete: true };
         std::iter::from_fn(|| (!backlog.is_empty()).then(|| backlog.next_page(&[]).1.len())).collect()
     }

@@ -45,7 +45,7 @@ pub(crate) struct Fetcher<'a, DB: Dialect> {
 }
 
 /// What one snapshot has of some keys.
-struct Found {
+struct Fetched {
     codec: &'static str,
     rows: HashMap<String, (Vec<u8>, Version)>,
     /// By the version of each change that another has followed.
@@ -145,12 +145,12 @@ impl<'a, DB: Dialect> Fetcher<'a, DB> {
         inspected: &Inspection<DB>,
         table: &TableInfo<DB::Extra>,
         changes: &[(&RawDelta, Option<Missing>)],
-    ) -> Result<Found> {
+    ) -> Result<Fetched> {
         let columns = self.columns_of(inspected, table);
         let keys: HashSet<&str> = changes.iter().map(|(delta, _)| &*delta.key).collect();
         let keys = keys.into_iter().map(|key| table.key_fields(key)).collect::<Result<Vec<_>>>()?;
         let mut found =
-            Found { codec: table.codec_of(&columns), rows: HashMap::default(), next_old_values: HashMap::default() };
+            Fetched { codec: table.codec_of(&columns), rows: HashMap::default(), next_old_values: HashMap::default() };
         for query in DB::select(table, &columns, &keys) {
             for mut row in query.all::<DB>(tx).await? {
                 found.rows.insert(row.text()?, (row.bytes()?.unwrap_or_default(), Version::new(row.int()?)));
@@ -170,7 +170,7 @@ impl<'a, DB: Dialect> Fetcher<'a, DB> {
         Ok(found)
     }
 
-    fn resolve(&self, entry: &mut Entry, found: &Found) {
+    fn resolve(&self, entry: &mut Entry, found: &Fetched) {
         let Entry::Change { delta, missing, .. } = entry else { return };
         let value = match (found.row_as_of(delta), found.next_old_values.get(&delta.version), *missing) {
             (Some(_), _, Some(Missing::Maybe)) => Err(Missing::Unchanged),
@@ -194,7 +194,7 @@ impl<'a, DB: Dialect> Fetcher<'a, DB> {
     }
 }
 
-impl Found {
+impl Fetched {
     /// The row, unless a later change has made it.
     fn row_as_of(&self, delta: &RawDelta) -> Option<&[u8]> {
         self.rows.get(&delta.key).filter(|(_, version)| *version <= delta.version).map(|(json, _)| &json[..])

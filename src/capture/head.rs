@@ -13,7 +13,7 @@
 use serde::Deserialize;
 
 use crate::engine::{Dialect, LogRange, Query, Row, standby_refused};
-use crate::model::{Position, ServerClock, Snapshot, Witness};
+use crate::model::{Finished, Position, ServerClock, Witness};
 use crate::{Cursor, Error, Result};
 
 #[derive(Deserialize)]
@@ -116,13 +116,13 @@ fn is_same(origin: &str, here: &str) -> bool {
     origin.len() == here.len() && origin.iter().zip(&here).all(agree)
 }
 
-fn parse_snapshot(text: &str) -> Option<Snapshot> {
+fn parse_snapshot(text: &str) -> Option<Finished> {
     let [_, next, pending] = text.split(':').collect::<Vec<_>>()[..] else { return None };
     let pending = pending.split_terminator(',').map(|number| number.parse().ok()).collect::<Option<_>>()?;
-    Some(Snapshot { next: next.parse().ok()?, pending })
+    Some(Finished { next: next.parse().ok()?, pending })
 }
 
-fn snapshot_text(snapshot: &Snapshot) -> String {
+fn snapshot_text(snapshot: &Finished) -> String {
     let pending: Vec<String> = snapshot.pending.iter().map(u64::to_string).collect();
     format!("{}:{}:{}", snapshot.pending.first().unwrap_or(&snapshot.next), snapshot.next, pending.join(","))
 }

@@ -2,7 +2,7 @@
 
 use crate::codec::row;
 use crate::engine::{
-    Dialect, FLOOR, Home, Logging, Query, Registration, Repair, Runner, TableInfo, Triggers, Work, validate_name,
+    Dialect, FLOOR, Home, Logging, Query, Repair, Runner, StoreRow, TableInfo, Triggers, Work, validate_name,
 };
 use crate::schema::{
     Inspection, Inspector, Needs, Selection, TableStamp, add_floor_sql, check_triggers, has_missed, logging_of,
@@ -89,7 +89,7 @@ async fn still_needed<DB: Dialect>(
     request: &Request,
 ) -> Result<Option<String>> {
     let Some(found) = Inspection::<DB>::of(tx, home, store).await? else {
-        if Registration::query(store).optional::<DB>(tx).await?.is_some() {
+        if StoreRow::query(store).optional::<DB>(tx).await?.is_some() {
             return Err(name_is_taken());
         }
         let table = DB::describe(tx, home, &DB::table_of(home, store)).await?.ok_or_else(no_such_table)?;

@@ -1,4 +1,13 @@
-//! The change log: reading it, following it, and pruning it.
+//! The change log and the triggers that feed it.
+//!
+//! | Job | Files |
+//! |---|---|
+//! | The background tasks | `log` |
+//! | Reading the log | `tail`, over `connection`, `head`, `backlog` and `entry` |
+//! | Values that the log lacks | `fetch`, `own` |
+//! | Pruning | `retention` |
+//! | After a restore or a move | `era`, `sequence` |
+//! | Adopting a table, and reporting on it | `install`, `check` |
 
 mod backlog;
 mod check;

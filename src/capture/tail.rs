@@ -39,7 +39,7 @@ use crate::{Checkpoint, Cursor, Result, Version};
 
 const FETCHED_AT_ONCE: usize = 10_000;
 
-enum State {
+enum TailState {
     Idle,
     Listing(Round),
     Reading(Round, Backlog),
@@ -61,7 +61,7 @@ pub(crate) struct Tail<DB: Dialect> {
     /// Whose commits to read. No names stand for all. For the hub's caches, the hub says, and a change too large to deliver is a reset.
     stores: Vec<String>,
     pub(crate) connection: LogConnection<DB>,
-    state: State,
+    state: TailState,
     watcher: DdlWatcher,
     /// Read, and not given yet.
     ready: VecDeque<Event>,
@@ -84,7 +84,7 @@ impl<DB: Dialect> Tail<DB> {
             purpose,
             stores,
             connection: LogConnection::new(&inspector.runner),
-            state: State::Idle,
+            state: TailState::Idle,
             watcher: DdlWatcher::new(),
             ready: VecDeque::new(),
             recovered_at: cursor.as_ref().and_then(|cursor| cursor.recovered_at),
@@ -111,7 +111,7 @@ impl<DB: Dialect> Tail<DB> {
     /// Drops what it has read, and goes on from this place.
     pub(crate) fn skip_to(&mut self, cursor: Cursor) {
         self.recovered_at = cursor.recovered_at;
-        (self.state, self.ready, self.cursor) = (State::Idle, VecDeque::new(), Some(cursor));
+        (self.state, self.ready, self.cursor) = (TailState::Idle, VecDeque::new(), Some(cursor));
     }
 
     /// Whether reading from `start` skips nothing that comes after `later`, in the log as it is now.
@@ -136,12 +136,12 @@ impl<DB: Dialect> Tail<DB> {
     }
 
     async fn step(&mut self) -> Result<()> {
-        self.state = match std::mem::replace(&mut self.state, State::Idle) {
-            State::Idle => self.poll().await?,
-            State::Listing(round) => self.list(round).await?,
-            State::Reading(round, backlog) => self.read_page(round, backlog).await?,
+        self.state = match std::mem::replace(&mut self.state, TailState::Idle) {
+            TailState::Idle => self.poll().await?,
+            TailState::Listing(round) => self.list(round).await?,
+            TailState::Reading(round, backlog) => self.read_page(round, backlog).await?,
         };
-        if matches!(self.state, State::Idle) {
+        if matches!(self.state, TailState::Idle) {
             self.connection.release_snapshot().await?;
         }
         Ok(())
@@ -189,7 +189,7 @@ impl<DB: Dialect> Tail<DB> {
         self.connection.in_snapshot(again).await
     }
 
-    async fn poll(&mut self) -> Result<State> {
+    async fn poll(&mut self) -> Result<TailState> {
         self.check_tables().await?;
         self.wakeups.mark_unchanged();
         self.commits_last_round = 0;
@@ -209,13 +209,13 @@ impl<DB: Dialect> Tail<DB> {
         self.polled_at = Instant::now();
         if self.server_start.replace(head.server.started).is_some_and(|then| then != head.server.started) {
             self.connection.forget_server();
-            return Ok(State::Idle);
+            return Ok(TailState::Idle);
         }
         self.inspector.runner.database_id.store(head.end.database, Ordering::Relaxed);
         if head.is_foreign {
             self.connection.release_snapshot().await?;
             era::begin_new_era(&self.inspector.runner).await?;
-            return Ok(State::Idle);
+            return Ok(TailState::Idle);
         }
 
         let checkpoint = Checkpoint { cursor: head.end.clone().into(), as_of, server: head.server };
@@ -231,29 +231,29 @@ impl<DB: Dialect> Tail<DB> {
         }
         let mut round = Round::new(from, checkpoint, stores);
         if head.has_backlog {
-            return Ok(State::Listing(round));
+            return Ok(TailState::Listing(round));
         }
         self.give(&mut round, pieces, entries, true);
         Ok(self.finish(round.end, round.checkpoint))
     }
 
-    async fn list(&mut self, round: Round) -> Result<State> {
+    async fn list(&mut self, round: Round) -> Result<TailState> {
         let list = DB::list_log(head::unread(&round.at, round.stores.clone()), LONGEST_LIST as u64);
         let backlog = Backlog::read(self.connection.rows(list).await?, self.purpose == Purpose::Caches)?;
         if !backlog.is_small() {
             self.connection.release_snapshot().await?;
         }
-        Ok(State::Reading(round, backlog))
+        Ok(TailState::Reading(round, backlog))
     }
 
-    async fn read_page(&mut self, mut round: Round, mut backlog: Backlog) -> Result<State> {
+    async fn read_page(&mut self, mut round: Round, mut backlog: Backlog) -> Result<TailState> {
         let (page, pieces) = backlog.next_page(&round.stores);
         let listed_rows = page.rows;
         let rows = if listed_rows == 0 { Vec::new() } else { self.connection.rows(DB::read_page(page)).await? };
         let head = Head::read(self.connection.quick_rows(|| Head::query::<DB>(Some(&round.at))).await?.pop())?;
         if !head.continues(&round.at) || rows.len() != listed_rows {
             // The next poll finds out whether that takes a reset.
-            return Ok(State::Idle);
+            return Ok(TailState::Idle);
         }
         let mut entries = rows.into_iter().map(|mut row| read_entry(&mut row)).collect::<Result<Vec<_>>>()?;
         let fetcher = Fetcher::new(&self.inspector, self.purpose);
@@ -268,8 +268,8 @@ impl<DB: Dialect> Tail<DB> {
         }
         self.give(&mut round, pieces, entries, backlog.is_empty() && backlog.is_complete);
         Ok(match (backlog.is_empty(), backlog.is_complete) {
-            (false, _) => State::Reading(round, backlog),
-            (true, false) => State::Listing(round),
+            (false, _) => TailState::Reading(round, backlog),
+            (true, false) => TailState::Listing(round),
             (true, true) => self.finish(round.end, round.checkpoint),
         })
     }
@@ -304,11 +304,11 @@ impl<DB: Dialect> Tail<DB> {
         self.ready.push_back(Event::Commit(commit));
     }
 
-    fn finish(&mut self, end: Cursor, checkpoint: Option<Checkpoint>) -> State {
+    fn finish(&mut self, end: Cursor, checkpoint: Option<Checkpoint>) -> TailState {
         self.cursor = Some(end);
         self.connection.caught_up();
         self.ready.extend(checkpoint.map(Event::Checkpoint));
-        State::Idle
+        TailState::Idle
     }
 }
 

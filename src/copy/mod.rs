@@ -10,5 +10,5 @@ mod spool;
 
 pub use changes::{ChangeStream, Changes, LogEvent, LoggedCommit};
 #[cfg(test)]
-pub(crate) use mirror::{AnyTable, Follower, Limits, Original, WorkingTable};
+pub(crate) use mirror::{AnyTable, Limits, MirrorFollower, Original, WorkingTable};
 pub use mirror::{Mirror, MirrorBuilder, MirrorIndex, MirrorSnapshot, MirrorTable};

@@ -11,7 +11,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use crate::cache::{CacheSettings, DEFAULT_MAX_AGE, KeyHits};
 use crate::codec::format::Format;
 use crate::codec::{Json, row};
-use crate::copy::{AnyTable, Follower, Limits, MirrorTable, Original, WorkingTable};
+use crate::copy::{AnyTable, Limits, MirrorFollower, MirrorTable, Original, WorkingTable};
 use crate::engine::Statements;
 use crate::hub::{EventSource, Hub};
 use crate::model::{Entry, Event, ParticipantId, RawCommit, RawDelta, RawValue};
@@ -111,7 +111,7 @@ async fn a_store_an_index_and_a_mirror_follow_a_commit_a_reset_and_a_change_of_s
         Limits { max_rows: 1, max_staleness: DEFAULT_MAX_AGE },
     );
     let mirror =
-        Follower::start(Source(table.clone(), of_mirror), id, tables, limits, Default::default()).await.unwrap();
+        MirrorFollower::start(Source(table.clone(), of_mirror), id, tables, limits, Default::default()).await.unwrap();
 
     // The row's tag in each of the three, and how often the store has loaded it.
     let read = async || {

@@ -70,12 +70,12 @@ pub(crate) fn validate_name(name: &str) -> Result<()> {
 
 /// A store's row in `flowstore_stores`.
 #[derive(Clone, Copy)]
-pub(crate) struct Registration {
+pub(crate) struct StoreRow {
     pub adopted: bool,
     pub old_values: bool,
 }
 
-impl Registration {
+impl StoreRow {
     pub fn query(store: &str) -> Query {
         Query::new("SELECT adopted, old_values FROM flowstore_stores WHERE name = $1").bind(store)
     }

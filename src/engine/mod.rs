@@ -1,4 +1,12 @@
 //! What differs between databases, and how flowstore runs its own statements on them.
+//!
+//! | Job | Files |
+//! |---|---|
+//! | What `postgres/` and `sqlite/` implement | `dialect`, `adoption`, `versions`, `read_tracking` |
+//! | Running our statements, with deadlines | `runner`, `side`, `loads` |
+//! | Working around sqlx's pool | `pool` |
+//! | The caller's transactions, and error codes | `begun`, `identity`, `driver` |
+//! | flowstore's own tables | `meta`, `logging`, `marker` |
 
 mod adoption;
 mod begun;
@@ -36,7 +44,7 @@ pub(crate) use identity::address_of;
 pub(crate) use loads::Loads;
 pub(crate) use logging::Logging;
 pub use meta::StoreInfo;
-pub(crate) use meta::{DROPPED, Registration, identify, is_not_dropped, refuse_to_stop_replication, validate_name};
+pub(crate) use meta::{DROPPED, StoreRow, identify, is_not_dropped, refuse_to_stop_replication, validate_name};
 pub use options::DatabaseOptions;
 pub(crate) use paging::{PAGE, Paging};
 pub(crate) use pool::{

@@ -102,7 +102,7 @@ impl Dependents {
 
     /// Its share of a followed commit: each store's entries.
     pub fn take(self: &Arc<Self>, commit: Vec<Arc<[Entry]>>) -> impl Delivery + use<> {
-        Followed { dependents: Arc::clone(self), commit }
+        FollowedHits { dependents: Arc::clone(self), commit }
     }
 
     /// Takes the entries of each store that one commit changed.
@@ -140,12 +140,12 @@ impl Drop for Interest {
     }
 }
 
-struct Followed {
+struct FollowedHits {
     dependents: Arc<Dependents>,
     commit: Vec<Arc<[Entry]>>,
 }
 
-impl Delivery for Followed {
+impl Delivery for FollowedHits {
     fn apply(&mut self) {
         // An echo would outdate what was computed after its commit.
         let echoes = self.dependents.echoes.lock();
@@ -188,18 +188,18 @@ impl OwnChanges {
     /// For a transaction that has committed, or without `is_sure`, may have.
     pub fn take_delivery(&mut self, is_sure: bool) -> impl Delivery + use<> {
         let (dependents, commit) = (Arc::clone(&self.dependents), by_store(std::mem::take(&mut self.entries)));
-        Own { is_whole: dependents.opened() == self.opened, dependents, commit, is_sure }
+        OwnHits { is_whole: dependents.opened() == self.opened, dependents, commit, is_sure }
     }
 }
 
-struct Own {
+struct OwnHits {
     dependents: Arc<Dependents>,
     commit: Vec<Vec<Entry>>,
     is_whole: bool,
     is_sure: bool,
 }
 
-impl Delivery for Own {
+impl Delivery for OwnHits {
     fn apply(&mut self) {
         if !self.is_whole {
             return self.dependents.graph.hit_everything();

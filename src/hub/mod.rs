@@ -90,7 +90,7 @@ impl Hub {
 impl Hub {
     /// Delivers the source's events for as long as it lasts.
     pub async fn follow(self: Arc<Self>, source: impl EventSource) {
-        let _however_it_stops = Ending(&self);
+        let _however_it_stops = EndsOnDrop(&self);
         let (mut events, mut last_end) = (Retrying::new(source, Some(Arc::clone(&self.progress))), None);
         while let Some(event) = events.next().await {
             match event {
@@ -193,9 +193,9 @@ impl Hub {
 }
 
 /// Ends the receivers' feed when dropped, by a panic too.
-struct Ending<'a>(&'a Hub);
+struct EndsOnDrop<'a>(&'a Hub);
 
-impl Drop for Ending<'_> {
+impl Drop for EndsOnDrop<'_> {
     fn drop(&mut self) {
         self.0.end();
     }

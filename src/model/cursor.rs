@@ -1,6 +1,6 @@
 //! Places in a change log.
 //!
-//! Only `sql/` looks inside a cursor or a receipt's position. Everything else compares them through
+//! Only `capture/` and `table/` look inside a cursor or a receipt's position. Everything else compares them through
 //! the methods here, so that a log of another shape changes nothing above it.
 
 use std::fmt;
@@ -74,16 +74,16 @@ pub(crate) struct Position {
     pub database: u64,
     /// Changes when the database is found restored or promoted.
     pub era: u64,
-    pub read: Snapshot,
+    pub read: Finished,
     /// A log row seen on the way here. A copy of the database that lacks it has another history.
     pub witness: Witness,
     /// Set between two snapshots: the later one, and the last version read on the way to it.
-    pub partway: Option<(Snapshot, i64)>,
+    pub partway: Option<(Finished, i64)>,
 }
 
 /// A set of finished transactions: those numbered below `next`, except `pending`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Snapshot {
+pub(crate) struct Finished {
     pub next: u64,
     pub pending: Vec<u64>,
 }
@@ -101,18 +101,18 @@ impl Position {
     /// A transaction that wrote nothing durable leaves no trace, so after a crash its number is
     /// handed out again. Numbers up to the witness's are not, as long as the witness is in the log.
     /// Nothing is read twice for this: no transaction that was cut off had logged a row.
-    pub fn durable(&self, snapshot: &Snapshot) -> Snapshot {
+    pub fn durable(&self, snapshot: &Finished) -> Finished {
         let next = snapshot.next.min(self.witness.transaction.saturating_add(1));
-        Snapshot { next, pending: snapshot.pending.iter().copied().filter(|&pending| pending < next).collect() }
+        Finished { next, pending: snapshot.pending.iter().copied().filter(|&pending| pending < next).collect() }
     }
 
     /// The transactions that have been read whole.
-    pub fn since(&self) -> Snapshot {
+    pub fn since(&self) -> Finished {
         self.durable(&self.read)
     }
 }
 
-impl Snapshot {
+impl Finished {
     pub fn includes(&self, earlier: &Self) -> bool {
         self.next >= earlier.next && self.pending.iter().all(|&pending| !earlier.contains(pending))
     }
@@ -126,7 +126,7 @@ const FORMAT: &str = "c1";
 const RECOVERED_AT: &str = ".r";
 const COPY_OF: &str = ".s";
 
-impl fmt::Display for Snapshot {
+impl fmt::Display for Finished {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.next)?;
         self.pending.iter().try_for_each(|pending| write!(f, "-{pending}"))
@@ -149,9 +149,9 @@ pub(crate) fn parse_number(text: &str) -> Option<u64> {
     text.parse::<i64>().ok()?.try_into().ok()
 }
 
-fn parse_snapshot(text: &str) -> Option<Snapshot> {
+fn parse_snapshot(text: &str) -> Option<Finished> {
     let mut numbers = text.split('-').map(parse_number);
-    let snapshot = Snapshot { next: numbers.next()??, pending: numbers.collect::<Option<_>>()? };
+    let snapshot = Finished { next: numbers.next()??, pending: numbers.collect::<Option<_>>()? };
     let in_order = snapshot.pending.is_sorted() && snapshot.pending.iter().all(|&pending| pending < snapshot.next);
     (snapshot.next > 0 && in_order).then_some(snapshot)
 }

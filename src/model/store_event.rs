@@ -24,13 +24,13 @@ pub enum StoreEvent<K, V> {
 #[derive_where(Clone)]
 #[derive(Debug)]
 pub struct Commit<K, V> {
-    changes: Arc<Changes<K, V>>,
+    changes: Arc<CommitBody<K, V>>,
     /// Set by sources that deliver in order and once: it committed later than this.
     pub(crate) not_before: Option<Instant>,
 }
 
 #[derive(Debug)]
-struct Changes<K, V> {
+struct CommitBody<K, V> {
     deltas: Vec<VersionedMapEvent<K, V>>,
     unavailable: Vec<(K, Version)>,
 }
@@ -62,7 +62,7 @@ impl<K, V> Commit<K, V> {
         unavailable: Vec<(K, Version)>,
         not_before: Option<Instant>,
     ) -> Self {
-        Self { changes: Arc::new(Changes { deltas, unavailable }), not_before }
+        Self { changes: Arc::new(CommitBody { deltas, unavailable }), not_before }
     }
 
     pub(crate) fn len(&self) -> usize {

@@ -26,9 +26,9 @@ use crate::{Health, Key, Receipt, Result, Stats, Status, Verification, task};
 /// Clones share everything. Dropping the last one stops its runs and ends its watches. Every method
 /// is cancel safe.
 #[derive_where(Clone)]
-pub struct Derived<K, V>(Arc<Handle<K, V>>);
+pub struct Derived<K, V>(Arc<DerivedHandle<K, V>>);
 
-struct Handle<K, V> {
+struct DerivedHandle<K, V> {
     results: Arc<Results<K, V>>,
     compute: Arc<dyn Compute<K, V>>,
     kind: CacheKind,
@@ -37,7 +37,7 @@ struct Handle<K, V> {
     _tasks: [Option<Task>; 2],
 }
 
-impl<K, V> Drop for Handle<K, V> {
+impl<K, V> Drop for DerivedHandle<K, V> {
     fn drop(&mut self) {
         self.results.cache.tasks.stop();
     }
@@ -77,7 +77,7 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
         let verified = Arc::clone(&results);
         let _tasks =
             [cache.start_ticking()?, cache.keep_verifying(move |sample| Arc::clone(&verified).verify(sample, equal))?];
-        let handle = Arc::new(Handle { kind, results, compute, watch_interval, _interest: interest, _tasks });
+        let handle = Arc::new(DerivedHandle { kind, results, compute, watch_interval, _interest: interest, _tasks });
         hub.add_cache(Arc::downgrade(&handle) as _);
         Ok(Self(handle))
     }
@@ -218,7 +218,7 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
     }
 }
 
-impl<K: Key, V: Send + Sync + 'static> Monitored for Handle<K, V> {
+impl<K: Key, V: Send + Sync + 'static> Monitored for DerivedHandle<K, V> {
     fn name(&self) -> &str {
         &self.results.cache.settings.name
     }

@@ -8,7 +8,7 @@ use futures::future::BoxFuture;
 use sqlx::Connection;
 
 use super::derived::until_followed;
-use super::session::{Session, Transaction};
+use super::session::{RunSession, RunTransaction};
 use super::{Derived, DerivedBuilder, Reads};
 use crate::cache::{CacheKind, Compute, Dependencies, Dependency, Ran, RunScope, Turn};
 use crate::capture::ChangeLog;
@@ -114,26 +114,26 @@ impl<DB: Dialect, K, V> Function<DB, K, V> {
         let log = &self.log;
         connection.close_unless_ended();
         let run = DB::begin_run(&mut connection, log.inspector.catalog(), self.time_limit).await?;
-        let session = Session {
+        let session = RunSession {
             log: self.log.clone(),
             memory: Arc::clone(&self.memory),
             scope: RunScope::new(log.runner.participant),
             seen: Default::default(),
             is_over: false.into(),
-            transaction: Some(Transaction { connection, run }).into(),
+            transaction: Some(RunTransaction { connection, run }).into(),
         };
         Ok(OpenRun(Arc::new(session), Runtime::current()))
     }
 }
 
 /// Ends its transaction when dropped, on a task, so that the readers do not wait for that.
-struct OpenRun<DB: Dialect>(Arc<Session<DB>>, Runtime);
+struct OpenRun<DB: Dialect>(Arc<RunSession<DB>>, Runtime);
 
 impl<DB: Dialect> OpenRun<DB> {
     async fn conclude<V>(&self, value: Result<V>, is_last: bool) -> Result<Conclusion<V>> {
         let (session, log) = (&*self.0, &self.0.log);
         // Held to the end, so that no clone of `cx` reads after the tables have been listed.
-        let Transaction { connection, run } = &mut *session.take_turn().await?;
+        let RunTransaction { connection, run } = &mut *session.take_turn().await?;
         session.is_over.store(true, Ordering::Relaxed);
         let seen = std::mem::take(&mut *session.seen.lock());
         if let Some(failure) = session.scope.failure() {
@@ -177,9 +177,9 @@ impl<DB: Dialect> OpenRun<DB> {
     }
 }
 
-async fn end<DB: Dialect>(session: &Session<DB>) -> Result<Pooled<DB>> {
+async fn end<DB: Dialect>(session: &RunSession<DB>) -> Result<Pooled<DB>> {
     let ended = || Error::invalid("the run has ended");
-    let Transaction { mut connection, run } = session.transaction.lock().await.take().ok_or_else(ended)?;
+    let RunTransaction { mut connection, run } = session.transaction.lock().await.take().ok_or_else(ended)?;
     // A statement that was given up on may never answer. The connection is then closed.
     within(session.log.runner.options.patience / 10, DB::end_run(&mut connection, run)).await?;
     connection.transaction_ended();

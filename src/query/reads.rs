@@ -10,7 +10,7 @@ use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
 use sqlx::{Either, Execute, Executor, SqlStr};
 use tokio::sync::MappedMutexGuard;
 
-use super::session::{Ours, Session, Transaction};
+use super::session::{Ours, RunSession, RunTransaction};
 use super::{Group, Index};
 use crate::cache::Dependency;
 use crate::engine::{Dialect, LOCK_TIMEOUT, OurRead, UNSUPPORTED, kind_of};
@@ -24,7 +24,7 @@ use crate::{Error, FlowStore, Key, Result};
 /// only if each is adopted. Any failure fails the run, even if the function goes on.
 #[derive_where(Clone, Debug)]
 #[derive_where(skip_inner(Debug))]
-pub struct Reads<DB: Dialect>(pub(crate) Arc<Session<DB>>);
+pub struct Reads<DB: Dialect>(pub(crate) Arc<RunSession<DB>>);
 
 impl<DB: Dialect> Reads<DB> {
     /// A key's value in the snapshot, from a managed or an adopted store. The result depends on that key alone.
@@ -162,14 +162,14 @@ impl<DB: Dialect> Reads<DB> {
     async fn begin<'q>(
         &self,
         mut query: impl Execute<'q, DB>,
-    ) -> sqlx::Result<(MappedMutexGuard<'_, Transaction<DB>>, Checked<DB>)> {
+    ) -> sqlx::Result<(MappedMutexGuard<'_, RunTransaction<DB>>, Checked<DB>)> {
         let arguments = query.take_arguments().map_err(|error| self.note_failure(sqlx::Error::Encode(error)))?;
         let (persistent, sql) = (query.persistent() && arguments.is_some(), query.sql());
         let checked = async {
             ensure_only_reads(sql.as_str())?;
             let mut turn = self.0.take_turn().await?;
             self.0.seen.lock().has_queries = true;
-            let Transaction { connection, run } = &mut *turn;
+            let RunTransaction { connection, run } = &mut *turn;
             let sql = DB::before_theirs(connection, run, &self.0.memory, sql).await?;
             Ok((turn, Checked { sql, arguments: arguments.unwrap_or_default(), persistent }))
         };

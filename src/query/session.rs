@@ -13,7 +13,7 @@ use crate::capture::ChangeLog;
 use crate::engine::{Dialect, OurRead, Pooled, Query, Row, Statements, is_lock_timeout};
 use crate::{Error, Result};
 
-pub(crate) struct Session<DB: Dialect> {
+pub(crate) struct RunSession<DB: Dialect> {
     pub log: Arc<ChangeLog<DB>>,
     pub memory: Arc<DB::Memory>,
     pub scope: Arc<RunScope>,
@@ -21,10 +21,10 @@ pub(crate) struct Session<DB: Dialect> {
     /// Set once the result is known. The transaction ends a little later.
     pub is_over: AtomicBool,
     /// Taken out when the run ends, since a clone of `Reads` can outlive it.
-    pub transaction: tokio::sync::Mutex<Option<Transaction<DB>>>,
+    pub transaction: tokio::sync::Mutex<Option<RunTransaction<DB>>>,
 }
 
-pub(crate) struct Transaction<DB: Dialect> {
+pub(crate) struct RunTransaction<DB: Dialect> {
     pub connection: Pooled<DB>,
     pub run: DB::Run,
 }
@@ -43,8 +43,8 @@ pub(crate) struct Seen {
     pub maybe_rewritten: Vec<String>,
 }
 
-impl<DB: Dialect> Session<DB> {
-    pub async fn take_turn(&self) -> Result<MappedMutexGuard<'_, Transaction<DB>>> {
+impl<DB: Dialect> RunSession<DB> {
+    pub async fn take_turn(&self) -> Result<MappedMutexGuard<'_, RunTransaction<DB>>> {
         let turn = self.transaction.lock().await;
         tokio::sync::MutexGuard::try_map(turn, |open| open.as_mut().filter(|_| !self.is_over.load(Ordering::Relaxed)))
             .map_err(|_| Error::invalid("`cx` was used after its run had ended"))
@@ -71,12 +71,12 @@ impl<DB: Dialect> Session<DB> {
 }
 
 /// Runs statements of ours in the run's snapshot.
-pub(crate) struct Ours<'a, DB: Dialect>(pub &'a Session<DB>, pub OurRead);
+pub(crate) struct Ours<'a, DB: Dialect>(pub &'a RunSession<DB>, pub OurRead);
 
 impl<DB: Dialect> Statements for Ours<'_, DB> {
     fn all(&self, query: Query) -> BoxFuture<'_, Result<Vec<Row>>> {
         Box::pin(async move {
-            let Transaction { connection, run } = &mut *self.0.take_turn().await?;
+            let RunTransaction { connection, run } = &mut *self.0.take_turn().await?;
             DB::before_ours(connection, run, self.1).await?;
             let rows = query.all::<DB>(connection).await;
             if let (Err(_), Some(undo)) = (&rows, DB::AFTER_OURS_FAILED) {

@@ -6,7 +6,7 @@
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::publisher::{Laggard, Publisher};
-use super::session::Session;
+use super::session::RelaySession;
 use super::{Relay, session};
 use crate::Result;
 use crate::engine::Dialect;
@@ -17,7 +17,7 @@ pub(super) const MOST_AT_ONCE: usize = 4;
 
 pub(super) struct CaughtUp<'a, DB: Dialect> {
     laggard: Laggard,
-    session: Session<'a, DB>,
+    session: RelaySession<'a, DB>,
     _slot: SemaphorePermit<'a>,
 }
 
@@ -46,18 +46,18 @@ async fn attempt<'a, DB: Dialect>(
     epoch: u64,
     slots: &'a Semaphore,
     Laggard { store, from, .. }: &Laggard,
-) -> Result<(Session<'a, DB>, SemaphorePermit<'a>)> {
+) -> Result<(RelaySession<'a, DB>, SemaphorePermit<'a>)> {
     let mut publisher = Publisher::new(&relay.broker, epoch, from.clone());
     let start = publisher.open(store).await?.unwrap_or_else(|| from.clone());
     let slot = slots.acquire().await.map_err(crate::Error::other)?;
     let stores = vec![store.to_string()];
     let tail = session::tail(&relay.log, &stores, Some(start.clone()));
-    let mut session = Session::new(&relay.log, stores, publisher, start, tail);
+    let mut session = RelaySession::new(&relay.log, stores, publisher, start, tail);
     to_the_end(&mut session).await?;
     Ok((session, slot))
 }
 
-async fn to_the_end<DB: Dialect>(session: &mut Session<'_, DB>) -> Result<()> {
+async fn to_the_end<DB: Dialect>(session: &mut RelaySession<'_, DB>) -> Result<()> {
     loop {
         let step = session.step().await?;
         if let Some(error) = session.publisher.laggards.pop().and_then(|again| again.error) {

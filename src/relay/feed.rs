@@ -13,7 +13,7 @@ use crate::store::Signal;
 use crate::task::Backoff;
 use crate::{Error, Feed, Key, Result, StoreEvent};
 
-enum State {
+enum FeedState {
     Reading,
     /// `assembled` has items.
     Decoding,
@@ -26,7 +26,7 @@ struct BrokerFeed<K, V> {
     reading: Reading,
     format: Format<K, V>,
     has_checkpoints: bool,
-    state: State,
+    state: FeedState,
     assembled: VecDeque<Assembled>,
     /// Made, and not given yet.
     ready: VecDeque<Signal<K, V>>,
@@ -46,7 +46,7 @@ pub(super) async fn open<K: Key, V: Send + Sync + 'static>(
         reading: Reading::at_end(adapter, channel).await?,
         format,
         has_checkpoints,
-        state: State::Reading,
+        state: FeedState::Reading,
         assembled: VecDeque::new(),
         ready: VecDeque::new(),
         broker_backoff: None,
@@ -62,42 +62,42 @@ pub(super) async fn open<K: Key, V: Send + Sync + 'static>(
 }
 
 impl<K: Key, V: Send + Sync + 'static> BrokerFeed<K, V> {
-    async fn step(&mut self) -> State {
+    async fn step(&mut self) -> FeedState {
         match self.state {
-            State::Reading => self.read().await,
-            State::Decoding => self.decode().await,
-            State::AfterBrokerFault => {
+            FeedState::Reading => self.read().await,
+            FeedState::Decoding => self.decode().await,
+            FeedState::AfterBrokerFault => {
                 self.broker_backoff.get_or_insert_with(Backoff::new).wait().await;
-                State::Reading
+                FeedState::Reading
             }
-            State::AfterCodecFault => {
+            FeedState::AfterCodecFault => {
                 self.codec_backoff.wait().await;
-                State::Decoding
+                FeedState::Decoding
             }
         }
     }
 
-    fn fail(&mut self, error: Error, next: State) -> State {
+    fn fail(&mut self, error: Error, next: FeedState) -> FeedState {
         // Without checkpoints nothing else would bound how stale a broken feed gets.
         self.ready.push_back(if self.has_checkpoints { Signal::Interrupted(error) } else { Signal::Failed(error) });
         next
     }
 
-    async fn read(&mut self) -> State {
+    async fn read(&mut self) -> FeedState {
         match self.reading.next().await {
             Ok(assembled) => self.assembled.extend(assembled),
-            Err(error) => return self.fail(error, State::AfterBrokerFault),
+            Err(error) => return self.fail(error, FeedState::AfterBrokerFault),
         }
         if self.reading.is_connected() && self.broker_backoff.is_some() {
             self.ready.push_back(Signal::Recovered);
         }
         self.broker_backoff.take_if(|_| self.reading.has_heard);
-        State::Decoding
+        FeedState::Decoding
     }
 
-    async fn decode(&mut self) -> State {
+    async fn decode(&mut self) -> FeedState {
         let events = match self.assembled.pop_front() {
-            None => return State::Reading,
+            None => return FeedState::Reading,
             Some(Assembled::Reset) => vec![StoreEvent::Reset],
             Some(Assembled::Checkpoint(checkpoint)) => vec![StoreEvent::Checkpoint(checkpoint)],
             Some(Assembled::Unreadable(error)) => {
@@ -112,11 +112,11 @@ impl<K: Key, V: Send + Sync + 'static> BrokerFeed<K, V> {
                 }
                 Err(error) => {
                     self.assembled.push_front(Assembled::Commit(deltas));
-                    return self.fail(error, State::AfterCodecFault);
+                    return self.fail(error, FeedState::AfterCodecFault);
                 }
             },
         };
         self.ready.extend(events.into_iter().map(Signal::Event));
-        State::Decoding
+        FeedState::Decoding
     }
 }

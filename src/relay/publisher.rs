@@ -32,7 +32,7 @@ struct Outlet {
     has_news: bool,
 }
 
-struct InFlight {
+struct Unacknowledged {
     store: Arc<str>,
     acknowledgement: MaybeDone<Acknowledgement>,
     if_too_large: IfTooLarge,
@@ -70,7 +70,7 @@ pub(super) struct Publisher<'a> {
     as_of: Option<u64>,
     server: Option<ServerClock>,
     outlets: BTreeMap<Arc<str>, Outlet>,
-    in_flight: VecDeque<InFlight>,
+    in_flight: VecDeque<Unacknowledged>,
     aside: BTreeMap<Arc<str>, Aside>,
     /// For the caller to take.
     pub laggards: Vec<Laggard>,
@@ -242,7 +242,7 @@ impl<'a> Publisher<'a> {
             Ok(None) => return Ok(false),
             Err(error) => return self.fail(store, error).await.map(|()| true),
         };
-        self.in_flight.push_back(InFlight { store: Arc::clone(store), acknowledgement, if_too_large });
+        self.in_flight.push_back(Unacknowledged { store: Arc::clone(store), acknowledgement, if_too_large });
         Ok(true)
     }
 
@@ -264,7 +264,9 @@ impl<'a> Publisher<'a> {
     }
 
     async fn await_oldest(&mut self) -> Result<()> {
-        let Some(InFlight { store, acknowledgement, if_too_large }) = self.in_flight.pop_front() else { return Ok(()) };
+        let Some(Unacknowledged { store, acknowledgement, if_too_large }) = self.in_flight.pop_front() else {
+            return Ok(());
+        };
         let answer = match acknowledgement {
             MaybeDone::Future(pending) => pending.await,
             MaybeDone::Done(answer) => answer,

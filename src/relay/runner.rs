@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::catch_up::CaughtUp;
 use super::publisher::{Laggard, Publisher};
-use super::session::{Session, Step};
+use super::session::{RelaySession, Relayed};
 use super::{Broker, catch_up, session};
 use crate::capture::ChangeLog;
 use crate::engine::{Dialect, validate_name};
@@ -126,7 +126,7 @@ impl<DB: Dialect> Relay<DB> {
             lease.save(&start).await?;
         }
         let publisher = Publisher::new(&self.broker, lease.epoch, start.clone());
-        let session = Session::new(&self.log, self.stores.clone(), publisher, start, tail);
+        let session = RelaySession::new(&self.log, self.stores.clone(), publisher, start, tail);
 
         let ((set_aside, mut laggards), (hand_back, caught_up)) = (unbounded_channel(), unbounded_channel());
         let (mut main, mut catching_up) =
@@ -143,7 +143,7 @@ impl<DB: Dialect> Relay<DB> {
 
 /// Publishes for every store that is not set aside.
 async fn follow_log<'a, DB: Dialect>(
-    mut session: Session<'a, DB>,
+    mut session: RelaySession<'a, DB>,
     lease: &Lease<'_, DB>,
     set_aside: UnboundedSender<Laggard>,
     mut caught_up: UnboundedReceiver<CaughtUp<'a, DB>>,
@@ -151,7 +151,7 @@ async fn follow_log<'a, DB: Dialect>(
     let (mut saved, mut next_check) = (None, Instant::now() + CHANNEL_CHECK);
     session.open_all().await?;
     loop {
-        let Step { is_end, to_save } = session.step().await?;
+        let Relayed { is_end, to_save } = session.step().await?;
         for laggard in std::mem::take(&mut session.publisher.laggards) {
             match laggard.error {
                 // The fault may be this relay's own, as with wrong credentials. A standby gets its turn.

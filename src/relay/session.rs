@@ -15,7 +15,7 @@ use crate::{Checkpoint, Cursor, Result};
 /// How often every store gets a checkpoint.
 const HEARTBEAT: Duration = Duration::from_millis(500);
 
-pub(super) struct Session<'a, DB: Dialect> {
+pub(super) struct RelaySession<'a, DB: Dialect> {
     log: &'a Arc<ChangeLog<DB>>,
     /// None means all.
     stores: Vec<String>,
@@ -26,7 +26,7 @@ pub(super) struct Session<'a, DB: Dialect> {
     next_heartbeat: Instant,
 }
 
-pub(super) struct Step {
+pub(super) struct Relayed {
     pub is_end: bool,
     /// After a heartbeat, a place that a successor may start from.
     pub to_save: Option<Cursor>,
@@ -36,7 +36,7 @@ pub(super) fn tail<DB: Dialect>(log: &Arc<ChangeLog<DB>>, stores: &[String], fro
     Tail::new(&log.inspector, Purpose::Broker, stores.to_vec(), from)
 }
 
-impl<'a, DB: Dialect> Session<'a, DB> {
+impl<'a, DB: Dialect> RelaySession<'a, DB> {
     pub fn new(
         log: &'a Arc<ChangeLog<DB>>,
         stores: Vec<String>,
@@ -49,7 +49,7 @@ impl<'a, DB: Dialect> Session<'a, DB> {
     }
 
     /// Publishes the log's next step.
-    pub async fn step(&mut self) -> Result<Step> {
+    pub async fn step(&mut self) -> Result<Relayed> {
         let step = self.tail.next().await?;
         let is_end = matches!(step, Event::Checkpoint(_));
         let (cursor, announce) = match step {
@@ -70,12 +70,12 @@ impl<'a, DB: Dialect> Session<'a, DB> {
             self.publisher.checkpoint(&cursor, self.last_end.as_ref(), is_heartbeat).await?;
         }
         if !is_heartbeat {
-            return Ok(Step { is_end, to_save: None });
+            return Ok(Relayed { is_end, to_save: None });
         }
         self.next_heartbeat = Instant::now() + HEARTBEAT;
         // A successor must see that a store is behind, and `leads_to` cannot tell two places in one round apart.
         let last_end = || self.last_end.as_ref().map(|end| end.cursor.clone());
-        Ok(Step { is_end, to_save: if self.publisher.has_any_aside() { last_end() } else { Some(cursor) } })
+        Ok(Relayed { is_end, to_save: if self.publisher.has_any_aside() { last_end() } else { Some(cursor) } })
     }
 
     /// Waits, after the log's end, for more or for the next heartbeat.

@@ -2,7 +2,7 @@
 //!
 //! A table's fingerprint changes with any DDL that can change its rows or let a write go unlogged.
 //! The database keeps a stamp: the last fingerprint for which the log is known to be whole. Where
-//! the two differ, someone has yet to log a reset. `mend` does that.
+//! the two differ, someone has yet to log a reset. `mend.rs` does that.
 
 use std::sync::Arc;
 

@@ -50,7 +50,7 @@ fn missed_sql<DB: Dialect>(home: &Home, store: &str, floor: &str) -> String {
 }
 
 /// Makes the triggers, and registers and stamps the table. Hold it, unless the repair does: the stamp takes in any DDL
-/// that has committed by then. If the log `has_missed` changes, the table may be left for `mend` to stamp.
+/// that has committed by then. If the log `has_missed` changes, the table may be left for `mend_table` to stamp.
 pub(crate) fn repair_sql<DB: Dialect>(
     home: &Home,
     table: &TableInfo<DB::Extra>,

@@ -1,4 +1,12 @@
 //! Adopted tables as the catalog describes them, and following their DDL.
+//!
+//! | Job | Files |
+//! |---|---|
+//! | Reading a table's catalog and fingerprint | `inspect`, for the process through `inspector` |
+//! | Looking for DDL between reads of the log | `watcher` |
+//! | What state its capture is in, and repairing that | `life`, `repairs`, `mend`, `versions` |
+//! | Whether it fits one store's types | `plan`, kept in step by `fit` |
+//! | Keys and values as columns | `keys`, `rows` |
 
 mod fit;
 mod inspect;

@@ -15,10 +15,10 @@ use crate::hub::of_type;
 
 pub(crate) struct DdlWatcher {
     checked: Option<Instant>,
-    tables: HashMap<String, Seen>,
+    tables: HashMap<String, LastCheck>,
 }
 
-struct Seen {
+struct LastCheck {
     fingerprint: String,
     /// This reader has had no reset for that fingerprint yet.
     owes_reset: bool,
@@ -77,7 +77,8 @@ impl DdlWatcher {
             }
             seen => {
                 let owes_reset = if seen.is_some() { !state.is_stamped() } else { state.needs_reset() };
-                self.tables.insert(state.store.clone(), Seen { fingerprint: state.fingerprint.clone(), owes_reset });
+                self.tables
+                    .insert(state.store.clone(), LastCheck { fingerprint: state.fingerprint.clone(), owes_reset });
                 false
             }
         }

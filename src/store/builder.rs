@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::backend::Custom;
-use super::consumer::Handle;
+use super::consumer::StoreHandle;
 use super::loader::DynLoader;
 use super::reader::Reader;
 use super::sequencer::Sequencer;
@@ -256,7 +256,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
         });
         let verified = Arc::clone(&reader);
         let verifier = cache.keep_verifying(move |sample| verify::verify(Arc::clone(&verified), sample, self.equal))?;
-        Ok(FlowStore(Arc::new(Handle {
+        Ok(FlowStore(Arc::new(StoreHandle {
             id: ParticipantId::new(),
             reader,
             loader,

@@ -10,7 +10,7 @@ use derive_where::derive_where;
 use futures::{Stream, StreamExt};
 
 use super::loader::DynLoader;
-use super::owner::Versions;
+use super::owner::WrittenVersions;
 use super::reader::Reader;
 use super::{CacheLoader, scan, verify};
 use crate::cache::{CacheKind, Clear, Freshness, Monitored, Progress, RunScope};
@@ -29,9 +29,9 @@ use crate::{
 /// Reads work under any executor. On a thread with no tokio runtime, their timers and connections
 /// use one that runs on a background thread.
 #[derive_where(Clone)]
-pub struct FlowStore<K, V>(pub(super) Arc<Handle<K, V>>);
+pub struct FlowStore<K, V>(pub(super) Arc<StoreHandle<K, V>>);
 
-pub(super) struct Handle<K, V> {
+pub(super) struct StoreHandle<K, V> {
     pub id: ParticipantId,
     pub reader: Arc<Reader<K, V>>,
     pub loader: Arc<dyn DynLoader<K, V>>,
@@ -41,7 +41,7 @@ pub(super) struct Handle<K, V> {
     pub close: fn(&Reader<K, V>),
 }
 
-impl<K, V> Drop for Handle<K, V> {
+impl<K, V> Drop for StoreHandle<K, V> {
     fn drop(&mut self) {
         self.reader.cache.tasks.stop();
         (self.close)(&self.reader);
@@ -312,7 +312,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         K: Borrow<Q>,
         Q: Hash + Eq + ?Sized,
     {
-        receipt.versions_of(self.0.id)?.downcast_ref::<Versions<K>>()?.get(key).copied()
+        receipt.versions_of(self.0.id)?.downcast_ref::<WrittenVersions<K>>()?.get(key).copied()
     }
 
     /// Compares up to `sample` cached entries with the database, and drops those that are stale.
@@ -380,7 +380,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     }
 }
 
-impl<K: Key, V: Send + Sync + 'static> Monitored for Handle<K, V> {
+impl<K: Key, V: Send + Sync + 'static> Monitored for StoreHandle<K, V> {
     fn name(&self) -> &str {
         &self.reader.cache.settings.name
     }

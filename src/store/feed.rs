@@ -104,9 +104,9 @@ impl<K: Key, V: Send + Sync + 'static> Feed<K, V> {
     pub(crate) fn start(mut self, dispatcher: Arc<Dispatcher<K, V>>, freshness: &Freshness) -> Result<Task> {
         let (mut timed_by_checkpoints, bounds_silence) =
             (self.awaits_checkpoint, dispatcher.cache.settings.max_staleness.is_some());
-        let follower = Follower { dispatcher, progress: Arc::clone(&freshness.progress) };
+        let follower = FeedFollower { dispatcher, progress: Arc::clone(&freshness.progress) };
         let following = async move {
-            let Follower { dispatcher, progress } = &follower;
+            let FeedFollower { dispatcher, progress } = &follower;
             let mut failed = false;
             while let Some(signal) = self.signals.next().await {
                 match signal {
@@ -146,12 +146,12 @@ impl<K: Key, V: Send + Sync + 'static> Feed<K, V> {
 }
 
 /// Marks the feed ended however its task stops, by a panic too.
-struct Follower<K: Key, V: Send + Sync + 'static> {
+struct FeedFollower<K: Key, V: Send + Sync + 'static> {
     dispatcher: Arc<Dispatcher<K, V>>,
     progress: Arc<Progress>,
 }
 
-impl<K: Key, V: Send + Sync + 'static> Drop for Follower<K, V> {
+impl<K: Key, V: Send + Sync + 'static> Drop for FeedFollower<K, V> {
     fn drop(&mut self) {
         self.progress.end();
         self.dispatcher.close();

@@ -41,7 +41,7 @@ pub(crate) struct Owner<K, V, C> {
 }
 
 /// The versions that a receipt holds for one store.
-pub(super) type Versions<K> = HashMap<K, Version, foldhash::fast::RandomState>;
+pub(super) type WrittenVersions<K> = HashMap<K, Version, foldhash::fast::RandomState>;
 
 impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Owner<K, V, C> {
     /// Enlists writes that the database has made. `old` has their old values, if anyone listens.
@@ -141,7 +141,7 @@ struct Enlisted<K, V, C> {
 
 struct Prepared<K, V> {
     commit: Commit<K, V>,
-    versions: Arc<Versions<K>>,
+    versions: Arc<WrittenVersions<K>>,
     uncaptured: Vec<K>,
     turn: Option<u64>,
 }
@@ -166,7 +166,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Participant<C> for Enl
     }
 
     fn prepared(&mut self) {
-        let mut versions = Versions::with_capacity_and_hasher(self.writes.len(), Default::default());
+        let mut versions = WrittenVersions::with_capacity_and_hasher(self.writes.len(), Default::default());
         let (mut deltas, mut unavailable, mut uncaptured) = (Vec::new(), Vec::new(), Vec::new());
         for write in self.writes.drain(..).rev() {
             match write {

@@ -10,7 +10,7 @@ use futures::{Stream, StreamExt};
 use super::reader::{BATCH, Reader};
 use crate::cache::Known;
 use crate::model::Kind;
-use crate::stream::Snapshot;
+use crate::stream::ViewScan;
 use crate::{Error, Key, Result, Versioned};
 
 /// How many times `warm` waits one `replica_lag` for a batch.
@@ -86,7 +86,7 @@ fn each_within<T>(
 /// The query of a view that has none of its own.
 pub(super) fn of_loader<K: Key, V: Send + Sync + 'static>(
     reader: &Arc<Reader<K, V>>,
-) -> impl FnMut() -> Snapshot<K, V> + Send + use<K, V> {
+) -> impl FnMut() -> ViewScan<K, V> + Send + use<K, V> {
     let reader = Arc::clone(reader);
     move || {
         let reader = Arc::clone(&reader);
@@ -103,7 +103,7 @@ pub(super) fn of_loader<K: Key, V: Send + Sync + 'static>(
 pub(super) fn snapshots<K: Key, V: Send + Sync + 'static, F, S>(
     reader: &Arc<Reader<K, V>>,
     mut query: F,
-) -> impl FnMut() -> Snapshot<K, V> + Send + use<K, V, F, S>
+) -> impl FnMut() -> ViewScan<K, V> + Send + use<K, V, F, S>
 where
     F: FnMut() -> S + Send + 'static,
     S: Stream<Item = Result<(K, Versioned<V>)>> + Send + 'static,

@@ -15,8 +15,8 @@ use crate::cache::{Cache, Known};
 pub(crate) use broadcast::Broadcast;
 pub(crate) use mailbox::Buffer;
 pub use subscription::Subscription;
-pub(crate) use view::Snapshot;
 pub use view::ViewEvent;
+pub(crate) use view::ViewScan;
 pub(crate) use watch::Watchers;
 
 /// How watches and views read their store.

@@ -32,7 +32,7 @@ pub enum ViewEvent<K, V> {
     Ready,
 }
 
-pub(crate) type Snapshot<K, V> = BoxStream<'static, Result<(K, Versioned<V>)>>;
+pub(crate) type ViewScan<K, V> = BoxStream<'static, Result<(K, Versioned<V>)>>;
 
 struct Members<K, P> {
     versions: HashMap<K, Version>,
@@ -61,7 +61,7 @@ impl<K: Key, P> Members<K, P> {
 
     /// The keys on which a new snapshot disagrees with the view, as a commit that names no values.
     /// So `follow` reads them again, and a snapshot that is behind the feed does no harm.
-    async fn differences<V>(&mut self, mut entries: Snapshot<K, V>) -> Result<Commit<K, V>>
+    async fn differences<V>(&mut self, mut entries: ViewScan<K, V>) -> Result<Commit<K, V>>
     where
         P: Fn(&K, &V) -> bool,
     {
@@ -132,11 +132,11 @@ impl<K: Key, P> Members<K, P> {
     }
 }
 
-enum State<K, V> {
+enum ViewState<K, V> {
     Starting,
     /// `Reset` has been given.
     Cleared,
-    Scanning(Snapshot<K, V>),
+    Scanning(ViewScan<K, V>),
     /// With the time of its last scan.
     Live(Instant),
     Failed,
@@ -156,13 +156,13 @@ struct View<K, V, S, P> {
 pub(crate) fn view<K: Key, V: Send + Sync + 'static>(
     mailbox: Arc<Mailbox<K, V>>,
     store: Arc<dyn Read<K, V>>,
-    snapshot: impl FnMut() -> Snapshot<K, V> + Send + 'static,
+    snapshot: impl FnMut() -> ViewScan<K, V> + Send + 'static,
     predicate: impl Fn(&K, &V) -> bool + Send + 'static,
 ) -> impl Stream<Item = Result<ViewEvent<K, V>>> + Send + 'static {
     let members = Members { versions: HashMap::default(), predicate, read_until: Instant::now() };
     let view = View { mailbox, store, snapshot, members, backoff: Backoff::new(), ready: VecDeque::new() };
-    let events = futures::stream::unfold((view, State::Starting), |(mut view, mut state)| async move {
-        while view.ready.is_empty() && !matches!(state, State::Ended) {
+    let events = futures::stream::unfold((view, ViewState::Starting), |(mut view, mut state)| async move {
+        while view.ready.is_empty() && !matches!(state, ViewState::Ended) {
             state = view.step(state).await;
         }
         Some((view.ready.pop_front()?, (view, state)))
@@ -170,15 +170,15 @@ pub(crate) fn view<K: Key, V: Send + Sync + 'static>(
     events.fuse()
 }
 
-impl<K: Key, V: Send + Sync + 'static, S: FnMut() -> Snapshot<K, V>, P: Fn(&K, &V) -> bool> View<K, V, S, P> {
-    async fn step(&mut self, state: State<K, V>) -> State<K, V> {
+impl<K: Key, V: Send + Sync + 'static, S: FnMut() -> ViewScan<K, V>, P: Fn(&K, &V) -> bool> View<K, V, S, P> {
+    async fn step(&mut self, state: ViewState<K, V>) -> ViewState<K, V> {
         match state {
-            State::Starting if self.mailbox.is_closed() => State::Ended,
-            State::Starting => match self.store.cache().ensure_readable() {
-                Ok(()) => self.give(Ok(ViewEvent::Reset), State::Cleared),
-                Err(error) => self.give(Err(error), State::Failed),
+            ViewState::Starting if self.mailbox.is_closed() => ViewState::Ended,
+            ViewState::Starting => match self.store.cache().ensure_readable() {
+                Ok(()) => self.give(Ok(ViewEvent::Reset), ViewState::Cleared),
+                Err(error) => self.give(Err(error), ViewState::Failed),
             },
-            State::Cleared => {
+            ViewState::Cleared => {
                 self.members.versions.clear();
                 // The scan has all of these.
                 while self.mailbox.take().is_some() {}
@@ -186,41 +186,41 @@ impl<K: Key, V: Send + Sync + 'static, S: FnMut() -> Snapshot<K, V>, P: Fn(&K, &
                     // The replica must have whatever was published before now.
                     tokio::time::sleep(self.store.cache().settings.replica_lag).await;
                 }
-                State::Scanning((self.snapshot)())
+                ViewState::Scanning((self.snapshot)())
             }
-            State::Scanning(entries) => self.scan(entries).await,
-            State::Live(scanned_at) => self.follow(scanned_at).await,
-            State::Failed => {
+            ViewState::Scanning(entries) => self.scan(entries).await,
+            ViewState::Live(scanned_at) => self.follow(scanned_at).await,
+            ViewState::Failed => {
                 self.backoff.wait().await;
-                State::Starting
+                ViewState::Starting
             }
-            State::Ended => State::Ended,
+            ViewState::Ended => ViewState::Ended,
         }
     }
 
-    fn give(&mut self, event: Result<ViewEvent<K, V>>, next: State<K, V>) -> State<K, V> {
+    fn give(&mut self, event: Result<ViewEvent<K, V>>, next: ViewState<K, V>) -> ViewState<K, V> {
         self.ready.push_back(event);
         next
     }
 
-    async fn scan(&mut self, mut entries: Snapshot<K, V>) -> State<K, V> {
+    async fn scan(&mut self, mut entries: ViewScan<K, V>) -> ViewState<K, V> {
         match entries.next().await {
             Some(Ok((key, entry))) => {
                 let entered = self.members.update(&key, Some(&entry.value), entry.version);
                 self.ready.extend(entered.map(ViewEvent::Delta).map(Ok));
-                State::Scanning(entries)
+                ViewState::Scanning(entries)
             }
-            Some(Err(error)) if error.is_undecodable() => self.give(Err(error), State::Scanning(entries)),
-            Some(Err(error)) => self.give(Err(error), State::Failed),
+            Some(Err(error)) if error.is_undecodable() => self.give(Err(error), ViewState::Scanning(entries)),
+            Some(Err(error)) => self.give(Err(error), ViewState::Failed),
             None => {
                 (self.members.read_until, self.backoff) = (Instant::now(), Backoff::new());
-                self.give(Ok(ViewEvent::Ready), State::Live(Instant::now()))
+                self.give(Ok(ViewEvent::Ready), ViewState::Live(Instant::now()))
             }
         }
     }
 
     /// Takes one commit, or if the feed may not tell of one, the differences that a new scan shows.
-    async fn follow(&mut self, mut scanned_at: Instant) -> State<K, V> {
+    async fn follow(&mut self, mut scanned_at: Instant) -> ViewState<K, V> {
         let (mailbox, store) = (&self.mailbox, &self.store);
         let event = tokio::select! {
             // The timer comes first, or a busy feed would put off the scan for ever.
@@ -230,8 +230,10 @@ impl<K: Key, V: Send + Sync + 'static, S: FnMut() -> Snapshot<K, V>, P: Fn(&K, &
         };
         let commit = match event {
             Some(Some(StoreEvent::Commit(commit))) => Ok(commit),
-            Some(_) => return State::Starting,
-            None if store.cache().is_bypassed() || store.cache().ensure_readable().is_err() => return State::Starting,
+            Some(_) => return ViewState::Starting,
+            None if store.cache().is_bypassed() || store.cache().ensure_readable().is_err() => {
+                return ViewState::Starting;
+            }
             None => self.members.differences((self.snapshot)()).await.inspect(|_| scanned_at = Instant::now()),
         };
         let changes = match commit {
@@ -241,10 +243,10 @@ impl<K: Key, V: Send + Sync + 'static, S: FnMut() -> Snapshot<K, V>, P: Fn(&K, &
         match changes {
             Ok(changes) => {
                 self.ready.extend(changes.into_iter().map(|change| change.map(ViewEvent::Delta)));
-                State::Live(scanned_at)
+                ViewState::Live(scanned_at)
             }
-            Err(_) if self.store.cache().tasks.are_stopped() => State::Ended,
-            Err(error) => self.give(Err(error), State::Failed),
+            Err(_) if self.store.cache().tasks.are_stopped() => ViewState::Ended,
+            Err(error) => self.give(Err(error), ViewState::Failed),
         }
     }
 }

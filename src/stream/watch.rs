@@ -47,13 +47,13 @@ impl<K: Key> Watchers<K> {
     }
 }
 
-struct Registration<K: Key> {
+struct WatchedKey<K: Key> {
     watchers: Arc<Watchers<K>>,
     key: K,
     rereads: watch::Receiver<u64>,
 }
 
-impl<K: Key> Registration<K> {
+impl<K: Key> WatchedKey<K> {
     fn new(watchers: Arc<Watchers<K>>, key: K) -> Self {
         let rereads = match &mut *watchers.0.lock() {
             Some(watched) => {
@@ -68,7 +68,7 @@ impl<K: Key> Registration<K> {
     }
 }
 
-impl<K: Key> Drop for Registration<K> {
+impl<K: Key> Drop for WatchedKey<K> {
     fn drop(&mut self) {
         if let Some(all) = &mut *self.watchers.0.lock()
             && let Some(watched) = all.get_mut(&self.key)
@@ -82,7 +82,7 @@ impl<K: Key> Drop for Registration<K> {
 }
 
 struct KeyWatch<K: Key, V> {
-    registration: Registration<K>,
+    registration: WatchedKey<K>,
     store: Arc<dyn Read<K, V>>,
     /// The entry and the count of rereads of the last item, unless that was an error. The inner `None` is no value.
     given: Option<Option<(Versioned<V>, u64)>>,
@@ -104,7 +104,7 @@ pub(crate) fn watch<K: Key, V: Send + Sync + 'static>(
     store: Arc<dyn Read<K, V>>,
     key: K,
 ) -> impl Stream<Item = Result<Option<Versioned<V>>>> + Send + Unpin + 'static {
-    let (registration, confirmation) = (Registration::new(watchers, key), Confirmation::Needless);
+    let (registration, confirmation) = (WatchedKey::new(watchers, key), Confirmation::Needless);
     keep_watching(KeyWatch { registration, store, given: None, read_at: Instant::now(), confirmation })
 }
 

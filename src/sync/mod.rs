@@ -1,7 +1,7 @@
 //! The locks that order reads, commits and streams.
 //!
 //! They are parking_lot's. In unit tests they also let shuttle switch threads, so that
-//! `store/races/` explores the interleavings of the real code.
+//! the `races` modules explore the interleavings of the real code.
 
 #[cfg(test)]
 pub(crate) mod explored;

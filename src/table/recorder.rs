@@ -22,7 +22,7 @@ pub(crate) struct OpenStore<C> {
     pub(super) listeners: HashSet<ParticipantId>,
     /// Gone as soon as the store's last clone is, whatever a transaction or the hub still holds.
     pub(super) handle: Weak<()>,
-    pub recorder: Box<dyn Record<C>>,
+    pub recorder: Box<dyn AnyRecorder<C>>,
 }
 
 impl<C: 'static> Receiver for OpenStore<C> {
@@ -57,7 +57,7 @@ impl<C: 'static> OpenStore<C> {
 }
 
 /// A [`Recorder`], whatever its types.
-pub(crate) trait Record<C>: Send + Sync {
+pub(crate) trait AnyRecorder<C>: Send + Sync {
     /// Takes what its triggers logged in a transaction that is about to commit.
     fn capture<'a>(&'a self, tx: &'a mut TxContext<'_, C>, entries: &'a [Entry]) -> BoxFuture<'a, Result<()>>;
 
@@ -103,7 +103,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Recorder<K, V, C> {
     }
 }
 
-impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Record<C> for Recorder<K, V, C> {
+impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> AnyRecorder<C> for Recorder<K, V, C> {
     fn capture<'a>(&'a self, tx: &'a mut TxContext<'_, C>, entries: &'a [Entry]) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
             let (reset, deltas) = split_at_reset(entries);

@@ -15,7 +15,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use tracing::Instrument;
 
-use super::context::Handle;
+use super::context::Held;
 use super::participant::Participants;
 use super::{Ending, Outcome, Stage, TxContext, observers};
 use crate::model::Kind;
@@ -57,7 +57,7 @@ impl<C: Send + 'static> TxContext<'static, C> {
             let _ = self.rollback().await;
             return Err(refusal);
         }
-        let Self { handle: Handle::Owned(transaction), participants, .. } = self else {
+        let Self { handle: Held::Owned(transaction), participants, .. } = self else {
             return Err(Error::invalid("a borrowed TxContext ends with `prepare`, not `commit`"));
         };
         let pending = PendingCommit::new(participants);
@@ -96,8 +96,8 @@ impl<C: Send + 'static> TxContext<'_, C> {
     pub async fn rollback(mut self) -> Result<()> {
         self.participants.ending = Ending::RolledBack;
         match self.handle {
-            Handle::Owned(transaction) => transaction.rollback().await,
-            Handle::Borrowed(_) => Ok(()),
+            Held::Owned(transaction) => transaction.rollback().await,
+            Held::Borrowed(_) => Ok(()),
         }
     }
 
@@ -120,7 +120,7 @@ impl<C: Send + 'static> TxContext<'_, C> {
     /// A veto, or an earlier failure. The transaction's owner must then roll back, as also when
     /// this is cancelled.
     pub async fn prepare(mut self) -> Result<PendingCommit<C>> {
-        if matches!(self.handle, Handle::Owned(_)) {
+        if matches!(self.handle, Held::Owned(_)) {
             return Err(Error::invalid("an owned TxContext ends with `commit`, not `prepare`"));
         }
         self.run_stages().await.inspect_err(|_| self.participants.ending = Ending::RolledBack)?;

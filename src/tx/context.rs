@@ -18,7 +18,7 @@ use crate::{Error, Result};
 #[derive_where(skip_inner(Debug))]
 #[must_use = "a transaction that is dropped rolls back"]
 pub struct TxContext<'c, C: 'static> {
-    pub(super) handle: Handle<'c, C>,
+    pub(super) handle: Held<'c, C>,
     pub(super) participants: Participants<C>,
     /// The caller has had the connection since the transaction was last seen to be open.
     unverified: bool,
@@ -38,7 +38,7 @@ pub struct TxContext<'c, C: 'static> {
     savepoints: usize,
 }
 
-pub(super) enum Handle<'c, C> {
+pub(super) enum Held<'c, C> {
     Owned(Box<dyn DynTransaction<C>>),
     Borrowed(&'c mut C),
 }
@@ -46,7 +46,7 @@ pub(super) enum Handle<'c, C> {
 impl<C: Send + 'static> TxContext<'static, C> {
     /// Takes over an open transaction, such as `pool.begin().await?`.
     pub fn new(transaction: impl Transaction<Connection = C>) -> Self {
-        Self::with_handle(Handle::Owned(Box::new(transaction)), false)
+        Self::with_handle(Held::Owned(Box::new(transaction)), false)
     }
 }
 
@@ -55,11 +55,11 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
     /// [`prepare`](Self::prepare) or [`rollback`](Self::rollback). Dropping it means "outcome
     /// unknown", since its owner may still commit. Before-commit listeners run only in `prepare`.
     pub fn borrowed(connection: &'c mut C) -> Self {
-        Self::with_handle(Handle::Borrowed(connection), true)
+        Self::with_handle(Held::Borrowed(connection), true)
     }
 
-    fn with_handle(handle: Handle<'c, C>, lent: bool) -> Self {
-        let if_dropped = if matches!(handle, Handle::Owned(_)) { Ending::RolledBack } else { Ending::Unknown };
+    fn with_handle(handle: Held<'c, C>, lent: bool) -> Self {
+        let if_dropped = if matches!(handle, Held::Owned(_)) { Ending::RolledBack } else { Ending::Unknown };
         Self {
             handle,
             participants: Participants::new(if_dropped),
@@ -88,8 +88,8 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
     pub(crate) fn lend_transaction(&mut self) -> Option<&mut dyn Any> {
         self.connection();
         match &mut self.handle {
-            Handle::Owned(transaction) => Some(&mut **transaction),
-            Handle::Borrowed(_) => None,
+            Held::Owned(transaction) => Some(&mut **transaction),
+            Held::Borrowed(_) => None,
         }
     }
 
@@ -154,7 +154,7 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
         &mut self,
         work: impl AsyncFnOnce(&mut TxContext<'_, C>) -> Result<T, E>,
     ) -> Result<T, E> {
-        if matches!(self.handle, Handle::Borrowed(_)) {
+        if matches!(self.handle, Held::Borrowed(_)) {
             return Err(Error::invalid("a borrowed TxContext has no savepoints").into());
         }
         self.ensure_usable().await?;
@@ -184,8 +184,8 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
     async fn run_savepoint(&mut self, step: SavepointStep) -> Result<()> {
         self.statement();
         let result = match &mut self.handle {
-            Handle::Owned(transaction) => transaction.savepoint(step).await,
-            Handle::Borrowed(_) => Ok(()),
+            Held::Owned(transaction) => transaction.savepoint(step).await,
+            Held::Borrowed(_) => Ok(()),
         };
         self.end_statement(result)
     }
@@ -198,7 +198,7 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
         if let Some(failure) = &self.failure {
             return Err(failure.clone().context("the transaction can only roll back, after an earlier failure"));
         }
-        if let (Handle::Owned(transaction), true) = (&mut self.handle, self.unverified) {
+        if let (Held::Owned(transaction), true) = (&mut self.handle, self.unverified) {
             self.in_statement = true;
             let open = transaction.ensure_open().await;
             self.end_statement(open)?;
@@ -277,7 +277,7 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
     }
 }
 
-impl<C: 'static> Handle<'_, C> {
+impl<C: 'static> Held<'_, C> {
     fn connection(&mut self) -> &mut C {
         match self {
             Self::Owned(transaction) => transaction.connection(),

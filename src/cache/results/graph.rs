@@ -20,16 +20,16 @@ use crate::sync::Mutex;
 /// A run during which more was hit is not clean.
 const MOST_NOTES: usize = 100_000;
 
-pub(crate) struct Graph(Mutex<State>);
+pub(crate) struct Graph(Mutex<Links>);
 
 impl Default for Graph {
     fn default() -> Self {
-        Self(Mutex::new(State::default()))
+        Self(Mutex::new(Links::default()))
     }
 }
 
 #[derive(Default)]
-struct State {
+struct Links {
     /// Each dependency of each result that is not outdated. Hashed, so that a commit's cost does not grow with them.
     dependents: HashMap<Dependency, ResultIds>,
     results: HashMap<ResultId, Registered>,
@@ -75,7 +75,7 @@ pub(crate) struct Registration {
     _sources: Vec<Arc<dyn HitFinder>>,
 }
 
-impl State {
+impl Links {
     fn next_note(&self) -> u64 {
         self.first_note + self.notes.len() as u64
     }
@@ -160,7 +160,7 @@ impl Graph {
         });
     }
 
-    fn outdate(&self, take: impl FnOnce(&mut State) -> Vec<Registered>) {
+    fn outdate(&self, take: impl FnOnce(&mut Links) -> Vec<Registered>) {
         let mut state = self.0.lock();
         let results = take(&mut state);
         // Under the lock: another thread that applies the same commit finds them gone, and announces it at once.

@@ -7,10 +7,10 @@ use futures::future::BoxFuture;
 use shuttle::future::block_on;
 use shuttle::thread;
 
-use super::{Compute, Dependencies, Dependency, Graph, Ran, Results, Turn, *};
+use super::{Compute, Dependencies, Dependency, Graph, Ran, Results, SharedRun, Turn};
 use crate::Result;
 use crate::cache::hot_set::Trust;
-use crate::cache::{Cache, CacheSettings, DEFAULT_MAX_AGE};
+use crate::cache::{Cache, CacheSettings, DEFAULT_MAX_AGE, Miss};
 use crate::sync::explored::explore;
 
 /// A table of one number.

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::follower::{Follower, Limits, names_of};
+use super::follower::{Limits, MirrorFollower, names_of};
 use super::index::WorkingIndex;
 use super::snapshot::Address;
 use super::table::{AnyTable, WorkingTable};
@@ -89,7 +89,7 @@ impl<DB: Dialect> MirrorBuilder<DB> {
             return Err(Error::invalid("a mirror needs a table"));
         }
         let copier = Copier::new(&log.inspector, names_of(&tables), None, limits.max_staleness / 2);
-        let mirror = Follower::start(copier, id, tables, limits, log.hub.progress.ended.clone()).await?;
+        let mirror = MirrorFollower::start(copier, id, tables, limits, log.hub.progress.ended.clone()).await?;
         log.hub.add_cache(mirror.monitored());
         Ok(mirror)
     }

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Mirror;
 use super::handle::Published;
-use super::snapshot::State;
+use super::snapshot::MirrorState;
 use super::table::AnyTable;
 use crate::copy::copier::Copier;
 use crate::engine::Dialect;
@@ -71,7 +71,7 @@ impl<DB: Dialect> Original for Copier<DB> {
     }
 }
 
-pub(crate) struct Follower<S> {
+pub(crate) struct MirrorFollower<S> {
     id: ParticipantId,
     tables: Vec<Box<dyn AnyTable>>,
     max_rows: u64,
@@ -84,7 +84,7 @@ pub(super) fn names_of(tables: &[Box<dyn AnyTable>]) -> Vec<String> {
     tables.iter().map(|table| table.store().to_owned()).collect()
 }
 
-impl<S: Original> Follower<S> {
+impl<S: Original> MirrorFollower<S> {
     /// The original's first event is a reset.
     pub async fn start(
         original: S,
@@ -173,7 +173,7 @@ impl<S: Original> Follower<S> {
     fn publish(&mut self, at: Checkpoint) {
         if std::mem::take(&mut self.has_unpublished_changes) {
             let tables = self.tables.iter().map(|table| table.publish()).collect::<Result<_>>();
-            self.published.set(tables.map(|tables| State { mirror: self.id, tables }));
+            self.published.set(tables.map(|tables| MirrorState { mirror: self.id, tables }));
         }
         // Last, so that whoever waits for a receipt finds its commit.
         self.published.progress.reach(at);
@@ -181,7 +181,7 @@ impl<S: Original> Follower<S> {
 }
 
 /// However it stops, by a panic too, readers must not go on with its last state.
-impl<S> Drop for Follower<S> {
+impl<S> Drop for MirrorFollower<S> {
     fn drop(&mut self) {
         self.published.progress.end();
     }

@@ -8,7 +8,7 @@ use futures::future::BoxFuture;
 use tokio::sync::watch;
 
 use super::MirrorSnapshot;
-use super::snapshot::State;
+use super::snapshot::MirrorState;
 use crate::cache::{CacheKind, Monitored, Progress, RunScope, Sighting, Watch, keep_watching};
 use crate::model::{Kind, are_alike};
 use crate::task::Task;
@@ -18,9 +18,9 @@ use crate::{Error, Health, Receipt, Result, Stats, Status};
 ///
 /// Clones share everything. Dropping the last one stops it.
 #[derive(Clone)]
-pub struct Mirror(Arc<Handle>);
+pub struct Mirror(Arc<MirrorHandle>);
 
-struct Handle {
+struct MirrorHandle {
     published: Arc<Published>,
     _follower: Task,
 }
@@ -30,8 +30,8 @@ pub(super) struct Published {
     /// The tables' names.
     name: Arc<str>,
     /// `None` while there is an error. It is a copy of `outcome`, which readers can take with no lock.
-    state: ArcSwapOption<State>,
-    outcome: watch::Sender<Result<Arc<State>>>,
+    state: ArcSwapOption<MirrorState>,
+    outcome: watch::Sender<Result<Arc<MirrorState>>>,
     pub progress: Arc<Progress>,
     /// Set while it cannot load, and so makes no progress. No state that was read meanwhile is ever published.
     pub is_refused: watch::Sender<bool>,
@@ -45,7 +45,7 @@ impl Published {
         Self { name: name.into(), state: ArcSwapOption::empty(), outcome, progress, is_refused, max_staleness }
     }
 
-    pub fn set(&self, outcome: Result<State>) {
+    pub fn set(&self, outcome: Result<MirrorState>) {
         let outcome = outcome.map(Arc::new);
         // Under the channel's lock, so that a reader who finds no state finds its error or a later state.
         self.outcome.send_modify(|latest| {
@@ -55,7 +55,7 @@ impl Published {
     }
 
     #[inline]
-    pub fn latest(&self) -> Result<Arc<State>> {
+    pub fn latest(&self) -> Result<Arc<MirrorState>> {
         self.state.load_full().map_or_else(|| self.outcome.borrow().clone(), Ok)
     }
 
@@ -81,7 +81,7 @@ impl Published {
     }
 }
 
-impl Monitored for Handle {
+impl Monitored for MirrorHandle {
     fn name(&self) -> &str {
         &self.published.name
     }
@@ -114,7 +114,7 @@ impl Monitored for Handle {
 
 impl Mirror {
     pub(super) fn new(published: Arc<Published>, follower: Task) -> Self {
-        Self(Arc::new(Handle { published, _follower: follower }))
+        Self(Arc::new(MirrorHandle { published, _follower: follower }))
     }
 
     pub(super) fn monitored(&self) -> Weak<dyn Monitored> {
@@ -174,7 +174,7 @@ impl Mirror {
 
 struct Snapshots {
     published: Arc<Published>,
-    changes: watch::Receiver<Result<Arc<State>>>,
+    changes: watch::Receiver<Result<Arc<MirrorState>>>,
     given: Option<Result<MirrorSnapshot>>,
 }
 

@@ -20,7 +20,7 @@ mod table;
 
 pub use builder::MirrorBuilder;
 #[cfg(test)]
-pub(crate) use follower::{Follower, Limits, Original};
+pub(crate) use follower::{Limits, MirrorFollower, Original};
 pub use handle::Mirror;
 pub use snapshot::{MirrorIndex, MirrorSnapshot, MirrorTable};
 #[cfg(test)]

@@ -21,9 +21,9 @@ use crate::model::ParticipantId;
 /// # Panics
 /// Each method does, if given another mirror's handle.
 #[derive(Clone)]
-pub struct MirrorSnapshot(pub(super) Arc<State>);
+pub struct MirrorSnapshot(pub(super) Arc<MirrorState>);
 
-pub(super) struct State {
+pub(super) struct MirrorState {
     pub mirror: ParticipantId,
     /// For each table, its rows and then its indexes.
     pub tables: Vec<Vec<Box<dyn Any + Send + Sync>>>,

@@ -3,17 +3,15 @@
 use futures::future::BoxFuture;
 use sqlx::{PgConnection, Postgres};
 
-use super::catalog::Layout;
+use super::catalog::{Layout, PgTable};
 use super::function::{are_plain, literal, printable, record};
 use super::{THIS_TRANSACTION, catalog, triggers, versions};
 use crate::engine::adoption::Printing;
 use crate::engine::dialect::Sql;
 use crate::engine::{
-    Apart, Capture, Column, Fields, Home, Logging, PAGE, Put, Query, Repair, RowSecurity, TableInfo, Triggers, join,
+    Apart, Capture, Column, Fields, Home, Logging, PAGE, Put, Query, Repair, RowSecurity, Triggers, join,
 };
 use crate::{Result, Version};
-
-type Table = TableInfo<Layout>;
 
 /// The rows as the relation `input`, and the parameter `$1` that it reads.
 fn input<'a>(columns: impl IntoIterator<Item = &'a Column>, rows: &[Fields]) -> (String, String) {
@@ -59,36 +57,36 @@ fn comparable(column: &Column, row: &str) -> String {
     }
 }
 
-fn key_of(table: &Table, row: &str) -> String {
+fn key_of(table: &PgTable, row: &str) -> String {
     join(&table.key, ", ", |column| comparable(column, row))
 }
 
 /// Prints `value`, which is made of these columns.
-fn to_json(table: &Table, columns: &[&Column], value: &str) -> String {
+fn to_json(table: &PgTable, columns: &[&Column], value: &str) -> String {
     match are_plain(columns) {
         true => format!("pg_catalog.to_json({value})::text"),
         false => format!("{}.flowstore_json({value})", table.extra.home),
     }
 }
 
-fn key_and_row(table: &Table, columns: &[&Column]) -> String {
+fn key_and_row(table: &PgTable, columns: &[&Column]) -> String {
     let key = table.key_json(|column| to_json(table, &[column], &printable("t", column)));
     format!("{key}, (SELECT {} FROM {})", to_json(table, columns, "r.*"), record("t", columns))
 }
 
 /// A connection's role can change, and a hidden row must not read as absent.
-fn if_hidden(table: &Table) -> String {
+fn if_hidden(table: &PgTable) -> String {
     match table.row_security {
         RowSecurity::Off => String::new(),
         _ => format!("UNION ALL SELECT NULL, NULL, NULL WHERE row_security_active({})", literal(&table.quoted)),
     }
 }
 
-fn select_from(table: &Table, columns: &[&Column], source: &str) -> String {
+fn select_from(table: &PgTable, columns: &[&Column], source: &str) -> String {
     select_with(table, columns, source, &versions::of_found(table))
 }
 
-fn select_with(table: &Table, columns: &[&Column], source: &str, version: &str) -> String {
+fn select_with(table: &PgTable, columns: &[&Column], source: &str, version: &str) -> String {
     format!(
         "WITH found (key, json) AS MATERIALIZED (SELECT {} FROM {source})
          SELECT key, json, {version} FROM found {}",
@@ -99,7 +97,7 @@ fn select_with(table: &Table, columns: &[&Column], source: &str, version: &str) 
 
 /// `column = source.column`, unless the column reads as that already. Some things read alike that are stored
 /// differently, such as NULL and a JSON `null`, or arrays with other bounds.
-fn assign(table: &Table, column: &Column, source: &str) -> String {
+fn assign(table: &PgTable, column: &Column, source: &str) -> String {
     let reads_as = |row: &str| to_json(table, &[column], &printable(row, column));
     // An array, or a type of the user's own. Only the names of those have a schema.
     let may_have_parts = !column.is_exact && column.printing != Printing::Text && column.base_type.contains(['[', '.']);
@@ -119,7 +117,7 @@ fn assign(table: &Table, column: &Column, source: &str) -> String {
 }
 
 /// A statement about the rows `t` that have these keys.
-fn for_keys(table: &Table, keys: &[Fields], sql: impl Fn(&str) -> String) -> Query {
+fn for_keys(table: &PgTable, keys: &[Fields], sql: impl Fn(&str) -> String) -> Query {
     let (input, json) = input(&table.key, keys);
     let rows = format!(
         "{} t WHERE ({}) IN (SELECT {} FROM {input})",
@@ -130,13 +128,13 @@ fn for_keys(table: &Table, keys: &[Fields], sql: impl Fn(&str) -> String) -> Que
     Query::new(sql(&rows)).bind(json)
 }
 
-fn lock_in_order(table: &Table, rows: &str) -> String {
+fn lock_in_order(table: &PgTable, rows: &str) -> String {
     format!("SELECT {0} FROM {rows} ORDER BY {0} FOR NO KEY UPDATE", key_of(table, "t"))
 }
 
 /// A condition on the row `t` that first locks the rows of all these keys, in key order, whatever
 /// order the plan takes them in.
-fn once_locked(table: &Table, input: &str) -> String {
+fn once_locked(table: &PgTable, input: &str) -> String {
     let key = key_of(table, "t");
     let rows = format!("{} t WHERE ({key}) IN (SELECT {} FROM {input})", table.quoted, key_of(table, "input"));
     // The count runs the look-up to its end before any row passes.
@@ -172,13 +170,13 @@ impl Capture for Postgres {
         connection: &'a mut PgConnection,
         home: &'a Home,
         table: &'a str,
-    ) -> BoxFuture<'a, Result<Option<Table>>> {
+    ) -> BoxFuture<'a, Result<Option<PgTable>>> {
         Box::pin(catalog::describe(connection, home, table))
     }
 
     fn examine<'a>(
         connection: &'a mut PgConnection,
-        table: &'a Table,
+        table: &'a PgTable,
         logging: &'a Logging,
     ) -> BoxFuture<'a, Result<Triggers>> {
         Box::pin(triggers::examine(connection, table, logging))
@@ -192,11 +190,11 @@ impl Capture for Postgres {
         format!("DO {};\n", triggers::dollar_quoted(&if_missing))
     }
 
-    fn hold_sql(table: &Table) -> String {
+    fn hold_sql(table: &PgTable) -> String {
         format!("LOCK TABLE {} IN ROW EXCLUSIVE MODE", table.quoted)
     }
 
-    fn capture_sql(table: &Table, logging: &Logging, repair: Repair) -> String {
+    fn capture_sql(table: &PgTable, logging: &Logging, repair: Repair) -> String {
         triggers::capture_sql(table, logging, repair)
     }
 
@@ -223,11 +221,11 @@ impl Capture for Postgres {
         literal(text)
     }
 
-    fn select(table: &Table, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
+    fn select(table: &PgTable, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
         vec![for_keys(table, keys, |rows| select_from(table, columns, rows))]
     }
 
-    fn select_locked(table: &Table, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
+    fn select_locked(table: &PgTable, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
         // A role with grants on some columns alone may not read `xmin`.
         let version = format!(
             "CASE WHEN current_setting('transaction_isolation') <> 'serializable' OR NOT has_table_privilege({}, 'SELECT') \
@@ -238,7 +236,7 @@ impl Capture for Postgres {
         vec![for_keys(table, keys, |rows| select_with(table, columns, rows, &version))]
     }
 
-    fn versions_apart(table: &Table, keys: &[Fields], found: Vec<String>) -> Option<Apart> {
+    fn versions_apart(table: &PgTable, keys: &[Fields], found: Vec<String>) -> Option<Apart> {
         // Under one snapshot, a row that is no older than the transaction is its own.
         let any_written = for_keys(table, keys, |rows| format!("SELECT FROM {rows} AND age(t.xmin) <= 0 LIMIT 1"));
         let versions = format!(
@@ -248,11 +246,11 @@ impl Capture for Postgres {
         Some(Apart { any_written, versions: Query::new(versions).bind(found) })
     }
 
-    fn select_values(table: &Table, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
+    fn select_values(table: &PgTable, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
         vec![for_keys(table, keys, |rows| format!("SELECT {}, 0 FROM {rows}", key_and_row(table, columns)))]
     }
 
-    fn page(table: &Table, columns: &[&Column], after: Option<&Fields>) -> Query {
+    fn page(table: &PgTable, columns: &[&Column], after: Option<&Fields>) -> Query {
         let key = key_of(table, "t");
         let page = |condition: &str| {
             select_from(table, columns, &format!("{} t {condition} ORDER BY {key} LIMIT {PAGE}", table.quoted))
@@ -263,7 +261,7 @@ impl Capture for Postgres {
         Query::new(page(&format!("WHERE ({key}) > ({bounds})"))).bind(json)
     }
 
-    fn scan(table: &Table, columns: &[&Column]) -> Query {
+    fn scan(table: &PgTable, columns: &[&Column]) -> Query {
         Query::new(format!("SELECT {}, 0 FROM {} t {}", key_and_row(table, columns), table.quoted, if_hidden(table)))
     }
 
@@ -271,7 +269,7 @@ impl Capture for Postgres {
         (!stores.is_empty()).then(|| super::reads::any_rewritten(home, stores))
     }
 
-    fn next_changes(table: &Table, changes: &[(&str, Version)]) -> Query {
+    fn next_changes(table: &PgTable, changes: &[(&str, Version)]) -> Query {
         let (keys, versions): (Vec<_>, Vec<_>) =
             changes.iter().map(|(key, version)| ((*key).to_owned(), version.to_string())).unzip();
         let home = &table.extra.home;
@@ -296,7 +294,13 @@ impl Capture for Postgres {
         Some(Query::new(format!("SELECT num_nulls(input.*) FROM {input}")).bind(json))
     }
 
-    fn select_group(table: &Table, columns: &[&Column], by: &[&Column], value: &Fields, limit: Option<usize>) -> Query {
+    fn select_group(
+        table: &PgTable,
+        columns: &[&Column],
+        by: &[&Column],
+        value: &Fields,
+        limit: Option<usize>,
+    ) -> Query {
         let (input, json) = input(by.iter().copied(), std::slice::from_ref(value));
         let has_value = join(by, " AND ", |column| {
             format!("{} = (SELECT {} FROM {input})", comparable(column, "t"), comparable(column, "input"))
@@ -314,7 +318,7 @@ impl Capture for Postgres {
         Query::new(sql).bind(json)
     }
 
-    fn lock_rows(table: &Table, keys: &[Fields]) -> Vec<Query> {
+    fn lock_rows(table: &PgTable, keys: &[Fields]) -> Vec<Query> {
         // A key whose row is absent, or goes while its lock is awaited, gets a placeholder to lock.
         let (input, home) = (input(&table.key, keys).0, &table.extra.home);
         let json = to_json(table, &table.key.iter().collect::<Vec<_>>(), "r.*");
@@ -333,18 +337,18 @@ impl Capture for Postgres {
         vec![absent.bind(&*table.store), for_keys(table, keys, |rows| format!("{} {wait}", lock_in_order(table, rows)))]
     }
 
-    fn lock_in_order(table: &Table, keys: &[Fields]) -> Vec<Query> {
+    fn lock_in_order(table: &PgTable, keys: &[Fields]) -> Vec<Query> {
         vec![for_keys(table, keys, |rows| lock_in_order(table, rows))]
     }
 
-    fn unfit_session(table: &Table, rows: &[Fields]) -> Option<Query> {
+    fn unfit_session(table: &PgTable, rows: &[Fields]) -> Option<Query> {
         let name = table.extra.money.iter().find(|name| rows.iter().any(|row| row.contains_key(*name)))?;
         let sql = "SELECT format('the column %I holds money as lc_monetary %L spells it, and this session has %L: set it back', \
                    $1, $2, setting) FROM current_setting('lc_monetary') AS setting WHERE setting <> $2";
         Some(Query::new(sql).bind(&**name).bind(&*table.extra.lc_monetary))
     }
 
-    fn put(table: &Table, returned: &[&Column], rows: &[Fields], how: Put) -> Vec<Query> {
+    fn put(table: &PgTable, returned: &[&Column], rows: &[Fields], how: Put) -> Vec<Query> {
         let (target, columns) = (&table.quoted, rows.first().map(|row| table.columns_of(row)).unwrap_or_default());
         let returning = match returned {
             [] => String::new(),
@@ -396,7 +400,7 @@ impl Capture for Postgres {
         queries.into_iter().map(|sql| Query::new(sql).bind(&*json)).collect()
     }
 
-    fn delete(table: &Table, keys: &[Fields]) -> Vec<Query> {
+    fn delete(table: &PgTable, keys: &[Fields]) -> Vec<Query> {
         if keys.len() == 1 {
             return vec![for_keys(table, keys, |rows| format!("DELETE FROM {rows}"))];
         }

@@ -158,3 +158,5 @@ pub(super) async fn describe(
     let key = key.into_iter().map(|(_, column)| column).collect();
     Ok(Some(TableInfo { store, quoted, columns, key, row_security, obstacle, takes_upserts, extra: layout }))
 }
+
+pub(super) type PgTable = TableInfo<Layout>;

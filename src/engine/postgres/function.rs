@@ -9,11 +9,9 @@
 //! It reads neither the table nor the log, so it needs no right to the first, and adds no conflict
 //! between SERIALIZABLE transactions.
 
-use super::catalog::Layout;
+use super::catalog::{Layout, PgTable};
 use crate::engine::adoption::{Printing, object_name};
-use crate::engine::{Column, Home, Logging, TableInfo, join, marker};
-
-type Table = TableInfo<Layout>;
+use crate::engine::{Column, Home, Logging, join, marker};
 
 /// What decides how values are printed, so that every session gives the same JSON.
 const PRINTING: &str = "SET timezone = 'UTC' SET extra_float_digits = 3 SET bytea_output = 'hex' \
@@ -40,13 +38,13 @@ pub(super) fn are_plain(columns: &[&Column]) -> bool {
     columns.iter().all(|column| column.printing == Printing::Json && PLAIN_TYPES.contains(&&*column.base_type))
 }
 
-pub(super) fn settings(table: &Table, logging: &Logging) -> String {
+pub(super) fn settings(table: &PgTable, logging: &Logging) -> String {
     let printing = if are_plain(&table.logged_columns(logging)) { String::new() } else { format!("\n    {PRINTING}") };
     format!("SET search_path = pg_catalog, pg_temp SET jit = off{printing}{}", money_setting(table))
 }
 
 /// No one locale suits every database, since it decides where the decimal point is. So each table keeps its adopter's.
-fn money_setting(table: &Table) -> String {
+fn money_setting(table: &PgTable) -> String {
     let Layout { money, lc_monetary, .. } = &table.extra;
     if money.is_empty() { String::new() } else { format!(" SET lc_monetary = {}", literal(lc_monetary)) }
 }
@@ -65,7 +63,7 @@ pub(super) fn next_version(home: &Home) -> String {
 }
 
 /// A line of the source that stands for the key's columns. The same in every release.
-pub(super) fn key_stamp(table: &Table) -> String {
+pub(super) fn key_stamp(table: &PgTable) -> String {
     format!("-- {}", object_name(&join(&table.key, ",", Column::quoted), "key"))
 }
 
@@ -87,7 +85,7 @@ pub(super) fn record(row: &str, columns: &[&Column]) -> String {
 }
 
 struct Source<'a> {
-    table: &'a Table,
+    table: &'a PgTable,
     columns: Vec<&'a Column>,
     logging: &'a Logging,
 }
@@ -152,7 +150,7 @@ impl Source<'_> {
     }
 }
 
-pub(super) fn body(table: &Table, logging: &Logging, by_statement: bool) -> String {
+pub(super) fn body(table: &PgTable, logging: &Logging, by_statement: bool) -> String {
     let source = Source { table, columns: table.logged_columns(logging), logging };
     let (Layout { home, schema, name, .. }, store) = (&table.extra, literal(&table.store));
     let [log, versions, spare] =

@@ -25,7 +25,7 @@ use crate::engine::{Capture, Catalog, Home, OurRead, Query, TableRead, join};
 use crate::{Error, Result};
 
 pub struct Run {
-    turn: Turn,
+    turn: Whose,
     has_queries: bool,
     counts_scans: bool,
     /// The tables whose count rose during the function's turns.
@@ -33,7 +33,7 @@ pub struct Run {
 }
 
 /// Whose statement came last.
-enum Turn {
+enum Whose {
     /// With whether the savepoint holds locks that must not count. A run begins so.
     Ours(OurRead),
     /// With each table's scans before it, if those are counted.
@@ -56,11 +56,11 @@ impl Run {
 
     async fn end_turn(&mut self, connection: &mut PgConnection) -> Result<()> {
         match &self.turn {
-            Turn::Ours(OurRead::MayCount) => {}
-            Turn::Ours(OurRead::MustNotCount) => {
+            Whose::Ours(OurRead::MayCount) => {}
+            Whose::Ours(OurRead::MustNotCount) => {
                 Postgres::script(connection, "ROLLBACK TO flowstore_ours".into()).await?
             }
-            Turn::Theirs(before) => {
+            Whose::Theirs(before) => {
                 let now = self.scans(connection).await?;
                 self.scanned.extend(
                     now.iter().filter(|(table, scans)| before.get(table) != Some(scans)).map(|(table, _)| table),
@@ -137,7 +137,7 @@ impl ReadTracking for Postgres {
         Box::pin(async move {
             Self::script(connection, begin).await?;
             Ok(Run {
-                turn: Turn::Ours(OurRead::MayCount),
+                turn: Whose::Ours(OurRead::MayCount),
                 has_queries: false,
                 counts_scans: catalog.has_caught_reads,
                 scanned: BTreeSet::new(),
@@ -147,13 +147,13 @@ impl ReadTracking for Postgres {
 
     fn before_ours<'a>(connection: &'a mut PgConnection, run: &'a mut Run, read: OurRead) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
-            if matches!(run.turn, Turn::Theirs(_)) {
+            if matches!(run.turn, Whose::Theirs(_)) {
                 run.end_turn(connection).await?;
                 // The release hands the function's locks to the transaction.
                 Self::script(connection, "RELEASE flowstore_ours; SAVEPOINT flowstore_ours".into()).await?;
             }
-            if !matches!(run.turn, Turn::Ours(OurRead::MustNotCount)) {
-                run.turn = Turn::Ours(read);
+            if !matches!(run.turn, Whose::Ours(OurRead::MustNotCount)) {
+                run.turn = Whose::Ours(read);
             }
             Ok(())
         })
@@ -166,9 +166,9 @@ impl ReadTracking for Postgres {
         sql: SqlStr,
     ) -> BoxFuture<'a, Result<SqlStr>> {
         Box::pin(async move {
-            if !matches!(run.turn, Turn::Theirs(_)) {
+            if !matches!(run.turn, Whose::Theirs(_)) {
                 run.end_turn(connection).await?;
-                (run.turn, run.has_queries) = (Turn::Theirs(run.scans(connection).await?), true);
+                (run.turn, run.has_queries) = (Whose::Theirs(run.scans(connection).await?), true);
             }
             Ok(sql)
         })

@@ -2,16 +2,14 @@
 
 use sqlx::{PgConnection, Postgres};
 
-use super::catalog::Layout;
+use super::catalog::PgTable;
 use super::function;
 use super::function::literal;
 use crate::Result;
 use crate::codec::row;
 use crate::engine::adoption::object_name;
 use crate::engine::query::quote_name;
-use crate::engine::{Home, Logging, Query, Repair, TableInfo, Triggers, join};
-
-type Table = TableInfo<Layout>;
+use crate::engine::{Home, Logging, Query, Repair, Triggers, join};
 
 struct Trigger {
     role: &'static str,
@@ -45,11 +43,11 @@ const BY_STATEMENT: &[Trigger] = &[
 ];
 
 /// Transition tables do not pair a row's old value with its new one.
-fn is_by_statement(table: &Table, logging: &Logging) -> bool {
+fn is_by_statement(table: &PgTable, logging: &Logging) -> bool {
     !table.extra.needs_row_trigger && !logging.old_values
 }
 
-fn wanted(table: &Table, logging: &Logging) -> &'static [Trigger] {
+fn wanted(table: &PgTable, logging: &Logging) -> &'static [Trigger] {
     if is_by_statement(table, logging) { BY_STATEMENT } else { BY_ROW }
 }
 
@@ -61,7 +59,7 @@ pub(super) fn dollar_quoted(body: &str) -> String {
     format!("{tag}{body}{tag}")
 }
 
-pub(super) fn capture_sql(table: &Table, logging: &Logging, repair: Repair) -> String {
+pub(super) fn capture_sql(table: &PgTable, logging: &Logging, repair: Repair) -> String {
     let (home, target) = (&table.extra.home, &table.quoted);
     let function = format!("{home}.{}()", object_name(&table.store, "capture"));
     let create_function = format!(
@@ -125,7 +123,7 @@ const IS_SUBSCRIBED: &str = "
     WITH RECURSIVE tree (id) AS (SELECT to_regclass($1)::oid UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = id)
     SELECT 1 FROM tree JOIN pg_subscription_rel ON srrelid = id LIMIT 1";
 
-pub(super) async fn examine(connection: &mut PgConnection, table: &Table, logging: &Logging) -> Result<Triggers> {
+pub(super) async fn examine(connection: &mut PgConnection, table: &PgTable, logging: &Logging) -> Result<Triggers> {
     let (home, name) = (&table.extra.home, object_name(&table.store, "capture"));
     let found = Query::new(FUNCTION).bind(&*name).bind(&*home.schema).optional::<Postgres>(connection).await?;
     let Some(mut function) = found else {
@@ -191,7 +189,7 @@ pub(super) async fn examine(connection: &mut PgConnection, table: &Table, loggin
 
 /// Whether the function is the one that would be made now for the columns that it was made for. If not, its check
 /// of those columns may fail, and it then logs resets.
-pub(super) async fn logs_keys(connection: &mut PgConnection, table: &Table, logging: &Logging) -> Result<bool> {
+pub(super) async fn logs_keys(connection: &mut PgConnection, table: &PgTable, logging: &Logging) -> Result<bool> {
     if logging.is_of_format_1() {
         return Ok(true);
     }

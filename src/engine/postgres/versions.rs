@@ -3,14 +3,12 @@
 use futures::future::BoxFuture;
 use sqlx::{PgConnection, Postgres};
 
-use super::catalog::Layout;
+use super::catalog::PgTable;
 use super::function::{literal, next_version};
 use super::triggers;
 use crate::Result;
 use crate::engine::versions::Versions;
-use crate::engine::{Capture, Home, Logging, Query, Sequence, TableInfo, floor_sql};
-
-type Table = TableInfo<Layout>;
+use crate::engine::{Capture, Home, Logging, Query, Sequence, floor_sql};
 
 /// The `position` in `flowstore_schemas` of a floor that waits. Its `id` is the fingerprint that it is for, and its
 /// `definition` lists its version, and then the transactions that it waits for.
@@ -24,7 +22,7 @@ const WRITERS: &str = "
         AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
 
 /// An expression: the version of each row of `found`, which has a column `key`.
-pub(super) fn of_found(table: &Table) -> String {
+pub(super) fn of_found(table: &PgTable) -> String {
     let (home, store) = (&table.extra.home, literal(&table.store));
     let logged = format!("{home}.flowstore_versions({}, {store}, ARRAY(SELECT key FROM found))", literal(&home.schema));
     format!("greatest((SELECT {logged})[row_number() OVER ()], {})", floor_sql::<Postgres>(home, &table.store))
@@ -120,7 +118,7 @@ impl Versions for Postgres {
 
     fn logs_keys<'a>(
         connection: &'a mut PgConnection,
-        table: &'a Table,
+        table: &'a PgTable,
         logging: &'a Logging,
     ) -> BoxFuture<'a, Result<bool>> {
         Box::pin(triggers::logs_keys(connection, table, logging))

@@ -5,7 +5,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use sqlx::{Sqlite, SqliteConnection};
 
-use super::catalog::UniqueIndex;
+use super::catalog::{SqliteTable, UniqueIndex};
 use super::json::{Runs, key_json, literal, row_json, value_json};
 use super::numbers::Affinity;
 use super::versions::IS_INDEXED;
@@ -14,11 +14,9 @@ use crate::engine::dialect::Sql;
 use crate::engine::marker::MAYBE;
 use crate::engine::query::quote_name;
 use crate::engine::{
-    Capture, Column, Fields, Home, Logging, PAGE, Param, Put, Query, Repair, TableInfo, Triggers, WriteBack, join,
+    Capture, Column, Fields, Home, Logging, PAGE, Param, Put, Query, Repair, Triggers, WriteBack, join,
 };
 use crate::{Result, Version};
-
-type Table = TableInfo<Vec<UniqueIndex>>;
 
 /// Keys looked up by one statement.
 const KEYS_AT_ONCE: usize = 64;
@@ -49,20 +47,20 @@ fn bind<'a>(sql: String, columns: impl IntoIterator<Item = &'a Column> + Clone, 
     Query { sql: sql.into(), params: rows.iter().flat_map(values).collect() }
 }
 
-fn key_and_row(table: &Table, columns: &[&Column], row: &str) -> String {
+fn key_and_row(table: &SqliteTable, columns: &[&Column], row: &str) -> String {
     format!("{}, {}", key_json(table, row, Runs::Here), row_json(columns, row, Runs::Here))
 }
 
-fn key_of(table: &Table, row: &str) -> String {
+fn key_of(table: &SqliteTable, row: &str) -> String {
     join(&table.key, ", ", |column| format!("{row}.{}", column.quoted()))
 }
 
 /// SQLite allows null in a primary key. No key can name such a row.
-fn has_key(table: &Table) -> String {
+fn has_key(table: &SqliteTable) -> String {
     join(&table.key, " AND ", |column| format!("t.{} IS NOT NULL", column.quoted()))
 }
 
-fn select_where(table: &Table, columns: &[&Column], condition: &str) -> String {
+fn select_where(table: &SqliteTable, columns: &[&Column], condition: &str) -> String {
     let (row, version) = (key_and_row(table, columns, "t."), versions::of_row(table));
     format!("SELECT {row}, {version} FROM {} AS t WHERE {condition}", table.quoted)
 }
@@ -83,7 +81,7 @@ fn placeholders(count: usize) -> String {
 }
 
 /// A statement for each batch of keys, given a condition that `columns` is one of them.
-fn for_keys(table: &Table, keys: &[Fields], columns: &str, sql: impl Fn(&str) -> String) -> Vec<Query> {
+fn for_keys(table: &SqliteTable, keys: &[Fields], columns: &str, sql: impl Fn(&str) -> String) -> Vec<Query> {
     let one = format!("({columns}) = ({})", placeholders(table.key.len()));
     keys.chunks(KEYS_AT_ONCE).map(|keys| bind(sql(&join(keys, " OR ", |_| one.clone())), &table.key, keys)).collect()
 }
@@ -121,13 +119,13 @@ impl Capture for Sqlite {
         connection: &'a mut SqliteConnection,
         _: &'a Home,
         table: &'a str,
-    ) -> BoxFuture<'a, Result<Option<Table>>> {
+    ) -> BoxFuture<'a, Result<Option<SqliteTable>>> {
         Box::pin(catalog::describe(connection, table))
     }
 
     fn examine<'a>(
         connection: &'a mut SqliteConnection,
-        table: &'a Table,
+        table: &'a SqliteTable,
         logging: &'a Logging,
     ) -> BoxFuture<'a, Result<Triggers>> {
         Box::pin(triggers::examine(connection, table, logging))
@@ -137,11 +135,11 @@ impl Capture for Sqlite {
         Self::SETUP.into()
     }
 
-    fn hold_sql(_: &Table) -> String {
+    fn hold_sql(_: &SqliteTable) -> String {
         String::new()
     }
 
-    fn capture_sql(table: &Table, logging: &Logging, _: Repair) -> String {
+    fn capture_sql(table: &SqliteTable, logging: &Logging, _: Repair) -> String {
         triggers::capture_sql(table, logging)
     }
 
@@ -166,16 +164,16 @@ impl Capture for Sqlite {
         literal(text)
     }
 
-    fn select(table: &Table, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
+    fn select(table: &SqliteTable, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
         for_keys(table, keys, &key_of(table, "t"), |condition| select_where(table, columns, condition))
     }
 
-    fn select_values(table: &Table, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
+    fn select_values(table: &SqliteTable, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
         let select = format!("SELECT {}, 0 FROM {} AS t", key_and_row(table, columns, "t."), table.quoted);
         for_keys(table, keys, &key_of(table, "t"), |condition| format!("{select} WHERE {condition}"))
     }
 
-    fn page(table: &Table, columns: &[&Column], after: Option<&Fields>) -> Query {
+    fn page(table: &SqliteTable, columns: &[&Column], after: Option<&Fields>) -> Query {
         let key = key_of(table, "t");
         let mut condition = has_key(table);
         if after.is_some() {
@@ -185,7 +183,7 @@ impl Capture for Sqlite {
         bind(sql, &table.key, after.map(std::slice::from_ref).unwrap_or_default())
     }
 
-    fn scan(table: &Table, columns: &[&Column]) -> Query {
+    fn scan(table: &SqliteTable, columns: &[&Column]) -> Query {
         Query::new(format!(
             "SELECT {}, 0 FROM {} AS t WHERE {}",
             key_and_row(table, columns, "t."),
@@ -198,7 +196,7 @@ impl Capture for Sqlite {
         None
     }
 
-    fn next_changes(_: &Table, changes: &[(&str, Version)]) -> Query {
+    fn next_changes(_: &SqliteTable, changes: &[(&str, Version)]) -> Query {
         let sql = format!(
             "SELECT this.version, next.old_codec, next.old_value, next.codec = '{MAYBE}' FROM json_each($1) AS wanted
              CROSS JOIN flowstore_log AS this ON this.version = CAST(wanted.value AS INTEGER)
@@ -220,7 +218,13 @@ impl Capture for Sqlite {
         None
     }
 
-    fn select_group(table: &Table, columns: &[&Column], by: &[&Column], value: &Fields, limit: Option<usize>) -> Query {
+    fn select_group(
+        table: &SqliteTable,
+        columns: &[&Column],
+        by: &[&Column],
+        value: &Fields,
+        limit: Option<usize>,
+    ) -> Query {
         let sql = format!(
             "SELECT {}, {} FROM {} AS t WHERE {} AND {} ORDER BY {}{}",
             key_and_row(table, columns, "t."),
@@ -234,11 +238,11 @@ impl Capture for Sqlite {
         bind(sql, by.iter().copied(), std::slice::from_ref(value))
     }
 
-    fn lock_rows(_: &Table, _: &[Fields]) -> Vec<Query> {
+    fn lock_rows(_: &SqliteTable, _: &[Fields]) -> Vec<Query> {
         vec![Query::new(super::TAKE_LOCK)]
     }
 
-    fn put(table: &Table, returned: &[&Column], rows: &[Fields], how: Put) -> Vec<Query> {
+    fn put(table: &SqliteTable, returned: &[&Column], rows: &[Fields], how: Put) -> Vec<Query> {
         let (target, columns) = (&table.quoted, rows.first().map(|row| table.columns_of(row)).unwrap_or_default());
         let value =
             |column: &Column| format!("?{}", 1 + columns.iter().take_while(|other| other.name != column.name).count());
@@ -273,7 +277,7 @@ impl Capture for Sqlite {
         rows.chunks(1).map(|row| bind(sql.clone(), columns.iter().copied(), row)).collect()
     }
 
-    fn delete(table: &Table, keys: &[Fields]) -> Vec<Query> {
+    fn delete(table: &SqliteTable, keys: &[Fields]) -> Vec<Query> {
         for_keys(table, keys, &key_of(table, &table.quoted), |condition| {
             format!("DELETE FROM {} WHERE {condition}", table.quoted)
         })

@@ -161,3 +161,5 @@ fn condition_of(mut sql: &str) -> Option<String> {
         };
     }
 }
+
+pub(super) type SqliteTable = TableInfo<Vec<UniqueIndex>>;

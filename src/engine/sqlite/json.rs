@@ -1,9 +1,7 @@
 //! SQL that prints a SQLite row as JSON. `json_object` would round floats, write an invalid `Inf`, and refuse blobs.
 
-use super::catalog::UniqueIndex;
-use crate::engine::{Column, TableInfo, join};
-
-type Table = TableInfo<Vec<UniqueIndex>>;
+use super::catalog::SqliteTable;
+use crate::engine::{Column, join};
 
 /// Whose SQLite runs the SQL.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,7 +35,7 @@ pub(super) fn value_json(value: &str, holds_json: bool, runs: Runs) -> String {
 }
 
 /// `row` qualifies the columns, as `NEW.` does, or is empty.
-pub(super) fn key_json(table: &Table, row: &str, runs: Runs) -> String {
+pub(super) fn key_json(table: &SqliteTable, row: &str, runs: Runs) -> String {
     table.key_json(|column| value_json(&format!("{row}{}", column.quoted()), false, runs))
 }
 

@@ -20,14 +20,12 @@
 
 use sqlx::{Sqlite, SqliteConnection};
 
-use super::catalog::{ROWID_NAMES, UniqueIndex};
+use super::catalog::{ROWID_NAMES, SqliteTable, UniqueIndex};
 use super::json::{Runs, key_json, literal, row_json};
 use crate::Result;
 use crate::engine::adoption::object_name;
 use crate::engine::query::quote_name;
-use crate::engine::{Logging, Query, Repair, TableInfo, Triggers, join, marker};
-
-type Table = TableInfo<Vec<UniqueIndex>>;
+use crate::engine::{Logging, Query, Repair, Triggers, join, marker};
 
 const TRIGGERS: [&str; 7] = ["before_insert", "before_update", "before_delete", "insert", "update", "move", "delete"];
 /// What format 1 had besides, in an order fit for dropping.
@@ -35,12 +33,12 @@ const FORMAT_1: [(&str, &str); 3] = [("TRIGGER", "record"), ("VIEW", "rows"), ("
 
 const NEXT_VERSION: &str = "UPDATE flowstore_meta SET version = version + 1 WHERE only_row = 1";
 
-fn has_key(table: &Table, row: &str) -> String {
+fn has_key(table: &SqliteTable, row: &str) -> String {
     // SQLite allows null in a primary key. No key can name such a row.
     join(&table.key, " AND ", |column| format!("{row}{} IS NOT NULL", column.quoted()))
 }
 
-fn log_key(table: &Table, row: &str, codec: &str, old_codec: &str) -> String {
+fn log_key(table: &SqliteTable, row: &str, codec: &str, old_codec: &str) -> String {
     // A null value is a removal, and pruning forgets a removed key's version.
     let value = if codec == marker::KEY_REMOVED { "NULL" } else { "x''" };
     format!(
@@ -53,7 +51,7 @@ fn log_key(table: &Table, row: &str, codec: &str, old_codec: &str) -> String {
 }
 
 /// Logs the row that meets the condition, if there is one.
-fn log_maybe(table: &Table, logging: &Logging, condition: &str) -> String {
+fn log_maybe(table: &SqliteTable, logging: &Logging, condition: &str) -> String {
     let (target, logged) = (&table.quoted, table.logged_columns(logging));
     let old = match logging.old_values {
         // Through `*`, the names stay as they are when a column is renamed.
@@ -81,7 +79,7 @@ fn log_maybe(table: &Table, logging: &Logging, condition: &str) -> String {
     )
 }
 
-fn old_codec(table: &Table, logging: &Logging) -> String {
+fn old_codec(table: &SqliteTable, logging: &Logging) -> String {
     if logging.old_values { literal(table.codec_of(&table.logged_columns(logging))) } else { "NULL".into() }
 }
 
@@ -94,7 +92,7 @@ fn conflicts(index: &UniqueIndex) -> String {
 }
 
 /// Spares most updates the look-ups. A generated column changes with columns that are not known here.
-fn of_columns(table: &Table, indexes: &[&UniqueIndex]) -> String {
+fn of_columns(table: &SqliteTable, indexes: &[&UniqueIndex]) -> String {
     let is_in = |name: &str, index: &&UniqueIndex| {
         let in_condition = index
             .condition
@@ -111,7 +109,7 @@ fn of_columns(table: &Table, indexes: &[&UniqueIndex]) -> String {
 }
 
 /// The statement that creates each trigger, by its name.
-fn definitions(table: &Table, logging: &Logging) -> Vec<(String, String)> {
+fn definitions(table: &SqliteTable, logging: &Logging) -> Vec<(String, String)> {
     let compare_key = |row: &str, how: &str, between: &str| {
         join(&table.key, between, |column| format!("{row}{0} {how} OLD.{0} COLLATE BINARY", column.quoted()))
     };
@@ -151,7 +149,7 @@ fn definitions(table: &Table, logging: &Logging) -> Vec<(String, String)> {
     named.collect()
 }
 
-pub(super) fn capture_sql(table: &Table, logging: &Logging) -> String {
+pub(super) fn capture_sql(table: &SqliteTable, logging: &Logging) -> String {
     drop_all(&table.store) + &join(definitions(table, logging), "", |(_, sql)| sql + ";\n")
 }
 
@@ -167,7 +165,11 @@ fn without_unread_values(trigger: String) -> String {
         .fold(trigger, |sql, codec| sql.replace(&format!("'{codec}', x''"), &format!("'{codec}', NULL")))
 }
 
-pub(super) async fn examine(connection: &mut SqliteConnection, table: &Table, logging: &Logging) -> Result<Triggers> {
+pub(super) async fn examine(
+    connection: &mut SqliteConnection,
+    table: &SqliteTable,
+    logging: &Logging,
+) -> Result<Triggers> {
     let list = Query::new(
         "SELECT name, sql FROM sqlite_schema WHERE type = 'trigger' AND tbl_name = $1 COLLATE NOCASE ORDER BY rowid",
     );

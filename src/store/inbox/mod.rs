@@ -8,6 +8,9 @@
 //! The invariant: the store gets its shares in the log's order, and each before any checkpoint
 //! that covers it. So while the queue has anything, everything goes through the queue.
 
+#[cfg(test)]
+mod races;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -28,22 +31,22 @@ const MOST_ENTRIES: usize = 2 * LARGEST_FOLLOWED_COMMIT;
 const MOST_BYTES: usize = 64 << 20;
 
 pub(crate) struct Inbox<K, V> {
-    inner: Arc<Inner<K, V>>,
+    decoder: Arc<Decoder<K, V>>,
     /// False for a store that has a feed of its own, or none.
     follows_hub: bool,
-    /// Works off the queue. It is kept apart from `inner`, which it holds, so that it stops with the store.
+    /// Works off the queue. It is kept apart from `decoder`, which it holds, so that it stops with the store.
     task: Mutex<Option<Task>>,
 }
 
-struct Inner<K, V> {
+struct Decoder<K, V> {
     dispatcher: Arc<Dispatcher<K, V>>,
     format: Arc<Format<K, V>>,
     progress: Arc<Progress>,
-    queue: Mutex<Queue>,
+    queue: Mutex<Undecoded>,
 }
 
 #[derive(Default)]
-struct Queue {
+struct Undecoded {
     /// Each with the latest checkpoint that came before the next. The first is being decoded.
     shares: VecDeque<(Share, Option<Checkpoint>)>,
     entries: usize,
@@ -65,24 +68,24 @@ impl<K: Key, V: Send + Sync + 'static> Inbox<K, V> {
         let follows_hub = of_log.is_some();
         let progress =
             of_log.map_or_else(|| Arc::new(Progress::new(false)), |freshness| Arc::clone(&freshness.progress));
-        let inner = Arc::new(Inner { dispatcher, format, progress, queue: Mutex::new(Queue::default()) });
-        Self { inner, follows_hub, task: Mutex::new(None) }
+        let decoder = Arc::new(Decoder { dispatcher, format, progress, queue: Mutex::new(Undecoded::default()) });
+        Self { decoder, follows_hub, task: Mutex::new(None) }
     }
 
     fn empty_queue(&self) {
-        let mut queue = self.inner.queue.lock();
-        *queue = Queue { resets: queue.resets + 1, ..Queue::default() };
+        let mut queue = self.decoder.queue.lock();
+        *queue = Undecoded { resets: queue.resets + 1, ..Undecoded::default() };
         drop(queue);
         *self.task.lock() = None;
     }
 
     fn enqueue(&self, share: Share, begun: Option<Decoding<K, V>>) {
-        let mut queue = self.inner.queue.lock();
+        let mut queue = self.decoder.queue.lock();
         (queue.entries, queue.bytes) = (queue.entries + share.entries.len(), queue.bytes + bytes_of(&share));
         queue.shares.push_back((share.clone(), None));
         if queue.shares.len() == 1 {
-            let decoding = begun.unwrap_or_else(|| self.inner.decode(&share));
-            *self.task.lock() = task::spawn(Arc::clone(&self.inner).work_off(share, decoding, queue.resets)).ok();
+            let decoding = begun.unwrap_or_else(|| self.decoder.decode(&share));
+            *self.task.lock() = task::spawn(Arc::clone(&self.decoder).work_off(share, decoding, queue.resets)).ok();
         } else if queue.entries > MOST_ENTRIES || queue.bytes > MOST_BYTES {
             drop(queue);
             self.reset();
@@ -90,15 +93,15 @@ impl<K: Key, V: Send + Sync + 'static> Inbox<K, V> {
     }
 }
 
-impl<K: Key, V: Send + Sync + 'static> Inner<K, V> {
+impl<K: Key, V: Send + Sync + 'static> Decoder<K, V> {
     fn decode(self: &Arc<Self>, share: &Share) -> Decoding<K, V> {
-        let (inner, Share { entries, not_before }) = (Arc::clone(self), share.clone());
+        let (decoder, Share { entries, not_before }) = (Arc::clone(self), share.clone());
         Box::pin(async move {
             let (reset, deltas) = split_at_reset(entries.iter());
-            let mut decoded = inner.format.commit(deltas, Age::Current).await?;
+            let mut decoded = decoder.format.commit(deltas, Age::Current).await?;
             decoded.commit.not_before = not_before;
-            decoded.error.take().into_iter().for_each(|error| inner.progress.report(error));
-            not_before.into_iter().for_each(|then| inner.dispatcher.cache.telemetry.feed_delayed_by(then.elapsed()));
+            decoded.error.take().into_iter().for_each(|error| decoder.progress.report(error));
+            not_before.into_iter().for_each(|then| decoder.dispatcher.cache.telemetry.feed_delayed_by(then.elapsed()));
             Ok(decoded.into_events(reset))
         })
     }
@@ -134,11 +137,11 @@ impl<K: Key, V: Send + Sync + 'static> Inner<K, V> {
 
 impl<K: Key, V: Send + Sync + 'static> Receiver for Inbox<K, V> {
     fn store(&self) -> &str {
-        &self.inner.format.store
+        &self.decoder.format.store
     }
 
     fn progress(&self) -> Option<&Progress> {
-        self.follows_hub.then_some(&self.inner.progress)
+        self.follows_hub.then_some(&self.decoder.progress)
     }
 
     fn commit(self: Arc<Self>, share: Share) -> Option<Box<dyn Delivery>> {
@@ -146,11 +149,11 @@ impl<K: Key, V: Send + Sync + 'static> Receiver for Inbox<K, V> {
             self.empty_queue();
         }
         let mut begun = None;
-        if self.inner.queue.lock().shares.is_empty() {
-            let mut decoding = self.inner.decode(&share);
+        if self.decoder.queue.lock().shares.is_empty() {
+            let mut decoding = self.decoder.decode(&share);
             match (&mut decoding).now_or_never() {
-                Some(Ok(events)) => return Some(Box::new(self.inner.dispatcher.followed(events))),
-                Some(Err(error)) => self.inner.progress.interrupt(error),
+                Some(Ok(events)) => return Some(Box::new(self.decoder.dispatcher.followed(events))),
+                Some(Err(error)) => self.decoder.progress.interrupt(error),
                 None => begun = Some(decoding),
             }
         }
@@ -158,25 +161,25 @@ impl<K: Key, V: Send + Sync + 'static> Receiver for Inbox<K, V> {
     }
 
     fn checkpoint(&self, at: &Checkpoint) {
-        match self.inner.queue.lock().shares.back_mut() {
+        match self.decoder.queue.lock().shares.back_mut() {
             Some((_, after)) => *after = Some(at.clone()),
-            None => self.inner.progress.reach(at.clone()),
+            None => self.decoder.progress.reach(at.clone()),
         }
     }
 
     fn reset(&self) {
         self.empty_queue();
-        self.inner.dispatcher.follow(&StoreEvent::Reset);
+        self.decoder.dispatcher.follow(&StoreEvent::Reset);
     }
 
     fn end(&self) {
         self.empty_queue();
-        self.inner.progress.end();
-        self.inner.dispatcher.close();
+        self.decoder.progress.end();
+        self.decoder.dispatcher.close();
     }
 
     fn drop_ahead(&self, entries: Option<&[Entry]>) {
-        let Inner { dispatcher, format, .. } = &*self.inner;
+        let Decoder { dispatcher, format, .. } = &*self.decoder;
         let Some((reset, deltas)) = entries.map(split_at_reset) else {
             return dispatcher.cache.hot_set.clear(Clear::Gap);
         };
@@ -192,7 +195,7 @@ impl<K: Key, V: Send + Sync + 'static> Receiver for Inbox<K, V> {
     }
 
     fn reread(&self) {
-        self.inner.dispatcher.reread_all(Clear::Reset);
+        self.decoder.dispatcher.reread_all(Clear::Reset);
     }
 }
 
@@ -212,44 +215,5 @@ impl<K: Key, V: Send + Sync + 'static> Delivery for Postponed<K, V> {
     /// Queued only now, or the task could announce it before the other stores have it.
     fn announce(&mut self) {
         self.inbox.enqueue(self.share.clone(), self.begun.take());
-    }
-}
-
-#[cfg(test)]
-mod races {
-    use shuttle::thread;
-
-    use super::*;
-    use crate::codec::Json;
-    use crate::memory::MemoryDatabase;
-    use crate::sync::explored::explore;
-    use crate::{Commit, Version};
-
-    #[test]
-    fn a_share_that_decodes_late_comes_before_its_checkpoint_and_never_after_a_reset() {
-        explore(500, || {
-            let (builder, progress) =
-                (FlowStore::builder(MemoryDatabase::new().table::<u8, u8>()), Arc::new(Progress::new(true)));
-            let loader = Arc::new(MemoryDatabase::new().table::<u8, u8>());
-            let store = builder.settings.into_consumer(loader, Some(Arc::clone(&progress))).unwrap();
-            let inbox = Inbox::new(&store, Arc::new(Format::new("s".into(), Arc::new(Json))));
-            let mut heard = store.subscribe();
-            let entries = [Entry::key_only("s", "1".into(), "json", Version::new(1))].into();
-            // Its task is on a runtime that nobody drives. The thread does the task's last step.
-            inbox.enqueue(Share { entries, not_before: None }, None);
-            let inner = Arc::clone(&inbox.inner);
-            let decoder =
-                thread::spawn(move || _ = inner.deliver_first(vec![StoreEvent::Commit(Commit::new(Vec::new()))], 0));
-            inbox.checkpoint(&Checkpoint::now());
-            let has_reached = progress.latest().is_some();
-            inbox.reset();
-            decoder.join().unwrap();
-            let heard = std::iter::from_fn(|| futures::StreamExt::next(&mut heard).now_or_never().flatten()).take(2);
-            match Vec::from_iter(heard)[..] {
-                [StoreEvent::Commit(_), StoreEvent::Reset] => {}
-                [StoreEvent::Reset] => assert!(!has_reached),
-                ref other => panic!("{other:?}"),
-            }
-        });
     }
 }

@@ -4,15 +4,11 @@
 //! last log row, which pruning moves to `flowstore_entries`. The triggers never fail a statement:
 //! a change that they cannot describe is logged as a key alone, or as a reset.
 //!
-//! | Job | Modules |
+//! | Job | Files |
 //! |---|---|
-//! | Making the triggers | `install`, `logging`, and each dialect's `Capture` |
-//! | Following DDL | `inspect` reads the catalog, `tracker` polls it, `mend` repairs, `fit` and `plan` tell each store |
-//! | Versions after a change that fired no trigger | `versions` |
-//! | Reporting on tables | `check` |
-//! | Values that the log lacks | `fetch`, `own` |
-//! | Reads and writes | `store`, `table`, `put`, `serializable`, `groups`, `scan`, `keys`, `rows` |
-//! | Storing a value as it was read | `unchanged`, `skipped`, `timestamps` |
+//! | Opening, and the public handle | `store` |
+//! | Loads, scans, locks and removals | `table`, `serializable`, `stand_ins` |
+//! | Puts, which store a value as it was read | `put`, `unchanged`, `skipped`, `timestamps` |
 
 mod put;
 mod serializable;

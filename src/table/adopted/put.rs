@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
-use super::table::Table;
+use super::table::AdoptedTable;
 use super::unchanged::Before;
 use super::{skipped, unchanged};
 use crate::codec::{Json, row};
@@ -16,7 +16,7 @@ use crate::schema::{Plan, rows};
 use crate::store::Expect;
 use crate::{Error, Key, Loaded, Result, Staged};
 
-impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static, DB: Dialect> Table<K, V, DB> {
+impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static, DB: Dialect> AdoptedTable<K, V, DB> {
     pub async fn put(&self, tx: &mut SqlTx<'_, DB>, entries: Vec<(K, V)>, expect: Expect) -> Result<Vec<Staged<K, V>>> {
         let plan = self.plan_to_write().await?;
         let mut rows = self.rows_of(tx, &plan, &entries, expect).await?;

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::table::Table;
+use super::table::AdoptedTable;
 use crate::capture::{ChangeLog, Request, install};
 use crate::codec::Json;
 use crate::codec::format::Format;
@@ -170,7 +170,7 @@ where
         fit.look().await?;
 
         let loads = Loads::new(&log.runner, settings.cache.load_timeout);
-        let table = Table { log: log.clone(), loads, fit, format: Arc::clone(&format) };
+        let table = AdoptedTable { log: log.clone(), loads, fit, format: Arc::clone(&format) };
         let store = open_store::open(&log, settings, table.clone(), format).await?;
         table.fit.attach(Arc::downgrade(&store.owner.dispatcher) as _);
         Ok(AdoptedStore { store, table })
@@ -190,7 +190,7 @@ fn is_same_row<V: Serialize + DeserializeOwned>(a: &V, b: &V) -> bool {
 #[derive_where(Clone)]
 pub struct AdoptedStore<K, V, DB: Dialect> {
     store: SqlStore<K, V, DB>,
-    pub(crate) table: Table<K, V, DB>,
+    pub(crate) table: AdoptedTable<K, V, DB>,
 }
 
 impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> AdoptedStore<K, V, DB> {

@@ -67,14 +67,14 @@ pub(crate) async fn select_group<DB: Dialect>(
 }
 
 #[derive_where(Clone)]
-pub(crate) struct Table<K, V, DB: Dialect> {
+pub(crate) struct AdoptedTable<K, V, DB: Dialect> {
     pub log: Arc<ChangeLog<DB>>,
     pub loads: Arc<Loads<DB>>,
     pub fit: Arc<Fit<DB>>,
     pub format: Arc<Format<K, V>>,
 }
 
-impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> {
+impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> AdoptedTable<K, V, DB> {
     pub async fn plan_to_write(&self) -> Result<Arc<Plan<DB::Extra>>> {
         self.fit.plan_to_write().await
     }
@@ -246,7 +246,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Table<K, V, DB> 
     }
 }
 
-impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> CacheLoader<K, V> for Table<K, V, DB> {
+impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> CacheLoader<K, V> for AdoptedTable<K, V, DB> {
     async fn load(&self, key: &K) -> Result<Loaded<V>> {
         Ok(self.load_all(std::slice::from_ref(key)).await?.remove(key).unwrap_or(Loaded::Absent))
     }
@@ -293,7 +293,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> CacheLoader<K, V
 }
 
 impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static, DB: Dialect>
-    Backend<K, V, DB::Connection> for Table<K, V, DB>
+    Backend<K, V, DB::Connection> for AdoptedTable<K, V, DB>
 {
     fn write<'a>(
         &'a self,
@@ -346,7 +346,7 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
     }
 }
 
-impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> StoredRows<K, V, DB> for Table<K, V, DB> {
+impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> StoredRows<K, V, DB> for AdoptedTable<K, V, DB> {
     fn log(&self) -> &Arc<ChangeLog<DB>> {
         &self.log
     }

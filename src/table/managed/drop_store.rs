@@ -4,7 +4,7 @@
 //! the store again removes the mark. Writes that had looked before the mark was there are waited for and deleted.
 
 use crate::capture::ChangeLog;
-use crate::engine::{DROPPED, Dialect, Query, Registration, Work, is_not_dropped, validate_name};
+use crate::engine::{DROPPED, Dialect, Query, StoreRow, Work, is_not_dropped, validate_name};
 use crate::{Error, Result};
 
 pub(crate) fn remove_mark(store: &str) -> Query {
@@ -18,11 +18,10 @@ pub(crate) async fn drop_managed_store<DB: Dialect>(log: &ChangeLog<DB>, name: &
     let reset = if log.runner.options.change_log { DB::reset_sql(home, name, "dropped") } else { String::new() };
     let delete_entries = format!("DELETE FROM flowstore_entries WHERE store = {literal}; {reset}");
 
-    let delete = async |tx: &mut DB::Connection| match Registration::read(
-        Registration::query(name).optional::<DB>(tx).await?,
-    )? {
+    let delete = async |tx: &mut DB::Connection| match StoreRow::read(StoreRow::query(name).optional::<DB>(tx).await?)?
+    {
         None => Err(Error::invalid("there is no such store")),
-        Some(Registration { adopted: true, .. }) => {
+        Some(StoreRow { adopted: true, .. }) => {
             Err(Error::invalid("it is an adopted table: `undo_adoption` or `flowstore adopt --undo` releases that"))
         }
         Some(_) => {

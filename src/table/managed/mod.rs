@@ -23,7 +23,7 @@ use crate::capture::ChangeLog;
 use crate::codec::format::{Format, in_time};
 use crate::codec::{Codec, Json, Opening, Stored};
 use crate::engine::{
-    Batch, Dialect, LARGEST_STATEMENT, Loads, PAGE, Paging, Query, Registration, Row, SqlTx, Statements, Work, code_of,
+    Batch, Dialect, LARGEST_STATEMENT, Loads, PAGE, Paging, Query, Row, SqlTx, Statements, StoreRow, Work, code_of,
     is_cancelled, validate_name, without_transaction,
 };
 use crate::listen::ToJson;
@@ -95,7 +95,7 @@ impl<K: Key, V: Send + Sync + 'static, DB: Dialect, D> StoreBuilder<K, V, DB::Co
             let codec = Arc::new(codec);
             let format = Arc::new(Format::new(Arc::clone(&name), Arc::clone(&codec)));
             let loads = Loads::new(&log.runner, settings.cache.load_timeout);
-            let table = Table { log: log.clone(), loads, format: Arc::clone(&format), codec, with_old };
+            let table = ManagedTable { log: log.clone(), loads, format: Arc::clone(&format), codec, with_old };
             open_store::open(&log, settings, table, format).await
         };
         opened.await.map_err(|error| error.in_store(&name))
@@ -104,7 +104,7 @@ impl<K: Key, V: Send + Sync + 'static, DB: Dialect, D> StoreBuilder<K, V, DB::Co
 
 /// Whether the store logs old values. Writes nothing if it need not, so that a reader's role will do.
 async fn register<DB: Dialect>(log: &Arc<ChangeLog<DB>>, name: &str, old_values: bool) -> Result<bool> {
-    let mut found = Registration::find(&log.runner, name).await?;
+    let mut found = StoreRow::find(&log.runner, name).await?;
     if found.is_none_or(|found| !found.adopted && old_values && !found.old_values) {
         let upsert = Query::new(
             "INSERT INTO flowstore_stores (name, adopted, old_values) VALUES ($1, 0, $2) ON CONFLICT (name) \
@@ -114,16 +114,16 @@ async fn register<DB: Dialect>(log: &Arc<ChangeLog<DB>>, name: &str, old_values:
             drop_store::remove_mark(name).all::<DB>(tx).await?;
             upsert.bind(name).bind(i64::from(old_values)).optional::<DB>(tx).await
         };
-        found = Registration::read(log.runner.transaction(Work::Quick, create).await?)?;
+        found = StoreRow::read(log.runner.transaction(Work::Quick, create).await?)?;
     }
     match found {
-        Some(Registration { adopted: false, old_values }) => Ok(old_values && log.runner.options.change_log),
+        Some(StoreRow { adopted: false, old_values }) => Ok(old_values && log.runner.options.change_log),
         _ => Err(Error::invalid("it is an adopted table: open it with `adopt`")),
     }
 }
 
 #[derive_where(Clone)]
-struct Table<K, V, DB: Dialect, D> {
+struct ManagedTable<K, V, DB: Dialect, D> {
     log: Arc<ChangeLog<DB>>,
     loads: Arc<Loads<DB>>,
     format: Arc<Format<K, V>>,
@@ -138,7 +138,7 @@ struct Encoded<K, V> {
     staged: Staged<K, V>,
 }
 
-impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Table<K, V, DB, D> {
+impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> ManagedTable<K, V, DB, D> {
     /// The key's text, if it is one that can be stored.
     fn writable_key(&self, key: &K) -> Result<String> {
         let text = Json::to_text(key).map_err(|error| error.context("the key"))?;
@@ -288,7 +288,9 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Tab
     }
 }
 
-impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> CacheLoader<K, V> for Table<K, V, DB, D> {
+impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> CacheLoader<K, V>
+    for ManagedTable<K, V, DB, D>
+{
     async fn load(&self, key: &K) -> Result<Loaded<V>> {
         let key = Json::to_text(key)?;
         self.read_one(&key, self.loads.one(self.select_one(&key)).await?).await
@@ -318,7 +320,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Cac
 }
 
 impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Backend<K, V, DB::Connection>
-    for Table<K, V, DB, D>
+    for ManagedTable<K, V, DB, D>
 {
     fn write<'a>(
         &'a self,
@@ -378,7 +380,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Bac
 }
 
 impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> StoredRows<K, V, DB>
-    for Table<K, V, DB, D>
+    for ManagedTable<K, V, DB, D>
 {
     fn log(&self) -> &Arc<ChangeLog<DB>> {
         &self.log
