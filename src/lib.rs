@@ -121,12 +121,3 @@ mod manual {
     #[doc = include_str!("../docs/topologies.md")]
     struct Topologies;
 }
-
-/// Runs the programs of released manuals as tests. `tests/fixtures/released/README.md` has the rules.
-#[cfg(all(doctest, feature = "sqlite", feature = "postgres", feature = "avro", feature = "nats"))]
-mod released {
-    #[doc = include_str!("../tests/fixtures/released/0.1-manual.md")]
-    struct Manual0_1;
-    #[doc = include_str!("../tests/fixtures/released/0.1-examples.md")]
-    struct Examples0_1;
-}

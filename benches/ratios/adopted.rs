@@ -65,7 +65,6 @@ pub async fn sqlite() {
     }
 }
 
-#[cfg(feature = "postgres")]
 pub async fn postgres() {
     use flowstore::sqlx::{self, postgres::PgPoolOptions};
 

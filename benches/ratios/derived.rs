@@ -73,7 +73,6 @@ pub async fn commits() {
     compare("commit_with_100k_derived", "ns", 9, open(ROWS).await, open(0).await).await;
 }
 
-#[cfg(feature = "postgres")]
 pub async fn postgres() {
     use flowstore::Database;
     use flowstore::sqlx::{self, PgExecutor, Postgres};

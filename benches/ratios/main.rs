@@ -5,13 +5,10 @@ mod adopted;
 mod cache;
 mod derived;
 mod mirrors;
-#[cfg(feature = "postgres")]
 mod overload;
 #[path = "../../tests/support/plain_sql.rs"]
 mod plain_sql;
-#[cfg(feature = "postgres")]
 mod postgres;
-#[cfg(all(feature = "postgres", feature = "nats"))]
 mod relay;
 #[path = "../../tests/support/servers.rs"]
 mod servers;
@@ -77,7 +74,6 @@ async fn sqlite() -> (tempfile::TempDir, Database<Sqlite>) {
 
 #[tokio::main]
 async fn main() {
-    #[cfg(feature = "postgres")]
     if let Ok(url) = std::env::var(postgres::FOLLOWER) {
         return postgres::be_the_follower(&url).await;
     }
@@ -88,18 +84,13 @@ async fn main() {
     cache::memory();
     derived::hits().await;
     derived::commits().await;
-    #[cfg(feature = "postgres")]
     derived::postgres().await;
-    #[cfg(feature = "postgres")]
     overload::derived().await;
     mirrors::all().await;
     streams::watchers().await;
     streams::fanout().await;
-    #[cfg(feature = "postgres")]
     postgres::all().await;
     adopted::sqlite().await;
-    #[cfg(feature = "postgres")]
     adopted::postgres().await;
-    #[cfg(all(feature = "postgres", feature = "nats"))]
     relay::backlog().await;
 }

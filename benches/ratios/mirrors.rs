@@ -25,7 +25,6 @@ pub async fn all() {
         let rows = || flowstore::sqlx::query_as(SELECT).fetch(db.pool());
         loads("sqlite_mirror_load_vs_select", &db, async || rows().map_ok(product).try_collect().await.unwrap()).await;
     }
-    #[cfg(feature = "postgres")]
     if is_wanted("mirror_load_vs_select") {
         let server = crate::servers::Server::postgres(true);
         let db = Database::<flowstore::sqlx::Postgres>::connect(&server.postgres_url("postgres")).await.unwrap();

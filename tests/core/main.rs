@@ -9,6 +9,7 @@ mod executors;
 mod feeds;
 #[cfg(feature = "fory")]
 mod fory;
+mod layout;
 mod listeners;
 mod loaders;
 mod model;
@@ -18,5 +19,4 @@ mod staleness;
 #[path = "../support/streams.rs"]
 mod streams;
 mod subscribers;
-mod telemetry;
 mod transactions;

@@ -1,7 +1,7 @@
 //! Several processes write and follow a few keys through tiny caches, while a supervisor inflicts faults on them
 //! and on their servers.
 //!
-//! `cargo run --release --all-features --example soak -- --url URL --seconds 30`
+//! `cargo run --release -p soak -- --url URL --seconds 30`
 //!
 //! The soak goes in rounds. In each, the processes run and suffer faults. Then they pause, and every cache, view,
 //! subscriber and change stream is compared with an oracle: plain tables written in the same transactions. A reset

@@ -1,7 +1,7 @@
 //! flowstore inside an ORM's closure-style transaction: diesel-async owns the commit, and we
 //! report its outcome. It starts a throwaway PostgreSQL.
 
-#[path = "../tests/support/servers.rs"]
+#[path = "../../tests/support/servers.rs"]
 mod servers;
 
 use diesel::prelude::*;

@@ -1,6 +1,6 @@
 //! flowstore on another driver: tokio-postgres, with no sqlx. It starts a throwaway PostgreSQL.
 
-#[path = "../tests/support/servers.rs"]
+#[path = "../../tests/support/servers.rs"]
 mod servers;
 
 use flowstore::testkit::{self, Record};

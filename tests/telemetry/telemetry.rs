@@ -1,3 +1,9 @@
+//! What flowstore tells `tracing` and `metrics`.
+
+#[path = "../core/rig.rs"]
+#[expect(dead_code, reason = "the core's tests use the rest")]
+mod rig;
+
 use std::sync::Arc;
 
 use flowstore::{Error, FlowStore, MutableFlowStore};
@@ -41,8 +47,7 @@ async fn tracing_tells_of_commits_loads_and_resets_but_no_values() {
     let warnings = || String::from_utf8_lossy(&output.lock()).matches("Database::catch_up").count();
     let (mut connection, before) = (db.transaction(), warnings());
     drop(flowstore::TxContext::borrowed(&mut connection));
-    // Other tests share the subscriber, and may add to the count.
-    assert!(warnings() > before);
+    assert_eq!(warnings(), before + 1);
 
     let output = String::from_utf8(output.lock().clone()).unwrap();
     for expected in
@@ -53,7 +58,6 @@ async fn tracing_tells_of_commits_loads_and_resets_but_no_values() {
     assert!(!output.contains("classified"));
 }
 
-#[cfg(feature = "metrics")]
 #[tokio::test]
 async fn metrics_are_labelled_by_store() {
     use metrics_util::debugging::{DebugValue, DebuggingRecorder};
