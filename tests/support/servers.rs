@@ -2,7 +2,7 @@
 #![allow(dead_code, reason = "each user needs some of it")]
 
 use std::io::Write;
-use std::net::{TcpListener, TcpStream};
+use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::os::unix::fs::{MetadataExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -37,8 +37,18 @@ pub fn run(command: &mut Command) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
+/// A port that stays free until its server starts, and while it restarts.
+///
+/// It is below those that the system gives to outgoing connections. Holding the UDP port of the same number until the
+/// process ends keeps other tests, in any process, from choosing it.
 pub fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    let claim = |port: u16| {
+        let held = UdpSocket::bind(("127.0.0.1", port)).ok()?;
+        TcpListener::bind(("127.0.0.1", port)).ok()?;
+        std::mem::forget(held);
+        Some(port)
+    };
+    (20_000..32_000).find_map(claim).expect("no port is free")
 }
 
 /// A server and its folder. Both go when this is dropped, or when the process dies in any way.
