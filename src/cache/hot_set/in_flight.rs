@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use tokio::sync::SetOnce;
+use tokio::sync::{SetOnce, watch};
 use tokio::time::Instant;
 
 use super::window::Recent;
@@ -18,14 +18,23 @@ pub(crate) struct Flight<V> {
     pub(super) began: Instant,
     /// The store may go by the entry's age, so `began` is to be kept with it.
     pub(super) dates_entry: bool,
-    /// An earlier load has answered "no row" since this one began. Changes only under the stripe's lock.
-    pub(super) found_absent_meanwhile: AtomicBool,
+    /// Since it began, another load has given an answer with no version, and may have read later.
+    /// Changes only under the stripe's lock.
+    pub(super) is_overtaken: AtomicBool,
     /// What a lagging replica may have lacked when the load began.
     pub(super) recent: Recent<V>,
     /// The newest change seen since the load began.
     pub(super) newest: Mutex<Known<V>>,
     /// `None` tells the waiters to start over.
     pub result: SetOnce<Option<Result<Known<V>>>>,
+    /// Where a load may have to queue, those who wait for it subscribe to this.
+    pub readers: watch::Sender<()>,
+}
+
+impl<V> Flight<V> {
+    pub fn is_overtaken(&self) -> bool {
+        self.is_overtaken.load(Ordering::Relaxed)
+    }
 }
 
 /// Commits to one key that are about to be sent or published.
@@ -93,10 +102,10 @@ impl<K: Key, V> InFlight<K, V> {
         }
     }
 
-    /// A load found no row. That has no version, so no value in flight can be ordered against it.
-    pub fn note_absent(&mut self, key: &K) {
+    /// A load's answer has no version, as "no row" has none. So no value in flight can be ordered against it.
+    pub fn note_unordered(&mut self, key: &K) {
         if let Some(flight) = self.flights.get(key) {
-            flight.found_absent_meanwhile.store(true, Ordering::Relaxed);
+            flight.is_overtaken.store(true, Ordering::Relaxed);
         }
         if let Some(pin) = self.pins.get_mut(key) {
             pin.newest = None;

@@ -186,9 +186,15 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
         self.update(key, |stripe, hash| stripe.settle(hash, key, flight, loaded))
     }
 
-    /// Ends a load whose result cannot be merged with anything. It takes the entry's place, unless the load was cut off.
-    pub fn replace(&self, key: &K, flight: &Arc<Flight<V>>, loaded: &Known<V>) {
+    /// Ends a load whose result cannot be merged with anything. It drops the entry, and overtakes any other load.
+    /// `loaded` is stored if the load was shared, and was not overtaken itself.
+    pub fn replace(&self, key: &K, flight: Option<&Arc<Flight<V>>>, loaded: Option<&Known<V>>) {
         self.update(key, |stripe, hash| stripe.replace(hash, key, flight, loaded));
+    }
+
+    /// Drops the entry, and leaves its load alone.
+    pub fn evict(&self, key: &K) {
+        self.update(key, |stripe, hash| stripe.remove(hash, key));
     }
 
     pub fn abandon(&self, key: &K, flight: &Arc<Flight<V>>) {

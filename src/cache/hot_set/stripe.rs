@@ -18,13 +18,13 @@
 use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use foldhash::HashMap;
 use hashbrown::HashTable;
 use parking_lot::Mutex;
-use tokio::sync::SetOnce;
+use tokio::sync::{SetOnce, watch};
 use tokio::time::Instant;
 
 use super::backstop::due_tick;
@@ -191,10 +191,11 @@ impl<K: Key, V> Stripe<K, V> {
             epoch,
             began: Instant::now(),
             dates_entry: !matches!(trust, Trust::All | Trust::AnyAge),
-            found_absent_meanwhile: AtomicBool::new(false),
+            is_overtaken: AtomicBool::new(false),
             recent: window.recall(key),
             newest: Mutex::new(Known::ABSENT),
             result: SetOnce::new(),
+            readers: watch::Sender::new(()),
         })
     }
 
@@ -216,7 +217,7 @@ impl<K: Key, V> Stripe<K, V> {
             // A change that arrived during the load wins: the load's snapshot may predate it.
             loaded.advance(&meanwhile);
             loaded.advance(&recent.newest);
-            if loaded.value.is_some() && flight.found_absent_meanwhile.load(Ordering::Relaxed) {
+            if loaded.value.is_some() && flight.is_overtaken() {
                 // The earlier load may have read later, so this row may be one that was since deleted.
                 return None;
             }
@@ -236,7 +237,7 @@ impl<K: Key, V> Stripe<K, V> {
             return Some(recent.newest.clone());
         } else {
             // A value that is on its way, or cached by a later load, may be one that was since deleted.
-            self.in_flight.note_absent(key);
+            self.in_flight.note_unordered(key);
             if !tracked {
                 self.remove(hash, key);
                 return Some(loaded);
@@ -259,10 +260,12 @@ impl<K: Key, V> Stripe<K, V> {
         Some(loaded)
     }
 
-    pub fn replace(&mut self, hash: u64, key: &K, flight: &Arc<Flight<V>>, loaded: &Known<V>) {
-        let is_tracked = self.in_flight.end_load(key, flight);
-        self.invalidate(hash, key, None);
-        if is_tracked {
+    pub fn replace(&mut self, hash: u64, key: &K, flight: Option<&Arc<Flight<V>>>, loaded: Option<&Known<V>>) {
+        let is_newest = flight.is_some_and(|flight| self.in_flight.end_load(key, flight) && !flight.is_overtaken());
+        // Cutting that load off would let a second begin, and each would end by cutting off the next.
+        self.in_flight.note_unordered(key);
+        self.remove(hash, key);
+        if let Some(loaded) = loaded.filter(|_| is_newest) {
             self.store(hash, key, loaded);
         }
     }
@@ -352,7 +355,7 @@ impl<K: Key, V> Stripe<K, V> {
         self.admission = Some(Admission { stamp, value: known.value.clone() });
     }
 
-    fn remove(&mut self, hash: u64, key: &K) {
+    pub fn remove(&mut self, hash: u64, key: &K) {
         self.loaded_at.remove(key);
         self.remove_slot(hash, key);
     }

@@ -7,6 +7,8 @@
 //! commit. So it takes that result only if nothing has outdated it. Otherwise it takes the next
 //! run's, which began after the reader did. A read thus waits for two runs at most.
 //!
+//! The invariant: a key has one shared run at a time, and only that one is cached. So its results never go back.
+//!
 //! While the feed is behind, or a run reads what the log may lack, nothing would outdate its result. Each reader then
 //! has a run of its own.
 
@@ -14,6 +16,8 @@ mod dependency;
 mod graph;
 #[cfg(test)]
 mod races;
+#[cfg(test)]
+mod sharing;
 mod unfollowed;
 mod watch;
 
@@ -83,13 +87,16 @@ impl<V> Computed<V> {
     }
 }
 
+/// Those who wait for a run subscribe to this.
+type Readers = tokio::sync::watch::Sender<()>;
+
 /// A run's place among those that may go at once.
 pub(crate) struct Turn<'a> {
     /// Started before the run. Restart them after a long wait.
     pub notes: Notes,
     place: Option<SemaphorePermit<'a>>,
     places: &'a Semaphore,
-    is_wanted: &'a (dyn Fn() -> bool + Sync),
+    readers: &'a Readers,
 }
 
 impl Turn<'_> {
@@ -98,7 +105,7 @@ impl Turn<'_> {
         self.place = None;
         tokio::time::sleep(time).await;
         self.place = self.places.acquire().await.ok();
-        (self.is_wanted)()
+        !self.readers.is_closed()
     }
 }
 
@@ -124,8 +131,8 @@ struct SharedRun<K: Key, V: Send + Sync + 'static> {
 
 impl<K: Key, V: Send + Sync + 'static> SharedRun<K, V> {
     async fn run(self) {
-        // The hot set and this run hold the flight too. A reader who comes just too late is sent round again.
-        let ran = self.results.run(&self.key, &|| Arc::strong_count(&self.flight) > 2).await;
+        // A reader who comes just after the last one left is sent round again.
+        let ran = self.results.run(&self.key, &self.flight.readers).await;
         let computed = ran.map(|ran| self.results.keep(&self.key, Some(&self.flight), ran));
         self.end(computed.map(|computed| Ok(Known { value: Some(computed), version: None })));
     }
@@ -207,18 +214,20 @@ impl<K: Key, V: Send + Sync + 'static> Results<K, V> {
                     }
                 },
                 Miss::Join(flight) => (flight, false),
-                Miss::Lead(flight) => {
-                    self.start(
-                        SharedRun { results: Arc::clone(self), key: key.clone(), flight: Arc::clone(&flight) }.run(),
-                    );
-                    (flight, true)
-                }
+                Miss::Lead(flight) => (flight, true),
             };
+            let _waiting = flight.readers.subscribe();
+            if is_ours {
+                self.start(
+                    SharedRun { results: Arc::clone(self), key: key.clone(), flight: Arc::clone(&flight) }.run(),
+                );
+            }
             let Some(computed) = flight.result.wait().await.clone().transpose()?.and_then(|known| known.value) else {
                 continue;
             };
+            let is_newest = !computed.registration.is_outdated() && !flight.is_overtaken();
             // A second run began after this read did.
-            if is_ours || computed.is_followed && (has_waited || !computed.registration.is_outdated()) {
+            if is_ours || computed.is_followed && (has_waited || is_newest) {
                 return Ok(computed);
             }
             if !computed.is_followed {
@@ -231,8 +240,9 @@ impl<K: Key, V: Send + Sync + 'static> Results<K, V> {
 
     async fn run_alone(self: &Arc<Self>, key: K) -> Result<Arc<Computed<V>>> {
         let (results, (reader, answer)) = (Arc::clone(self), oneshot::channel());
+        let (readers, _waiting) = tokio::sync::watch::channel(());
         self.start(async move {
-            if let Some(ran) = results.run(&key, &|| !reader.is_closed()).await {
+            if let Some(ran) = results.run(&key, &readers).await {
                 let _ = reader.send(results.keep(&key, None, ran));
             }
         });
@@ -252,15 +262,12 @@ impl<K: Key, V: Send + Sync + 'static> Results<K, V> {
         (computed, may_be_cached): (Computed<V>, bool),
     ) -> Arc<Computed<V>> {
         let computed = Arc::new(computed);
-        match flight.filter(|_| may_be_cached && !computed.registration.is_outdated()) {
-            Some(flight) => {
-                self.cache.hot_set.replace(key, flight, &Known { value: Some(Arc::clone(&computed)), version: None });
-                // A hit that came just before found nothing to evict.
-                self.evict_if_outdated(key);
-            }
-            None if computed.is_outage() => {}
-            // This also cuts off a shared run that may have read earlier, so that it is neither joined nor cached.
-            None => self.cache.hot_set.invalidate(key, None),
+        if !computed.is_outage() {
+            let known = Known { value: Some(Arc::clone(&computed)), version: None };
+            let known = Some(&known).filter(|_| may_be_cached && !computed.registration.is_outdated());
+            self.cache.hot_set.replace(key, flight, known);
+            // A hit that came just before found nothing to evict.
+            self.evict_if_outdated(key);
         }
         computed
     }
@@ -268,17 +275,18 @@ impl<K: Key, V: Send + Sync + 'static> Results<K, V> {
     /// One run, which leaves the hot set as it is. Also tells whether its result may be cached. `None` if its readers left.
     ///
     /// Its time limit starts when it leaves the queue, or under overload each would begin just before its deadline.
-    async fn run(self: &Arc<Self>, key: &K, is_wanted: &(dyn Fn() -> bool + Sync)) -> Option<(Computed<V>, bool)> {
+    async fn run(self: &Arc<Self>, key: &K, readers: &Readers) -> Option<(Computed<V>, bool)> {
         let CacheSettings { name, load_timeout: limit, .. } = &self.cache.settings;
         let place = match self.places.try_acquire() {
             Ok(place) => Some(place),
-            Err(_) => {
-                let place = tokio::time::timeout(*limit, self.places.acquire()).await;
-                is_wanted().then_some(place.ok().and_then(Result::ok))?
-            }
+            Err(_) => tokio::select! {
+                biased;
+                () = readers.closed() => return None,
+                place = tokio::time::timeout(*limit, self.places.acquire()) => place.ok().and_then(Result::ok),
+            },
         };
         let (began, mut turn) =
-            (Instant::now(), Turn { notes: self.graph.start_notes(), place, places: &self.places, is_wanted });
+            (Instant::now(), Turn { notes: self.graph.start_notes(), place, places: &self.places, readers });
         let late = |how: &str| Err(Error::retryable(format!("the run timed out after {limit:?}{how}")));
         if turn.place.is_none() {
             return Some(self.conclude(key, began, turn.notes, late(" behind other runs")));
@@ -324,16 +332,17 @@ impl<K: Key, V: Send + Sync + 'static> Results<K, V> {
     /// A watch can keep an older result of the key registered, whose hit says nothing of this one.
     fn evict_if_outdated(&self, key: &K) {
         if self.cache.hot_set.settled_entry(key).is_some_and(|entry| current_result(Some(entry)).is_none()) {
-            self.cache.hot_set.invalidate(key, None);
+            self.cache.hot_set.evict(key);
         }
     }
 
     /// Runs up to `sample` cached keys again, and drops the results that are stale.
     pub async fn verify(self: Arc<Self>, sample: usize, equal: Equality<V>) -> Result<Verification<K>> {
         let (mut checked, mut suspects) = (0, Vec::new());
+        let (readers, _waiting) = tokio::sync::watch::channel(());
         for key in self.cache.hot_set.sample(sample) {
             let Some(cached) = current_result(self.cache.hot_set.settled_entry(&key)) else { continue };
-            let Some((again, _)) = self.run(&key, &|| true).await else { continue };
+            let Some((again, _)) = self.run(&key, &readers).await else { continue };
             checked += 1;
             match (&cached.value, again.value) {
                 // A value with a NaN equals nothing, so it cannot be compared.
