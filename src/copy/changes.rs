@@ -128,7 +128,7 @@ impl<DB: Dialect> Changes<DB> {
             tail.place().await?;
             log_events(log, tail, Start::After(after))
         };
-        Ok(ChangeStream(events.take_until(ended.cancelled_owned()).boxed()))
+        Ok(ChangeStream(crate::task::stream_in_runtime(events.take_until(ended.cancelled_owned())).boxed()))
     }
 }
 

@@ -19,6 +19,7 @@ on_each_database!(
     a_paused_consumer_holds_no_snapshot_and_large_values_make_small_parts,
     a_checkpoint_is_exact_though_values_are_not_logged,
     a_store_that_cannot_be_followed_is_named,
+    it_can_be_read_outside_tokio,
 );
 
 #[derive(Serialize, Deserialize)]
@@ -237,4 +238,12 @@ async fn a_store_that_cannot_be_followed_is_named<DB: Engine>(place: Place<DB>) 
     place.shell("UPDATE items SET n = 2");
     db.adopt::<i64, Item>("items").install().await.unwrap();
     consumer.until(&[(1, 2)]).await;
+}
+
+async fn it_can_be_read_outside_tokio<DB: Engine>(place: Place<DB>) {
+    let (db, _store) = items(&place, 2).await;
+    let changes = db.changes().store("items").with_snapshot().open().await.unwrap();
+    let reader = std::thread::spawn(|| Vec::from_iter(futures::executor::block_on_stream(changes).take(3)));
+    let events = tokio::task::spawn_blocking(|| reader.join().unwrap()).await.unwrap();
+    assert!(matches!(events[..], [Ok(LogEvent::Reset(_)), Ok(LogEvent::Commit(_)), Ok(LogEvent::Checkpoint(_))]));
 }
