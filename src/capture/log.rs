@@ -69,6 +69,7 @@ impl<DB: Dialect> ChangeLog<DB> {
         // Neither is needed for safety, so a database that is down must not hold up the exit.
         let _ = tokio::time::timeout(Duration::from_secs(2), last_work).await;
         self.tasks.lock().take();
+        self.inspector.repairs.stop();
         self.hub.end();
     }
 }

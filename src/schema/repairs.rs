@@ -28,6 +28,11 @@ struct Repairing {
 }
 
 impl Repairs {
+    /// Stops those that are running or queued.
+    pub fn stop(&self) {
+        self.tables.lock().clear();
+    }
+
     /// Starts a repair, if the table needs one and one is due.
     pub fn start_if_due<DB: Dialect>(&self, runner: &Arc<Runner<DB>>, found: &Inspection<DB>) {
         let (mut tables, state, now) = (self.tables.lock(), &found.state, Instant::now());
