@@ -212,8 +212,11 @@ impl<DB: Dialect> Fit<DB> {
             Ok(plan) if !was_reset && (plan.uncaptured.is_none() && !is_unwatched() || !self.claim_look()) => {
                 return Ok(plan);
             }
-            // A look that fails must not fail a read that the table would answer.
-            Ok(_) if !was_reset => self.look().await.or_else(|_| self.plan()),
+            Ok(_) if !was_reset => {
+                // A look that fails or stalls must not fail a read that the table would answer.
+                let _ = tokio::time::timeout(LONGEST_DDL_DELAY, self.look()).await;
+                self.plan()
+            }
             _ => self.look().await,
         };
         let found = self.current.lock().inspection().filter(|found| found.life() == Life::Damaged).cloned();

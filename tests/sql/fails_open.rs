@@ -121,6 +121,7 @@ async fn a_table_that_is_no_longer_adopted_is_read_from_the_database<DB: Engine>
     let names_it =
         |read: &flowstore::Result<i64>| read.as_ref().is_err_and(|error| error.to_string().contains("adopted"));
     eventually(async || strict.read().await.iter().all(names_it)).await;
+    assert_eq!(strict.store.status().health(), Health::LoadsFailing);
 
     owner.adopt::<i64, serde_json::Value>("items").install().await.unwrap();
     readers.until_cached(4).await;
@@ -385,6 +386,18 @@ mod postgres {
         readers.until_uncached(&place, 2, "flowstore adopt").await;
         owner.adopt::<i64, serde_json::Value>("items").install().await.unwrap();
         readers.until_cached(2).await;
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn a_look_for_ddl_that_stalls_fails_no_read() {
+        let place = Postgres::place();
+        let (owner, db) = (items(&place, 1).await.0, place.connect_with(stopped()).await);
+        let store = db.adopt::<i64, Item>("items").max_staleness(BOUND).open().await.unwrap();
+        eventually(async || store.status().health() == Health::Stale).await;
+        let mut holder = owner.pool().begin().await.unwrap();
+        Postgres::run(&mut *holder, "LOCK TABLE flowstore_stores").await.unwrap();
+        // With the feed behind, the first read looks at that table.
+        assert_eq!(store.get(&1).await.unwrap().unwrap().n, 1);
     }
 
     #[tokio::test(flavor = "multi_thread")]
