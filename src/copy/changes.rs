@@ -23,7 +23,7 @@ use crate::schema::Inspector;
 use crate::table::{OpenStore, attachment_of};
 use crate::{Commit, Cursor, Error, FlowStore, Key, Result, task};
 
-/// The settings of a [`ChangeStream`], from [`Database::changes`].
+/// The settings of a [`ChangeStream`], from [`Database::changes`](crate::Database::changes).
 #[derive_where(Debug)]
 #[must_use]
 pub struct Changes<DB: Dialect> {

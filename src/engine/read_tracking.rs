@@ -32,7 +32,6 @@ pub enum TableRead {
     /// By its store's name, and then each table that it is a partition of. Any one of them may be adopted.
     Named(Vec<String>),
     /// What no trigger can capture, in words.
-    #[cfg_attr(not(feature = "sqlite"), expect(dead_code))]
     Uncapturable(&'static str),
 }
 

@@ -20,7 +20,7 @@ use crate::hub::{Hub, Interest};
 use crate::task::Task;
 use crate::{Health, Key, Receipt, Result, Stats, Status, Verification, task};
 
-/// A cached function of the database, from [`Database::derive`]. A result is served from memory
+/// A cached function of the database, from [`Database::derive`](crate::Database::derive). A result is served from memory
 /// until something that it read changes.
 ///
 /// Clones share everything. Dropping the last one stops its runs and ends its watches. Every method

@@ -24,7 +24,10 @@ pub(crate) struct Attachment<K, V> {
     pub key_source: Arc<dyn HitFinder>,
     /// A `Box<dyn StoredRows<K, V, DB>>`.
     table: Box<dyn Any + Send + Sync>,
-    _registered: (Arc<Inbox<K, V>>, Arc<dyn Receiver>, Arc<()>),
+    /// The hub holds these weakly.
+    _receivers: [Arc<dyn Receiver>; 2],
+    /// Tells that the store is still open.
+    _handle: Arc<()>,
 }
 
 pub(crate) fn attachment_of<K: Key, V: Send + Sync + 'static>(store: &FlowStore<K, V>) -> Result<&Attachment<K, V>> {
@@ -100,7 +103,8 @@ pub(crate) async fn open<K: Key, V: Send + Sync + 'static, DB: Dialect>(
         format,
         key_source,
         table: Box::new(Box::new(table) as Box<dyn StoredRows<K, V, DB>>),
-        _registered: (inbox, open, handle),
+        _receivers: [inbox, open],
+        _handle: handle,
     }));
     log.hub.add_cache(store.monitored());
     if let Some(progress) = progress {

@@ -17,7 +17,7 @@ use crate::model::ParticipantId;
 use crate::table::{attachment_of, table_of};
 use crate::{Error, FlowStore, Key, Result};
 
-/// Chooses a [`Mirror`]'s tables and indexes, from [`Database::mirror`].
+/// Chooses a [`Mirror`]'s tables and indexes, from [`Database::mirror`](crate::Database::mirror).
 #[must_use = "nothing is loaded until `open`"]
 pub struct MirrorBuilder<DB: Dialect> {
     log: Arc<ChangeLog<DB>>,
@@ -80,7 +80,7 @@ impl<DB: Dialect> MirrorBuilder<DB> {
     ///
     /// # Errors
     /// The database's; there are no tables, or more rows than `max_rows`; a row does not decode, or makes
-    /// an index function panic; a store is another [`Database`]'s; the change log is off.
+    /// an index function panic; a store is another [`Database`](crate::Database)'s; the change log is off.
     pub async fn open(self) -> Result<Mirror> {
         let Self { log, id, tables, limits } = self;
         validate_time("max_staleness", Some(limits.max_staleness))?;

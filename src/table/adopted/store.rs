@@ -19,7 +19,7 @@ use crate::table::{SqlStore, open_store};
 use crate::tx::observers;
 use crate::{Key, Result, Staged, StoreBuilder, WhenStale};
 
-/// Where a [`Database::adopt`] store lives: in the user's own table.
+/// Where a [`Database::adopt`](crate::Database::adopt) store lives: in the user's own table.
 #[derive_where(Debug)]
 pub struct Adopted<DB: Dialect> {
     #[derive_where(skip)]

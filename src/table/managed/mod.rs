@@ -34,7 +34,7 @@ pub(crate) use drop_store::drop_managed_store;
 
 const LONGEST_KEY: usize = 2 * 1024;
 const LARGEST_VALUE: usize = 64 * 1024 * 1024;
-/// Where a [`Database::store`] lives. `D` is its codec.
+/// Where a [`Database::store`](crate::Database::store) lives. `D` is its codec.
 #[derive_where(Debug)]
 #[derive_where(skip_inner(Debug))]
 pub struct Managed<DB: Dialect, D = Json> {
@@ -54,7 +54,7 @@ impl<K: Key, V: Send + Sync + 'static, DB: Dialect, D> StoreBuilder<K, V, DB::Co
         StoreBuilder { settings: self.settings, source: Managed { log: self.source.log, codec } }
     }
 
-    /// Logs each change's old value, for [`change_set`](super::LoggedCommit::change_set). That costs
+    /// Logs each change's old value, for [`change_set`](crate::sql::LoggedCommit::change_set). That costs
     /// a locking read for each write. It holds for good, in every process that opens the store later.
     pub fn record_old_values(mut self) -> Self
     where
