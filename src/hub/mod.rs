@@ -2,9 +2,9 @@
 //!
 //! Stores are [`Receiver`]s. Indexes and derived values hear through [`Dependents`], which always comes first.
 
+pub(crate) mod delivery;
 mod dependents;
 mod registry;
-pub(crate) mod route;
 mod source;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -14,14 +14,14 @@ use std::time::Duration;
 use parking_lot::RwLock;
 use tokio::time::Instant;
 
+use self::delivery::deliver;
 use self::registry::Registry;
-use self::route::deliver;
 use crate::Result;
 use crate::cache::{DEFAULT_MAX_STALENESS, Monitored, Progress};
 use crate::model::{Entry, Event, by_store};
+pub(crate) use delivery::Delivery;
 pub(crate) use dependents::{Dependents, Interest, OwnChanges};
 pub(crate) use registry::{Receiver, Share, TableNews, of_type};
-pub(crate) use route::Delivery;
 pub(crate) use source::{EventSource, Retrying};
 
 pub(crate) struct Hub {

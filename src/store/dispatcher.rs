@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use crate::cache::{Cache, Clear, Known};
-use crate::hub::{Delivery, route};
+use crate::hub::{Delivery, delivery};
 use crate::stream::{Broadcast, Buffer, Watchers};
 use crate::{Commit, Key, StoreEvent};
 
@@ -19,7 +19,7 @@ impl<K: Key, V: Send + Sync + 'static> Dispatcher<K, V> {
 
     /// Takes an item of a feed that serves this store alone.
     pub fn follow(self: &Arc<Self>, event: &StoreEvent<K, V>) {
-        route::deliver(&mut [self.followed(vec![event.clone()])]);
+        delivery::deliver(&mut [self.followed(vec![event.clone()])]);
     }
 
     /// This store's share of a followed commit.

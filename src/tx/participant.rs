@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use futures::future::BoxFuture;
 
 use super::TxContext;
-use crate::hub::{Delivery, route};
+use crate::hub::{Delivery, delivery};
 use crate::model::ParticipantId;
 use crate::{Receipt, Result};
 
@@ -115,7 +115,7 @@ impl<C> Participants<C> {
         let mut receipt = Receipt::empty();
         let mut commit: Vec<_> =
             members.iter_mut().filter_map(|(_, member)| member.finish(self.ending, &mut receipt)).collect();
-        route::deliver(&mut commit);
+        delivery::deliver(&mut commit);
         for (_, member) in &mut members {
             if catch_unwind(AssertUnwindSafe(|| member.report(self.ending, &self.metadata))).is_err() {
                 tracing::error!(ending = ?self.ending, "a hook or listener panicked after the transaction ended");

@@ -20,7 +20,7 @@ use futures::future::BoxFuture;
 use super::{Dispatcher, FlowStore};
 use crate::cache::{Clear, LARGEST_FOLLOWED_COMMIT, Progress};
 use crate::codec::format::{Age, Format};
-use crate::hub::{Delivery, Receiver, Share, route};
+use crate::hub::{Delivery, Receiver, Share, delivery};
 use crate::model::{Entry, split_at_reset};
 use crate::sync::Mutex;
 use crate::task::{Backoff, Task};
@@ -129,7 +129,7 @@ impl<K: Key, V: Send + Sync + 'static> Decoder<K, V> {
         let mut queue = self.queue.lock();
         let (share, checkpoint) = (queue.resets == resets).then(|| queue.shares.pop_front())??;
         (queue.entries, queue.bytes) = (queue.entries - share.entries.len(), queue.bytes - bytes_of(&share));
-        route::deliver(&mut [self.dispatcher.followed(events)]);
+        delivery::deliver(&mut [self.dispatcher.followed(events)]);
         checkpoint.into_iter().for_each(|checkpoint| self.progress.reach(checkpoint));
         queue.shares.front().map(|(next, _)| next.clone())
     }
