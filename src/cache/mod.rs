@@ -1,7 +1,16 @@
 //! The one cache under stores, indexes and derived values: entries, loads in flight, settings, freshness and health.
 //!
 //! There are two rules for ending a load that a change has raced. A store merges the two by version, in `store/reader.rs`.
-//! A result is discarded, in `results/`.
+//! The result of an index or a derived value is not cached, in `results/`.
+//!
+//! | Job | Files |
+//! |---|---|
+//! | Whether a read takes an entry, or goes to the database | `reading` |
+//! | What that goes by: the feed's state, and a table that it misses | `freshness`, `progress`, `bypass` |
+//! | Entries, and loads in flight | `hot_set/` |
+//! | Sharing runs, and what their results depend on | `results/`, `run_scope` |
+//! | Settings, watches and verification | `settings`, `watching`, `verify` |
+//! | Health and counters | `status`, `load_health`, `telemetry` |
 
 mod bypass;
 mod freshness;

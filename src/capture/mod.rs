@@ -1,4 +1,4 @@
-//! The change log and the triggers that feed it.
+//! The change log. Its triggers are in each engine's `triggers.rs`, and `schema/mend.rs` makes them.
 //!
 //! | Job | Files |
 //! |---|---|

@@ -3,8 +3,10 @@
 //! | Job | Files |
 //! |---|---|
 //! | What `postgres/` and `sqlite/` implement | `dialect`, `adoption`, `versions`, `read_tracking` |
-//! | Running our statements, with deadlines | `runner`, `side`, `loads` |
-//! | Working around sqlx's pool | `pool` |
+//! | Running our statements, with deadlines | `runner`, `side`, `loads`, `options` |
+//! | Building statements, and reading in pages | `query`, `paging` |
+//! | Waking the log's readers | `wakeups` |
+//! | Enforcing a deadline, and working around sqlx's pool | `pool` |
 //! | The caller's transactions, and error codes | `begun`, `identity`, `driver` |
 //! | flowstore's own tables | `meta`, `logging`, `marker` |
 

@@ -1,6 +1,14 @@
 //! What is open on a database, and the route by which commits, resets, checkpoints and DDL reach it.
 //!
-//! Stores are [`Receiver`]s. Indexes and derived values hear through [`Dependents`], which always comes first.
+//! Each store has up to three [`Receiver`]s: its `Inbox`, its `OpenStore`, and on an adopted table its `Fit`.
+//! Indexes and derived values hear through [`Dependents`], which comes first, except after DDL.
+//!
+//! | Job | Files |
+//! |---|---|
+//! | The route of each event, a reset included | this one |
+//! | Applying a commit to every cache, and then announcing it | `delivery` |
+//! | What is open | `registry`, `dependents` |
+//! | Where events come from, and retrying | `source` |
 
 pub(crate) mod delivery;
 mod dependents;

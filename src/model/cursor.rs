@@ -1,6 +1,6 @@
 //! Places in a change log.
 //!
-//! Only `capture/` and `table/` look inside a cursor or a receipt's position. Everything else compares them through
+//! Only the layers that read the database make a cursor or a receipt's position. Everything else compares them through
 //! the methods here, so that a log of another shape changes nothing above it.
 
 use std::fmt;

@@ -1,4 +1,12 @@
-//! The consumer, the owner, and their builder.
+//! `FlowStore`, which reads, and `MutableFlowStore`, which also writes.
+//!
+//! | Job | Files |
+//! |---|---|
+//! | The handles, and opening one | `consumer`, `mutable`, `builder` |
+//! | What a back end implements | `loader`, `writer`, `backend` |
+//! | Reading | `reader`, `scan`, `verify` |
+//! | Writing, and the order of own commits | `owner`, `auto_commit`, `sequencer` |
+//! | Following others' commits | `feed` or `inbox/`, and then `dispatcher` |
 
 mod auto_commit;
 mod backend;

@@ -2,6 +2,8 @@
 //!
 //! They are parking_lot's. In unit tests they also let shuttle switch threads, so that
 //! the `races` modules explore the interleavings of the real code.
+//!
+//! The hub's lists and a load's notes have plain locks, at which shuttle does not switch.
 
 #[cfg(test)]
 pub(crate) mod explored;
