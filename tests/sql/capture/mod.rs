@@ -22,7 +22,7 @@ use flowstore::{Database, FlowStore, Health};
 use serde::{Deserialize, Serialize};
 
 use crate::place::{Engine, Place};
-use crate::streams::{eventually, eventually_sees};
+use crate::streams::eventually_sees;
 
 const ITEMS: &str = "CREATE TABLE items (id integer PRIMARY KEY, name text, qty integer, note text)";
 
@@ -68,6 +68,6 @@ async fn until_refused(store: &FlowStore<i64, Item>, words: &str) {
 #[cfg(feature = "postgres")]
 async fn until_uncached(store: &FlowStore<i64, Item>, words: &str, qty: i64) {
     let says_why = || store.status().last_error().is_some_and(|cause| cause.to_string().contains(words));
-    eventually(async || store.status().health() == Health::Uncached && says_why()).await;
+    crate::streams::eventually(async || store.status().health() == Health::Uncached && says_why()).await;
     assert_eq!(store.get(&1).await.unwrap().unwrap().qty, qty);
 }
