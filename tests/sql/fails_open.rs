@@ -389,6 +389,24 @@ mod postgres {
     }
 
     #[tokio::test(flavor = "multi_thread")]
+    async fn a_schema_that_this_role_has_lost_stops_no_other_store() {
+        let place = Postgres::place();
+        items(&place, 1).await;
+        place.shell(
+            "CREATE SCHEMA other; CREATE TABLE other.notes (id bigint PRIMARY KEY);
+             GRANT USAGE ON SCHEMA other TO PUBLIC; GRANT SELECT ON other.notes TO PUBLIC",
+        );
+        let readers = Readers::open(service(&place).connect().await, WhenStale::ReadThrough).await;
+        let notes = readers.db.adopt::<i64, Value>("other.notes").open().await.unwrap();
+        place.shell("REVOKE USAGE ON SCHEMA other FROM PUBLIC");
+        eventually(async || notes.status().health() == Health::LoadsFailing).await;
+        assert_mentions(notes.get(&1).await, &["USAGE"]);
+        place.shell("UPDATE items SET n = 2");
+        readers.store.wait_for(&readers.db.receipt().await.unwrap(), PATIENCE).await.unwrap();
+        assert!(readers.give(2).await);
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
     async fn a_look_for_ddl_that_stalls_fails_no_read() {
         let place = Postgres::place();
         let (owner, db) = (items(&place, 1).await.0, place.connect_with(stopped()).await);

@@ -2,9 +2,9 @@
 
 use sqlx::{PgConnection, Postgres};
 
-use crate::Result;
 use crate::engine::adoption::{Printing, cannot_capture, object_name};
 use crate::engine::{Column, Home, Query, RowSecurity, TableInfo};
+use crate::{Error, Result};
 
 /// What the triggers go by.
 pub struct Layout {
@@ -90,11 +90,17 @@ const LC_MONETARY: &str = "
             WHERE proname = $1::name AND pronamespace::regnamespace::text = $2 AND starts_with(setting, 'lc_monetary=')),
         current_setting('lc_monetary')";
 
+/// `to_regclass` fails on such a name. That would end a transaction that is looking at other tables too.
+const CLOSED_SCHEMA: &str = "SELECT 1 FROM pg_namespace WHERE starts_with($1, quote_ident(nspname) || '.') AND NOT has_schema_privilege(oid, 'USAGE')";
+
 pub(super) async fn describe(
     connection: &mut PgConnection,
     home: &Home,
     name: &str,
 ) -> Result<Option<TableInfo<Layout>>> {
+    if Query::new(CLOSED_SCHEMA).bind(name).optional::<Postgres>(connection).await?.is_some() {
+        return Err(Error::invalid("this role has no USAGE on the table's schema"));
+    }
     let found = Query::new(TABLE).bind(name).bind(&*home.schema).optional::<Postgres>(connection).await?;
     let Some(mut found) = found else { return Ok(None) };
     let (store, quoted, schema, name) = (found.text()?, found.text()?, found.text()?, found.text()?);
