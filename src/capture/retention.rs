@@ -55,7 +55,7 @@ async fn add_mark<DB: Dialect>(tx: &mut DB::Connection) -> Result<bool> {
 
 /// The number of this database's oldest transaction that was running at the head.
 ///
-/// Numbers are runner by all of a server's databases, but the others cannot write our rows.
+/// Numbers are shared by all of a server's databases, but the others cannot write our rows.
 async fn oldest_running<DB: Dialect>(tx: &mut DB::Connection, head: &Head) -> Result<u64> {
     let elsewhere = Query::new(DB::RUNNING_ELSEWHERE).all::<DB>(tx).await?;
     let elsewhere = elsewhere.into_iter().map(|mut row| row.unsigned()).collect::<Result<HashSet<_>>>()?;

@@ -13,7 +13,6 @@ on_each_database!(
     an_own_commit_has_the_log_read_even_if_nobody_waits_for_it,
     the_change_stream_resumes_from_any_stored_cursor,
     pruning_past_a_stopped_follower_resets_it,
-    pruning_spares_an_idle_follower,
     a_restore_resets_a_running_follower,
     a_restore_resets_a_follower_that_was_away_while_writes_overtook_it,
     a_huge_commit_is_a_reset_or_comes_in_parts,
@@ -123,6 +122,19 @@ async fn pruning_past_a_stopped_follower_resets_it<DB: Engine>(place: Place<DB>)
     assert!(matches!(next(&mut db.changes().after(cursor).open().await.unwrap()).await, Ok(LogEvent::Reset(_))));
 
     assert!(numbers.version_in(&put(&db, &numbers, "gone", 2).await, "gone") > Some(old.version()));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn pruning_spares_an_idle_follower_on_sqlite() {
+    pruning_spares_an_idle_follower(flowstore::sqlx::Sqlite::place()).await;
+}
+
+/// On the shared server, another test's transaction that ends just before the pruning would put the follower behind it.
+#[cfg(feature = "postgres")]
+#[tokio::test(flavor = "multi_thread")]
+async fn pruning_spares_an_idle_follower_on_postgres() {
+    let server = crate::servers::Server::postgres(false);
+    pruning_spares_an_idle_follower(crate::postgres::on(&server)).await;
 }
 
 async fn pruning_spares_an_idle_follower<DB: Engine>(place: Place<DB>) {

@@ -43,7 +43,9 @@ async fn a_lost_reply_to_commit_is_an_unknown_outcome_and_the_cache_finds_out() 
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_commit_that_overtakes_an_earlier_write_hides_nothing_even_from_pruning() {
-    let place = Postgres::place();
+    // On the shared server, another test's transaction that ends just before the pruning would put the follower behind it.
+    let server = Server::postgres(false);
+    let place = on(&server);
     let (db, numbers) = place.numbers().await;
     let (_, follower) = with_numbers(place.connect_with(stopped()).await).await;
     let mut events = follower.subscribe();

@@ -14,7 +14,9 @@ use crate::tenants::new_role;
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_role_without_ddl_rights_is_told_what_to_run_and_keeps_its_grants() {
-    let place = Postgres::place();
+    // It prunes everything, which beside other tests' transactions can reset a subscriber.
+    let server = crate::servers::Server::postgres(false);
+    let place = crate::postgres::on(&server);
     crate::format1::load(&place);
     let (role, as_service) = new_role(&place);
     place.shell(&format!(
