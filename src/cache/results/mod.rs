@@ -29,7 +29,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::Instant;
 use tracing::Instrument;
 
@@ -90,12 +90,15 @@ impl<V> Computed<V> {
 /// Those who wait for a run subscribe to this.
 type Readers = tokio::sync::watch::Sender<()>;
 
+/// `None` for a run that must queue.
+type Place = Option<OwnedSemaphorePermit>;
+
 /// A run's place among those that may go at once.
 pub(crate) struct Turn<'a> {
     /// Started before the run. Restart them after a long wait.
     pub notes: Notes,
-    place: Option<SemaphorePermit<'a>>,
-    places: &'a Semaphore,
+    place: Place,
+    places: &'a Arc<Semaphore>,
     readers: &'a Readers,
 }
 
@@ -104,7 +107,7 @@ impl Turn<'_> {
     pub async fn step_aside(&mut self, time: Duration) -> bool {
         self.place = None;
         tokio::time::sleep(time).await;
-        self.place = self.places.acquire().await.ok();
+        self.place = Arc::clone(self.places).acquire_owned().await.ok();
         !self.readers.is_closed()
     }
 }
@@ -117,7 +120,7 @@ pub(crate) struct Results<K, V> {
     /// The handles own it. Watches hold the results, and must not keep a database running.
     compute: Weak<dyn Compute<K, V>>,
     /// As many runs may go at once as the pool has connections, and the rest queue.
-    places: Semaphore,
+    places: Arc<Semaphore>,
     /// Watches take half of the places at most, and never queue for more. So a `get` goes first.
     watch_places: Semaphore,
 }
@@ -130,9 +133,9 @@ struct SharedRun<K: Key, V: Send + Sync + 'static> {
 }
 
 impl<K: Key, V: Send + Sync + 'static> SharedRun<K, V> {
-    async fn run(self) {
+    async fn run(self, place: Place) {
         // A reader who comes just after the last one left is sent round again.
-        let ran = self.results.run(&self.key, &self.flight.readers).await;
+        let ran = self.results.run(&self.key, &self.flight.readers, place).await;
         let computed = ran.map(|ran| self.results.keep(&self.key, Some(&self.flight), ran));
         self.end(computed.map(|computed| Ok(Known { value: Some(computed), version: None })));
     }
@@ -159,7 +162,7 @@ impl<K: Key, V: Send + Sync + 'static> Results<K, V> {
         connections: u32,
     ) -> Arc<Self> {
         let places = (connections as usize).min(Semaphore::MAX_PERMITS);
-        let (places, watch_places) = (Semaphore::new(places), Semaphore::new(places.div_ceil(2)));
+        let (places, watch_places) = (Arc::new(Semaphore::new(places)), Semaphore::new(places.div_ceil(2)));
         Arc::new(Self {
             cache,
             unfollowed: Unfollowed::new(),
@@ -218,9 +221,8 @@ impl<K: Key, V: Send + Sync + 'static> Results<K, V> {
             };
             let _waiting = flight.readers.subscribe();
             if is_ours {
-                self.start(
-                    SharedRun { results: Arc::clone(self), key: key.clone(), flight: Arc::clone(&flight) }.run(),
-                );
+                let run = SharedRun { results: Arc::clone(self), key: key.clone(), flight: Arc::clone(&flight) };
+                self.start(run.run(self.free_place()));
             }
             let Some(computed) = flight.result.wait().await.clone().transpose()?.and_then(|known| known.value) else {
                 continue;
@@ -240,13 +242,18 @@ impl<K: Key, V: Send + Sync + 'static> Results<K, V> {
 
     async fn run_alone(self: &Arc<Self>, key: K) -> Result<Arc<Computed<V>>> {
         let (results, (reader, answer)) = (Arc::clone(self), oneshot::channel());
-        let (readers, _waiting) = tokio::sync::watch::channel(());
+        let ((readers, _waiting), place) = (tokio::sync::watch::channel(()), self.free_place());
         self.start(async move {
-            if let Some(ran) = results.run(&key, &readers).await {
+            if let Some(ran) = results.run(&key, &readers, place).await {
                 let _ = reader.send(results.keep(&key, None, ran));
             }
         });
         answer.await.map_err(|_| StoreTasks::stopped_error())
+    }
+
+    /// Taken by the reader. By the time that a run's task starts, its reader may have left and a place come free.
+    fn free_place(&self) -> Place {
+        Arc::clone(&self.places).try_acquire_owned().ok()
     }
 
     /// On a task, so that it ends and frees its connection whatever its readers do.
@@ -275,14 +282,14 @@ impl<K: Key, V: Send + Sync + 'static> Results<K, V> {
     /// One run, which leaves the hot set as it is. Also tells whether its result may be cached. `None` if its readers left.
     ///
     /// Its time limit starts when it leaves the queue, or under overload each would begin just before its deadline.
-    async fn run(self: &Arc<Self>, key: &K, readers: &Readers) -> Option<(Computed<V>, bool)> {
+    async fn run(self: &Arc<Self>, key: &K, readers: &Readers, place: Place) -> Option<(Computed<V>, bool)> {
         let CacheSettings { name, load_timeout: limit, .. } = &self.cache.settings;
-        let place = match self.places.try_acquire() {
-            Ok(place) => Some(place),
-            Err(_) => tokio::select! {
+        let place = match place {
+            Some(place) => Some(place),
+            None => tokio::select! {
                 biased;
                 () = readers.closed() => return None,
-                place = tokio::time::timeout(*limit, self.places.acquire()) => place.ok().and_then(Result::ok),
+                place = tokio::time::timeout(*limit, Arc::clone(&self.places).acquire_owned()) => place.ok().and_then(Result::ok),
             },
         };
         let (began, mut turn) =
@@ -342,7 +349,7 @@ impl<K: Key, V: Send + Sync + 'static> Results<K, V> {
         let (readers, _waiting) = tokio::sync::watch::channel(());
         for key in self.cache.hot_set.sample(sample) {
             let Some(cached) = current_result(self.cache.hot_set.settled_entry(&key)) else { continue };
-            let Some((again, _)) = self.run(&key, &readers).await else { continue };
+            let Some((again, _)) = self.run(&key, &readers, None).await else { continue };
             checked += 1;
             match (&cached.value, again.value) {
                 // A value with a NaN equals nothing, so it cannot be compared.

@@ -41,7 +41,9 @@ fn no_result_is_served_that_is_older_than_a_commit_that_has_been_applied() {
                 for _ in 0..2 {
                     if let Miss::Lead(flight) = results.cache.hot_set.miss(&(), Trust::All) {
                         let _waiting = flight.readers.subscribe();
-                        block_on(SharedRun { results: Arc::clone(&results), key: (), flight }.run());
+                        block_on(
+                            SharedRun { results: Arc::clone(&results), key: (), flight }.run(results.free_place()),
+                        );
                     }
                 }
             })

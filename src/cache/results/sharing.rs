@@ -89,3 +89,13 @@ async fn a_run_leaves_the_queue_with_its_last_reader() {
     };
     assert_eq!(tokio::join!(get(&results, 0), abandon), (1, 1));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_queued_run_whose_reader_has_left_takes_no_place_that_comes_free() {
+    let (slow, results) = open(1);
+    let only_place = results.free_place();
+    assert!(results.miss(0).now_or_never().is_none());
+    drop(only_place);
+    sleep(2 * RUN).await;
+    assert_eq!(slow.0.load(SeqCst), 0);
+}
