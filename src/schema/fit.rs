@@ -58,8 +58,6 @@ pub(crate) struct Fit<DB: Dialect> {
     when_stale: WhenStale,
     /// Otherwise nothing in this process watches the table, and a reset from its feed is the only sign of DDL.
     follows_log: bool,
-    /// A look from before this may know less than its opener did.
-    made_at: Instant,
     cache: OnceLock<Weak<dyn FittedCache>>,
     current: Mutex<Current<DB>>,
     /// When the last look began. Holding it lets many reads share one.
@@ -69,6 +67,8 @@ pub(crate) struct Fit<DB: Dialect> {
 struct Current<DB: Dialect> {
     plan: Result<Arc<Plan<DB::Extra>>>,
     found: Found<DB>,
+    /// When the look that found it began. Looks can end out of order, and an earlier one may know less.
+    found_at: Instant,
     /// The cache's, when the last look began.
     epoch: Option<Epoch>,
     /// Where reads must look at the table themselves, not every one does.
@@ -103,6 +103,7 @@ impl<DB: Dialect> Fit<DB> {
         let current = Mutex::new(Current {
             plan: needs.plan::<DB>(&Found::NotAdopted(Err(not_adopted()))).map(Arc::new),
             found: Found::NotAdopted(Err(not_adopted())),
+            found_at: now,
             look_after: now,
             epoch: None,
         });
@@ -114,7 +115,6 @@ impl<DB: Dialect> Fit<DB> {
             needs,
             when_stale,
             follows_log,
-            made_at: now,
             cache: OnceLock::new(),
             current,
             looked: now.into(),
@@ -245,11 +245,17 @@ impl<DB: Dialect> Receiver for Fit<DB> {
     }
 
     fn table_seen(&self, news: &TableNews<'_>) {
-        let Some(found) = news.description.downcast_ref::<Found<DB>>().filter(|_| news.looked_at >= self.made_at)
-        else {
-            return;
-        };
+        let Some(found) = news.description.downcast_ref::<Found<DB>>() else { return };
         let mut current = self.current.lock();
+        let is_overtaken = match (found, current.inspection()) {
+            // While the state is the same, a look gives a description from memory, however old.
+            (Found::Adopted(now), Some(before)) if now.state == before.state => now.read_at < before.read_at,
+            _ => news.looked_at < current.found_at,
+        };
+        if is_overtaken {
+            return;
+        }
+        current.found_at = current.found_at.max(news.looked_at);
         match (found, current.inspection()) {
             (Found::Adopted(now), Some(before)) if Arc::ptr_eq(now, before) => {}
             (Found::Adopted(now), _) => self.replan(&mut current, Found::Adopted(Arc::clone(now))),

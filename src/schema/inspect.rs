@@ -6,6 +6,8 @@
 
 use std::sync::Arc;
 
+use tokio::time::Instant;
+
 use super::life::Life;
 use crate::engine::{Dialect, Home, Logging, Query, Repair, Row, Runner, TableInfo, Triggers};
 use crate::model::Kind;
@@ -89,6 +91,8 @@ pub(crate) type Capturable<Extra> = Result<(Arc<TableInfo<Extra>>, Triggers)>;
 pub(crate) struct Inspection<DB: Dialect> {
     pub(crate) state: TableStamp,
     pub(crate) table: Capturable<DB::Extra>,
+    /// When the catalog was read for it.
+    pub(super) read_at: Instant,
 }
 
 /// The outer error is the database's.
@@ -117,7 +121,8 @@ pub(crate) async fn examine<DB: Dialect>(
 impl<DB: Dialect> Inspection<DB> {
     /// The state was read first, so DDL that comes between the two shows in the next one.
     pub(super) async fn complete(connection: &mut DB::Connection, home: &Home, state: TableStamp) -> Result<Self> {
-        Ok(Self { table: examine::<DB>(connection, home, &state.store, &state.logging).await?, state })
+        let read_at = Instant::now();
+        Ok(Self { table: examine::<DB>(connection, home, &state.store, &state.logging).await?, state, read_at })
     }
 
     /// `None` if the store is not adopted.
