@@ -114,6 +114,7 @@ async fn managed_stores_are_read_by_key<DB: Engine>(place: Place<DB>) {
     let doubled = doubled.open().await.unwrap();
     assert_eq!(*doubled.get("a").await.unwrap(), None);
     put(&db, &numbers, "a", 1).await;
+    settle(&db).await;
     let first = doubled.get("a").await.unwrap();
     assert_eq!(*first, Some(2));
 
