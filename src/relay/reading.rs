@@ -37,19 +37,13 @@ const LANE_CHECK: Duration = Duration::from_secs(3);
 
 type Messages = BoxStream<'static, Result<Received>>;
 
-enum ReadingState {
-    Disconnected,
-    Connected(Messages),
-}
-
-type ReadingStep = (ReadingState, Vec<Assembled>);
-
 pub(super) struct Reading {
     adapter: Arc<dyn Adapter>,
     channel: Channel,
     identity: String,
     assembler: Assembler,
-    state: ReadingState,
+    /// `None` while disconnected.
+    messages: Option<Messages>,
     /// The hash of each lane's last message, which each connection reads again.
     last_seen: BTreeMap<Lane, u64>,
     /// The lanes that have yet to repeat it.
@@ -64,14 +58,14 @@ pub(super) struct Reading {
 impl Reading {
     pub async fn at_end(adapter: Arc<dyn Adapter>, channel: Channel) -> Result<Self> {
         let Extent { identity, ends, .. } = adapter.extent(&channel).await?;
-        let (assembler, state) = (Assembler::new(ends, adapter.is_one_lane()), ReadingState::Disconnected);
+        let assembler = Assembler::new(ends, adapter.is_one_lane());
         let (last_seen, unconfirmed) = Default::default();
         Ok(Self {
             adapter,
             channel,
             identity,
             assembler,
-            state,
+            messages: None,
             last_seen,
             unconfirmed,
             has_heard: false,
@@ -81,41 +75,39 @@ impl Reading {
     }
 
     pub fn is_connected(&self) -> bool {
-        matches!(self.state, ReadingState::Connected(_))
+        self.messages.is_some()
     }
 
     /// Waits for one message, or for one check of the broker. An error leaves it disconnected.
     pub async fn next(&mut self) -> Result<Vec<Assembled>> {
-        let assembled;
-        (self.state, assembled) = match std::mem::replace(&mut self.state, ReadingState::Disconnected) {
-            ReadingState::Disconnected => self.connect().await?,
-            ReadingState::Connected(messages) if self.is_others_topic() && Instant::now() >= self.next_lane_check => {
-                self.check_lanes(messages).await?
+        match self.messages.take() {
+            None => self.connect().await,
+            Some(messages) if self.is_others_topic() && Instant::now() >= self.next_lane_check => {
+                self.check_lanes(messages).await
             }
-            ReadingState::Connected(mut messages) => match tokio::time::timeout(self.patience, messages.next()).await {
-                Err(_) => (self.after_silence(messages).await?, Vec::new()),
-                Ok(None) => return Err(Error::new(Kind::Retryable, "the broker ended the subscription")),
-                Ok(Some(received)) => self.take(received?, messages).await?,
+            Some(mut messages) => match tokio::time::timeout(self.patience, messages.next()).await {
+                Err(_) => self.after_silence(messages).await.map(|()| Vec::new()),
+                Ok(None) => Err(Error::new(Kind::Retryable, "the broker ended the subscription")),
+                Ok(Some(received)) => self.take(received?, messages).await,
             },
-        };
-        Ok(assembled)
+        }
     }
 
     fn is_others_topic(&self) -> bool {
         matches!(self.channel, Channel::Plain(_)) && !self.adapter.is_one_lane()
     }
 
-    async fn check_lanes(&mut self, messages: Messages) -> Result<ReadingStep> {
+    async fn check_lanes(&mut self, messages: Messages) -> Result<Vec<Assembled>> {
         let extent = self.adapter.extent(&self.channel).await?;
         self.next_lane_check = Instant::now() + LANE_CHECK;
-        let are_the_same = extent.ends.len() == self.assembler.position.len();
-        Ok(if are_the_same { (ReadingState::Connected(messages), Vec::new()) } else { self.reset(extent) })
+        self.messages = (extent.ends.len() == self.assembler.position.len()).then_some(messages);
+        Ok(if self.is_connected() { Vec::new() } else { self.reset(extent) })
     }
 
-    fn reset(&mut self, extent: Extent) -> ReadingStep {
+    fn reset(&mut self, extent: Extent) -> Vec<Assembled> {
         (self.identity, self.assembler) = (extent.identity, Assembler::new(extent.ends, self.adapter.is_one_lane()));
         self.last_seen.clear();
-        (ReadingState::Disconnected, vec![Assembled::Reset])
+        vec![Assembled::Reset]
     }
 
     fn continues(&self, extent: &Extent) -> bool {
@@ -124,7 +116,7 @@ impl Reading {
         extent.identity == self.identity && extent.ends.len() == position.len() && position.iter().all(within)
     }
 
-    async fn connect(&mut self) -> Result<ReadingStep> {
+    async fn connect(&mut self) -> Result<Vec<Assembled>> {
         let extent = self.adapter.extent(&self.channel).await?;
         if !self.continues(&extent) {
             return Ok(self.reset(extent));
@@ -137,24 +129,23 @@ impl Reading {
                 self.unconfirmed.insert(*lane);
             }
         }
-        let messages = self.adapter.read(&self.channel, &from).await?;
+        self.messages = Some(self.adapter.read(&self.channel, &from).await?);
         self.has_heard = false;
-        Ok((ReadingState::Connected(messages), Vec::new()))
+        Ok(Vec::new())
     }
 
-    async fn after_silence(&mut self, messages: Messages) -> Result<ReadingState> {
+    async fn after_silence(&mut self, messages: Messages) -> Result<()> {
         let extent = self.adapter.extent(&self.channel).await?;
         if self.continues(&extent) && extent.ends == self.assembler.position {
-            return Ok(ReadingState::Connected(messages));
-        }
-        // A connection that is only slow to start must not be cut off on every try.
-        if !self.has_heard {
+            self.messages = Some(messages);
+        } else if !self.has_heard {
+            // A connection that is only slow to start must not be cut off on every try.
             self.patience = (self.patience * 2).min(Duration::from_secs(30));
         }
-        Ok(ReadingState::Disconnected)
+        Ok(())
     }
 
-    async fn take(&mut self, received: Received, messages: Messages) -> Result<ReadingStep> {
+    async fn take(&mut self, received: Received, messages: Messages) -> Result<Vec<Assembled>> {
         let expected = self.assembler.position.get(&received.lane).copied();
         let hash = FixedState::default().hash_one(&received.message);
         let is_repeat = self.unconfirmed.remove(&received.lane) && expected == Some(received.offset + 1);
@@ -163,7 +154,8 @@ impl Reading {
         let is_next = expected == Some(received.offset) || holes_are_normal && expected < Some(received.offset);
 
         if is_repeat && self.last_seen.get(&received.lane) == Some(&hash) {
-            return Ok((ReadingState::Connected(messages), Vec::new()));
+            self.messages = Some(messages);
+            return Ok(Vec::new());
         }
         // The offset was used again, or a message is missing though it was asked for by number.
         if is_repeat || !is_next && !self.has_heard {
@@ -171,16 +163,14 @@ impl Reading {
             return Ok(self.reset(extent));
         }
         if !is_next {
-            return Ok((ReadingState::Disconnected, Vec::new()));
+            return Ok(Vec::new());
         }
         (self.has_heard, self.patience) = (true, SILENCE);
         self.last_seen.insert(received.lane, hash);
         let assembled = self.assembler.take(received);
         // A new partition takes a new subscription.
-        Ok((
-            if self.assembler.lacks_a_lane() { ReadingState::Disconnected } else { ReadingState::Connected(messages) },
-            assembled,
-        ))
+        self.messages = (!self.assembler.lacks_a_lane()).then_some(messages);
+        Ok(assembled)
     }
 }
 

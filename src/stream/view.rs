@@ -6,9 +6,9 @@
 //!
 //! The invariant: between resets, the versions that it gives for a key only rise.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
+use async_stream::stream;
 use foldhash::HashMap;
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
@@ -39,6 +39,7 @@ struct Members<K, P> {
     predicate: P,
     /// A commit from before this may be older than something that the view has read.
     read_until: Instant,
+    scanned_at: Instant,
 }
 
 impl<K: Key, P> Members<K, P> {
@@ -79,6 +80,7 @@ impl<K: Key, P> Members<K, P> {
                 changed.push((key, entry.version));
             }
         }
+        self.scanned_at = Instant::now();
         // A row that is gone may have left no version. It went after the one that the view has.
         changed.extend(unseen.into_iter().map(|(key, known)| (key, Version::new(known.get().saturating_add(1)))));
         Ok(Commit::with_unavailable(Vec::new(), changed))
@@ -130,123 +132,81 @@ impl<K: Key, P> Members<K, P> {
         }
         Ok(changes)
     }
-}
 
-enum ViewState<K, V> {
-    Starting,
-    /// `Reset` has been given.
-    Cleared,
-    Scanning(ViewScan<K, V>),
-    /// With the time of its last scan.
-    Live(Instant),
-    Failed,
-    Ended,
-}
-
-struct View<K, V, S, P> {
-    mailbox: Arc<Mailbox<K, V>>,
-    store: Arc<dyn Read<K, V>>,
-    snapshot: S,
-    members: Members<K, P>,
-    backoff: Backoff,
-    /// Made, and not given yet.
-    ready: VecDeque<Result<ViewEvent<K, V>>>,
+    /// Takes one commit, or if the feed may not tell of one, the differences that a new scan shows.
+    /// `None` if the view must start over.
+    async fn next_changes<V: Send + Sync + 'static>(
+        &mut self,
+        mailbox: &Mailbox<K, V>,
+        store: &Arc<dyn Read<K, V>>,
+        snapshot: &mut impl FnMut() -> ViewScan<K, V>,
+    ) -> Result<Option<Vec<Result<VersionedMapEvent<K, V>>>>>
+    where
+        P: Fn(&K, &V) -> bool,
+    {
+        let event = tokio::select! {
+            // The timer comes first, or a busy feed would put off the scan for ever.
+            biased;
+            () = store.cache().until_in_doubt(self.scanned_at), if !mailbox.is_closed() => None,
+            event = mailbox.next() => Some(event),
+        };
+        let commit = match event {
+            Some(Some(StoreEvent::Commit(commit))) => commit,
+            Some(_) => return Ok(None),
+            None if store.cache().is_bypassed() || store.cache().ensure_readable().is_err() => return Ok(None),
+            None => self.differences(snapshot()).await?,
+        };
+        self.follow(&commit, store).await.map(Some)
+    }
 }
 
 pub(crate) fn view<K: Key, V: Send + Sync + 'static>(
     mailbox: Arc<Mailbox<K, V>>,
     store: Arc<dyn Read<K, V>>,
-    snapshot: impl FnMut() -> ViewScan<K, V> + Send + 'static,
+    mut snapshot: impl FnMut() -> ViewScan<K, V> + Send + 'static,
     predicate: impl Fn(&K, &V) -> bool + Send + 'static,
 ) -> impl Stream<Item = Result<ViewEvent<K, V>>> + Send + 'static {
-    let members = Members { versions: HashMap::default(), predicate, read_until: Instant::now() };
-    let view = View { mailbox, store, snapshot, members, backoff: Backoff::new(), ready: VecDeque::new() };
-    let events = futures::stream::unfold((view, ViewState::Starting), |(mut view, mut state)| async move {
-        while view.ready.is_empty() && !matches!(state, ViewState::Ended) {
-            state = view.step(state).await;
-        }
-        Some((view.ready.pop_front()?, (view, state)))
-    });
-    events.fuse()
-}
-
-impl<K: Key, V: Send + Sync + 'static, S: FnMut() -> ViewScan<K, V>, P: Fn(&K, &V) -> bool> View<K, V, S, P> {
-    async fn step(&mut self, state: ViewState<K, V>) -> ViewState<K, V> {
-        match state {
-            ViewState::Starting if self.mailbox.is_closed() => ViewState::Ended,
-            ViewState::Starting => match self.store.cache().ensure_readable() {
-                Ok(()) => self.give(Ok(ViewEvent::Reset), ViewState::Cleared),
-                Err(error) => self.give(Err(error), ViewState::Failed),
-            },
-            ViewState::Cleared => {
-                self.members.versions.clear();
-                // The scan has all of these.
-                while self.mailbox.take().is_some() {}
-                if !self.store.cache().settings.replica_lag.is_zero() {
-                    // The replica must have whatever was published before now.
-                    tokio::time::sleep(self.store.cache().settings.replica_lag).await;
+    let (now, mut backoff) = (Instant::now(), Backoff::new());
+    let mut members = Members { versions: HashMap::default(), predicate, read_until: now, scanned_at: now };
+    stream! {
+        let cache = store.cache();
+        'start: while !mailbox.is_closed() {
+            let failure = 'attempt: {
+                if let Err(error) = cache.ensure_readable() {
+                    break 'attempt error;
                 }
-                ViewState::Scanning((self.snapshot)())
-            }
-            ViewState::Scanning(entries) => self.scan(entries).await,
-            ViewState::Live(scanned_at) => self.follow(scanned_at).await,
-            ViewState::Failed => {
-                self.backoff.wait().await;
-                ViewState::Starting
-            }
-            ViewState::Ended => ViewState::Ended,
-        }
-    }
-
-    fn give(&mut self, event: Result<ViewEvent<K, V>>, next: ViewState<K, V>) -> ViewState<K, V> {
-        self.ready.push_back(event);
-        next
-    }
-
-    async fn scan(&mut self, mut entries: ViewScan<K, V>) -> ViewState<K, V> {
-        match entries.next().await {
-            Some(Ok((key, entry))) => {
-                let entered = self.members.update(&key, Some(&entry.value), entry.version);
-                self.ready.extend(entered.map(ViewEvent::Delta).map(Ok));
-                ViewState::Scanning(entries)
-            }
-            Some(Err(error)) if error.is_undecodable() => self.give(Err(error), ViewState::Scanning(entries)),
-            Some(Err(error)) => self.give(Err(error), ViewState::Failed),
-            None => {
-                (self.members.read_until, self.backoff) = (Instant::now(), Backoff::new());
-                self.give(Ok(ViewEvent::Ready), ViewState::Live(Instant::now()))
-            }
-        }
-    }
-
-    /// Takes one commit, or if the feed may not tell of one, the differences that a new scan shows.
-    async fn follow(&mut self, mut scanned_at: Instant) -> ViewState<K, V> {
-        let (mailbox, store) = (&self.mailbox, &self.store);
-        let event = tokio::select! {
-            // The timer comes first, or a busy feed would put off the scan for ever.
-            biased;
-            () = store.cache().until_in_doubt(scanned_at), if !mailbox.is_closed() => None,
-            event = mailbox.next() => Some(event),
-        };
-        let commit = match event {
-            Some(Some(StoreEvent::Commit(commit))) => Ok(commit),
-            Some(_) => return ViewState::Starting,
-            None if store.cache().is_bypassed() || store.cache().ensure_readable().is_err() => {
-                return ViewState::Starting;
-            }
-            None => self.members.differences((self.snapshot)()).await.inspect(|_| scanned_at = Instant::now()),
-        };
-        let changes = match commit {
-            Ok(commit) => self.members.follow(&commit, store).await,
-            Err(error) => Err(error),
-        };
-        match changes {
-            Ok(changes) => {
-                self.ready.extend(changes.into_iter().map(|change| change.map(ViewEvent::Delta)));
-                ViewState::Live(scanned_at)
-            }
-            Err(_) if self.store.cache().tasks.are_stopped() => ViewState::Ended,
-            Err(error) => self.give(Err(error), ViewState::Failed),
+                yield Ok(ViewEvent::Reset);
+                members.versions.clear();
+                // The scan has all of these.
+                while mailbox.take().is_some() {}
+                if !cache.settings.replica_lag.is_zero() {
+                    // The replica must have whatever was published before now.
+                    tokio::time::sleep(cache.settings.replica_lag).await;
+                }
+                for await entry in snapshot() {
+                    match entry.map(|(key, entry)| members.update(&key, Some(&entry.value), entry.version)) {
+                        Ok(Some(entered)) => yield Ok(ViewEvent::Delta(entered)),
+                        Ok(None) => {}
+                        Err(error) if error.is_undecodable() => yield Err(error),
+                        Err(error) => break 'attempt error,
+                    }
+                }
+                (members.read_until, members.scanned_at, backoff) = (Instant::now(), Instant::now(), Backoff::new());
+                yield Ok(ViewEvent::Ready);
+                loop {
+                    let changes = match members.next_changes(&mailbox, &store, &mut snapshot).await {
+                        Ok(Some(changes)) => changes,
+                        Ok(None) => continue 'start,
+                        Err(_) if cache.tasks.are_stopped() => return,
+                        Err(error) => break 'attempt error,
+                    };
+                    for change in changes {
+                        yield change.map(ViewEvent::Delta);
+                    }
+                }
+            };
+            yield Err(failure);
+            backoff.wait().await;
         }
     }
 }
