@@ -1,7 +1,7 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Codec, Stored, finite, row};
+use super::{Codec, Stored, row, walk};
 use crate::model::Kind;
 use crate::{Error, Result};
 
@@ -19,8 +19,8 @@ impl Json {
     pub(crate) fn to_text<T: Serialize + ?Sized>(value: &T) -> Result<String> {
         let text = serde_json::to_string(value);
         // serde_json writes such floats as null, and an `Option` would read that back as `None`.
-        let text =
-            text.and_then(|text| if text.contains("null") { finite::check(value).map(|()| text) } else { Ok(text) });
+        let text = text
+            .and_then(|text| if text.contains("null") { walk::ensure_finite(value).map(|()| text) } else { Ok(text) });
         let text = text.map_err(|error| Error::caused_by(Kind::Invalid, error).context("does not encode as JSON"))?;
         // Reading the value back would not find this: a `RawValue` reads at any depth, and no other type does.
         if is_too_deep(text.as_bytes()) {

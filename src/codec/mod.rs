@@ -3,7 +3,6 @@
 #[cfg(feature = "avro")]
 pub mod avro;
 pub(crate) mod columns;
-mod finite;
 pub(crate) mod format;
 #[cfg(feature = "fory")]
 mod fory;
@@ -12,6 +11,7 @@ mod migration;
 pub(crate) mod row;
 mod schemas;
 pub(crate) mod shape;
+pub(crate) mod walk;
 
 #[cfg(feature = "fory")]
 pub use self::fory::Fory;

@@ -1,19 +1,27 @@
-//! Finds floats that JSON cannot hold.
+//! Walks a value to find what its JSON does not show: floats that JSON cannot hold, and fields that were skipped.
 
 use serde::Serialize;
 use serde::ser::{self, Error as _};
 use serde_json::{Error, Result};
 
-pub(super) fn check<T: Serialize + ?Sized>(value: &T) -> Result<()> {
-    value.serialize(Finite)
+type Name = &'static str;
+
+pub(super) fn ensure_finite<T: Serialize + ?Sized>(value: &T) -> Result<()> {
+    value.serialize(Walk(Vec::new())).map(drop)
 }
 
-struct Finite;
+/// The fields that a struct skips on a condition. It never hears of those that are always skipped.
+pub(crate) fn skipped_fields(value: &impl Serialize) -> Vec<Name> {
+    value.serialize(Walk(Vec::new())).unwrap_or_default()
+}
+
+/// Holds the skipped fields of the outermost struct.
+struct Walk(Vec<Name>);
 
 macro_rules! pass {
     ($($method:ident($($argument:ty),*)),* $(,)?) => {$(
-        fn $method(self, $(_: $argument),*) -> Result<()> {
-            Ok(())
+        fn $method(self, $(_: $argument),*) -> Result<Vec<Name>> {
+            Ok(self.0)
         }
     )*};
 }
@@ -28,26 +36,34 @@ macro_rules! enter {
     )*};
 }
 
-macro_rules! descend {
-    ($($method:ident($($argument:ty),*)),* $(,)?) => {$(
-        fn $method<T: Serialize + ?Sized>(self, $(_: $argument,)* value: &T) -> Result<()> {
-            check(value)
-        }
-    )*};
-}
-
-type Name = &'static str;
-
-impl ser::Serializer for Finite {
-    type Ok = ();
+impl ser::Serializer for Walk {
+    type Ok = Vec<Name>;
     type Error = Error;
 
-    fn serialize_f32(self, float: f32) -> Result<()> {
+    fn serialize_f32(self, float: f32) -> Result<Vec<Name>> {
         self.serialize_f64(float.into())
     }
 
-    fn serialize_f64(self, float: f64) -> Result<()> {
-        if float.is_finite() { Ok(()) } else { Err(Error::custom(format!("JSON has no {float}"))) }
+    fn serialize_f64(self, float: f64) -> Result<Vec<Name>> {
+        if float.is_finite() { Ok(self.0) } else { Err(Error::custom(format!("JSON has no {float}"))) }
+    }
+
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result<Vec<Name>> {
+        value.serialize(self)
+    }
+
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: Name, value: &T) -> Result<Vec<Name>> {
+        value.serialize(self)
+    }
+
+    fn serialize_newtype_variant<T: Serialize + ?Sized>(
+        self,
+        _: Name,
+        _: u32,
+        _: Name,
+        value: &T,
+    ) -> Result<Vec<Name>> {
+        ensure_finite(value).map(|()| self.0)
     }
 
     pass! {
@@ -56,8 +72,6 @@ impl ser::Serializer for Finite {
         serialize_u8(u8), serialize_u16(u16), serialize_u32(u32), serialize_u64(u64), serialize_u128(u128),
         serialize_none(), serialize_unit(), serialize_unit_struct(Name), serialize_unit_variant(Name, u32, Name),
     }
-
-    descend! { serialize_some(), serialize_newtype_struct(Name), serialize_newtype_variant(Name, u32, Name) }
 
     enter! {
         serialize_seq(Option<usize>) -> SerializeSeq,
@@ -72,12 +86,12 @@ impl ser::Serializer for Finite {
 
 macro_rules! compound {
     ($($compound:ident { $($method:ident($($argument:ty)?)),* })*) => {$(
-        impl ser::$compound for Finite {
-            type Ok = ();
+        impl ser::$compound for Walk {
+            type Ok = Vec<Name>;
             type Error = Error;
 
             $(fn $method<T: Serialize + ?Sized>(&mut self, $(_: $argument,)? value: &T) -> Result<()> {
-                check(value)
+                ensure_finite(value)
             })*
 
             pass! { end() }
@@ -91,6 +105,21 @@ compound! {
     SerializeTupleStruct { serialize_field() }
     SerializeTupleVariant { serialize_field() }
     SerializeMap { serialize_key(), serialize_value() }
-    SerializeStruct { serialize_field(Name) }
     SerializeStructVariant { serialize_field(Name) }
+}
+
+impl ser::SerializeStruct for Walk {
+    type Ok = Vec<Name>;
+    type Error = Error;
+
+    fn serialize_field<T: Serialize + ?Sized>(&mut self, _: Name, value: &T) -> Result<()> {
+        ensure_finite(value)
+    }
+
+    fn skip_field(&mut self, name: Name) -> Result<()> {
+        self.0.push(name);
+        Ok(())
+    }
+
+    pass! { end() }
 }
