@@ -38,7 +38,7 @@ pub(crate) use results::{
 pub(crate) use run_scope::RunScope;
 pub(crate) use settings::{CacheSettings, DEFAULT_MAX_STALENESS, validate_count, validate_time};
 pub(crate) use status::Monitored;
-pub use status::{CacheKind, Health, Status, WhenStale};
+pub use status::{CacheKind, CacheStatus, Health, Status, WhenStale};
 pub use telemetry::Stats;
 pub(crate) use verify::Equality;
 pub use verify::Verification;

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::hot_set::{Bounds, HotSet, Trust, count_ticks};
 use super::load_health::LoadHealth;
 use super::telemetry::Telemetry;
-use super::{CacheSettings, Freshness, Health, Known, Stats, Status, Weigher, WhenStale};
+use super::{CacheKind, CacheSettings, CacheStatus, Freshness, Health, Known, Stats, Status, Weigher, WhenStale};
 use crate::task::{StoreTasks, Task};
 use crate::{Error, Key, Result, task};
 
@@ -121,6 +121,10 @@ impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
         let mut stats = self.telemetry.stats();
         self.hot_set.add_to(&mut stats);
         stats
+    }
+
+    pub fn report(&self, kind: CacheKind, status: Status) -> CacheStatus {
+        CacheStatus { name: self.settings.name.to_string(), kind, status, stats: Some(self.stats()) }
     }
 
     /// `fault` is one that only the cache's user knows of.

@@ -112,16 +112,23 @@ pub enum CacheKind {
     Mirror,
 }
 
+/// One open store, index, derived value or mirror.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct CacheStatus {
+    /// Its name. A mirror's is the list of its tables.
+    pub name: String,
+    /// Which of those it is.
+    pub kind: CacheKind,
+    /// What its own `status` gives.
+    pub status: Status,
+    /// What its own `stats` gives. A mirror has none.
+    pub stats: Option<Stats>,
+}
+
 /// A store, an index, a derived value or a mirror, as its database reports on it.
 pub(crate) trait Monitored: Send + Sync {
-    fn name(&self) -> &str;
-
-    fn kind(&self) -> CacheKind;
-
-    fn status(&self) -> Status;
-
-    /// `None` if it keeps no counts.
-    fn stats(&self) -> Option<Stats>;
+    fn report(&self) -> CacheStatus;
 
     /// `None` if it follows nothing.
     fn progress(&self) -> Option<&Progress>;

@@ -51,7 +51,7 @@ impl<DB: Dialect> Database<DB> {
             Some(async move {
                 let late = |_| {
                     let why = format!("it did not catch up within {timeout:?}");
-                    let cause = cache.status().last_error;
+                    let cause = cache.report().status.last_error;
                     Err(cause.map_or_else(
                         || Error::new(Kind::Retryable, &why),
                         |cause| cause.context(&why).with_kind(Kind::Retryable),
@@ -70,7 +70,7 @@ impl<DB: Dialect> Database<DB> {
                     waited = caught_up => waited,
                     () = cache.until_refused() => Ok(()),
                 };
-                waited.map_err(|error| error.in_store(cache.name()))
+                waited.map_err(|error| error.in_store(&cache.report().name))
             })
         });
         try_join_all(waits.collect::<Vec<_>>()).await.map(drop)

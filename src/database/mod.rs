@@ -24,7 +24,7 @@ use crate::query::{Derived, DerivedBuilder, Reads, derive};
 use crate::schema::Inspector;
 use crate::table::{Adopted, Managed, begin_to_write, begin_with_current_caches, drop_managed_store};
 use crate::{AutoCommitTxContext, Key, Result, StoreBuilder};
-pub use status::{CacheStatus, DatabaseStatus};
+pub use status::DatabaseStatus;
 
 /// A SQLite or PostgreSQL database that holds stores: `Database<Sqlite>` or `Database<Postgres>`.
 ///

@@ -1,13 +1,11 @@
 //! The health of everything that is open on a database.
 
-use std::sync::Arc;
-
 use serde::Serialize;
 
 use super::Database;
-use crate::cache::{CacheKind, Monitored};
+use crate::Health;
+use crate::cache::CacheStatus;
 use crate::engine::Dialect;
-use crate::{Health, Stats, Status};
 
 /// What [`Database::status`] found. It serializes, for a health route.
 #[derive(Clone, Debug, Serialize)]
@@ -17,20 +15,6 @@ pub struct DatabaseStatus {
     pub health: Health,
     /// In the order that they were opened.
     pub caches: Vec<CacheStatus>,
-}
-
-/// One open store, index, derived value or mirror.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct CacheStatus {
-    /// Its name. A mirror's is the list of its tables.
-    pub name: String,
-    /// Which of those it is.
-    pub kind: CacheKind,
-    /// What its own `status` gives.
-    pub status: Status,
-    /// What its own `stats` gives. A mirror has none.
-    pub stats: Option<Stats>,
 }
 
 impl<DB: Dialect> Database<DB> {
@@ -46,13 +30,7 @@ impl<DB: Dialect> Database<DB> {
     /// # Ok(()) }
     /// ```
     pub fn status(&self) -> DatabaseStatus {
-        let report = |cache: Arc<dyn Monitored>| CacheStatus {
-            name: cache.name().into(),
-            kind: cache.kind(),
-            status: cache.status(),
-            stats: cache.stats(),
-        };
-        let caches: Vec<CacheStatus> = self.0.hub.caches().into_iter().map(report).collect();
+        let caches: Vec<CacheStatus> = self.0.hub.caches().iter().map(|cache| cache.report()).collect();
         let ended = self.0.hub.progress.ended.is_cancelled().then_some(Health::Ended);
         let worst = caches.iter().map(|cache| cache.status.health).chain(ended).max_by_key(severity);
         DatabaseStatus { health: worst.unwrap_or(Health::Live), caches }

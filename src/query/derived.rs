@@ -11,8 +11,8 @@ use futures::Stream;
 
 use super::builder::{DerivedSettings, Weigh};
 use crate::cache::{
-    Cache, CacheKind, Compute, Computed, Equality, Freshness, Monitored, Progress, Results, RunScope, Weigher,
-    current_result, watch_result,
+    Cache, CacheKind, CacheStatus, Compute, Computed, Equality, Freshness, Monitored, Progress, Results, RunScope,
+    Weigher, current_result, watch_result,
 };
 use crate::capture::ChangeLog;
 use crate::engine::Dialect;
@@ -218,23 +218,16 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
     }
 }
 
-impl<K: Key, V: Send + Sync + 'static> Monitored for DerivedHandle<K, V> {
-    fn name(&self) -> &str {
-        &self.results.cache.settings.name
-    }
-
-    fn kind(&self) -> CacheKind {
-        self.kind
-    }
-
+impl<K: Key, V: Send + Sync + 'static> DerivedHandle<K, V> {
     fn status(&self) -> Status {
-        self.results
-            .cache
-            .status(self.compute.bypass().or_else(|| Some((Health::Uncached, self.results.unfollowed.cause()?))))
+        let unfollowed = || Some((Health::Uncached, self.results.unfollowed.cause()?));
+        self.results.cache.status(self.compute.bypass().or_else(unfollowed))
     }
+}
 
-    fn stats(&self) -> Option<Stats> {
-        Some(self.results.cache.stats())
+impl<K: Key, V: Send + Sync + 'static> Monitored for DerivedHandle<K, V> {
+    fn report(&self) -> CacheStatus {
+        self.results.cache.report(self.kind, self.status())
     }
 
     fn progress(&self) -> Option<&Progress> {

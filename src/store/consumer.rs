@@ -13,7 +13,7 @@ use super::loader::DynLoader;
 use super::owner::WrittenVersions;
 use super::reader::Reader;
 use super::{CacheLoader, scan, verify};
-use crate::cache::{CacheKind, Clear, Freshness, Monitored, Progress, RunScope};
+use crate::cache::{CacheKind, CacheStatus, Clear, Freshness, Monitored, Progress, RunScope};
 use crate::model::ParticipantId;
 use crate::stream::{view, watch};
 use crate::task::Task;
@@ -357,7 +357,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     /// # Ok(()) }
     /// ```
     pub fn status(&self) -> Status {
-        self.0.status()
+        self.0.reader.cache.status(None)
     }
 
     /// This store's loader, without its cache, to build another store on.
@@ -381,24 +381,12 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
 }
 
 impl<K: Key, V: Send + Sync + 'static> Monitored for StoreHandle<K, V> {
-    fn name(&self) -> &str {
-        &self.reader.cache.settings.name
-    }
-
-    fn kind(&self) -> CacheKind {
-        CacheKind::Store
+    fn report(&self) -> CacheStatus {
+        self.reader.cache.report(CacheKind::Store, self.reader.cache.status(None))
     }
 
     fn has_own_feed(&self) -> bool {
         self.reader.cache.freshness.as_ref().is_some_and(|freshness| !freshness.is_of_log())
-    }
-
-    fn status(&self) -> Status {
-        self.reader.cache.status(None)
-    }
-
-    fn stats(&self) -> Option<Stats> {
-        Some(self.reader.cache.stats())
     }
 
     fn progress(&self) -> Option<&Progress> {

@@ -9,10 +9,10 @@ use tokio::sync::watch;
 
 use super::MirrorSnapshot;
 use super::snapshot::MirrorState;
-use crate::cache::{CacheKind, Monitored, Progress, RunScope, Sighting, Watch, keep_watching};
+use crate::cache::{CacheKind, CacheStatus, Monitored, Progress, RunScope, Sighting, Watch, keep_watching};
 use crate::model::{Kind, are_alike};
 use crate::task::Task;
-use crate::{Error, Health, Receipt, Result, Stats, Status};
+use crate::{Error, Health, Receipt, Result, Status};
 
 /// Whole tables in memory, all at one point of the database's history, from [`Database::mirror`](crate::Database::mirror).
 ///
@@ -82,25 +82,14 @@ impl Published {
 }
 
 impl Monitored for MirrorHandle {
-    fn name(&self) -> &str {
-        &self.published.name
-    }
-
-    fn kind(&self) -> CacheKind {
-        CacheKind::Mirror
-    }
-
-    fn status(&self) -> Status {
-        match (self.published.progress.status(self.published.max_staleness), self.published.latest()) {
+    fn report(&self) -> CacheStatus {
+        let status = match (self.published.progress.status(self.published.max_staleness), self.published.latest()) {
             (feed, Err(error)) if feed.health != Health::Ended => {
                 Status { health: Health::LoadsFailing, last_error: Some(error), ..feed }
             }
             (feed, _) => feed,
-        }
-    }
-
-    fn stats(&self) -> Option<Stats> {
-        None
+        };
+        CacheStatus { name: self.published.name.to_string(), kind: CacheKind::Mirror, status, stats: None }
     }
 
     fn progress(&self) -> Option<&Progress> {
@@ -168,7 +157,7 @@ impl Mirror {
 
     /// The health of its feed. While `snapshot` fails for another cause than staleness, that is [`LoadsFailing`](Health::LoadsFailing).
     pub fn status(&self) -> Status {
-        self.0.status()
+        self.0.report().status
     }
 }
 
