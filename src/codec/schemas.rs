@@ -1,17 +1,19 @@
 //! What a codec may ask of the database that a store opens in.
 
-use std::fmt;
 use std::sync::Arc;
 
+use derive_where::derive_where;
 use futures::future::BoxFuture;
 
 use crate::Result;
 
 /// A store that is being opened, as its [`Codec`](super::Codec) sees it.
+#[derive_where(Debug)]
 #[cfg_attr(not(feature = "avro"), expect(dead_code))]
 pub struct Opening {
     pub(crate) store: Arc<str>,
     /// `None` for a broker's feed, which has no database.
+    #[derive_where(skip)]
     pub(crate) schemas: Option<Arc<dyn SchemaStore>>,
     /// False for the old side of a migration, and for a feed.
     pub(crate) writes: bool,
@@ -23,12 +25,6 @@ impl Opening {
     /// The store's name.
     pub fn store(&self) -> &str {
         &self.store
-    }
-}
-
-impl fmt::Debug for Opening {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Opening").field("store", &self.store).finish_non_exhaustive()
     }
 }
 

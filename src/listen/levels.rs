@@ -4,16 +4,21 @@
 //! `cards.limit`. A veto may ask for any of these paths, and must not miss the change.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, OnceLock};
 
+use derive_where::derive_where;
 use serde_json::Value;
 
 use super::filter::{REDACTED, join};
 use super::{ChangeFilter, PropertyChange, PropertyType};
 
 /// Every path at which a change's values differ. Worked out when first asked for.
+///
+/// They follow from the rest of a change, so they take no part in comparing it. They are not shown, since the values
+/// may be redacted ones.
+#[derive_where(Debug, PartialEq)]
+#[derive_where(skip_inner)]
 #[derive(Clone)]
 pub(super) struct Levels(Arc<Lazy>);
 
@@ -105,19 +110,5 @@ fn compare_fields(
             if hidden { *value = REDACTED.into() } else { filter.redact_at(&path, value) }
         }
         differences.push(PropertyChange { path, property_type, old, new });
-    }
-}
-
-/// The levels follow from the rest of a change, so they take no part in comparing it.
-impl PartialEq for Levels {
-    fn eq(&self, _: &Self) -> bool {
-        true
-    }
-}
-
-/// Shows nothing, since the values may be redacted ones.
-impl fmt::Debug for Levels {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("..")
     }
 }

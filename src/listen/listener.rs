@@ -1,4 +1,3 @@
-use std::fmt;
 use std::sync::Arc;
 
 use derive_where::derive_where;
@@ -66,9 +65,10 @@ pub trait OperationListener: Send + Sync + 'static {
 }
 
 /// A listener and its filter, ready for [`listen`](crate::StoreBuilder::listen).
-#[derive_where(Clone)]
+#[derive_where(Clone, Debug)]
 pub struct Listener<C> {
     pub(super) id: ParticipantId,
+    #[derive_where(skip(Debug))]
     pub(super) kind: ListenerKind<C>,
     pub(crate) filter: Arc<ChangeFilter>,
 }
@@ -121,12 +121,6 @@ pub(super) fn after(listener: &dyn OperationListener, change: &Change) {
         ChangeKind::Created => listener.after_create(change),
         ChangeKind::Updated => listener.after_update(change),
         ChangeKind::Deleted => listener.after_delete(change),
-    }
-}
-
-impl<C> fmt::Debug for Listener<C> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Listener").field("filter", &self.filter).finish_non_exhaustive()
     }
 }
 

@@ -134,13 +134,11 @@ impl Error {
         match cause.into().downcast::<Self>() {
             Ok(ours) if kind == Kind::Other => *ours,
             Ok(ours) => ours.with_kind(kind),
-            Err(cause) => Self { cause: Some(Shared(Arc::from(cause))), ..Self::new(kind, "") }.described(),
+            Err(cause) => {
+                let described = Self::new(kind, cause.to_string());
+                Self { cause: Some(Shared(cause.into())), ..described }
+            }
         }
-    }
-
-    fn described(mut self) -> Self {
-        self.details.message = self.cause.iter().map(|cause| cause.to_string()).collect();
-        self
     }
 
     /// What tracing may show of an error: messages can quote users' values.

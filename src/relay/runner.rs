@@ -1,9 +1,9 @@
 use std::convert::Infallible;
-use std::fmt;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use derive_where::derive_where;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::sync::Semaphore;
@@ -26,13 +26,16 @@ const CHANNEL_CHECK: Duration = Duration::from_secs(10);
 ///
 /// Run several for availability: those with one name share a lease and a cursor in the database,
 /// and one is active. The first starts at the log's end.
+#[derive_where(Debug)]
 #[must_use = "a relay does nothing until it is run"]
 pub struct Relay<DB: Dialect> {
+    #[derive_where(skip)]
     pub(super) log: Arc<ChangeLog<DB>>,
     pub(super) broker: Broker,
     name: String,
     stores: Vec<String>,
     lease: Duration,
+    #[derive_where(skip)]
     on_error: Box<dyn Fn(&Error) + Send + Sync>,
 }
 
@@ -173,11 +176,5 @@ async fn follow_log<'a, DB: Dialect>(
             }
             session.rest().await;
         }
-    }
-}
-
-impl<DB: Dialect> fmt::Debug for Relay<DB> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Relay").field("name", &self.name).field("stores", &self.stores).finish_non_exhaustive()
     }
 }

@@ -1,5 +1,4 @@
 use std::borrow::Borrow;
-use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -23,9 +22,10 @@ use crate::{Error, Key, Loaded, Result, TxContext, Version, Versioned};
 ///
 /// # Cancel safety
 /// If a method that takes a transaction is cancelled, that transaction can only roll back.
-#[derive_where(Clone)]
+#[derive_where(Clone, Debug)]
 pub struct MutableFlowStore<K, V, C> {
     pub(super) store: FlowStore<K, V>,
+    #[derive_where(skip(Debug))]
     pub(crate) owner: Arc<Owner<K, V, C>>,
 }
 
@@ -258,13 +258,5 @@ impl<K, V, C> Deref for MutableFlowStore<K, V, C> {
 
     fn deref(&self) -> &Self::Target {
         &self.store
-    }
-}
-
-impl<K, V, C> fmt::Debug for MutableFlowStore<K, V, C> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MutableFlowStore")
-            .field("name", &self.owner.dispatcher.cache.settings.name)
-            .finish_non_exhaustive()
     }
 }

@@ -1,4 +1,3 @@
-use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -187,9 +186,10 @@ fn is_same_row<V: Serialize + DeserializeOwned>(a: &V, b: &V) -> bool {
 }
 
 /// A store over a table of your own. It dereferences to a [`MutableFlowStore`](crate::MutableFlowStore).
-#[derive_where(Clone)]
+#[derive_where(Clone, Debug)]
 pub struct AdoptedStore<K, V, DB: Dialect> {
     store: SqlStore<K, V, DB>,
+    #[derive_where(skip(Debug))]
     pub(crate) table: AdoptedTable<K, V, DB>,
 }
 
@@ -244,11 +244,5 @@ impl<K, V, DB: Dialect> Deref for AdoptedStore<K, V, DB> {
 
     fn deref(&self) -> &Self::Target {
         &self.store
-    }
-}
-
-impl<K, V, DB: Dialect> fmt::Debug for AdoptedStore<K, V, DB> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("AdoptedStore").field(&self.store).finish()
     }
 }
