@@ -92,11 +92,8 @@ impl<DB: Dialect> Changes<DB> {
     ///
     /// The rows wait in a temporary file, so a slow consumer holds no transaction open.
     ///
-    /// ```
-    /// # use flowstore::{Database, sql::LogEvent, sqlx::Sqlite};
-    /// # use futures::TryStreamExt;
-    /// # #[tokio::main] async fn main() -> flowstore::Result<()> {
-    /// # let db = Database::<Sqlite>::connect("sqlite::memory:").await?;
+    #[doc = with_posts!()]
+    /// # use flowstore::sql::LogEvent;
     /// let scores = db.store::<String, u32>("scores").open().await?;
     /// db.auto_commit().put(&scores, "alice", 7).await?;
     ///

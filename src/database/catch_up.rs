@@ -18,18 +18,13 @@ impl<DB: Dialect> Database<DB> {
     /// Concurrent calls share one read of the log. It also wakes other processes' followers. DDL is noticed apart,
     /// within a second. A mirror that gives only errors, as when its table is gone, is not waited for.
     ///
-    /// ```
-    /// # use flowstore::{Database, sqlx::{self, Sqlite}};
-    /// # #[derive(serde::Serialize, serde::Deserialize)] struct User { name: String }
-    /// # #[tokio::main] async fn main() -> flowstore::Result<()> {
-    /// # let db = Database::<Sqlite>::connect("sqlite::memory:").await?;
-    /// # sqlx::query("CREATE TABLE users (id INTEGER PRIMARY KEY, name TEXT)").execute(db.pool()).await?;
-    /// let users = db.adopt::<i64, User>("users").open().await?;
-    /// assert!(users.get(&1).await?.is_none());
+    #[doc = with_posts!()]
+    /// let posts = db.adopt::<i64, Post>("posts").open().await?;
+    /// assert!(posts.get(&2).await?.is_none());
     ///
-    /// sqlx::query("INSERT INTO users VALUES (1, 'alice')").execute(db.pool()).await?;
+    /// sqlx::query("INSERT INTO posts VALUES (2, 'coffee')").execute(db.pool()).await?;
     /// db.catch_up(std::time::Duration::from_secs(5)).await?;
-    /// assert!(users.get(&1).await?.is_some());
+    /// assert!(posts.get(&2).await?.is_some());
     /// # Ok(()) }
     /// ```
     ///
@@ -79,19 +74,14 @@ impl<DB: Dialect> Database<DB> {
     /// A receipt for everything that has committed by now, by any client. Another process can
     /// [`wait_for`](crate::FlowStore::wait_for) it.
     ///
-    /// ```
-    /// # use flowstore::{Database, sqlx::{self, Sqlite}};
-    /// # #[derive(serde::Serialize, serde::Deserialize)] struct User { name: String }
-    /// # #[tokio::main] async fn main() -> flowstore::Result<()> {
-    /// # let db = Database::<Sqlite>::connect("sqlite::memory:").await?;
-    /// # sqlx::query("CREATE TABLE users (id INTEGER PRIMARY KEY, name TEXT)").execute(db.pool()).await?;
-    /// # let users_elsewhere = db.adopt::<i64, User>("users").open().await?;
-    /// # users_elsewhere.get(&1).await?;
-    /// sqlx::query("INSERT INTO users VALUES (1, 'alice')").execute(db.pool()).await?;
+    #[doc = with_posts!()]
+    /// # let posts_elsewhere = db.adopt::<i64, Post>("posts").open().await?;
+    /// # posts_elsewhere.get(&2).await?;
+    /// sqlx::query("INSERT INTO posts VALUES (2, 'coffee')").execute(db.pool()).await?;
     /// let cookie = db.receipt().await?.to_string();
     ///
-    /// users_elsewhere.wait_for(&cookie.parse()?, std::time::Duration::from_secs(5)).await?;
-    /// assert!(users_elsewhere.get(&1).await?.is_some());
+    /// posts_elsewhere.wait_for(&cookie.parse()?, std::time::Duration::from_secs(5)).await?;
+    /// assert!(posts_elsewhere.get(&2).await?.is_some());
     /// # Ok(()) }
     /// ```
     ///

@@ -126,21 +126,16 @@ impl<DB: Dialect> Database<DB> {
     ///
     /// Each run is one read-only snapshot. A query on a captured pool is outside it, and is not followed.
     ///
-    /// ```
-    /// # use flowstore::{Database, sqlx::{self, Sqlite}};
-    /// # #[derive(serde::Serialize, serde::Deserialize)] struct Like { post_id: i64 }
-    /// # #[tokio::main] async fn main() -> flowstore::Result<()> {
-    /// # let db = Database::<Sqlite>::connect("sqlite::memory:").await?;
-    /// # sqlx::query("CREATE TABLE likes (id INTEGER PRIMARY KEY, post_id INTEGER)").execute(db.pool()).await?;
-    /// let likes = db.adopt::<i64, Like>("likes").open().await?;
-    /// let counts = db.derive("like_counts", |cx, post: i64| async move {
-    ///     let count = sqlx::query_scalar::<_, i64>("SELECT count(*) FROM likes WHERE post_id = $1");
-    ///     Ok(count.bind(post).fetch_one(&cx).await?)
+    #[doc = with_posts!()]
+    /// let posts = db.adopt::<i64, Post>("posts").open().await?;
+    /// let counts = db.derive("slug_counts", |cx, slug: String| async move {
+    ///     let count = sqlx::query_scalar::<_, i64>("SELECT count(*) FROM posts WHERE slug = $1");
+    ///     Ok(count.bind(slug).fetch_one(&cx).await?)
     /// }).open().await?;
-    /// assert_eq!(*counts.get(&7).await?, 0);
+    /// assert_eq!(*counts.get("coffee").await?, 0);
     ///
-    /// db.auto_commit().put(&likes, &1, Like { post_id: 7 }).await?;
-    /// assert_eq!(*counts.get(&7).await?, 1);
+    /// db.auto_commit().put(&posts, &2, Post { slug: "coffee".into() }).await?;
+    /// assert_eq!(*counts.get("coffee").await?, 1);
     /// # Ok(()) }
     /// ```
     pub fn derive<K, V, F, Fut>(&self, name: &str, function: F) -> DerivedBuilder<Derived<K, V>>
@@ -155,10 +150,7 @@ impl<DB: Dialect> Database<DB> {
 
     /// Starts to open a copy in memory of whole tables, which agree with each other and are read with no `await`.
     ///
-    /// ```
-    /// # use flowstore::{Database, sqlx::Sqlite};
-    /// # #[tokio::main] async fn main() -> flowstore::Result<()> {
-    /// # let db = Database::<Sqlite>::connect("sqlite::memory:").await?;
+    #[doc = with_posts!()]
     /// let store = db.store::<String, u32>("prices").open().await?;
     /// let mut builder = db.mirror();
     /// let prices = builder.table(&store);
@@ -180,10 +172,7 @@ impl<DB: Dialect> Database<DB> {
     /// Deletes a managed store, with its entries and schemas. Handles that are open on it, in any process,
     /// get a reset and then read it as empty. Their writes fail until someone opens it again.
     ///
-    /// ```
-    /// # use flowstore::{Database, sqlx::Sqlite};
-    /// # #[tokio::main] async fn main() -> flowstore::Result<()> {
-    /// # let db = Database::<Sqlite>::connect("sqlite::memory:").await?;
+    #[doc = with_posts!()]
     /// let scores = db.store::<String, u32>("scores").open().await?;
     /// db.auto_commit().put(&scores, "alice", 7).await?;
     /// db.drop_store("scores").await?;

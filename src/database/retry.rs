@@ -17,10 +17,7 @@ impl<DB: Dialect> Database<DB> {
     /// It knows such a failure in a store's statement, in the commit, and where `E` is this crate's error
     /// or a boxed one. For your own SQL's inside another `E`, use [`transact_if`](Self::transact_if).
     ///
-    /// ```
-    /// # use flowstore::{Database, sqlx::Sqlite};
-    /// # #[tokio::main] async fn main() -> flowstore::Result<()> {
-    /// # let db = Database::<Sqlite>::connect("sqlite::memory:").await?;
+    #[doc = with_posts!()]
     /// let visits = db.store::<String, u32>("visits").open().await?;
     /// db.transact(async |tx| {
     ///     let count = visits.get_for_update(tx, "home").await?.map_or(0, |count| **count.value());

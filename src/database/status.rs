@@ -20,13 +20,10 @@ pub struct DatabaseStatus {
 impl<DB: Dialect> Database<DB> {
     /// The health and counts of every store, index, derived value and mirror that is open. It asks the database nothing.
     ///
-    /// ```
-    /// # use flowstore::{Database, Health, sqlx::Sqlite};
-    /// # #[tokio::main] async fn main() -> flowstore::Result<()> {
-    /// # let db = Database::<Sqlite>::connect("sqlite::memory:").await?;
+    #[doc = with_posts!()]
     /// let scores = db.store::<String, u32>("scores").open().await?;
     /// let status = db.status();
-    /// assert_eq!((status.health, &*status.caches[0].name), (Health::Live, "scores"));
+    /// assert_eq!((status.health, &*status.caches[0].name), (flowstore::Health::Live, "scores"));
     /// # Ok(()) }
     /// ```
     pub fn status(&self) -> DatabaseStatus {

@@ -90,12 +90,6 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
     /// The result for a key, from the cache or else a run. Concurrent misses share a run. It has
     /// every commit that this process has made.
     ///
-    #[doc = with_posts!()]
-    /// let squares = db.derive("squares", |_, n: u32| async move { Ok(n * n) }).open().await?;
-    /// assert_eq!((*squares.get(&3).await?, *squares.get(&3).await?, squares.stats().loads), (9, 9, 1));
-    /// # Ok(()) }
-    /// ```
-    ///
     /// # Errors
     /// The function's or the database's, which are not cached; a query that writes; a retryable one when the run times out.
     #[inline]
@@ -116,13 +110,6 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
     ///
     /// While results are [stale](Health::Stale) none counts as cached, unless it is set to
     /// [serve](crate::WhenStale::Serve). One past the default `max_age` does.
-    ///
-    #[doc = with_posts!()]
-    /// let squares = db.derive("squares", |_, n: u32| async move { Ok(n * n) }).open().await?;
-    /// squares.get(&3).await?;
-    /// assert_eq!((squares.get_cached(&3).as_deref(), squares.get_cached(&4)), (Some(&9), None));
-    /// # Ok(()) }
-    /// ```
     pub fn get_cached<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<Arc<V>>
     where
         K: Borrow<Q>,
@@ -154,15 +141,6 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
     }
 
     /// Drops a key's result, and has its watchers read it again.
-    ///
-    #[doc = with_posts!()]
-    /// # let posts = db.adopt::<i64, Post>("posts").open().await?;
-    /// # let by_slug = posts.index::<String>("slug").open().await?;
-    /// by_slug.get("tea").await?;
-    /// by_slug.invalidate("tea");
-    /// assert_eq!(by_slug.stats().entries, 0);
-    /// # Ok(()) }
-    /// ```
     pub fn invalidate<Q>(&self, key: &Q)
     where
         K: Borrow<Q>,

@@ -74,18 +74,13 @@ where
     /// Values match exactly, and NULL matches nothing. The columns are logged from now on, if this role
     /// may arrange that. A miss is one query, so the table should have an SQL index on them too.
     ///
-    /// ```
-    /// # use flowstore::{Database, sqlx::{self, Sqlite}};
-    /// # #[derive(serde::Serialize, serde::Deserialize)] struct Post { author_id: i64 }
-    /// # #[tokio::main] async fn main() -> flowstore::Result<()> {
-    /// # let db = Database::<Sqlite>::connect("sqlite::memory:").await?;
-    /// # sqlx::query("CREATE TABLE posts (id INTEGER PRIMARY KEY, author_id INTEGER)").execute(db.pool()).await?;
+    #[doc = with_posts!()]
     /// let posts = db.adopt::<i64, Post>("posts").open().await?;
-    /// let by_author = posts.index::<i64>("author_id").open().await?;
-    /// assert!(by_author.get(&7).await?.is_empty());
+    /// let by_slug = posts.index::<String>("slug").open().await?;
+    /// assert!(by_slug.get("coffee").await?.is_empty());
     ///
-    /// db.auto_commit().put(&posts, &1, Post { author_id: 7 }).await?;
-    /// assert_eq!(by_author.get(&7).await?.len(), 1);
+    /// db.auto_commit().put(&posts, &2, Post { slug: "coffee".into() }).await?;
+    /// assert_eq!(by_slug.get("coffee").await?.len(), 1);
     /// # Ok(()) }
     /// ```
     pub fn index<I: Key + Serialize + DeserializeOwned>(

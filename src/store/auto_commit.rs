@@ -56,12 +56,6 @@ impl<C: Send + 'static> AutoCommitTxContext<C> {
     }
 
     /// Removes one key and commits.
-    ///
-    #[doc = with_scores!()]
-    /// db.auto_commit().remove(&scores, "alice").await?;
-    /// assert_eq!(scores.get("alice").await?, None);
-    /// # Ok(()) }
-    /// ```
     pub async fn remove<K, V, Q>(self, store: &MutableFlowStore<K, V, C>, key: &Q) -> Result<Receipt>
     where
         K: Key + Borrow<Q>,

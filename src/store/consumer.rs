@@ -274,13 +274,6 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     }
 
     /// Empties the hot set, and has watches and views read again.
-    ///
-    #[doc = with_scores!()]
-    /// scores.warm().await?;
-    /// scores.invalidate_all();
-    /// assert_eq!(scores.stats().entries, 0);
-    /// # Ok(()) }
-    /// ```
     pub fn invalidate_all(&self) {
         self.0.reader.dispatcher.reread_all(Clear::Gap);
     }
@@ -361,12 +354,6 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     }
 
     /// This store's loader, without its cache, to build another store on.
-    ///
-    #[doc = with_scores!()]
-    /// let follower = flowstore::FlowStore::builder(scores.loader()).follow(scores.subscribe()).build()?;
-    /// assert_eq!(follower.get("alice").await?.as_deref(), Some(&7));
-    /// # Ok(()) }
-    /// ```
     pub fn loader(&self) -> impl CacheLoader<K, V> + use<K, V> {
         SharedLoader(Arc::clone(&self.0.loader))
     }

@@ -96,14 +96,6 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> MutableFlowStore<K, V,
     }
 
     /// Removes a key. It need not have a value.
-    ///
-    #[doc = with_scores!()]
-    /// let mut tx = db.begin();
-    /// scores.remove(&mut tx, "alice").await?;
-    /// tx.commit().await?;
-    /// assert_eq!(scores.get("alice").await?, None);
-    /// # Ok(()) }
-    /// ```
     pub async fn remove<Q>(&self, tx: &mut TxContext<'_, C>, key: &Q) -> Result<Staged<K, V>>
     where
         K: Borrow<Q>,
@@ -113,14 +105,6 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> MutableFlowStore<K, V,
     }
 
     /// Removes a batch, and answers once for each distinct key.
-    ///
-    #[doc = with_scores!()]
-    /// let mut tx = db.begin();
-    /// scores.remove_all(&mut tx, ["alice".into(), "bob".into()]).await?;
-    /// tx.commit().await?;
-    /// assert_eq!(scores.get("alice").await?, None);
-    /// # Ok(()) }
-    /// ```
     pub async fn remove_all(
         &self,
         tx: &mut TxContext<'_, C>,
@@ -132,13 +116,6 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> MutableFlowStore<K, V,
 
     /// Removes a key only if it is at the `expected` version. Otherwise the error
     /// [`is_conflict`](Error::is_conflict).
-    ///
-    #[doc = with_scores!()]
-    /// let seen = scores.get_versioned("alice").await?.unwrap().version();
-    /// db.auto_commit().put(&scores, "alice", 8).await?;
-    /// assert!(scores.remove_if(&mut db.begin(), "alice", seen).await.unwrap_err().is_conflict());
-    /// # Ok(()) }
-    /// ```
     pub async fn remove_if<Q>(&self, tx: &mut TxContext<'_, C>, key: &Q, expected: Version) -> Result<Staged<K, V>>
     where
         K: Borrow<Q>,

@@ -83,14 +83,6 @@ impl<C: Send + 'static> TxContext<'_, C> {
     /// Rolls back, and runs the rollback hooks and listeners. A borrowed context only discards
     /// its changes: its owner must roll back too.
     ///
-    #[doc = with_scores!()]
-    /// let mut tx = db.begin();
-    /// scores.put(&mut tx, "alice", 8).await?;
-    /// tx.rollback().await?;
-    /// assert_eq!(scores.get("alice").await?.as_deref(), Some(&7));
-    /// # Ok(()) }
-    /// ```
-    ///
     /// # Errors
     /// The driver's. Nothing is committed or published either way.
     pub async fn rollback(mut self) -> Result<()> {

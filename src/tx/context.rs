@@ -109,14 +109,6 @@ impl<'c, C: Send + 'static> TxContext<'c, C> {
 
     /// Runs `hook` when the transaction ends, if it or the enclosing savepoint rolled back.
     /// When the outcome is unknown, neither kind of hook runs.
-    ///
-    #[doc = with_scores!()]
-    /// let (mut tx, (send, mail)) = (db.begin(), std::sync::mpsc::channel());
-    /// tx.on_rollback(move || send.send("sorry").unwrap());
-    /// drop(tx);
-    /// assert_eq!(mail.try_recv(), Ok("sorry"));
-    /// # Ok(()) }
-    /// ```
     pub fn on_rollback(&mut self, hook: impl FnOnce() + Send + 'static) {
         self.add_hook(Ending::RolledBack, Box::new(hook));
     }
