@@ -11,13 +11,12 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout};
 
 use crate::faults::Fault;
+use crate::following::{Follower, save_whole};
 use crate::heard::Heard;
 use crate::oracle::{Contents, Count, Truth, contents_of};
 use crate::orders::{Marker, Order, Orders, RECOVERY_TIME, report};
 use crate::plain_sql::PlainSql;
 use crate::{Failure, PATIENCE, Settings};
-
-const SAVE_PERIOD: Duration = Duration::from_millis(50);
 
 #[derive(Serialize, Deserialize)]
 struct State {
@@ -34,7 +33,6 @@ struct Consumer<'a, DB: PlainSql> {
     changes: ChangeStream<DB>,
     state: State,
     file: &'a Path,
-    saved_at: Instant,
 }
 
 pub async fn run<DB: PlainSql>(settings: Settings) -> Result<(), Failure> {
@@ -59,13 +57,6 @@ pub async fn run<DB: PlainSql>(settings: Settings) -> Result<(), Failure> {
     }
 }
 
-/// Renames it into place, since SIGKILL can come at any moment.
-pub fn save_whole(file: &Path, state: &impl Serialize) -> Result<(), Failure> {
-    let draft = file.with_extension("draft");
-    std::fs::write(&draft, serde_json::to_vec(state)?)?;
-    Ok(std::fs::rename(draft, file)?)
-}
-
 impl<'a, DB: PlainSql> Consumer<'a, DB> {
     async fn open(db: &Database<DB>, settings: &'a Settings) -> Result<Self, Failure> {
         let file = settings.state_file.as_deref().ok_or("a consumer needs --state-file")?;
@@ -81,23 +72,7 @@ impl<'a, DB: PlainSql> Consumer<'a, DB> {
         ];
         let markers = FlowStore::clone(&*db.store(&settings.name("marker")).open().await?);
         let changes = db.changes().after(state.cursor.clone()).open().await?;
-        Ok(Self { stores, markers, changes, state, file, saved_at: Instant::now() })
-    }
-
-    fn save(&mut self) -> Result<(), Failure> {
-        self.saved_at = Instant::now();
-        save_whole(self.file, &self.state)
-    }
-
-    async fn follow_until<T>(&mut self, end: impl Future<Output = T>) -> Result<T, Failure> {
-        let mut end = std::pin::pin!(end);
-        loop {
-            tokio::select! {
-                ended = &mut end => return Ok(ended),
-                () = tokio::time::sleep_until(self.saved_at + SAVE_PERIOD) => self.save()?,
-                event = self.changes.next() => self.handle(event).await?,
-            }
-        }
+        Ok(Self { stores, markers, changes, state, file })
     }
 
     async fn reach(&mut self, marker: &Marker, limit: Duration) -> Result<(), Failure> {
@@ -111,6 +86,31 @@ impl<'a, DB: PlainSql> Consumer<'a, DB> {
             self.handle(event).await?;
         }
         Ok(())
+    }
+
+    async fn rebuild(&mut self, place: usize) {
+        report("resets", 1);
+        self.state.heard[place].reset();
+        // A migration may take a column away for any time. If that is for good, the supervisor finds this hung.
+        self.state.copies[place] = loop {
+            if let Ok(contents) = contents_of(&self.stores[place]).await {
+                break contents;
+            }
+        };
+    }
+
+    fn compare(&mut self, truths: &[Truth; 2]) {
+        for ((heard, copy), truth) in self.state.heard.iter_mut().zip(&self.state.copies).zip(truths) {
+            report("stale keys", truth.stale_keys_in(copy));
+            heard.errors(&truth.history).into_iter().for_each(|(what, count)| report(what, count));
+            heard.end_round();
+        }
+    }
+}
+
+impl<DB: PlainSql> Follower<DB> for Consumer<'_, DB> {
+    fn changes(&mut self) -> &mut ChangeStream<DB> {
+        &mut self.changes
     }
 
     async fn handle(&mut self, event: Option<flowstore::Result<LogEvent<DB>>>) -> Result<(), Failure> {
@@ -142,22 +142,7 @@ impl<'a, DB: PlainSql> Consumer<'a, DB> {
         Ok(())
     }
 
-    async fn rebuild(&mut self, place: usize) {
-        report("resets", 1);
-        self.state.heard[place].reset();
-        // A migration may take a column away for any time. If that is for good, the supervisor finds this hung.
-        self.state.copies[place] = loop {
-            if let Ok(contents) = contents_of(&self.stores[place]).await {
-                break contents;
-            }
-        };
-    }
-
-    fn compare(&mut self, truths: &[Truth; 2]) {
-        for ((heard, copy), truth) in self.state.heard.iter_mut().zip(&self.state.copies).zip(truths) {
-            report("stale keys", truth.stale_keys_in(copy));
-            heard.errors(&truth.history).into_iter().for_each(|(what, count)| report(what, count));
-            heard.end_round();
-        }
+    fn save(&self) -> Result<(), Failure> {
+        save_whole(self.file, &self.state)
     }
 }

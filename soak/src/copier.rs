@@ -11,12 +11,11 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout};
 
 use crate::faults::Fault;
+use crate::following::{Follower, save_whole};
 use crate::oracle::{Contents, Count, Truth};
 use crate::orders::{Marker, Order, Orders, RECOVERY_TIME, report};
 use crate::plain_sql::PlainSql;
 use crate::{Failure, PATIENCE, Settings, ledger};
-
-const SAVE_PERIOD: Duration = Duration::from_millis(50);
 
 #[derive(Default, Serialize, Deserialize)]
 struct State {
@@ -32,7 +31,6 @@ struct Copier<DB: PlainSql> {
     changes: ChangeStream<DB>,
     state: State,
     file: PathBuf,
-    saved_at: Instant,
 }
 
 pub async fn run<DB: PlainSql>(settings: Settings) -> Result<(), Failure> {
@@ -73,23 +71,7 @@ impl<DB: PlainSql> Copier<DB> {
         stores.push(db.store(&settings.name("marker")).open().await?.read_only());
         let changes = stores.iter().fold(db.changes(), |changes, store| changes.store(store.name()));
         let changes = changes.with_snapshot().after(state.cursor.clone()).open().await?;
-        Ok(Self { stores, changes, state, file, saved_at: Instant::now() })
-    }
-
-    fn save(&mut self) -> Result<(), Failure> {
-        self.saved_at = Instant::now();
-        crate::consumer::save_whole(&self.file, &self.state)
-    }
-
-    async fn follow_until<T>(&mut self, end: impl Future<Output = T>) -> Result<T, Failure> {
-        let mut end = std::pin::pin!(end);
-        loop {
-            tokio::select! {
-                ended = &mut end => return Ok(ended),
-                () = tokio::time::sleep_until(self.saved_at + SAVE_PERIOD) => self.save()?,
-                event = self.changes.next() => self.handle(event).await?,
-            }
-        }
+        Ok(Self { stores, changes, state, file })
     }
 
     async fn reach(&mut self, marker: &Marker, limit: Duration) -> Result<(), Failure> {
@@ -102,6 +84,12 @@ impl<DB: PlainSql> Copier<DB> {
             self.handle(event).await?;
         }
         Ok(())
+    }
+}
+
+impl<DB: PlainSql> Follower<DB> for Copier<DB> {
+    fn changes(&mut self) -> &mut ChangeStream<DB> {
+        &mut self.changes
     }
 
     async fn handle(&mut self, event: Option<flowstore::Result<LogEvent<DB>>>) -> Result<(), Failure> {
@@ -131,5 +119,9 @@ impl<DB: PlainSql> Copier<DB> {
         (self.state.cursor, self.state.is_at_checkpoint) =
             (Some(event.cursor().clone()), matches!(event, LogEvent::Checkpoint(_)));
         Ok(())
+    }
+
+    fn save(&self) -> Result<(), Failure> {
+        save_whole(&self.file, &self.state)
     }
 }

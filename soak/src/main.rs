@@ -12,6 +12,7 @@
 mod consumer;
 mod copier;
 mod faults;
+mod following;
 mod heard;
 mod inflict;
 mod ledger;
