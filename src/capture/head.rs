@@ -141,3 +141,41 @@ pub(crate) fn unread(from: &Position, stores: Vec<String>) -> LogRange {
         stores,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Has read the transactions below 10 but for 7. Its witness is a row of transaction 8.
+    const READER: &str = "c1.1.1.10-7.8.80.5";
+
+    fn position(cursor: &str) -> Position {
+        cursor.parse::<Cursor>().unwrap().position().clone()
+    }
+
+    /// Whether the reader goes on in a log with this end and horizon.
+    fn continues(end: &str, horizon: Option<&str>, witnessed: bool) -> bool {
+        let (end, horizon) = (position(end), horizon.map(|cursor| cursor.parse().unwrap()));
+        let server = ServerClock { time: 0, started: 0 };
+        Head { end, horizon, witnessed, is_foreign: false, has_backlog: false, server }.continues(&position(READER))
+    }
+
+    #[test]
+    fn a_cursor_goes_on_only_in_the_history_that_it_read() {
+        assert!(continues("c1.1.1.20.15.90.6", None, true));
+        assert!(continues("c1.1.1.9.8.80.5", None, true), "a crash may take back numbers above the witness");
+        assert!(!continues("c1.1.1.20.15.90.6", None, false), "a restored log lacks the witness");
+        assert!(!continues("c1.1.1.20-6.15.90.6", None, true), "a finished transaction cannot be open again");
+        assert!(!continues("c1.1.2.20.15.90.6", None, true), "another era");
+        assert!(!continues("c1.2.1.20.15.90.6", None, true), "another database");
+    }
+
+    #[test]
+    fn a_cursor_outlives_the_pruning_of_what_it_has_read() {
+        let after_pruning = |horizon, witnessed| continues("c1.1.1.20.15.90.6", Some(horizon), witnessed);
+        assert!(after_pruning("c1.1.1.7.6.60.4", true));
+        assert!(after_pruning("c1.1.1.9-7.8.80.5", false), "the horizon stands in for the pruned witness");
+        assert!(!after_pruning("c1.1.1.9-7.8.80.9", false), "a row of another history has another token");
+        assert!(!after_pruning("c1.1.1.8.7.70.4", true), "transaction 7 was pruned unread");
+    }
+}

@@ -146,3 +146,59 @@ fn checkpoint(control: Control) -> Option<Checkpoint> {
     let as_of = Instant::now().checked_sub(made.elapsed().unwrap_or_default())?;
     Some(Checkpoint { cursor: control.cursor, as_of, server: control.server? })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::adapter::Message;
+    use super::super::wire::{PartOfCommit, delta_message};
+    use super::*;
+    use crate::Version;
+    use crate::model::RawValue;
+
+    /// One of a commit's two deltas, whose key is its index.
+    fn half(epoch: u64, index: usize) -> Message {
+        let (key, codec) = (index.to_string(), "json".into());
+        let delta = RawDelta { key, version: Version::new(1), codec, value: RawValue::Removed };
+        delta_message(&delta, epoch, PartOfCommit { id: 1, index, count: 2 })
+    }
+
+    /// Says that lane 0 has reached `offset`.
+    fn control(generation: u64, offset: u64) -> Message {
+        let (cursor, server) = ("c1.1.1.1.0.0.0".parse().unwrap(), Checkpoint::now().server);
+        let as_of = Some(SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64);
+        let (kind, offsets) = (ControlKind::Checkpoint, [(0, offset)].into());
+        Control { kind, generation, cursor, offsets, as_of, server: Some(server) }.message(1)
+    }
+
+    /// What each message releases. Control messages have lane 1.
+    fn assemble<const N: usize>(messages: [Message; N]) -> [String; N] {
+        let mut assembler = Assembler::new([(0, 0), (1, 0)].into(), true);
+        messages.map(|message| {
+            let lane = Lane::from(message.is_control);
+            let released = assembler.take(Received { lane, offset: assembler.position[&lane], message });
+            let names = released.into_iter().map(|item| match item {
+                Assembled::Commit(deltas) => deltas.into_iter().map(|delta| delta.key).collect(),
+                Assembled::Checkpoint(_) => "checkpoint".into(),
+                Assembled::Reset => "reset".into(),
+                Assembled::Unreadable(error) => error.to_string(),
+            });
+            names.collect::<Vec<String>>().join(" ")
+        })
+    }
+
+    #[test]
+    fn a_commit_is_given_whole_or_not_at_all() {
+        assert_eq!(assemble([half(1, 1), half(1, 0), half(1, 1), half(1, 1)]), ["", "", "01", ""]);
+    }
+
+    #[test]
+    fn a_replaced_relay_cannot_break_into_its_successors_commit() {
+        assert_eq!(assemble([half(2, 0), half(1, 0), half(1, 1), half(2, 1)]), ["", "", "", "01"]);
+    }
+
+    #[test]
+    fn a_checkpoint_waits_for_its_data_and_a_new_generation_is_a_reset() {
+        let released = assemble([control(7, 2), half(1, 0), half(1, 1), control(8, 2)]);
+        assert_eq!(released, ["", "", "01 checkpoint", "reset checkpoint"]);
+    }
+}
