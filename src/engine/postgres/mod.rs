@@ -60,8 +60,13 @@ const NO_TRANSACTION_TIMEOUT: &str = "SELECT set_config('transaction_timeout', '
                                       WHERE current_setting('transaction_timeout', true) <> '0'";
 
 impl Sql for Postgres {
-    const SETUP: &str =
-        concat!(include_str!("setup.sql"), "\n", include_str!("tables.sql"), "\n", include_str!("reading.sql"));
+    const SETUP: &str = concat!(
+        include_str!("sql/tables.sql"),
+        "\n",
+        include_str!("sql/catalog.sql"),
+        "\n",
+        include_str!("sql/reading.sql")
+    );
     const HAS_META: &str = "SELECT 1 WHERE has_table_privilege(to_regclass('flowstore_meta'), 'SELECT')";
     const HOME: &str = "SELECT coalesce((SELECT relnamespace::regnamespace::text FROM pg_class \
                         WHERE oid = to_regclass('flowstore_meta')), quote_ident(current_schema()), 'public'), current_user::text";

@@ -71,7 +71,7 @@ fn cells(row: &SqliteRow) -> Result<Row> {
 }
 
 impl Sql for Sqlite {
-    const SETUP: &str = include_str!("setup.sql");
+    const SETUP: &str = include_str!("sql/tables.sql");
     const HAS_META: &str = "SELECT 1 FROM sqlite_schema WHERE name = 'flowstore_meta'";
     const HOME: &str = "SELECT 'main', ''";
     const PUBLISHES_NEW_TABLES: Option<&str> = None;
