@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use crate::Result;
 use crate::cache::LARGEST_FOLLOWED_COMMIT;
-use crate::engine::{LogPage, Row, Span};
+use crate::engine::{LogFilter, LogPage, Row, Span};
 
 /// Shares listed at a time, which bounds a reader's memory.
 pub(crate) const LONGEST_LIST: usize = 1_000_000;
@@ -104,8 +104,8 @@ impl Backlog {
     }
 
     /// What to read next, and how its rows divide. Call `part_ended_at` once it is read.
-    pub fn next_page(&mut self, stores: &[String]) -> (LogPage, Vec<Piece>) {
-        let mut page = LogPage { spans: Vec::new(), stores: stores.to_vec(), rows: 0 };
+    pub fn next_page(&mut self, filter: &LogFilter) -> (LogPage, Vec<Piece>) {
+        let mut page = LogPage { spans: Vec::new(), filter: filter.clone(), rows: 0 };
         let (mut pieces, mut bytes) = (Vec::new(), 0);
         while let Some(mut listed) = self.next_commit() {
             let is_filtered = !listed.piece.skipped.is_empty();
@@ -115,7 +115,7 @@ impl Backlog {
                 break;
             }
             if is_filtered {
-                page.stores = std::mem::take(&mut listed.kept);
+                page.filter.stores = std::mem::take(&mut listed.kept);
             }
             page.spans.push(listed.span);
             bytes += listed.bytes;
@@ -152,7 +152,7 @@ mod tests {
         let span = Span { transaction: 0, first: 0, last: 0 };
         let shares = (0..7).map(|commit| ListedShare { commit, store: String::new(), span, rows, bytes }).collect();
         let mut backlog = Backlog { shares, current: None, skips_large: false, is_complete: true };
-        std::iter::from_fn(|| (!backlog.is_empty()).then(|| backlog.next_page(&[]).1.len())).collect()
+        std::iter::from_fn(|| (!backlog.is_empty()).then(|| backlog.next_page(&LogFilter::default()).1.len())).collect()
     }
 
     #[test]

@@ -1,11 +1,13 @@
-//! Tells whether tables can be adopted, and whether those that are have whole capture.
+//! Tells whether tables can be adopted or tracked, and whether those that are have whole capture.
 //!
 //! It reads only the catalog and what every format has, so it works before any set-up or upgrade.
 
 use serde::Serialize;
 
 use super::install;
-use crate::engine::{Dialect, Logging, Query, Repair, Runner, TableInfo, Triggers, Work, refuse_to_stop_replication};
+use crate::engine::{
+    Dialect, Logging, Query, Repair, Runner, StoreKind, TableInfo, Triggers, Work, refuse_to_stop_replication,
+};
 use crate::model::Kind;
 use crate::schema::{check_row_security, check_triggers, examine, logging_of};
 use crate::{Error, Result};
@@ -16,12 +18,22 @@ use crate::{Error, Result};
 pub struct TableCheck {
     /// Its name, as its store has it.
     pub table: String,
-    /// Whether it is adopted, and how well.
+    /// Whether it is adopted or tracked, and how well.
     pub state: TableState,
+    /// Whether its keys and values are logged, for stores.
+    pub adopted: bool,
+    /// Whether it is tracked, or can be. A table that is refused for want of a primary key can.
+    pub trackable: bool,
+    /// For the command's `--all`.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub in_home_schema: bool,
     /// Why it is refused or damaged, with the remedy.
     pub problem: Option<String>,
     /// The columns whose values reach the log.
     pub logged: Vec<String>,
+    /// The columns by which a query's result can be dropped alone.
+    pub tagged: Vec<String>,
     /// Whether each change's old row does too.
     pub old_values: bool,
     /// The size cap on logged values, in bytes.
@@ -33,52 +45,70 @@ pub struct TableCheck {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum TableState {
-    /// It is not adopted, and can be.
+    /// It is neither adopted nor tracked, and can be adopted.
     Adoptable,
     /// It cannot be adopted as it is.
     Refused,
-    /// It is adopted, and its triggers miss no change.
+    /// It is adopted or tracked, and its triggers miss no change.
     Whole,
-    /// It is adopted, and needs repair.
+    /// It is adopted or tracked, and needs repair.
     Damaged,
 }
 
 /// Checks the named tables, or with no names, all.
 pub(crate) async fn check_tables<DB: Dialect>(runner: &Runner<DB>, names: &[&str]) -> Result<Vec<TableCheck>> {
-    let adopted: Vec<String> =
-        runner.stores().await?.into_iter().filter(|store| store.adopted).map(|store| store.name).collect();
+    let captured: Vec<String> = runner
+        .registered()
+        .await?
+        .into_iter()
+        .filter(|(_, kind)| *kind != StoreKind::Managed)
+        .map(|(name, _)| name)
+        .collect();
     let mut names: Vec<String> = names.iter().map(|&name| name.to_owned()).collect();
     if names.is_empty() {
-        // An adopted table may be gone from the catalog.
-        names.clone_from(&adopted);
+        // A captured table may be gone from the catalog.
+        names.clone_from(&captured);
         for mut table in runner.run(Query::new(DB::TABLES)).await? {
             let table = table.text()?;
-            if !adopted.iter().any(|store| *store == table || DB::table_of(&runner.home, store) == table) {
+            if !captured.iter().any(|store| *store == table || DB::table_of(&runner.home, store) == table) {
                 names.push(table);
             }
         }
     }
     let mut checks = Vec::new();
     for name in &names {
-        checks.push(check_named(runner, name, &adopted).await.map_err(|error| error.in_store(name))?);
+        checks.push(check_named(runner, name, &captured).await.map_err(|error| error.in_store(name))?);
     }
     Ok(checks)
 }
 
-async fn check_named<DB: Dialect>(runner: &Runner<DB>, name: &str, adopted: &[String]) -> Result<TableCheck> {
-    let is_adopted = |name: &str| adopted.iter().any(|store| store == name);
-    if is_adopted(name) {
-        return check_adopted(runner, name).await;
+async fn check_named<DB: Dialect>(runner: &Runner<DB>, name: &str, captured: &[String]) -> Result<TableCheck> {
+    let is_captured = |name: &str| captured.iter().any(|store| store == name);
+    if is_captured(name) {
+        return check_captured(runner, name).await;
     }
-    let (table, verdict) = match install::find(runner, name).await {
-        Ok(Some(table)) if is_adopted(&table.store) => return check_adopted(runner, &table.store).await,
-        Ok(Some(table)) => (table.store.clone(), check_adoptable(runner, &table).await),
+    let (table, to_track, to_adopt) = match install::find(runner, name).await {
+        Ok(Some(table)) if is_captured(&table.store) => return check_captured(runner, &table.store).await,
+        Ok(Some(table)) => {
+            let to_adopt = table.ensure_adoptable().and_then(|()| check_row_security(table.row_security, false));
+            (table.store.clone(), check_trackable(runner, &table).await, to_adopt)
+        }
         Ok(None) => return Err(install::no_such_table()),
-        Err(error) => (name.strip_prefix(&format!("{}.", runner.home)).unwrap_or(name).to_owned(), Err(error)),
+        Err(error) => (name.strip_prefix(&format!("{}.", runner.home)).unwrap_or(name).to_owned(), Err(error), Ok(())),
     };
-    let problem = problem_of(verdict)?;
-    let state = if problem.is_some() { TableState::Refused } else { TableState::Adoptable };
-    Ok(TableCheck { table, state, problem, logged: Vec::new(), old_values: false, max_logged_value: None })
+    let (trackable, problem) = (to_track.is_ok(), problem_of(to_track.and(to_adopt))?);
+    Ok(TableCheck {
+        in_home_schema: DB::table_of(&runner.home, &table) != table,
+        table,
+        state: if problem.is_some() { TableState::Refused } else { TableState::Adoptable },
+        adopted: false,
+        trackable,
+        problem,
+        logged: Vec::new(),
+        tagged: Vec::new(),
+        old_values: false,
+        max_logged_value: None,
+    })
 }
 
 /// Tells a finding from a failure to look.
@@ -89,16 +119,15 @@ fn problem_of(verdict: Result<()>) -> Result<Option<String>> {
     }
 }
 
-async fn check_adoptable<DB: Dialect>(runner: &Runner<DB>, table: &TableInfo<DB::Extra>) -> Result<()> {
-    table.ensure_capturable()?;
-    check_row_security(table.row_security, false)?;
+async fn check_trackable<DB: Dialect>(runner: &Runner<DB>, table: &TableInfo<DB::Extra>) -> Result<()> {
+    table.ensure_trackable()?;
     if runner.stores().await?.iter().any(|store| store.name == table.store) {
         return Err(install::name_is_taken());
     }
     runner.transaction(Work::Quick, async |look| refuse_to_stop_replication::<DB>(look).await).await
 }
 
-async fn check_adopted<DB: Dialect>(runner: &Runner<DB>, store: &str) -> Result<TableCheck> {
+async fn check_captured<DB: Dialect>(runner: &Runner<DB>, store: &str) -> Result<TableCheck> {
     let logging = logging_of(runner, store).await?.unwrap_or_default();
     let look = async |look: &mut DB::Connection| {
         let found = examine::<DB>(look, &runner.home, store, &logging).await?;
@@ -106,21 +135,44 @@ async fn check_adopted<DB: Dialect>(runner: &Runner<DB>, store: &str) -> Result<
             Ok((table, Triggers::Outdated(_))) => DB::logs_keys(look, table, &logging).await?,
             _ => true,
         };
-        Ok((found, logs_keys))
+        let reader = match DB::WHO_READS_TOO_MUCH.filter(|_| runner.is_set_up) {
+            Some(sql) => {
+                Query::new(sql).bind(store).optional::<DB>(look).await?.map(|mut role| role.text()).transpose()?
+            }
+            None => None,
+        };
+        Ok((found, logs_keys, reader))
     };
-    let (found, logs_keys) = runner.transaction(Work::Quick, look).await?;
+    let (found, logs_keys, reader) = runner.transaction(Work::Quick, look).await?;
     let logged = match &found {
-        // Format 1 did not list them, and values that are written back are fetched as the table is now.
-        Ok((table, _)) if logging.is_of_format_1() || DB::WRITE_BACK.is_some() => logging.applied_to(table).logged,
+        // Values that are written back are fetched as the table is now.
+        Ok((table, _)) if logging.logged.is_empty() || DB::WRITE_BACK.is_some() => logging.applied_to(table).logged,
         _ => logging.logged.clone(),
     };
-    let problem =
-        problem_of(found.and_then(|(table, triggers)| check_capture(&table, &triggers, &logging, logs_keys)))?;
+    let tagged = logging
+        .generation
+        .iter()
+        .flat_map(|generation| generation.tagged())
+        .map(|column| column.name.clone())
+        .collect();
+    let trackable = found.as_ref().is_ok_and(|(table, _)| table.obstacle.is_none());
+    let leak = reader.map(|role| {
+        let repair = logging.repair_command();
+        Error::invalid(format!(
+            "the role {role} can read more of it in flowstore_log than in the table: the log's owner can run `{repair}`"
+        ))
+    });
+    let verdict = found.and_then(|(table, triggers)| check_capture(&table, &triggers, &logging, logs_keys));
+    let problem = problem_of(verdict.and(leak.map_or(Ok(()), Err)))?;
     Ok(TableCheck {
+        in_home_schema: DB::table_of(&runner.home, store) != store,
         table: store.to_owned(),
         state: if problem.is_some() { TableState::Damaged } else { TableState::Whole },
+        adopted: logging.is_adopted,
+        trackable,
         problem,
         logged,
+        tagged,
         old_values: logging.old_values,
         max_logged_value: logging.size_cap(),
     })
@@ -132,11 +184,15 @@ fn check_capture<Extra>(
     logging: &Logging,
     logs_keys: bool,
 ) -> Result<()> {
-    check_triggers(triggers)?;
+    check_triggers(triggers, logging)?;
     if matches!(triggers, Triggers::Outdated(Repair::Firing)) {
-        return Err(Error::invalid(
-            "its triggers were enabled anew, and miss writes under `session_replication_role = replica`: run `flowstore adopt --repair`",
-        ));
+        return Err(Error::invalid(format!(
+            "its triggers were enabled anew, and miss writes under `session_replication_role = replica`: run `{}`",
+            logging.repair_command()
+        )));
+    }
+    if !logging.is_adopted {
+        return Ok(());
     }
     if !logging.sees_every_row {
         check_row_security(table.row_security, false)?;

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use crate::codec::row;
-use crate::engine::{Row, marker};
+use crate::engine::{Dialect, Row, marker};
 use crate::model::{Entry, Missing, OldValue, RawDelta, RawValue};
 use crate::{Result, Version};
 
@@ -26,15 +26,21 @@ pub(crate) fn escape_controls(json: &str) -> Cow<'_, str> {
     json.chars().map(escape).collect::<String>().into()
 }
 
-/// Reads `ENTRY_COLUMNS`.
-pub(crate) fn read_entry(row: &mut Row) -> Result<Entry> {
+/// Reads `MANAGED_COLUMNS`, and then the tags.
+pub(crate) fn read_entry<DB: Dialect>(row: &mut Row) -> Result<Entry> {
     let (version, store, key, codec) = (Version::new(row.int()?), row.text()?, row.optional_text()?, row.text()?);
-    let Some(key) = key else { return Ok(Entry::Reset { store, version, is_truncation: codec != marker::LOST }) };
     let (value, old) = (row.bytes()?, read_old_value(row)?);
-    let missing = match (&*codec, &value) {
-        (marker::KEY_ONLY, Some(_)) => Some(Missing::Value),
-        (marker::KEY_ONLY | marker::KEY_REMOVED, _) => Some(Missing::Removal),
-        (marker::MAYBE, _) => Some(Missing::Maybe),
+    let footprint = row.optional_text()?.and_then(|tags| DB::read_footprint(&tags));
+    let Some(key) = key else {
+        return Ok(match &*codec {
+            marker::TAGS => Entry::Touch { store, version, footprint },
+            _ => Entry::Reset { store, version, is_truncation: codec != marker::LOST },
+        });
+    };
+    let missing = match &*codec {
+        marker::KEY_ONLY => Some(Missing::Value),
+        marker::KEY_REMOVED => Some(Missing::Removal),
+        marker::MAYBE => Some(Missing::Maybe),
         _ => None,
     };
     let key = if codec.starts_with(row::NAME) { escape_controls(&key).into_owned() } else { key };
@@ -42,5 +48,5 @@ pub(crate) fn read_entry(row: &mut Row) -> Result<Entry> {
         None => RawDelta { key, version, codec, value: value.map_or(RawValue::Removed, RawValue::Bytes) },
         Some(_) => RawDelta { key, version, codec: row::NAME.into(), value: RawValue::Withheld },
     };
-    Ok(Entry::Change { store, delta, old, missing })
+    Ok(Entry::Change { store, delta, old, missing, footprint })
 }

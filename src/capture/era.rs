@@ -34,8 +34,8 @@ async fn clean_up<DB: Dialect>(tx: &mut DB::Connection) -> Result<bool> {
     }
     // The rows that showed the log to be foreign may go in this step.
     Query::new("UPDATE flowstore_meta SET origin = 'cleaning up'").all::<DB>(tx).await?;
-    for forget in DB::FORGET {
-        if Query::new(*forget).all::<DB>(tx).await?.len() == 10_000 {
+    for forget in DB::forget_transactions() {
+        if forget.all::<DB>(tx).await?.len() == 10_000 {
             return Ok(false);
         }
     }

@@ -12,7 +12,7 @@
 
 use serde::Deserialize;
 
-use crate::engine::{Dialect, LogRange, Query, Row, standby_refused};
+use crate::engine::{Dialect, LogFilter, LogRange, Query, Row, standby_refused};
 use crate::model::{Finished, Position, ServerClock, Witness};
 use crate::{Cursor, Error, Result};
 
@@ -132,13 +132,13 @@ pub(crate) fn witness_of(position: &Position) -> [u64; 3] {
     [transaction, version, token]
 }
 
-/// What a reader at this place has yet to read of these stores.
-pub(crate) fn unread(from: &Position, stores: Vec<String>) -> LogRange {
+/// What a reader at this place has yet to read.
+pub(crate) fn unread(from: &Position, filter: LogFilter) -> LogRange {
     LogRange {
         since: snapshot_text(&from.since()),
         until: from.partway.as_ref().map(|(target, _)| snapshot_text(&from.durable(target))).unwrap_or_default(),
         after: from.partway.as_ref().map_or(0, |(_, version)| *version),
-        stores,
+        filter,
     }
 }
 

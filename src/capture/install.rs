@@ -1,14 +1,23 @@
-//! Adopting a table, changing what it logs, and undoing that.
+//! Making a table's triggers, and changing what they log.
 
 use crate::codec::row;
 use crate::engine::{
-    Dialect, FLOOR, Home, Logging, Query, Repair, Runner, StoreRow, TableInfo, Triggers, Work, validate_name,
+    Dialect, Home, Logging, Repair, Runner, StoreKind, StoreRow, TableInfo, Triggers, Work, validate_name,
 };
 use crate::schema::{
-    Inspection, Inspector, Needs, Selection, TableStamp, add_floor_sql, check_triggers, has_missed, logging_of,
-    mend_table, raise_floor_sql, repair_sql, run_ddl,
+    Inspection, Needs, Selection, check_triggers, has_missed, logging_of, mark_floor_sql, mend_table, raise_floor_sql,
+    repair_sql, run_ddl,
 };
 use crate::{Error, Result};
+
+/// What someone wants of a table's triggers.
+pub(crate) trait Wish: Sync {
+    /// What they are to log. Fails if the table cannot be captured so.
+    fn logging<Extra>(&self, table: &TableInfo<Extra>, now: Option<&Logging>) -> Result<Logging>;
+
+    /// Whether to make them again even if someone has disabled them.
+    fn insists(&self) -> bool;
+}
 
 /// What a builder asks the triggers to log.
 #[derive(Clone)]
@@ -20,13 +29,21 @@ pub(crate) struct Request {
     pub replaces: bool,
 }
 
-impl Request {
-    /// Fails if the table cannot be captured, or does not fit the store.
+impl Wish for Request {
+    fn insists(&self) -> bool {
+        self.replaces
+    }
+
     fn logging<Extra>(&self, table: &TableInfo<Extra>, now: Option<&Logging>) -> Result<Logging> {
-        table.ensure_capturable()?;
+        table.ensure_adoptable()?;
+        let (is_tracked, generation) = now.map_or((false, None), |now| (now.is_tracked, now.generation.clone()));
+        let now = now.filter(|now| now.is_adopted);
         let unset = Logging::default();
         self.needs.columns_of(table, now.unwrap_or(&unset))?;
         let asked = Logging {
+            is_adopted: true,
+            is_tracked,
+            generation,
             old_values: self.old_values || now.is_some_and(|now| now.old_values),
             wanted: self.needs.names(now.unwrap_or(&unset)).map(|names| names.into_iter().collect()),
             logged: now.map(|now| now.logged.clone()).unwrap_or_default(),
@@ -64,21 +81,50 @@ pub(crate) async fn describe<DB: Dialect>(runner: &Runner<DB>, name: &str) -> Re
     find(runner, name).await?.ok_or_else(no_such_table)
 }
 
-/// The reset stands for whatever was written while the table had no triggers. Only a table that was adopted
-/// before has given out versions, and needs a floor.
-fn first_adoption_sql<DB: Dialect>(home: &Home, table: &TableInfo<DB::Extra>, logging: &Logging) -> String {
-    let store = &table.store;
-    add_floor_sql::<DB>(home, store)
-        + &repair_sql::<DB>(home, table, logging, Some(Repair::Whole), false)
-        + &DB::reset_sql(home, store, row::NAME)
-        + &raise_floor_sql::<DB>(home, store, &DB::new_version_sql(home))
+/// Describes a table that a store is to read by key.
+pub(crate) async fn describe_keyed<DB: Dialect>(runner: &Runner<DB>, name: &str) -> Result<TableInfo<DB::Extra>> {
+    let table = describe(runner, name).await?;
+    table.ensure_keyed().map(|()| table)
 }
 
-/// A script for a database in any state.
-pub(crate) async fn adoption_sql<DB: Dialect>(runner: &Runner<DB>, name: &str, request: &Request) -> Result<String> {
-    let table = describe(runner, name).await?;
-    let logging = request.logging(&table, logging_of(runner, &table.store).await?.as_ref())?;
-    Ok(DB::set_up_sql(&runner.home) + "\n" + &first_adoption_sql::<DB>(&runner.home, &table, &logging))
+/// Makes the triggers, whatever the table had. The reset stands for what was written until then. Only a table that was
+/// adopted before has given out versions, and needs a floor.
+pub(super) fn first_capture_sql<DB: Dialect>(home: &Home, table: &TableInfo<DB::Extra>, logging: &Logging) -> String {
+    let store = &table.store;
+    let captured =
+        mark_floor_sql::<DB>(home, store) + &repair_sql::<DB>(home, table, logging, Some(Repair::Whole), false);
+    match logging.is_adopted {
+        true => {
+            captured
+                + &DB::reset_sql(home, store, row::NAME)
+                + &raise_floor_sql::<DB>(home, store, &DB::new_version_sql(home))
+        }
+        false => captured + &DB::reset_sql(home, store, logging.lost_codec()),
+    }
+}
+
+/// Whether a column whose values are in the log is to be logged no longer.
+fn is_narrowed<Extra>(table: &TableInfo<Extra>, before: &Logging, after: &Logging) -> bool {
+    let kept = table.logged_columns(after);
+    table.logged_columns(before).iter().any(|column| !kept.contains(column))
+}
+
+/// A script for a database in this one's state, or with no tables of flowstore's.
+pub(crate) async fn script<DB: Dialect>(
+    runner: &Runner<DB>,
+    tables: &[TableInfo<DB::Extra>],
+    wish: &impl Wish,
+) -> Result<String> {
+    let home = &runner.home;
+    let mut script = DB::set_up_sql(home, runner.is_of_older_format().await?) + "\n";
+    for table in tables {
+        let now = logging_of(runner, &table.store).await?;
+        let logging = wish.logging(table, now.as_ref()).map_err(|error| error.in_store(&table.store))?;
+        let capture = first_capture_sql::<DB>(home, table, &logging);
+        let is_narrowed = now.is_some_and(|now| is_narrowed(table, &now, &logging));
+        script += &if is_narrowed { DB::erase_sql(home, &table.store, &capture) } else { capture };
+    }
+    Ok(script + &DB::guard_sql(home))
 }
 
 /// The SQL that the table still needs, if any.
@@ -86,109 +132,81 @@ async fn still_needed<DB: Dialect>(
     tx: &mut DB::Connection,
     home: &Home,
     store: &str,
-    request: &Request,
+    wish: &impl Wish,
 ) -> Result<Option<String>> {
     let Some(found) = Inspection::<DB>::of(tx, home, store).await? else {
         if StoreRow::query(store).optional::<DB>(tx).await?.is_some() {
             return Err(name_is_taken());
         }
         let table = DB::describe(tx, home, &DB::table_of(home, store)).await?.ok_or_else(no_such_table)?;
-        return Ok(Some(first_adoption_sql::<DB>(home, &table, &request.logging(&table, None)?)));
+        return Ok(Some(first_capture_sql::<DB>(home, &table, &wish.logging(&table, None)?)));
     };
-    let (table, triggers) = found.table.as_ref().map_err(Error::clone)?;
-    let logging = request.logging(table, Some(&found.state.logging))?;
+    let ((table, triggers), now) = (found.table.as_ref().map_err(Error::clone)?, &found.state.logging);
+    let logging = wish.logging(table, Some(now))?;
+    if matches!(triggers, Triggers::Disabled(_)) && !wish.insists() {
+        return check_triggers(triggers, now).map(|()| None);
+    }
+    if logging.is_adopted && !now.is_adopted {
+        return Ok(Some(first_capture_sql::<DB>(home, table, &logging)));
+    }
+    if is_narrowed(table, now, &logging) {
+        let repair = repair_sql::<DB>(home, table, &logging, Some(Repair::Whole), true);
+        return Ok(Some(DB::erase_sql(home, store, &repair)));
+    }
     let repair = match triggers {
-        Triggers::Disabled(_) if !request.replaces => return check_triggers(triggers).map(|()| None),
         Triggers::Disabled(_) | Triggers::Obstructed(_) => Some(Repair::Whole),
         Triggers::Damaged(_, repair) => Some(*repair),
         Triggers::Current | Triggers::Outdated(_) => match DB::examine(tx, table, &logging).await? {
             Triggers::Outdated(repair) | Triggers::Damaged(_, repair) => Some(repair),
-            _ if logging == found.state.logging => return Ok(None),
+            _ if logging == *now => return Ok(None),
             _ => None,
         },
     };
     Ok(Some(repair_sql::<DB>(home, table, &logging, repair, has_missed(tx, &found).await?)))
 }
 
-/// Changes nothing if it need not, so that a role without DDL rights can open an adopted table.
+/// Changes nothing if it need not, so that a role without DDL rights can open a table that is captured.
 pub(crate) async fn install<DB: Dialect>(
     runner: &Runner<DB>,
     table: &TableInfo<DB::Extra>,
-    request: &Request,
+    wish: &impl Wish,
 ) -> Result<()> {
     runner.ensure_set_up()?;
     let (home, store) = (&runner.home, &*table.store);
-    if runner
-        .transaction(Work::Quick, async |look| still_needed::<DB>(look, home, store, request).await)
-        .await?
-        .is_none()
-    {
+    let needed =
+        runner.transaction(Work::Quick, async |look| still_needed::<DB>(look, home, store, wish).await).await?;
+    if needed.is_none() && !wish.insists() {
         return Ok(());
     }
     let install = async |tx: &mut DB::Connection| {
-        let refused =
-            |error: Error| error.context("cannot create the triggers (the table's owner can run `flowstore adopt`)");
+        let advice = "cannot create the triggers (the table's owner can run `flowstore adopt` or `flowstore track`)";
         // Asked again, so as not to undo what a later migration has just installed.
-        DB::script(tx, DB::hold_sql(table)).await.map_err(refused)?;
-        let Some(sql) = still_needed::<DB>(tx, home, store, request).await? else { return Ok(()) };
-        run_ddl::<DB>(tx, store, sql).await.map_err(refused)
+        if needed.is_some() {
+            DB::script(tx, DB::hold_sql(table)).await.map_err(|error| error.context(advice))?;
+            if let Some(sql) = still_needed::<DB>(tx, home, store, wish).await? {
+                run_ddl::<DB>(tx, store, sql).await.map_err(|error| error.context(advice))?;
+            }
+        }
+        DB::script(tx, DB::guard_sql(home)).await
     };
-    runner.alter(Work::Exclusive, install).await?;
+    // Erasing takes as long as the log is large.
+    runner.alter(if wish.insists() { Work::Migration } else { Work::Exclusive }, install).await?;
     // The table may be left to stamp. This also wakes the readers.
     mend_table(runner, store).await.map(drop)
 }
 
 /// Whether a store can do without what `install` failed to add. It fetches the columns that the log lacks.
 pub(crate) async fn can_do_without<DB: Dialect>(runner: &Runner<DB>, store: &str, request: &Request) -> Result<bool> {
-    let states = runner
-        .transaction(Work::Quick, async |look| TableStamp::of::<DB>(look, &runner.home, &[store.into()]).await)
-        .await?;
-    Ok(states.first().is_some_and(|state| state.logging.old_values || !request.old_values))
+    let logging = logging_of(runner, store).await?;
+    Ok(logging.is_some_and(|logging| logging.is_adopted && (logging.old_values || !request.old_values)))
 }
 
-/// Replaces format 1's triggers, where this role may. Those that are left go on working.
+/// Replaces an earlier format's triggers, where this role may. Those that are left go on working.
 pub(crate) async fn upgrade_triggers<DB: Dialect>(runner: &Runner<DB>) -> Result<()> {
-    for mut row in runner.run(Query::new("SELECT name FROM flowstore_stores WHERE adopted = 1")).await? {
-        let store = row.text()?;
+    for (store, _) in runner.registered().await?.into_iter().filter(|(_, kind)| *kind != StoreKind::Managed) {
         if let Err(error) = mend_table(runner, &store).await {
             tracing::warn!(store, kind = ?error.kind(), "could not upgrade the triggers");
         }
     }
     Ok(())
-}
-
-/// The table may be gone, or no longer fit to adopt.
-async fn store_of<DB: Dialect>(runner: &Runner<DB>, name: &str) -> Result<String> {
-    validate_name(name)?;
-    let store = describe(runner, name).await.map_or_else(|_| name.to_owned(), |table| table.store);
-    if logging_of(runner, &store).await?.is_none() {
-        return Err(Error::invalid("it is not an adopted table; a renamed one goes by its old name").in_store(name));
-    }
-    Ok(store)
-}
-
-fn undo_store_sql<DB: Dialect>(home: &Home, store: &str) -> String {
-    let (reset, literal) = (DB::reset_sql(home, store, row::NAME), DB::literal(store));
-    // The floor stays, by which a later adoption knows that versions were given out.
-    let floor = add_floor_sql::<DB>(home, store);
-    let forget = format!(
-        "{reset}{floor}DELETE FROM {home}.flowstore_entries WHERE store = {literal};\n\
-         DELETE FROM {home}.flowstore_schemas WHERE store = {literal} AND position <> {FLOOR};\n\
-         DELETE FROM {home}.flowstore_stores WHERE name = {literal};\n"
-    );
-    DB::undo_sql(home, store, &forget)
-}
-
-pub(crate) async fn undo_sql<DB: Dialect>(runner: &Runner<DB>, name: &str) -> Result<String> {
-    Ok(undo_store_sql::<DB>(&runner.home, &store_of(runner, name).await?))
-}
-
-pub(crate) async fn undo<DB: Dialect>(inspector: &Inspector<DB>, name: &str) -> Result<()> {
-    let runner = &inspector.runner;
-    runner.ensure_set_up()?;
-    let (home, store) = (&runner.home, &store_of(runner, name).await?);
-    let undo = async |tx: &mut DB::Connection| run_ddl::<DB>(tx, store, undo_store_sql::<DB>(home, store)).await;
-    runner.alter(Work::Migration, undo).await.map_err(|error| error.in_store(name))?;
-    runner.wakeups.wake_readers();
-    runner.transaction(Work::Quick, async |tx| inspector.look_anew(tx, store).await).await
 }

@@ -7,7 +7,7 @@
 //! | Values that the log lacks | `fetch`, `own` |
 //! | Pruning | `retention` |
 //! | After a restore or a move | `era`, `sequence` |
-//! | Adopting a table, and reporting on it | `install`, `check` |
+//! | Adopting or tracking a table, and reporting on it | `install`, `track`, `undo`, `check` |
 
 mod backlog;
 mod check;
@@ -22,6 +22,8 @@ mod own;
 mod retention;
 mod sequence;
 mod tail;
+mod track;
+mod undo;
 
 pub(crate) use check::check_tables;
 pub use check::{TableCheck, TableState};
@@ -30,9 +32,11 @@ pub(crate) use entry::read_entry;
 pub(crate) use era::notice_copy;
 pub(crate) use fetch::{Fetcher, Purpose};
 pub(crate) use head::Head;
-pub(crate) use install::{Request, undo, undo_sql, upgrade_triggers};
+pub(crate) use install::{Request, upgrade_triggers};
 pub(crate) use log::ChangeLog;
 pub(crate) use own::complete_own;
 pub use retention::Pruned;
 pub(crate) use retention::prune;
 pub(crate) use tail::Tail;
+pub(crate) use track::{Tracking, track, track_sql};
+pub(crate) use undo::{undo, undo_sql};

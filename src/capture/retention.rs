@@ -93,8 +93,7 @@ pub(crate) async fn prune<DB: Dialect>(runner: &Runner<DB>, older_than: Duration
 
     let read = horizon.parse::<Cursor>()?.position().read.clone();
     let pending: Vec<String> = read.pending.iter().map(u64::to_string).collect();
-    let log_rows =
-        prune_log(runner, || Query::new(DB::PRUNE_LOG).bind(read.next).bind(pending.clone()).bind(&*horizon)).await?;
+    let log_rows = prune_log(runner, || DB::prune_log().bind(read.next).bind(pending.clone()).bind(&*horizon)).await?;
     // A transaction from before a removal may hold a lower version for the key. While it runs,
     // the tombstone makes it draw again.
     let oldest = runner.transaction(Work::Quick, async |look| {

@@ -75,5 +75,5 @@ async fn finish<DB: Dialect>(tx: &mut DB::Connection, sql: &Sequence) -> Result<
 
 /// Has adopted tables' versions distrusted until their floors are raised, and drops the floors that wait.
 async fn unstamp<DB: Dialect>(tx: &mut DB::Connection) -> Result<()> {
-    DB::script(tx, "UPDATE flowstore_schemas SET id = '' WHERE position IN (-1, -4)".into()).await
+    DB::script(tx, "UPDATE flowstore_stores SET stamp = '', next_floor = NULL WHERE kind = 'adopted'".into()).await
 }

@@ -31,13 +31,15 @@ use tokio::time::Instant;
 use super::backlog::{Backlog, LONGEST_LIST, Piece};
 use super::connection::LogConnection;
 use super::{Fetcher, Head, Purpose, era, head, read_entry};
-use crate::engine::{Dialect, Query, Row, Runner, Wakeups};
+use crate::engine::{Dialect, LogFilter, Query, Row, Runner, Wakeups};
 use crate::hub::EventSource;
 use crate::model::{Entry, Event, Position, RawCommit};
 use crate::schema::{DdlWatcher, Inspector};
 use crate::{Checkpoint, Cursor, Result, Version};
 
 const FETCHED_AT_ONCE: usize = 10_000;
+/// Past this many names, reading every store's entries is cheaper than sending the list.
+const LONGEST_FILTER: usize = 64;
 
 enum TailState {
     Idle,
@@ -50,7 +52,7 @@ struct Round {
     at: Position,
     /// Where the reader stands once the round is over.
     end: Cursor,
-    stores: Vec<String>,
+    filter: LogFilter,
     /// Set if the target is the log's present end, and not that of an earlier, unfinished round.
     checkpoint: Option<Checkpoint>,
 }
@@ -135,6 +137,20 @@ impl<DB: Dialect> Tail<DB> {
         (self.purpose != Purpose::Caches).then_some(&self.stores)
     }
 
+    fn filter(&self) -> LogFilter {
+        let hub = &self.inspector.hub;
+        match self.named() {
+            Some(stores) => LogFilter { stores: stores.to_vec(), values_of: None },
+            None if hub.dependents.wants_every_table().is_some() => {
+                LogFilter { stores: Vec::new(), values_of: Some(hub.open_stores()) }
+            }
+            None => {
+                let stores = Some(hub.open_stores()).filter(|stores| stores.len() <= LONGEST_FILTER);
+                LogFilter { stores: stores.unwrap_or_default(), values_of: None }
+            }
+        }
+    }
+
     async fn step(&mut self) -> Result<()> {
         self.state = match std::mem::replace(&mut self.state, TailState::Idle) {
             TailState::Idle => self.poll().await?,
@@ -158,10 +174,11 @@ impl<DB: Dialect> Tail<DB> {
             self.watcher.check(tx, &self.inspector, &stores).await
         };
         // Not in one snapshot: if it waited for a restore, it would find our tables empty, and nothing adopted.
-        let unlogged = self.connection.in_transaction(check).await?;
+        let mut unlogged = self.connection.in_transaction(check).await?;
+        unlogged.retain(|found| found.state.logging.is_adopted);
         if let Some(cursor) = self.cursor.clone().filter(|_| !unlogged.is_empty()) {
-            let entries = unlogged.into_iter().map(|store| Entry::Reset {
-                store,
+            let entries = unlogged.into_iter().map(|found| Entry::Reset {
+                store: found.state.store.clone(),
                 version: Version::new(0),
                 is_truncation: false,
             });
@@ -171,18 +188,22 @@ impl<DB: Dialect> Tail<DB> {
     }
 
     /// Gives the head, and the round's commits if they are few.
-    async fn read_round(&mut self, poll: impl Fn() -> Query) -> Result<(Head, Vec<Piece>, Vec<Entry>)> {
-        let mut round = divide(self.connection.quick_rows(&poll).await?)?;
+    async fn read_round(
+        &mut self,
+        poll: impl Fn() -> Query,
+        filter: &LogFilter,
+    ) -> Result<(Head, Vec<Piece>, Vec<Entry>)> {
+        let mut round = divide::<DB>(self.connection.quick_rows(&poll).await?, filter)?;
         if round.0.has_backlog {
             self.connection.hold_snapshot().await?;
-            round = divide(self.connection.rows(poll()).await?)?;
+            round = divide::<DB>(self.connection.rows(poll()).await?, filter)?;
         }
         let fetcher = Fetcher::new(&self.inspector, self.purpose);
         if !round.2.iter().any(|entry| fetcher.wants(entry)) {
             return Ok(round);
         }
         let again = async |tx: &mut DB::Connection| {
-            let (head, pieces, mut entries) = divide(poll().all::<DB>(tx).await?)?;
+            let (head, pieces, mut entries) = divide::<DB>(poll().all::<DB>(tx).await?, filter)?;
             fetcher.fill(tx, &mut entries).await?;
             Ok((head, pieces, entries))
         };
@@ -195,17 +216,17 @@ impl<DB: Dialect> Tail<DB> {
         self.commits_last_round = 0;
         // Taken before the names, so that a checkpoint later than a store's opening includes it.
         let as_of = Instant::now();
-        let stores = self.named().map_or_else(|| self.inspector.hub.wanted_stores(), <[String]>::to_vec);
+        let filter = self.filter();
         let from = self.cursor.clone();
         let from = from.as_ref().map(Cursor::position);
         let poll = || {
             DB::poll_log(
                 from.map(head::witness_of).unwrap_or_default(),
-                from.map(|from| head::unread(from, stores.clone())),
+                from.map(|from| head::unread(from, filter.clone())),
             )
         };
         let recovered_at = self.connection.recovered_at().await?;
-        let (head, pieces, entries) = self.read_round(poll).await?;
+        let (head, pieces, entries) = self.read_round(poll, &filter).await?;
         self.polled_at = Instant::now();
         if self.server_start.replace(head.server.started).is_some_and(|then| then != head.server.started) {
             self.connection.forget_server();
@@ -229,7 +250,7 @@ impl<DB: Dialect> Tail<DB> {
         if has_crashed {
             self.ready.push_front(Event::Reset(from.clone().into()));
         }
-        let mut round = Round::new(from, checkpoint, stores);
+        let mut round = Round::new(from, checkpoint, filter);
         if head.has_backlog {
             return Ok(TailState::Listing(round));
         }
@@ -238,7 +259,7 @@ impl<DB: Dialect> Tail<DB> {
     }
 
     async fn list(&mut self, round: Round) -> Result<TailState> {
-        let list = DB::list_log(head::unread(&round.at, round.stores.clone()), LONGEST_LIST as u64);
+        let list = DB::list_log(head::unread(&round.at, round.filter.clone()), LONGEST_LIST as u64);
         let backlog = Backlog::read(self.connection.rows(list).await?, self.purpose == Purpose::Caches)?;
         if !backlog.is_small() {
             self.connection.release_snapshot().await?;
@@ -247,7 +268,7 @@ impl<DB: Dialect> Tail<DB> {
     }
 
     async fn read_page(&mut self, mut round: Round, mut backlog: Backlog) -> Result<TailState> {
-        let (page, pieces) = backlog.next_page(&round.stores);
+        let (page, pieces) = backlog.next_page(&round.filter);
         let listed_rows = page.rows;
         let rows = if listed_rows == 0 { Vec::new() } else { self.connection.rows(DB::read_page(page)).await? };
         let head = Head::read(self.connection.quick_rows(|| Head::query::<DB>(Some(&round.at))).await?.pop())?;
@@ -255,7 +276,8 @@ impl<DB: Dialect> Tail<DB> {
             // The next poll finds out whether that takes a reset.
             return Ok(TailState::Idle);
         }
-        let mut entries = rows.into_iter().map(|mut row| read_entry(&mut row)).collect::<Result<Vec<_>>>()?;
+        let mut entries =
+            rows.into_iter().map(|mut row| read_filtered::<DB>(&mut row, &round.filter)).collect::<Result<Vec<_>>>()?;
         let fetcher = Fetcher::new(&self.inspector, self.purpose);
         // In pieces, so that no one snapshot takes long.
         for entries in
@@ -339,23 +361,32 @@ impl<DB: Dialect> EventSource for Tail<DB> {
 
 impl Round {
     /// Goes on with the round that `from` is in, or else begins one that ends at the checkpoint.
-    fn new(from: &Position, checkpoint: Checkpoint, stores: Vec<String>) -> Self {
+    fn new(from: &Position, checkpoint: Checkpoint, filter: LogFilter) -> Self {
         if let Some((target, _)) = &from.partway {
             let end = Position { read: target.clone(), partway: None, ..from.clone() };
-            return Self { at: from.clone(), end: end.into(), stores, checkpoint: None };
+            return Self { at: from.clone(), end: end.into(), filter, checkpoint: None };
         }
         let target = checkpoint.cursor.position();
         let at = Position { read: from.since(), partway: Some((target.read.clone(), 0)), ..target.clone() };
-        Self { at, end: checkpoint.cursor.clone(), stores, checkpoint: Some(checkpoint) }
+        Self { at, end: checkpoint.cursor.clone(), filter, checkpoint: Some(checkpoint) }
     }
 }
 
+fn read_filtered<DB: Dialect>(row: &mut Row, filter: &LogFilter) -> Result<Entry> {
+    let mut entry = read_entry::<DB>(row)?;
+    if filter.values_of.as_ref().is_some_and(|stores| !stores.iter().any(|store| store == entry.store())) {
+        entry.withhold_values();
+    }
+    Ok(entry)
+}
+
 /// Reads a poll's head, and divides its entries into commits, in order.
-fn divide(rows: Vec<Row>) -> Result<(Head, Vec<Piece>, Vec<Entry>)> {
+fn divide<DB: Dialect>(rows: Vec<Row>, filter: &LogFilter) -> Result<(Head, Vec<Piece>, Vec<Entry>)> {
     let (mut heads, rows): (Vec<Row>, Vec<Row>) = rows.into_iter().partition(Row::starts_with_null);
     let head = Head::read(heads.pop())?;
     let rows = rows.into_iter().filter(|_| !head.has_backlog);
-    let mut logged = rows.map(|mut row| Ok((row.int()?, read_entry(&mut row)?))).collect::<Result<Vec<_>>>()?;
+    let mut logged =
+        rows.map(|mut row| Ok((row.int()?, read_filtered::<DB>(&mut row, filter)?))).collect::<Result<Vec<_>>>()?;
     logged.sort_unstable_by_key(|(commit, entry)| (*commit, entry.version()));
     let (mut pieces, mut entries) = (Vec::<Piece>::new(), Vec::new());
     for (commit, entry) in logged {

@@ -30,8 +30,9 @@ impl Schemas {
         home: &Home,
         stores: &[String],
     ) -> Result<Option<Self>> {
-        let now = TableStamp::of::<DB>(connection, home, stores).await?;
-        Ok((!now.iter().any(TableStamp::needs_reset)).then_some(Self(now)))
+        let mut now = TableStamp::of::<DB>(connection, home, stores).await?;
+        now.retain(|now| now.logging.is_adopted);
+        Ok((now.iter().all(TableStamp::is_stamped)).then_some(Self(now)))
     }
 
     /// False if DDL has run on any of the tables since.
@@ -65,7 +66,8 @@ impl<DB: Dialect> Scan<DB> {
         stores: &[String],
     ) -> Result<(Vec<Self>, Schemas)> {
         // The open stores are to decode these rows, so they must know of any DDL.
-        let found = inspector.look(snapshot, stores).await?;
+        let mut found = inspector.look(snapshot, stores).await?;
+        found.retain(|found| found.state.logging.is_adopted);
         let fetcher = Fetcher::new(inspector, Purpose::Copy);
         let scan = |found: &Inspection<DB>| {
             found.ensure_captured()?;

@@ -62,7 +62,7 @@ impl<DB: Dialect> Snapshot<DB> {
         }
         let mut managed = Vec::new();
         for mut row in
-            Query::new("SELECT name FROM flowstore_stores WHERE adopted = 0").all::<DB>(&mut connection).await?
+            Query::new("SELECT name FROM flowstore_stores WHERE kind = 'managed'").all::<DB>(&mut connection).await?
         {
             managed.extend(Some(row.text()?).filter(|name| stores.is_empty() || stores.contains(name)));
         }

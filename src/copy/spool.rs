@@ -71,7 +71,7 @@ impl Spool {
             let part: Vec<SpooledRow> = postcard::from_bytes(&bytes).map_err(cannot_spool)?;
             let entries = part.into_iter().map(|SpooledRow { store, key, version, codec, value }| {
                 let delta = RawDelta { key, version: Version::new(version), codec, value: RawValue::Bytes(value) };
-                Entry::Change { store, delta, old: None, missing: None }
+                Entry::Change { store, delta, old: None, missing: None, footprint: None }
             });
             Ok((entries.collect(), (!self.parts.is_empty()).then_some(self)))
         };

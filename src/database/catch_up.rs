@@ -7,9 +7,18 @@ use futures::future::try_join_all;
 use tokio::time::Instant;
 
 use super::Database;
+use crate::cache::Monitored;
 use crate::engine::{Dialect, Query, no_answer};
 use crate::model::{Kind, LogPosition};
 use crate::{Error, Receipt, Result, task};
+
+/// Does not wait for a cache that gives only errors.
+async fn unless_refused(cache: &dyn Monitored, wait: impl Future<Output = Result<()>>) -> Result<()> {
+    tokio::select! {
+        waited = wait => waited.map_err(|error| error.in_store(&cache.report().name)),
+        () = cache.until_refused() => Ok(()),
+    }
+}
 
 impl<DB: Dialect> Database<DB> {
     /// Waits until every store, index, derived value and mirror of this `Database` has all the writes that had
@@ -61,18 +70,33 @@ impl<DB: Dialect> Database<DB> {
                             .map(drop),
                     }
                 };
-                let waited = tokio::select! {
-                    waited = caught_up => waited,
-                    () = cache.until_refused() => Ok(()),
-                };
-                waited.map_err(|error| error.in_store(&cache.report().name))
+                unless_refused(&**cache, caught_up).await
             })
         });
         try_join_all(waits.collect::<Vec<_>>()).await.map(drop)
     }
 
+    /// Waits until every cache of this `Database` has the commit that a receipt stands for, which another process may have made.
+    ///
+    #[doc = with_posts!()]
+    /// let receipt = db.receipt().await?;
+    /// db.wait_for(&receipt, std::time::Duration::from_secs(5)).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// A retryable one on timeout, which names a cache that is behind. At once, if the receipt is not from this
+    /// database's change log, or a store follows plain deltas.
+    pub async fn wait_for(&self, receipt: &Receipt, timeout: Duration) -> Result<()> {
+        let caches = self.0.hub.caches();
+        let waits = caches
+            .iter()
+            .filter_map(|cache| Some(unless_refused(&**cache, cache.progress()?.wait_for_receipt(receipt, timeout))));
+        try_join_all(waits.collect::<Vec<_>>()).await.map(drop)
+    }
+
     /// A receipt for everything that has committed by now, by any client. Another process can
-    /// [`wait_for`](crate::FlowStore::wait_for) it.
+    /// [`wait_for`](Self::wait_for) it.
     ///
     #[doc = with_posts!()]
     /// # let posts_elsewhere = db.adopt::<i64, Post>("posts").open().await?;

@@ -127,7 +127,8 @@ async fn a_store_an_index_and_a_mirror_follow_a_commit_a_reset_and_a_change_of_s
     let commit = |entry| {
         Event::Commit(RawCommit { entries: vec![entry], part: 0, is_last_part: true, cursor: Checkpoint::now().cursor })
     };
-    let change = || commit(Entry::Change { store: "t".into(), delta: table.delta(), old: None, missing: None });
+    let change =
+        || commit(Entry::Change { store: "t".into(), delta: table.delta(), old: None, missing: None, footprint: None });
     let ddl = || commit(Entry::Reset { store: "t".into(), version: Version::new(3), is_truncation: false });
     assert_eq!(read().await, (json!([0, [0], 0]), 1));
     for (tag, event, loads) in [(1, &change as &dyn Fn() -> Event, 1), (2, &reset, 2), (3, &ddl, 3)] {

@@ -6,6 +6,7 @@ mod in_memory;
 mod retry;
 mod setup;
 mod status;
+mod tracking;
 
 use std::fmt;
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use sqlx::Pool;
 use self::setup::set_up;
 use crate::capture::{ChangeLog, Pruned, TableCheck, check_tables, prune, undo, undo_sql};
 use crate::copy::{Changes, MirrorBuilder};
-use crate::engine::{DatabaseOptions, Dialect, Query, Runner, SqlTx, StoreInfo, TempFolder, connect_pool};
+use crate::engine::{DatabaseOptions, Dialect, Query, Runner, SqlTx, StoreInfo, StoreKind, TempFolder, connect_pool};
 use crate::hub::Hub;
 use crate::model::ParticipantId;
 use crate::query::{Derived, DerivedBuilder, Reads, derive};
@@ -82,7 +83,7 @@ impl<DB: Dialect> Database<DB> {
     /// The SQL that creates flowstore's tables or upgrades older ones, for teams that run their own
     /// migrations. Run it in one transaction. Running it twice is harmless.
     pub fn setup_sql() -> &'static str {
-        DB::SETUP
+        DB::setup_sql()
     }
 
     /// The pool, for your own queries.
@@ -187,7 +188,7 @@ impl<DB: Dialect> Database<DB> {
         drop_managed_store(&self.0, name).await
     }
 
-    /// Removes what adoption added, and leaves the table as it was. Stores still open on it get a
+    /// Removes what adoption added and logged. The table stays tracked if [`track`](Self::track) has named it. Stores still open on it get a
     /// reset. They then read from the database, and their writes fail.
     ///
     #[doc = with_posts!()]
@@ -200,7 +201,7 @@ impl<DB: Dialect> Database<DB> {
     /// # Errors
     /// The database's, or the table is not adopted.
     pub async fn undo_adoption(&self, table: &str) -> Result<()> {
-        undo(&self.0.inspector, table).await
+        undo(&self.0.inspector, table, StoreKind::Adopted).await
     }
 
     /// The SQL that [`undo_adoption`](Self::undo_adoption) would run, for your own migrations. Run
@@ -209,7 +210,7 @@ impl<DB: Dialect> Database<DB> {
     /// # Errors
     /// The database's, or the table is not adopted.
     pub async fn undo_adoption_sql(&self, table: &str) -> Result<String> {
-        undo_sql(&self.0.runner, table).await
+        undo_sql(&self.0.runner, table, StoreKind::Adopted).await
     }
 
     /// Begins a transaction. On SQLite it takes the write lock at once, and every cache but a mirror then has all
@@ -284,11 +285,17 @@ impl<DB: Dialect> Database<DB> {
     pub async fn overview(&self) -> Result<Overview> {
         let runner = &self.0.runner;
         let Some(format) = runner.format().await? else {
-            return Ok(Overview { format: 0, stores: Vec::new(), log_rows: 0 });
+            return Ok(Overview { format: 0, stores: Vec::new(), tracked: Vec::new(), log_rows: 0 });
         };
         let counts = runner.run(Query::new("SELECT count(*) FROM flowstore_log")).await?;
         let log_rows = counts.into_iter().map(|mut count| count.unsigned()).sum::<Result<u64>>()?;
-        Ok(Overview { format, stores: self.stores().await?, log_rows })
+        let tracked = runner.registered().await?.into_iter().filter(|(_, kind)| *kind == StoreKind::Tracked);
+        Ok(Overview {
+            format,
+            stores: self.stores().await?,
+            tracked: tracked.map(|(name, _)| name).collect(),
+            log_rows,
+        })
     }
 
     /// The stores in the database, by name.
@@ -299,7 +306,7 @@ impl<DB: Dialect> Database<DB> {
         self.0.runner.stores().await
     }
 
-    /// Tells of each named table, or with no names of all, whether it can be adopted, what it
+    /// Tells of each named table, or with no names of all, whether it can be adopted or tracked, what it
     /// logs, and whether its capture is whole. This changes nothing.
     ///
     #[doc = with_posts!()]
@@ -308,7 +315,7 @@ impl<DB: Dialect> Database<DB> {
     /// ```
     ///
     /// # Errors
-    /// The database's, or a named table is neither there nor adopted.
+    /// The database's, or a named table is neither there nor captured.
     pub async fn check(&self, tables: &[&str]) -> Result<Vec<TableCheck>> {
         check_tables(&self.0.runner, tables).await
     }
@@ -335,6 +342,8 @@ pub struct Overview {
     pub format: i64,
     /// The stores, by name.
     pub stores: Vec<StoreInfo>,
+    /// The tables that are tracked and not adopted, by name.
+    pub tracked: Vec<String>,
     /// The rows in the change log.
     pub log_rows: u64,
 }

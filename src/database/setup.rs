@@ -59,7 +59,7 @@ async fn create_or_upgrade<DB: Dialect>(tx: &mut DB::Connection) -> Result<Optio
     if identify::<DB>(tx).await?.is_none() {
         refuse_to_stop_replication::<DB>(tx).await?;
         let advice = "cannot create or upgrade flowstore's tables (a role with more rights can run `flowstore sql`)";
-        DB::script(tx, DB::SETUP.into()).await.map_err(|error| error.context(advice))?;
+        DB::script(tx, DB::setup_sql().into()).await.map_err(|error| error.context(advice))?;
     }
     identify::<DB>(tx).await
 }

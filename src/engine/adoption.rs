@@ -1,4 +1,4 @@
-//! What each dialect does for adopted tables. Items are `pub` only because the sealed trait names them.
+//! What each dialect does for adopted and tracked tables. Items are `pub` only because the sealed trait names them.
 
 use std::collections::BTreeMap;
 use std::hash::Hasher;
@@ -8,8 +8,9 @@ use serde_json::value::RawValue;
 
 use super::query::quote_name;
 use super::versions::Versions;
-use super::{Apart, Home, Logging, Query};
+use super::{Apart, Generation, Home, Logging, Query};
 use crate::codec::row;
+use crate::model::{Footprint, Tag};
 use crate::{Error, Result, Version};
 
 /// A user's table, from the catalog.
@@ -21,12 +22,27 @@ pub struct TableInfo<Extra> {
     pub columns: Vec<Column>,
     /// The primary key's columns, in its order.
     pub key: Vec<Column>,
+    /// Why it cannot be read by a key. It can still be tracked.
+    pub unkeyed: Option<String>,
+    /// Its indexes, the primary key's too, and its foreign keys.
+    pub indexes: Vec<TableIndex>,
     pub row_security: RowSecurity,
-    /// Why no triggers could capture it as it is, though it can be read by its key.
+    /// Why no triggers could capture it as it is.
     pub obstacle: Option<String>,
+    /// The same, for triggers that log its rows by key.
+    pub obstacle_to_adoption: Option<String>,
+    /// This role owns its triggers, or there are none.
+    pub may_repair: bool,
     /// False if it takes only `Put::Update` and `Put::Insert`, and those perhaps with no columns returned.
     pub takes_upserts: bool,
     pub extra: Extra,
+}
+
+pub struct TableIndex {
+    /// Its parts that are plain columns.
+    pub columns: Vec<String>,
+    /// No two rows have the same values in those.
+    pub is_unique: bool,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -39,6 +55,8 @@ pub struct Column {
     pub binary: bool,
     /// The database computes it.
     pub generated: bool,
+    /// It does so at each read.
+    pub is_virtual: bool,
     pub not_null: bool,
     /// This role may select it.
     pub readable: bool,
@@ -47,6 +65,10 @@ pub struct Column {
     /// It stores each value in one form, which no type that reads it would write differently.
     pub is_canonical: bool,
     pub printing: Printing,
+    /// Columns that have the same text here give equal values one tag. `None` if its values have no tags.
+    pub hashes_as: Option<String>,
+    /// It holds integers, UUIDs, booleans, an enum or dates.
+    pub is_discrete: bool,
 }
 
 /// How a column becomes JSON.
@@ -132,6 +154,9 @@ pub trait Capture: Versions {
     /// Follows an expression, to test that it is in the list `$1`.
     const IS_LISTED: &str;
 
+    /// Gives the name of a role that can read in the log what it may not in the table of the store `$1`.
+    const WHO_READS_TOO_MUCH: Option<&str> = None;
+
     /// Where the triggers log only keys, how a transaction of ours adds the values before it commits.
     const WRITE_BACK: Option<WriteBack> = None;
     /// The triggers fire in the order of the changes, so a logged removal needs no confirming once its key has changed again.
@@ -149,7 +174,7 @@ pub trait Capture: Versions {
     /// A store's table, as `describe` takes its name.
     fn table_of(home: &Home, store: &str) -> String;
 
-    /// `None` if there is no such table. Refuses one that cannot be read by a key.
+    /// `None` if there is no such table. Refuses a view, say.
     fn describe<'a>(
         connection: &'a mut Self::Connection,
         home: &'a Home,
@@ -162,8 +187,13 @@ pub trait Capture: Versions {
         logging: &'a Logging,
     ) -> BoxFuture<'a, Result<Triggers>>;
 
-    /// Creates flowstore's tables, or upgrades them, unless that is done.
-    fn set_up_sql(home: &Home) -> String;
+    /// Creates flowstore's tables, unless that is done. Only with `is_upgrade` does it take in an older format.
+    fn set_up_sql(home: &Home, is_upgrade: bool) -> String;
+
+    /// Closes the log to roles that may not read every captured table, if this role may. Empty where there are no roles.
+    fn guard_sql(_home: &Home) -> String {
+        String::new()
+    }
 
     /// Keeps DDL off the table until the transaction ends, and lets its writers go on.
     fn hold_sql(table: &TableInfo<Self::Extra>) -> String;
@@ -171,14 +201,28 @@ pub trait Capture: Versions {
     /// Creates or replaces the triggers.
     fn capture_sql(table: &TableInfo<Self::Extra>, logging: &Logging, repair: Repair) -> String;
 
-    /// Drops what `capture_sql` made, and runs `forget`. It works even if the table, or flowstore's own, are missing.
+    /// Drops what `capture_sql` made, erases what that logged, and runs `forget`. It works even if the table, or flowstore's own, are missing.
     fn undo_sql(home: &Home, store: &str, forget: &str) -> String;
+
+    /// Turns the table's log rows into resets, which have no key, value or tag. `locking` keeps its writers out from then on.
+    fn erase_sql(home: &Home, store: &str, locking: &str) -> String;
 
     /// Logs that any of the store's keys may have changed.
     fn reset_sql(home: &Home, store: &str, codec: &str) -> String;
 
     /// An expression for a number that changes with what this role may read of the table. `store` is SQL for its name.
     fn access_sql(home: &Home, store: &str) -> String;
+
+    /// An expression for text that changes with the table's indexes and foreign keys.
+    fn indexes_sql(home: &Home, store: &str) -> String;
+
+    /// What the trigger makes of `value` for this column's tag. `read_tag` takes it, as text.
+    fn tag_sql(generation: &Generation, column: &Column, value: &str) -> String;
+
+    fn read_tag(text: &str) -> Option<Tag>;
+
+    /// Reads a log row's `tags`.
+    fn read_footprint(text: &str) -> Option<Footprint>;
 
     fn literal(text: &str) -> String;
 
@@ -189,7 +233,7 @@ pub trait Capture: Versions {
         Self::select(table, columns, keys)
     }
 
-    /// `found` has the keys of the rows that `select_locked` gave for `keys`.
+    /// `found` has the keys of the rows that `select_locked` gave for `keys`. `None` if this role cannot tell which it has written.
     fn versions_apart(_table: &TableInfo<Self::Extra>, _keys: &[Fields], _found: Vec<String>) -> Option<Apart> {
         None
     }
@@ -251,8 +295,21 @@ pub trait Capture: Versions {
 }
 
 impl<Extra> TableInfo<Extra> {
-    pub fn ensure_capturable(&self) -> Result<()> {
-        self.obstacle.as_ref().map_or(Ok(()), |why| Err(cannot_capture(why)))
+    pub fn ensure_keyed(&self) -> Result<()> {
+        self.unkeyed.as_ref().map_or(Ok(()), |why| Err(cannot_capture(why)))
+    }
+
+    pub fn obstacle_to(&self, logging: &Logging) -> Option<&String> {
+        self.obstacle.as_ref().or(self.obstacle_to_adoption.as_ref().filter(|_| logging.is_adopted))
+    }
+
+    pub fn ensure_adoptable(&self) -> Result<()> {
+        self.ensure_keyed()?;
+        self.obstacle.as_ref().or(self.obstacle_to_adoption.as_ref()).map_or(Ok(()), |why| Err(cannot_capture(why)))
+    }
+
+    pub fn ensure_trackable(&self) -> Result<()> {
+        self.obstacle.as_ref().map_or(Ok(()), |why| Err(cannot_follow(why)))
     }
 
     /// The columns that a row gives.
@@ -271,6 +328,9 @@ impl<Extra> TableInfo<Extra> {
     }
 
     pub fn logged_columns(&self, logging: &Logging) -> Vec<&Column> {
+        if !logging.is_adopted {
+            return Vec::new();
+        }
         self.key_and(|name| logging.wanted.as_ref().is_none_or(|wanted| wanted.contains(name)))
     }
 
@@ -327,6 +387,10 @@ pub fn object_name(store: &str, role: &str) -> String {
     format!("flowstore_{:016x}_{role}", hash.finish())
 }
 
-pub fn cannot_capture(why: impl std::fmt::Display) -> Error {
+fn cannot_capture(why: impl std::fmt::Display) -> Error {
     Error::invalid(format!("the table cannot be adopted: {why}"))
+}
+
+pub fn cannot_follow(why: impl std::fmt::Display) -> Error {
+    Error::invalid(format!("the table cannot be adopted or tracked: {why}"))
 }

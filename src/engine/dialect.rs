@@ -76,6 +76,15 @@ pub struct Batch<'a> {
     pub with_old: bool,
 }
 
+/// Which of the log's rows to read.
+#[derive(Clone, Default)]
+pub struct LogFilter {
+    /// Empty for all.
+    pub stores: Vec<String>,
+    /// Set for queries, which need tracked tables' rows too, and the values of no store but these.
+    pub values_of: Option<Vec<String>>,
+}
+
 /// The commits that one snapshot sees and an earlier one does not. Snapshots are written `xmin:xmax:pending,…`.
 #[derive(Default)]
 pub struct LogRange {
@@ -84,8 +93,7 @@ pub struct LogRange {
     pub until: String,
     /// Skips commits whose last version is no higher.
     pub after: i64,
-    /// Empty for all.
-    pub stores: Vec<String>,
+    pub filter: LogFilter,
 }
 
 /// Some versions that one transaction logged.
@@ -99,29 +107,28 @@ pub struct Span {
 /// Log rows to read in one statement.
 pub struct LogPage {
     pub spans: Vec<Span>,
-    /// Empty for all.
-    pub stores: Vec<String>,
+    pub filter: LogFilter,
     /// How many, at most.
     pub rows: usize,
 }
 
-/// The columns of a log entry, as `read_entry` takes them.
-pub const ENTRY_COLUMNS: &str = "version, store, key, codec, value, old_codec, old_value";
+/// The columns that a managed store's write logs. With `tags` after them, they are an entry, as `read_entry` takes it.
+pub const MANAGED_COLUMNS: &str = "version, store, key, codec, value, old_codec, old_value";
 
 /// What differs between databases. Every statement gives `bigint`, text or bytes.
 #[doc(hidden)]
 pub trait Sql: sqlx::Database {
-    /// Creates flowstore's tables, or upgrades those of an older format.
-    const SETUP: &str;
+    /// Gives a row unless the stored functions are older than this build's.
+    const FUNCTIONS_ARE_CURRENT: &str;
     /// Gives a row if `flowstore_meta` exists and may be read.
     const HAS_META: &str;
     /// Gives the `Home`: that of the tables, or else where they would go.
     const HOME: &str;
-    /// Gives the name of a publication that would send new tables to a subscriber that lacks them.
+    /// Gives the name of a publication that would send flowstore's tables to a subscriber.
     const PUBLISHES_NEW_TABLES: Option<&str>;
     /// How many of this process's transactions may write at once, where the database would have the rest poll for its lock.
     const WRITERS_AT_ONCE: Option<usize>;
-    /// Where `BEGIN` keeps other writers out: gives `ENTRY_COLUMNS` with no values, for the first `$2` log rows after version `$1`.
+    /// Where `BEGIN` keeps other writers out: gives entries with no values, for the first `$2` log rows after version `$1`.
     const KEYS_LOGGED_SINCE: Option<&str>;
     /// Rows have locks of their own. So a read may be overtaken unless it locks, and batches can deadlock.
     const LOCKS_ROWS: bool;
@@ -157,18 +164,16 @@ pub trait Sql: sqlx::Database {
     const RECOVERED_AT: Option<&str>;
     /// Gives a row unless a restore is still filling flowstore's tables.
     const IS_RESTORED: &str;
-    /// Each rids up to 10,000 rows of another server's transaction numbers, and gives a row for each.
-    const FORGET: &[&str];
     /// Its first row tells this database from its copies, for as long as its server runs.
     const ADDRESS: &str;
     /// Fires the triggers that wait for the commit, where there are such.
     const FIRE_DEFERRED: Option<&str>;
-    /// Deletes up to 1,000 log rows of transactions below `$1` and not in the list `$2`, if the
-    /// horizon is still `$3`. Gives the version of each, and its store if it was a TRUNCATE.
-    const PRUNE_LOG: &str;
     /// Marks where this transaction's log rows end, and with `$1` where they begin. Not needed
     /// where log rows know their transaction.
     const SEAL: Option<&str>;
+
+    /// Creates flowstore's tables, or upgrades those of an older format. Running it twice is harmless.
+    fn setup_sql() -> &'static str;
 
     fn connect_options(url: &str, options: &DatabaseOptions) -> Result<(ConnectOptions<Self>, TempFolder)>;
 
@@ -210,7 +215,7 @@ pub trait Sql: sqlx::Database {
     /// Locks the keys, absent ones too, and gives key, version, codec and value of those with a row.
     fn lock(home: &Home, store: &str, sorted_keys: Vec<String>) -> Query;
 
-    /// Gives for each entry in the range the last version of its commit and `ENTRY_COLUMNS`, and one row with a null
+    /// Gives for each entry in the range the last version of its commit and the entry, and one row with a null
     /// and the head, as JSON in the third column. All from one snapshot, in any order. If the range has more than
     /// 2,000 rows or 4 MiB, the head says `backlog`, and entries are missing.
     fn poll_log(witness: [u64; 3], range: Option<LogRange>) -> Query;
@@ -219,12 +224,21 @@ pub trait Sql: sqlx::Database {
     /// `Span`, and its rows and bytes.
     fn list_log(range: LogRange, limit: u64) -> Query;
 
-    /// Gives `ENTRY_COLUMNS`, by span and version.
+    /// Gives entries, by span and version.
     fn read_page(page: LogPage) -> Query;
 
-    /// Gives this transaction's number, the time and `ENTRY_COLUMNS` for its log rows above a version, in order.
-    /// No names stand for every adopted table.
-    fn own_entries(home: &Home, above: i64, stores: Vec<String>) -> Query;
+    /// Gives this transaction's number, the time and the entry for each of its log rows above a version, in order.
+    /// `with_others` adds those of every other table, which may lack their values.
+    fn own_entries(home: &Home, above: i64, stores: Vec<String>, with_others: bool) -> Query;
+
+    /// Deletes up to 1,000 log rows of transactions below `$1` and not in the list `$2`, if the
+    /// horizon is still `$3`. Gives the version of each, and its store if it was a TRUNCATE.
+    fn prune_log() -> Query;
+
+    /// Each rids up to 10,000 rows of another server's transaction numbers, and gives a row for each.
+    fn forget_transactions() -> Vec<Query> {
+        Vec::new()
+    }
 
     /// Carries wake-ups to and from other processes, where the database can.
     fn carry_wakeups(

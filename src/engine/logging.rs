@@ -4,37 +4,39 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Row, TableInfo};
+use super::{Generation, Row, StoreKind, TableInfo, marker};
 use crate::{Error, Result};
 
-/// Kept as JSON in `flowstore_schemas`. Format 1 has no such row, and logs every column.
+/// Kept as JSON in the table's row of `flowstore_stores`.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Logging {
-    /// Kept in `flowstore_stores`, as for any store.
+    /// Keys and values are logged. Otherwise the table is only tracked. This and the next have columns of their own.
+    #[serde(skip)]
+    pub is_adopted: bool,
     #[serde(skip)]
     pub old_values: bool,
+    /// Someone has asked for tracking, so that stays if the adoption is undone.
+    pub is_tracked: bool,
     /// `None` for every column. A name stays while the table lacks it, since a migration may bring it back.
     pub wanted: Option<BTreeSet<String>>,
-    /// The columns that the triggers were made for.
+    /// The columns whose values the triggers were made to log.
     pub logged: Vec<String>,
     /// The most bytes of a value to log.
     pub cap: Option<u64>,
     /// The table was adopted in spite of row-level security.
     pub sees_every_row: bool,
+    /// `None` for triggers that log no tags.
+    pub generation: Option<Generation>,
 }
 
 impl Logging {
-    /// Reads `old_values` and the JSON.
+    /// Reads `kind`, `old_values` and `settings`.
     pub(crate) fn read(row: &mut Row) -> Result<Self> {
-        let (old_values, json) = (row.flag()?, row.optional_text()?);
-        let bad = |error| Error::invalid(format!("its row of flowstore_schemas is damaged: {error}"));
-        Ok(Self { old_values, ..serde_json::from_str(json.as_deref().unwrap_or("{}")).map_err(bad)? })
-    }
-
-    /// Whether the triggers are still those of format 1, which listed no columns. Later ones list at least the key.
-    pub fn is_of_format_1(&self) -> bool {
-        self.logged.is_empty()
+        let (is_adopted, old_values) = (StoreKind::read(row)? == StoreKind::Adopted, row.flag()?);
+        let bad = |error| Error::invalid(format!("its row of flowstore_stores is damaged: {error}"));
+        let settings = serde_json::from_str(row.optional_text()?.as_deref().unwrap_or("{}")).map_err(bad)?;
+        Ok(Self { is_adopted, old_values, ..settings })
     }
 
     /// An old value cannot be fetched later, so with those there is no cap.
@@ -42,9 +44,25 @@ impl Logging {
         self.cap.filter(|_| !self.old_values)
     }
 
+    /// The codec of a log row which says that anything may have changed. Only queries read a tracked table's.
+    pub fn lost_codec(&self) -> &'static str {
+        if self.is_adopted { marker::LOST } else { marker::TAGS }
+    }
+
+    /// The command that makes the triggers again.
+    pub fn repair_command(&self) -> &'static str {
+        if self.is_adopted { "flowstore adopt --repair" } else { "flowstore track --repair" }
+    }
+
     /// As it is once the triggers have been made for this table.
     pub(crate) fn applied_to<Extra>(&self, table: &TableInfo<Extra>) -> Self {
         let logged = table.logged_columns(self).into_iter().map(|column| column.name.clone()).collect();
-        Self { logged, ..self.clone() }
+        let seed = self.generation.as_ref().map_or_else(|| fastrand::u32(1..), |generation| generation.seed);
+        Self { logged, generation: Some(Generation::of(table, seed)), ..self.clone() }
+    }
+
+    /// Whether the triggers were made for the table's columns and indexes as they are now.
+    pub fn has_tags_of<Extra>(&self, table: &TableInfo<Extra>) -> bool {
+        self.generation.as_ref().is_some_and(|generation| *generation == Generation::of(table, generation.seed))
     }
 }

@@ -4,7 +4,7 @@ use super::{Dialect, Home, Query, Row, Runner, Work};
 use crate::{Error, Result};
 
 /// The format that this build reads and writes.
-const FORMAT: i64 = 2;
+const FORMAT: i64 = 3;
 const LONGEST_NAME: usize = 255;
 
 /// The format of flowstore's tables, if they are there. Fails if it is a later one than this build's.
@@ -24,7 +24,9 @@ async fn format<DB: Dialect>(connection: &mut DB::Connection) -> Result<Option<i
 
 /// The database's identity, if flowstore's tables are there and of this build's format.
 pub(crate) async fn identify<DB: Dialect>(connection: &mut DB::Connection) -> Result<Option<u64>> {
-    if format::<DB>(connection).await? != Some(FORMAT) {
+    let is_current = format::<DB>(connection).await? == Some(FORMAT)
+        && Query::new(DB::FUNCTIONS_ARE_CURRENT).optional::<DB>(connection).await?.is_some();
+    if !is_current {
         return Ok(None);
     }
     Query::new("SELECT database_id FROM flowstore_meta").one::<DB>(connection).await?.unsigned().map(Some)
@@ -35,27 +37,49 @@ impl<DB: Dialect> Runner<DB> {
         self.transaction(Work::Quick, async |look| format::<DB>(look).await).await
     }
 
-    /// By name.
-    pub(crate) async fn stores(&self) -> Result<Vec<StoreInfo>> {
+    /// Whether flowstore's tables are there in an earlier format. A handle with set-up off can still look at those.
+    pub(crate) async fn is_of_older_format(&self) -> Result<bool> {
+        Ok(!self.is_set_up && self.format().await?.is_some_and(|format| format < FORMAT))
+    }
+
+    /// The stores and the tracked tables, by name.
+    pub(crate) async fn registered(&self) -> Result<Vec<(String, StoreKind)>> {
         if !self.is_set_up && self.format().await?.is_none() {
             return Ok(Vec::new());
         }
-        let rows = self.run(Query::new("SELECT name, adopted FROM flowstore_stores ORDER BY name")).await?;
-        rows.into_iter().map(|mut row| Ok(StoreInfo { name: row.text()?, adopted: row.flag()? })).collect()
+        let kind = match self.is_of_older_format().await? {
+            true => "CASE adopted WHEN 0 THEN 'managed' ELSE 'adopted' END",
+            false => "kind",
+        };
+        let sql = format!("SELECT name, {kind} FROM flowstore_stores WHERE {kind} <> 'gone' ORDER BY name");
+        self.run(Query::new(sql))
+            .await?
+            .into_iter()
+            .map(|mut row| Ok((row.text()?, StoreKind::read(&mut row)?)))
+            .collect()
+    }
+
+    /// By name.
+    pub(crate) async fn stores(&self) -> Result<Vec<StoreInfo>> {
+        let stores = self.registered().await?.into_iter().filter(|(_, kind)| *kind != StoreKind::Tracked);
+        Ok(stores.map(|(name, kind)| StoreInfo { name, adopted: kind == StoreKind::Adopted }).collect())
     }
 }
 
-/// A subscriber stops at the first row of a table that it lacks.
+/// A subscriber stops at the first row of a table or a column that it lacks.
 pub(crate) async fn refuse_to_stop_replication<DB: Dialect>(tx: &mut DB::Connection) -> Result<()> {
     let Some(sql) = DB::PUBLISHES_NEW_TABLES else { return Ok(()) };
-    let is_upgrade = Query::new(DB::HAS_META).optional::<DB>(tx).await?.is_some();
-    let Some(mut publication) = Query::new(sql).optional::<DB>(tx).await?.filter(|_| !is_upgrade) else {
-        return Ok(());
+    let Some(mut publication) = Query::new(sql).optional::<DB>(tx).await? else { return Ok(()) };
+    let advice = match Query::new(DB::HAS_META).optional::<DB>(tx).await? {
+        Some(_) => "run `flowstore sql` on each subscriber, and then here",
+        None => {
+            "make it list its tables. Or, on each subscriber, run `flowstore sql` and `DELETE FROM flowstore_meta`, \
+             and then run `flowstore sql` here"
+        }
     };
     Err(Error::invalid(format!(
-        "the publication {:?} would send flowstore's tables to subscribers that lack them, which stops replication: \
-         make it list its tables. Or, on each subscriber, run `flowstore sql` and `DELETE FROM flowstore_meta`, \
-         and then run `flowstore sql` here",
+        "the publication {:?} would send flowstore's tables to subscribers that lack them as they will be, \
+         which stops replication: {advice}",
         publication.text()?
     )))
 }
@@ -68,16 +92,36 @@ pub(crate) fn validate_name(name: &str) -> Result<()> {
     Ok(())
 }
 
-/// A store's row in `flowstore_stores`.
+/// What a name in `flowstore_stores` stands for. The row of one that is `gone` stays: it has the floor of a table's
+/// versions, and fails the writes of a dropped store.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum StoreKind {
+    Managed,
+    Adopted,
+    Tracked,
+}
+
+impl StoreKind {
+    pub fn read(row: &mut Row) -> Result<Self> {
+        match &*row.text()? {
+            "managed" => Ok(Self::Managed),
+            "adopted" => Ok(Self::Adopted),
+            "tracked" => Ok(Self::Tracked),
+            other => Err(Error::invalid(format!("flowstore_stores is damaged: it has the kind {other:?}"))),
+        }
+    }
+}
+
+/// A row in `flowstore_stores`.
 #[derive(Clone, Copy)]
 pub(crate) struct StoreRow {
-    pub adopted: bool,
+    pub kind: StoreKind,
     pub old_values: bool,
 }
 
 impl StoreRow {
     pub fn query(store: &str) -> Query {
-        Query::new("SELECT adopted, old_values FROM flowstore_stores WHERE name = $1").bind(store)
+        Query::new("SELECT kind, old_values FROM flowstore_stores WHERE name = $1 AND kind <> 'gone'").bind(store)
     }
 
     pub async fn find<DB: Dialect>(runner: &Runner<DB>, store: &str) -> Result<Option<Self>> {
@@ -85,16 +129,13 @@ impl StoreRow {
     }
 
     pub fn read(row: Option<Row>) -> Result<Option<Self>> {
-        row.map(|mut row| Ok(Self { adopted: row.flag()?, old_values: row.flag()? })).transpose()
+        row.map(|mut row| Ok(Self { kind: StoreKind::read(&mut row)?, old_values: row.flag()? })).transpose()
     }
 }
 
-/// The `position` in `flowstore_schemas` of the mark that says a store was dropped.
-pub(crate) const DROPPED: i64 = -2;
-
-/// A condition on the store `$1`.
+/// A condition on the managed store `$1`.
 pub(crate) fn is_not_dropped(home: &Home) -> String {
-    format!("NOT EXISTS (SELECT 1 FROM {home}.flowstore_schemas WHERE store = $1 AND position = {DROPPED})")
+    format!("NOT EXISTS (SELECT 1 FROM {home}.flowstore_stores WHERE name = $1 AND kind <> 'managed')")
 }
 
 /// A store in a database.

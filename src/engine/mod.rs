@@ -8,12 +8,13 @@
 //! | Waking the log's readers | `wakeups` |
 //! | Enforcing a deadline, and working around sqlx's pool | `pool` |
 //! | The caller's transactions, and error codes | `begun`, `identity`, `driver` |
-//! | flowstore's own tables | `meta`, `logging`, `marker` |
+//! | flowstore's own tables | `meta`, `logging`, `generation`, `marker` |
 
 mod adoption;
 mod begun;
 mod dialect;
 mod driver;
+mod generation;
 mod identity;
 mod loads;
 mod logging;
@@ -33,20 +34,25 @@ mod sqlite;
 mod versions;
 mod wakeups;
 
-pub(crate) use adoption::{Capture, Column, Fields, Put, Repair, RowSecurity, TableInfo, Triggers, WriteBack, join};
+pub(crate) use adoption::{
+    Capture, Column, Fields, Put, Repair, RowSecurity, TableIndex, TableInfo, Triggers, WriteBack, join,
+};
 pub use begun::SqlTx;
 pub(crate) use begun::{begin_on_pool, sqlx_transaction, without_transaction};
 pub use dialect::Dialect;
-pub(crate) use dialect::{Access, Batch, Home, Isolation, LARGEST_STATEMENT, LogPage, LogRange, Span, TempFolder};
+pub(crate) use dialect::{
+    Access, Batch, Home, Isolation, LARGEST_STATEMENT, LogFilter, LogPage, LogRange, Span, TempFolder,
+};
 pub(crate) use driver::{
     LOCK_TIMEOUT, UNSUPPORTED, code_of, is_bad_data, is_cancelled, is_denied, is_lock_timeout, is_lost_race,
     is_timeout, is_unsupported, kind_of, standby_refused,
 };
+pub(crate) use generation::Generation;
 pub(crate) use identity::address_of;
 pub(crate) use loads::Loads;
 pub(crate) use logging::Logging;
 pub use meta::StoreInfo;
-pub(crate) use meta::{DROPPED, StoreRow, identify, is_not_dropped, refuse_to_stop_replication, validate_name};
+pub(crate) use meta::{StoreKind, StoreRow, identify, is_not_dropped, refuse_to_stop_replication, validate_name};
 pub use options::DatabaseOptions;
 pub(crate) use paging::{PAGE, Paging};
 pub(crate) use pool::{
@@ -56,5 +62,5 @@ pub(crate) use query::{Cell, Param, Query, Row, Statements};
 pub(crate) use read_tracking::{Catalog, OurRead, TableRead};
 pub(crate) use runner::{LONGEST_LOCK_WAIT, Runner, Work, attempt, read_and_let_go};
 pub(crate) use side::SideConnection;
-pub(crate) use versions::{Apart, FLOOR, Sequence, floor_sql};
+pub(crate) use versions::{Apart, Sequence, Versions, floor_sql};
 pub(crate) use wakeups::Wakeups;

@@ -13,6 +13,8 @@ use crate::{Error, Result};
 pub struct Query {
     pub sql: Cow<'static, str>,
     pub params: Vec<Param>,
+    /// Settings to make first, for the rest of its transaction.
+    pub prelude: Option<&'static str>,
 }
 
 /// Somewhere to read from: the pool, or one transaction. A statement that fails leaves it usable.
@@ -35,7 +37,12 @@ pub enum Param {
 
 impl Query {
     pub fn new(sql: impl Into<Cow<'static, str>>) -> Self {
-        Self { sql: sql.into(), params: Vec::new() }
+        Self { sql: sql.into(), params: Vec::new(), prelude: None }
+    }
+
+    #[cfg(feature = "postgres")]
+    pub fn after(self, prelude: &'static str) -> Self {
+        Self { prelude: Some(prelude), ..self }
     }
 
     pub fn bind(mut self, param: impl Into<Param>) -> Self {
@@ -44,6 +51,9 @@ impl Query {
     }
 
     pub async fn all<DB: Dialect>(self, connection: &mut DB::Connection) -> Result<Vec<Row>> {
+        if let Some(prelude) = self.prelude {
+            DB::script(connection, prelude.into()).await?;
+        }
         DB::rows(connection, self).try_collect().await
     }
 

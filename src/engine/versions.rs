@@ -5,9 +5,6 @@ use futures::future::BoxFuture;
 use super::{Capture, Home, Logging, Query, TableInfo};
 use crate::Result;
 
-/// The floor's `position`.
-pub(crate) const FLOOR: i64 = -3;
-
 #[doc(hidden)]
 pub trait Versions: sqlx::Database {
     /// `None` where the last version is kept in a table, which any copy has.
@@ -56,8 +53,7 @@ pub trait Versions: sqlx::Database {
 
 /// An expression: the table's floor.
 pub(crate) fn floor_sql<DB: Capture>(home: &Home, store: &str) -> String {
-    let row = format!("{home}.flowstore_schemas WHERE store = {} AND position = {FLOOR}", DB::literal(store));
-    format!("coalesce((SELECT CAST(id AS bigint) FROM {row}), 0)")
+    format!("coalesce((SELECT floor FROM {home}.flowstore_stores WHERE name = {}), 0)", DB::literal(store))
 }
 
 /// The statements for a database whose versions come from a sequence.

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::Delivery;
 use crate::Version;
 use crate::cache::{Dependency, Graph, HitFinder, LARGEST_FOLLOWED_COMMIT};
-use crate::model::{Entry, by_store, last_of_each_key, split_at_reset};
+use crate::model::{Entry, RawDelta, by_store, last_of_each_key, split_at_reset};
 
 pub(crate) struct Dependents {
     pub(crate) graph: Arc<Graph>,
@@ -140,6 +140,12 @@ impl Drop for Interest {
     }
 }
 
+/// The versions of each key's last change, and of the changes that have no key.
+fn final_versions<'a>(entries: &'a [Entry], changes: Vec<&'a RawDelta>) -> impl Iterator<Item = Version> {
+    let keyless = entries.iter().filter(|entry| matches!(entry, Entry::Touch { .. })).map(Entry::version);
+    last_of_each_key(changes).into_iter().map(|change| change.version).chain(keyless)
+}
+
 struct FollowedHits {
     dependents: Arc<Dependents>,
     commit: Vec<Arc<[Entry]>>,
@@ -151,7 +157,7 @@ impl Delivery for FollowedHits {
         let echoes = self.dependents.echoes.lock();
         self.commit.retain(|entries| {
             let (is_reset, changes) = split_at_reset(entries.iter());
-            is_reset || last_of_each_key(changes).iter().any(|change| !echoes.contains_key(&change.version))
+            is_reset || final_versions(entries, changes).any(|version| !echoes.contains_key(&version))
         });
         drop(echoes);
         self.dependents.apply(self.commit.iter().map(|entries| &**entries));
@@ -213,8 +219,8 @@ impl Delivery for OwnHits {
             let (mut echoes, now) = (self.dependents.echoes.lock(), Instant::now());
             let room = LARGEST_FOLLOWED_COMMIT.saturating_sub(echoes.len());
             // Only each key's last write is known to have stayed. SQLite gives an undone one's version to another commit.
-            let changes = self.commit.iter().flat_map(|entries| last_of_each_key(split_at_reset(entries).1));
-            echoes.extend(changes.take(room).map(|change| (change.version, now)));
+            let versions = self.commit.iter().flat_map(|entries| final_versions(entries, split_at_reset(entries).1));
+            echoes.extend(versions.take(room).map(|version| (version, now)));
         }
     }
 }

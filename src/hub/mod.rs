@@ -84,9 +84,9 @@ impl Hub {
         self.registry.read().caches()
     }
 
-    /// The stores whose commits are wanted; none means all.
-    pub fn wanted_stores(&self) -> Vec<String> {
-        if self.dependents.wants_every_table().is_some() { Vec::new() } else { self.registry.read().filter() }
+    /// The stores that something is open on.
+    pub fn open_stores(&self) -> Vec<String> {
+        self.registry.read().stores()
     }
 
     fn followers(&self) -> impl Iterator<Item = Arc<dyn Receiver>> {

@@ -11,9 +11,6 @@ use crate::Checkpoint;
 use crate::cache::{Monitored, Progress};
 use crate::model::Entry;
 
-/// Past this many names, reading every store's entries is cheaper than sending the list.
-const LONGEST_FILTER: usize = 64;
-
 /// Something that is open on one store, and must hear of what happens to it. No method may fail or wait.
 pub(crate) trait Receiver: Any + Send + Sync {
     fn store(&self) -> &str;
@@ -88,7 +85,7 @@ fn push<T: ?Sized>(list: &mut Vec<Weak<T>>, new: Weak<T>) {
 
 impl Registry {
     pub fn add(&mut self, receiver: &Arc<impl Receiver>) {
-        if self.by_store.len() == self.by_store.capacity() || self.by_store.len() <= LONGEST_FILTER {
+        if self.by_store.len() == self.by_store.capacity() {
             self.by_store.retain(|_, receivers| receivers.iter().any(|other| other.strong_count() > 0));
         }
         push(self.by_store.entry(receiver.store().to_owned()).or_default(), Arc::downgrade(receiver) as _);
@@ -117,9 +114,10 @@ impl Registry {
         alive(&self.caches)
     }
 
-    /// The stores to read the log for; none means all.
-    pub fn filter(&self) -> Vec<String> {
-        if self.by_store.len() > LONGEST_FILTER { Vec::new() } else { self.by_store.keys().cloned().collect() }
+    pub fn stores(&self) -> Vec<String> {
+        let is_open =
+            |(_, receivers): &(&String, &Vec<Weak<dyn Receiver>>)| receivers.iter().any(|one| one.strong_count() > 0);
+        self.by_store.iter().filter(is_open).map(|(store, _)| store.clone()).collect()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 
-use super::Version;
+use super::{Footprint, Version};
 
 /// One key's change, undecoded.
 #[derive(Clone, Debug)]
@@ -32,7 +32,10 @@ pub(crate) enum Entry {
         old: Option<OldValue>,
         /// Set while the delta's value is withheld.
         missing: Option<Missing>,
+        footprint: Option<Footprint>,
     },
+    /// A change that has no key, and so concerns queries alone. Those of a tracked table are all so.
+    Touch { store: String, version: Version, footprint: Option<Footprint> },
     /// Any of the store's keys may have changed.
     Reset {
         store: String,
@@ -68,7 +71,21 @@ pub(crate) enum Missing {
 impl Entry {
     pub fn key_only(store: &str, key: String, codec: &str, version: Version) -> Self {
         let delta = RawDelta { key, version, codec: codec.into(), value: RawValue::Withheld };
-        Self::Change { store: store.into(), delta, old: None, missing: Some(Missing::Value) }
+        Self::Change { store: store.into(), delta, old: None, missing: Some(Missing::Value), footprint: None }
+    }
+
+    /// `None` if it may have changed any row in any way.
+    pub fn footprint(&self) -> Option<&Footprint> {
+        let (Self::Change { footprint, .. } | Self::Touch { footprint, .. }) = self else { return None };
+        footprint.as_ref()
+    }
+
+    /// For an entry that was read without its values.
+    pub fn withhold_values(&mut self) {
+        if let Self::Change { delta, old, missing, .. } = self {
+            (delta.value, *old) = (RawValue::Withheld, None);
+            missing.get_or_insert(Missing::Value);
+        }
     }
 
     pub fn change(&self) -> Option<(&RawDelta, Option<Missing>)> {
@@ -86,14 +103,14 @@ impl Entry {
     }
 
     pub fn store(&self) -> &str {
-        let (Self::Change { store, .. } | Self::Reset { store, .. }) = self;
+        let (Self::Change { store, .. } | Self::Touch { store, .. } | Self::Reset { store, .. }) = self;
         store
     }
 
     pub fn version(&self) -> Version {
         match self {
             Self::Change { delta, .. } => delta.version,
-            Self::Reset { version, .. } => *version,
+            Self::Touch { version, .. } | Self::Reset { version, .. } => *version,
         }
     }
 
@@ -122,6 +139,7 @@ pub(crate) fn split_at_reset<'a>(entries: impl IntoIterator<Item = &'a Entry>) -
     for entry in entries {
         match entry {
             Entry::Change { delta, .. } => deltas.push(delta),
+            Entry::Touch { .. } => {}
             Entry::Reset { .. } => (reset, deltas) = (true, Vec::new()),
         }
     }

@@ -5,6 +5,7 @@ mod delta;
 mod entry;
 mod error;
 mod event;
+mod footprint;
 mod id;
 mod key;
 mod receipt;
@@ -18,6 +19,7 @@ pub(crate) use entry::{Entry, Missing, OldValue, RawDelta, RawValue, by_store, l
 pub use error::{Error, Result};
 pub(crate) use error::{Kind, are_alike};
 pub(crate) use event::{Event, RawCommit};
+pub(crate) use footprint::{Footprint, Tag};
 pub(crate) use id::ParticipantId;
 pub use key::{Key, Loaded};
 pub use receipt::Receipt;

@@ -1,4 +1,4 @@
-//! Looks at a database's adopted tables for all that is open on it, and remembers what it saw.
+//! Looks at a database's captured tables for all that is open on it, and remembers what it saw.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::inspect::{Found, not_adopted};
+use super::inspect::{Found, keyed, not_adopted};
 use super::repairs::Repairs;
 use super::{Inspection, TableStamp};
 use crate::engine::{Catalog, Dialect, Runner};
@@ -15,7 +15,7 @@ use crate::hub::{Hub, TableNews};
 use crate::model::Kind;
 use crate::{Error, Result};
 
-/// A database's adopted tables, as this process last saw them.
+/// A database's captured tables, as this process last saw them.
 pub(crate) struct Inspector<DB: Dialect> {
     pub runner: Arc<Runner<DB>>,
     pub hub: Arc<Hub>,
@@ -56,7 +56,7 @@ impl<DB: Dialect> Inspector<DB> {
         Ok(())
     }
 
-    /// Inspects those of the stores that are adopted, reading the catalog only where their state has changed.
+    /// Inspects those of the tables that are captured, reading the catalog only where their state has changed.
     pub(crate) async fn inspect(
         &self,
         connection: &mut DB::Connection,
@@ -104,13 +104,13 @@ impl<DB: Dialect> Inspector<DB> {
             self.remember(now);
             let before = self.announced.lock().insert(store.clone(), Arc::clone(now));
             let has_changed = before.is_none_or(|before| !before.state.reads_like(&now.state));
-            hub.table_seen(&TableNews { store, looked_at, description: &Found::Adopted(Arc::clone(now)), has_changed });
+            hub.table_seen(&TableNews { store, looked_at, description: &Found::of(now), has_changed });
         }
         for store in &others {
             // It has no fingerprint, so each look describes it.
             let table = match DB::describe(connection, home, &DB::table_of(home, store)).await {
                 Err(error) if error.kind() != Kind::Invalid => return Err(error),
-                table => table.and_then(|table| table.map(Arc::new).ok_or_else(not_adopted)),
+                table => table.and_then(|table| table.map(Arc::new).ok_or_else(not_adopted)).and_then(keyed),
             };
             let has_changed = self.announced.lock().remove(store).is_some();
             hub.table_seen(&TableNews { store, looked_at, description: &Found::<DB>::NotAdopted(table), has_changed });
@@ -123,7 +123,7 @@ impl<DB: Dialect> Inspector<DB> {
         self.latest.lock().insert(found.state.store.clone(), Arc::clone(found));
     }
 
-    /// The first of these stores that is adopted, for a run that has read it. The inner error tells why the log may lack
+    /// The first of these tables that is captured, for a run that has read it. The inner error tells why the log may lack
     /// its changes.
     pub(crate) async fn captured_one_of(
         &self,
@@ -140,8 +140,8 @@ impl<DB: Dialect> Inspector<DB> {
         let Some(found) = found else {
             let table = stores.last().map_or("", String::as_str);
             return Ok(Err(Error::invalid(format!(
-                "it reads the table {table}, which is not adopted, so its changes cannot be followed: \
-             run `flowstore adopt {table}`, or call `Database::adopt`"
+                "it reads the table {table}, which is not adopted or tracked, so its changes cannot be followed: \
+             run `flowstore track {table}`, or call `Database::track`"
             ))));
         };
         let store = found.state.store.clone();

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::{Inspection, add_floor_sql, are_rising, raise_floor_sql};
+use super::{Inspection, are_rising, mark_floor_sql, raise_floor_sql};
 use crate::Result;
 use crate::engine::{
-    Dialect, Home, Logging, Repair, Runner, TableInfo, Triggers, Work, attempt, is_lock_timeout, marker,
+    Dialect, Generation, Home, Logging, Repair, Runner, TableInfo, Triggers, Work, attempt, is_lock_timeout,
 };
 
 /// In milliseconds: the pauses before each try to stamp a table whose writers have yet to end.
@@ -14,39 +14,27 @@ const PAUSES: [u64; 6] = [0, 5, 10, 20, 40, 80];
 /// A stamp that no fingerprint matches.
 const UNSTAMPED: &str = "''";
 
-/// Saves the settings, and stamps the table with `fingerprint`, which is SQL.
+/// Registers the table with these settings, and stamps it with `fingerprint`, which is SQL.
 fn stamp_sql<DB: Dialect>(home: &Home, store: &str, logging: &Logging, fingerprint: &str) -> String {
     format!(
-        "INSERT INTO {home}.flowstore_schemas (store, position, definition, id)\n    VALUES ({}, -1, {},\n    {fingerprint})\n    \
-         ON CONFLICT (store, position) DO UPDATE SET id = excluded.id, definition = excluded.definition;\n",
+        "INSERT INTO {home}.flowstore_stores (name, kind, old_values, settings, stamp)\n    VALUES ({}, '{}', {}, {},\n    {fingerprint})\n    \
+         ON CONFLICT (name) DO UPDATE\n    \
+         SET kind = excluded.kind, old_values = excluded.old_values, settings = excluded.settings, stamp = excluded.stamp;\n",
         DB::literal(store),
+        if logging.is_adopted { "adopted" } else { "tracked" },
+        u8::from(logging.old_values),
         DB::literal(&serde_json::json!(logging).to_string()),
     )
 }
 
-/// Makes the triggers, and registers the table. `stamp` is SQL.
-fn triggers_sql<DB: Dialect>(
-    home: &Home,
-    table: &TableInfo<DB::Extra>,
-    logging: &Logging,
-    repair: Option<Repair>,
-    stamp: &str,
-) -> String {
-    let (store, logging) = (DB::literal(&table.store), logging.applied_to(table));
-    format!(
-        "{}\nINSERT INTO {home}.flowstore_stores (name, adopted, old_values) VALUES ({store}, 1, {})\n    \
-         ON CONFLICT (name) DO UPDATE SET old_values = excluded.old_values;\n{}",
-        repair.map_or_else(String::new, |repair| DB::capture_sql(table, &logging, repair)),
-        u8::from(logging.old_values),
-        stamp_sql::<DB>(home, &table.store, &logging, stamp),
-    )
-}
-
-/// Logs a reset for changes that the log missed, and raises the floor to `floor`, which is SQL.
-fn missed_sql<DB: Dialect>(home: &Home, store: &str, floor: &str) -> String {
-    DB::reset_sql(home, store, marker::LOST)
-        + &add_floor_sql::<DB>(home, store)
-        + &raise_floor_sql::<DB>(home, store, floor)
+/// Logs a reset for changes that the log missed, and raises an adopted table's floor to `floor`, which is SQL.
+fn missed_sql<DB: Dialect>(home: &Home, store: &str, logging: &Logging, floor: &str) -> String {
+    let reset = DB::reset_sql(home, store, logging.lost_codec());
+    if logging.is_adopted {
+        reset + &mark_floor_sql::<DB>(home, store) + &raise_floor_sql::<DB>(home, store, floor)
+    } else {
+        reset
+    }
 }
 
 /// Makes the triggers, and registers and stamps the table. Hold it, unless the repair does: the stamp takes in any DDL
@@ -58,18 +46,32 @@ pub(crate) fn repair_sql<DB: Dialect>(
     repair: Option<Repair>,
     has_missed: bool,
 ) -> String {
-    let stamped = |stamp: &str| triggers_sql::<DB>(home, table, logging, repair, stamp);
-    let fingerprint = DB::fingerprint_sql(home, &DB::literal(&table.store));
-    match (has_missed, DB::keeps_writers_out(repair)) {
+    let (store, logging) = (&*table.store, &logging.applied_to(table));
+    let triggers = repair.map_or_else(String::new, |repair| DB::capture_sql(table, logging, repair) + "\n");
+    let stamped = |stamp: &str| triggers + &stamp_sql::<DB>(home, store, logging, stamp);
+    let fingerprint = DB::fingerprint_sql(home, &DB::literal(store));
+    match (has_missed, DB::keeps_writers_out(repair) || !logging.is_adopted) {
         (false, _) => stamped(&fingerprint),
-        (true, true) => stamped(&fingerprint) + &missed_sql::<DB>(home, &table.store, &DB::new_version_sql(home)),
+        (true, true) => stamped(&fingerprint) + &missed_sql::<DB>(home, store, logging, &DB::new_version_sql(home)),
         (true, false) => stamped(UNSTAMPED),
     }
 }
 
-/// Whether a change may be in no row's version. A table of format 1 has no stamp, and its triggers have missed nothing.
+/// Whether a change may be in no row's version.
 pub(crate) async fn has_missed<DB: Dialect>(tx: &mut DB::Connection, found: &Inspection<DB>) -> Result<bool> {
-    Ok(found.state.needs_reset() || found.logs_twice() || !are_rising(tx, found).await?)
+    Ok(!found.state.is_stamped() || found.were_enabled_anew() || !are_rising(tx, found).await?)
+}
+
+/// Follows grants and policies, which no fingerprint covers. A failure leaves the transaction usable.
+pub(crate) async fn guard_log<DB: Dialect>(tx: &mut DB::Connection, home: &Home) -> Result<()> {
+    let guard = DB::guard_sql(home);
+    if !guard.is_empty()
+        && let Err(error) = DB::script(tx, format!("SAVEPOINT flowstore_guard; {guard}")).await
+    {
+        tracing::warn!(kind = ?error.kind(), "could not close the change log to roles that may not read its tables");
+        DB::script(tx, "ROLLBACK TO flowstore_guard".into()).await?;
+    }
+    Ok(())
 }
 
 /// Runs DDL of ours about one store, and leaves the others' fingerprints as they are.
@@ -126,16 +128,17 @@ async fn stamp<DB: Dialect>(tx: &mut DB::Connection, home: &Home, found: &Inspec
     if state.is_stamped() {
         return Ok(true);
     }
-    let reset = if !state.needs_reset() {
-        String::new()
-    } else if found.ensure_captured().is_err() {
+    let mut logging = state.logging.clone();
+    let reset = if found.ensure_captured().is_err() || !logging.is_adopted {
         // Versions stay untrue until it is whole again, and the reset for that raises the floor.
-        DB::reset_sql(home, store, marker::LOST)
+        DB::reset_sql(home, store, logging.lost_codec())
     } else {
         let Some(floor) = DB::next_floor(tx, home, store, &state.fingerprint).await? else { return Ok(false) };
-        missed_sql::<DB>(home, store, &floor)
+        missed_sql::<DB>(home, store, &logging, &floor)
     };
-    DB::script(tx, stamp_sql::<DB>(home, store, &state.logging, &DB::literal(&state.fingerprint)) + &reset).await?;
+    // Nothing says that triggers which were made before this DDL still fit.
+    logging.generation.get_or_insert_with(|| Generation { seed: fastrand::u32(1..), columns: Vec::new() });
+    DB::script(tx, stamp_sql::<DB>(home, store, &logging, &DB::literal(&state.fingerprint)) + &reset).await?;
     Ok(true)
 }
 

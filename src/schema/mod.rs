@@ -1,4 +1,4 @@
-//! Adopted tables as the catalog describes them, and following their DDL.
+//! Adopted and tracked tables as the catalog describes them, and following their DDL.
 //!
 //! | Job | Files |
 //! |---|---|
@@ -23,7 +23,7 @@ mod watcher;
 pub(crate) use fit::Fit;
 pub(crate) use inspect::{Inspection, TableStamp, check_triggers, examine, logging_of};
 pub(crate) use inspector::Inspector;
-pub(crate) use mend::{has_missed, mend_table, repair_sql, run_ddl};
+pub(crate) use mend::{guard_log, has_missed, mend_table, repair_sql, run_ddl};
 pub(crate) use plan::{Needs, Plan, Selection, check_row_security};
-pub(crate) use versions::{add_floor_sql, are_rising, raise_floor_sql};
+pub(crate) use versions::{are_rising, mark_floor_sql, raise_floor_sql};
 pub(crate) use watcher::DdlWatcher;

@@ -2,12 +2,13 @@
 //!
 //! It runs in the reader, so that a store whose table cannot be checked goes stale.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
 use tokio::time::Instant;
 
-use super::{Fit, Inspector, TableStamp};
+use super::{Fit, Inspection, Inspector, TableStamp, guard_log};
 use crate::Result;
 use crate::cache::LONGEST_DDL_DELAY;
 use crate::engine::Dialect;
@@ -54,19 +55,22 @@ impl DdlWatcher {
         }
     }
 
-    /// Tells the open stores of their tables, and starts to mend those that need it. Gives the stores
+    /// Tells the open stores of their tables, and starts to mend those that need it. Gives the tables
     /// whose reset could not be logged, for the reader to give by itself.
     pub async fn check<DB: Dialect>(
         &mut self,
         tx: &mut DB::Connection,
         inspector: &Inspector<DB>,
         stores: &[String],
-    ) -> Result<Vec<String>> {
+    ) -> Result<Vec<Arc<Inspection<DB>>>> {
         let (began, found) = (Instant::now(), inspector.look(tx, stores).await?);
         self.checked = Some(began);
         self.tables.retain(|store, _| found.iter().any(|found| found.state.store == *store));
         found.iter().for_each(|found| inspector.repairs.start_if_due(&inspector.runner, found));
-        Ok(found.iter().filter(|found| self.owes_reset(&found.state)).map(|found| found.state.store.clone()).collect())
+        if !found.is_empty() && inspector.runner.options.set_up {
+            guard_log::<DB>(tx, &inspector.runner.home).await?;
+        }
+        Ok(found.into_iter().filter(|found| self.owes_reset(&found.state)).collect())
     }
 
     /// True, once, if the last check saw the same DDL. Its repair has then had a chance to log the reset.
@@ -75,8 +79,8 @@ impl DdlWatcher {
             Some(seen) if seen.fingerprint == state.fingerprint => {
                 std::mem::take(&mut seen.owes_reset) && !state.is_stamped()
             }
-            seen => {
-                let owes_reset = if seen.is_some() { !state.is_stamped() } else { state.needs_reset() };
+            _ => {
+                let owes_reset = !state.is_stamped();
                 self.tables
                     .insert(state.store.clone(), LastCheck { fingerprint: state.fingerprint.clone(), owes_reset });
                 false

@@ -112,7 +112,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> AnyRecorder<C> for Rec
             }
             if let Some(listeners) = &self.owner.listeners {
                 let mut history = Vec::with_capacity(entries.len());
-                for entry in entries {
+                for entry in entries.iter().filter(|entry| !matches!(entry, Entry::Touch { .. })) {
                     history.push(self.record(entry, &listeners.to_json).await?);
                 }
                 if history.iter().any(|recorded| matches!(recorded, Recorded::Gap(_))) {

@@ -203,7 +203,7 @@ async fn what_is_missing_or_cannot_be_captured_is_named<DB: Engine>(place: Place
     people(&db).await;
     place.shell("CREATE TABLE keyless (name text, age bigint); CREATE TABLE ageless (id bigint PRIMARY KEY, name text); CREATE VIEW v AS SELECT * FROM people");
     place.shell(DB::pick(
-        "CREATE TABLE hard (id bigint PRIMARY KEY, name text, age bigint); CREATE UNIQUE INDEX lowered ON hard (lower(name))",
+        "CREATE TABLE hard (id real PRIMARY KEY, name text, age bigint)",
         "CREATE UNLOGGED TABLE hard (id bigint PRIMARY KEY, name text, age bigint)",
     ));
     let refusals = [
@@ -211,7 +211,7 @@ async fn what_is_missing_or_cannot_be_captured_is_named<DB: Engine>(place: Place
         ("keyless", "no primary key"),
         ("ageless", "\"age\""),
         ("v", "view"),
-        ("hard", DB::pick("lowered", "unlogged")),
+        ("hard", DB::pick("float", "unlogged")),
         ("flowstore_log", "reserved"),
     ];
     for (table, cause) in refusals {

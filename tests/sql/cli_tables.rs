@@ -1,4 +1,4 @@
-//! `flowstore check` and `flowstore adopt`, and that looking changes nothing.
+//! `flowstore check`, `adopt` and `track`, and that looking changes nothing.
 
 use flowstore::sqlx::Sqlite;
 use serde_json::{Value, json};
@@ -9,6 +9,7 @@ use crate::place::{Engine, Place};
 on_each_database!(
     check_tells_what_can_be_adopted_and_what_is_logged,
     check_finds_damage_and_repair_keeps_the_columns,
+    track_takes_every_table_that_it_can,
     looking_sets_nothing_up,
     looking_does_not_upgrade,
     printed_scripts_suit_a_migration_file,
@@ -88,6 +89,40 @@ async fn looking_sets_nothing_up<DB: Engine>(place: Place<DB>) {
     assert_eq!(schema(&place), before);
 }
 
+async fn track_takes_every_table_that_it_can<DB: Engine>(place: Place<DB>) {
+    let url = &place.url;
+    let (hard, why) =
+        DB::pick(("VIRTUAL TABLE hard USING fts5(n)", "virtual"), ("UNLOGGED TABLE hard (n int)", "unlogged"));
+    let elsewhere = DB::pick("", "CREATE SCHEMA other; CREATE TABLE other.t (n int)");
+    place.shell(&format!("{USERS}; CREATE TABLE keyless (n bigint); CREATE {hard}; {elsewhere}"));
+    let before = schema(&place);
+    assert_says(run(url, &["track", "--all", "--print"]), 0, "keyless");
+    assert_eq!(schema(&place), before);
+    assert_says(run(url, &["track", "users", "nowhere"]), 2, "nowhere");
+    assert_prints(run(url, &["status"]), json!({"tracked": []}));
+
+    let (code, output) = run(url, &["track", "--all"]);
+    let output: Value = serde_json::from_str(&output).unwrap();
+    assert_eq!(
+        (code, &output["tracked"], &output["refused"][0]["table"]),
+        (0, &json!(["keyless", "users"]), &json!("hard"))
+    );
+    assert!(output["refused"][0]["problem"].as_str().unwrap().contains(why));
+    assert_prints(
+        run(url, &["check", "users"]),
+        json!({"state": "whole", "adopted": false, "logged": [], "tagged": ["id"]}),
+    );
+
+    place.shell(DB::pick("DROP TABLE keyless; CREATE TABLE keyless (n)", "ALTER TABLE keyless DISABLE TRIGGER USER"));
+    assert_says(run(url, &["check", "keyless"]), 1, "track --repair");
+    assert_says(run(url, &["track", "keyless", "--repair"]), 0, "keyless");
+    assert_prints(run(url, &["check", "keyless"]), json!({"state": "whole"}));
+
+    assert_says(run(url, &["track", "users", "hard", "--undo"]), 2, "not a tracked table");
+    assert_prints(run(url, &["track", "--all", "--undo"]), json!({"untracked": ["keyless", "users"]}));
+    assert_prints(run(url, &["status"]), json!({"tracked": []}));
+}
+
 async fn looking_does_not_upgrade<DB: Engine>(place: Place<DB>) {
     crate::format1::load(&place);
     let before = schema(&place);
@@ -99,7 +134,7 @@ async fn looking_does_not_upgrade<DB: Engine>(place: Place<DB>) {
     assert_eq!(schema(&place), before);
 
     place.shell(&format!("BEGIN; {script} COMMIT"));
-    assert_prints(run(&place.url, &["status"]), json!({"format": 2}));
+    assert_prints(run(&place.url, &["status"]), json!({"format": 3}));
     assert_prints(run(&place.url, &["check"]), whole);
 }
 

@@ -239,16 +239,6 @@ async fn reads_go_on_during_a_bulk_load_that_has_dropped_the_triggers() {
     readers.until_cached(2).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn a_unique_index_on_an_expression_stops_only_the_caching() {
-    let place = Sqlite::place();
-    let running = Readers::open(items(&place, 1).await.0, WhenStale::ReadThrough).await;
-    place.shell("CREATE UNIQUE INDEX notes ON items (lower(note))");
-    running.until_uncached(&place, 2, "on an expression").await;
-    place.shell("DROP INDEX notes");
-    running.until_cached(2).await;
-}
-
 /// The pool's one connection works, and no other can be made.
 #[tokio::test(flavor = "multi_thread")]
 async fn stores_open_and_answer_though_the_log_cannot_be_read() {
@@ -340,7 +330,7 @@ mod postgres {
         eventually(async || store.status().health() == Health::Uncached).await;
         let mut reader = db.pool().begin().await.unwrap();
         Postgres::run(&mut reader, "SELECT n FROM items").await.unwrap();
-        let stamp = || place.shell("SELECT flowstore_schemas.id FROM flowstore_schemas WHERE position = -1");
+        let stamp = || place.shell("SELECT stamp FROM flowstore_stores WHERE kind = 'adopted'");
         let before = stamp();
         place.shell("ALTER TABLE items ENABLE TRIGGER USER");
         eventually(async || stamp() != before && store.status().health() == Health::Live).await;
@@ -383,7 +373,7 @@ mod postgres {
         );
         let owner = place.connect().await;
         let readers = Readers::open(service(&place).connect().await, WhenStale::ReadThrough).await;
-        readers.until_uncached(&place, 2, "flowstore adopt").await;
+        readers.until_uncached(&place, 2, "not adopted").await;
         owner.adopt::<i64, serde_json::Value>("items").install().await.unwrap();
         readers.until_cached(2).await;
     }
@@ -413,8 +403,8 @@ mod postgres {
         let store = db.adopt::<i64, Item>("items").max_staleness(BOUND).open().await.unwrap();
         eventually(async || store.status().health() == Health::Stale).await;
         let mut holder = owner.pool().begin().await.unwrap();
-        Postgres::run(&mut *holder, "LOCK TABLE flowstore_stores").await.unwrap();
-        // With the feed behind, the first read looks at that table.
+        Postgres::run(&mut *holder, "LOCK TABLE pg_enum").await.unwrap();
+        // With the feed behind, the first read looks for DDL, which reads that catalog.
         assert_eq!(store.get(&1).await.unwrap().unwrap().n, 1);
     }
 

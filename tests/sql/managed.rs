@@ -130,8 +130,8 @@ async fn names_are_data<DB: Engine>(place: Place<DB>) {
 }
 
 async fn a_newer_format_is_refused<DB: Engine>(place: Place<DB>) {
-    sql(&place.connect().await, "UPDATE flowstore_meta SET format = 3").await;
-    assert_mentions(Database::<DB>::connect(&place.url).await, &["format 3", "newer flowstore"]);
+    sql(&place.connect().await, "UPDATE flowstore_meta SET format = 4").await;
+    assert_mentions(Database::<DB>::connect(&place.url).await, &["format 4", "newer flowstore"]);
 }
 
 async fn an_exhausted_pool_gives_a_timely_error<DB: Engine>(place: Place<DB>) {

@@ -1,4 +1,4 @@
-//! From format 1 to format 2.
+//! From an earlier format to this one.
 
 use std::time::Duration;
 

@@ -32,7 +32,7 @@ pub enum Command {
 pub enum DatabaseCommand {
     #[command(flatten)]
     Entries(EntriesCommand),
-    /// Print the stores and the size of the change log
+    /// Print the stores, the tracked tables and the size of the change log
     Status,
     /// Delete old log rows and tombstones
     Prune {
@@ -44,9 +44,11 @@ pub enum DatabaseCommand {
     Drop { store: String },
     /// Print the SQL that creates or upgrades flowstore's tables, without connecting
     Sql,
-    /// Capture an existing table's changes with triggers
+    /// Log what cached queries need of tables' changes, with triggers
+    Track(TrackSettings),
+    /// Log a table's keys and values too, for stores
     Adopt(AdoptSettings),
-    /// Tell whether tables can be adopted, and whether capture is whole; exit with 1 on damage
+    /// Tell whether tables can be adopted or tracked, and whether capture is whole; exit with 1 on damage
     Check {
         /// By default, every table
         tables: Vec<String>,
@@ -93,7 +95,13 @@ pub enum EntriesCommand {
 impl DatabaseCommand {
     /// Whether it must leave the database as it is, whatever its format.
     pub fn only_looks(&self) -> bool {
-        matches!(self, Self::Status | Self::Check { .. } | Self::Adopt(AdoptSettings { print: true, .. }))
+        matches!(
+            self,
+            Self::Status
+                | Self::Check { .. }
+                | Self::Adopt(AdoptSettings { print: true, .. })
+                | Self::Track(TrackSettings { print: true, .. })
+        )
     }
 
     /// Those that follow may be started before the first writer.
@@ -101,6 +109,25 @@ impl DatabaseCommand {
         use EntriesCommand::{Import, Put, Tail};
         matches!(self, Self::Entries(Put { .. } | Import { .. } | Tail { .. }) | Self::Relay(_))
     }
+}
+
+#[derive(Args)]
+pub struct TrackSettings {
+    /// The tables' names, as in SQL
+    #[arg(required_unless_present = "all", conflicts_with = "all")]
+    pub tables: Vec<String>,
+    /// Every table of the current schema that can be tracked; the others are listed with the cause
+    #[arg(long)]
+    pub all: bool,
+    /// Only print the SQL, for review or a migration file
+    #[arg(long)]
+    pub print: bool,
+    /// Make the triggers again, even if they are disabled
+    #[arg(long)]
+    pub repair: bool,
+    /// Remove the triggers, and what they have logged
+    #[arg(long, conflicts_with = "repair")]
+    pub undo: bool,
 }
 
 #[derive(Args)]

@@ -9,6 +9,7 @@ mod relay;
 mod schema;
 mod tables;
 mod tail;
+mod track;
 
 use std::process::ExitCode;
 
@@ -93,6 +94,7 @@ async fn dispatch<DB: Dialect>(db: &Database<DB>, command: DatabaseCommand) -> O
             db.drop_store(&store).await?;
             print_json(&serde_json::json!({ "dropped": store }))?;
         }
+        DatabaseCommand::Track(settings) => track::run(db, settings).await?,
         DatabaseCommand::Adopt(settings) => tables::adopt(db, settings).await?,
         DatabaseCommand::Check { tables } => return tables::check(db, &tables).await,
         DatabaseCommand::Relay(settings) => relay::run(db, settings).await?,

@@ -23,7 +23,7 @@ pub async fn adopt<DB: Dialect>(db: &Database<DB>, settings: AdoptSettings) -> R
     }
     let mut adoption = db.adopt::<Value, Value>(&table);
     if repair {
-        if matches!(db.check(&[&table]).await?[0].state, TableState::Adoptable | TableState::Refused) {
+        if !db.check(&[&table]).await?[0].adopted {
             return Err(format!("{table} is not adopted, so there is nothing to repair").into());
         }
         adoption = adoption.as_adopted();

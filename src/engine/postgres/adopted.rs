@@ -5,12 +5,12 @@ use sqlx::{PgConnection, Postgres};
 
 use super::catalog::{Layout, PgTable};
 use super::function::{are_plain, literal, printable, record};
-use super::{THIS_TRANSACTION, catalog, triggers, versions};
+use super::{THIS_TRANSACTION, catalog, setup, tags, triggers, versions};
 use crate::engine::adoption::Printing;
-use crate::engine::dialect::Sql;
 use crate::engine::{
-    Apart, Capture, Column, Fields, Home, Logging, PAGE, Put, Query, Repair, RowSecurity, Triggers, join,
+    Apart, Capture, Column, Fields, Generation, Home, Logging, PAGE, Put, Query, Repair, RowSecurity, Triggers, join,
 };
+use crate::model::{Footprint, Tag};
 use crate::{Result, Version};
 
 /// The rows as the relation `input`, and the parameter `$1` that it reads.
@@ -154,6 +154,15 @@ impl Capture for Postgres {
             AND nspname <> 'information_schema' AND NOT starts_with(nspname, 'pg_') AND has_schema_privilege(n.oid, 'USAGE')
         ORDER BY 1";
 
+    const WHO_READS_TOO_MUCH: Option<&str> = Some(
+        "SELECT r.name::text FROM pg_class log, (SELECT rolname FROM pg_roles WHERE oid >= 16384 UNION ALL SELECT 'public') r (name)
+         WHERE log.oid = 'flowstore_log'::regclass AND CASE
+             WHEN NOT has_table_privilege(r.name, log.oid, CASE WHEN relrowsecurity THEN 'TRIGGER' ELSE 'SELECT, UPDATE, TRIGGER' END) THEN false
+             WHEN r.name = 'public' OR r.name NOT IN (SELECT rolname FROM pg_roles WHERE pg_has_role(oid, relowner, 'USAGE'))
+                 THEN flowstore_access(r.name, flowstore_table($1, log.oid)) < 2 END
+         LIMIT 1",
+    );
+
     const LOGS_IN_ORDER: bool = false;
     const PREFERS_PLAIN_PUTS: bool = true;
 
@@ -182,12 +191,13 @@ impl Capture for Postgres {
         Box::pin(triggers::examine(connection, table, logging))
     }
 
-    fn set_up_sql(home: &Home) -> String {
-        // Replacing the functions takes their owner, whom the table's owner need not be.
-        let (newest, set_up) =
-            (literal(&format!("{home}.flowstore_lastval")), triggers::dollar_quoted(&format!("\n{}", Self::SETUP)));
-        let if_missing = format!("\nBEGIN\nIF to_regclass({newest}) IS NULL THEN EXECUTE {set_up};\nEND IF;\nEND\n");
-        format!("DO {};\n", triggers::dollar_quoted(&if_missing))
+    fn set_up_sql(home: &Home, is_upgrade: bool) -> String {
+        setup::unless_done(home, is_upgrade)
+    }
+
+    fn guard_sql(home: &Home) -> String {
+        let call = format!(" BEGIN PERFORM {home}.flowstore_guard({}); END ", literal(&home.schema));
+        format!("DO {};\n", triggers::dollar_quoted(&call))
     }
 
     fn hold_sql(table: &PgTable) -> String {
@@ -199,11 +209,18 @@ impl Capture for Postgres {
     }
 
     fn undo_sql(home: &Home, store: &str, forget: &str) -> String {
-        let if_set_up = format!(
-            "\nBEGIN\nIF to_regclass({}) IS NOT NULL THEN\n{forget}END IF;\nEND\n",
-            literal(&format!("{home}.flowstore_log"))
+        let drop = triggers::undo_sql(home, store);
+        let block = format!(
+            "\nBEGIN\nIF to_regclass({}) IS NULL THEN\n{drop}RETURN;\nEND IF;\n{}{forget}PERFORM {home}.flowstore_guard({});\nEND\n",
+            literal(&format!("{home}.flowstore_log")),
+            triggers::erase_sql(home, store, &drop),
+            literal(&home.schema),
         );
-        format!("{}DO {};\n", triggers::undo_sql(home, store), triggers::dollar_quoted(&if_set_up))
+        format!("DO {};\n", triggers::dollar_quoted(&block))
+    }
+
+    fn erase_sql(home: &Home, store: &str, locking: &str) -> String {
+        triggers::erase_sql(home, store, locking)
     }
 
     fn reset_sql(home: &Home, store: &str, codec: &str) -> String {
@@ -212,9 +229,30 @@ impl Capture for Postgres {
 
     fn access_sql(home: &Home, name: &str) -> String {
         format!(
-            "{home}.flowstore_access({home}.flowstore_table({name}, {}))",
+            "coalesce({home}.flowstore_access(current_user, {home}.flowstore_table({name}, {})), 0)",
             literal(&format!("{home}.flowstore_log"))
         )
+    }
+
+    fn indexes_sql(home: &Home, name: &str) -> String {
+        format!(
+            "(SELECT concat(ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = relation AND indisvalid ORDER BY 1),
+                            ARRAY(SELECT oid FROM pg_constraint WHERE conrelid = relation AND contype = 'f' ORDER BY 1))
+              FROM (SELECT {home}.flowstore_table({name}, {}) OFFSET 0) found (relation))",
+            literal(&format!("{home}.flowstore_log"))
+        )
+    }
+
+    fn tag_sql(generation: &Generation, column: &Column, value: &str) -> String {
+        tags::tag_sql(generation.seed, column.hashes_as.as_deref().unwrap_or_default(), value)
+    }
+
+    fn read_tag(text: &str) -> Option<Tag> {
+        text.parse().ok()
+    }
+
+    fn read_footprint(text: &str) -> Option<Footprint> {
+        tags::read_footprint(text)
     }
 
     fn literal(text: &str) -> String {
@@ -226,17 +264,17 @@ impl Capture for Postgres {
     }
 
     fn select_locked(table: &PgTable, columns: &[&Column], keys: &[Fields]) -> Vec<Query> {
-        // A role with grants on some columns alone may not read `xmin`.
         let version = format!(
-            "CASE WHEN current_setting('transaction_isolation') <> 'serializable' OR NOT has_table_privilege({}, 'SELECT') \
-             THEN {} END",
-            literal(&table.quoted),
+            "CASE WHEN current_setting('transaction_isolation') <> 'serializable' THEN {} END",
             versions::of_found(table),
         );
         vec![for_keys(table, keys, |rows| select_with(table, columns, rows, &version))]
     }
 
     fn versions_apart(table: &PgTable, keys: &[Fields], found: Vec<String>) -> Option<Apart> {
+        if !table.extra.may_read_xmin {
+            return None;
+        }
         // Under one snapshot, a row that is no older than the transaction is its own.
         let any_written = for_keys(table, keys, |rows| format!("SELECT FROM {rows} AND age(t.xmin) <= 0 LIMIT 1"));
         let versions = format!(
@@ -273,8 +311,19 @@ impl Capture for Postgres {
         let (keys, versions): (Vec<_>, Vec<_>) =
             changes.iter().map(|(key, version)| ((*key).to_owned(), version.to_string())).unzip();
         let home = &table.extra.home;
-        let query = Query::new(format!("SELECT *, 0 FROM {home}.flowstore_next($1, $2, $3, $4::bigint[])"));
-        query.bind(&*home.schema).bind(&*table.store).bind(keys).bind(versions)
+        let change = |version: &str| {
+            format!(
+                "{home}.flowstore_keys WHERE slot = hashtextextended(given.key COLLATE \"C\", hashtext($1 COLLATE \"C\"))
+                 AND version = {version} AND store = $1 LIMIT 1"
+            )
+        };
+        let sql = format!(
+            "SELECT given.version, next.*, 0 FROM unnest($2, $3::bigint[]) AS given (key, version),
+             LATERAL (SELECT next_version FROM {}) this, LATERAL (SELECT old_codec, old_value FROM {}) next",
+            change("given.version"),
+            change("this.next_version"),
+        );
+        Query::new(sql).bind(&*table.store).bind(keys).bind(versions)
     }
 
     fn key_type_admits(column: &Column, json: &str) -> bool {
@@ -323,10 +372,11 @@ impl Capture for Postgres {
         let (input, home) = (input(&table.key, keys).0, &table.extra.home);
         let json = to_json(table, &table.key.iter().collect::<Vec<_>>(), "r.*");
         let json = format!("SELECT {json} FROM {}", record("absent", &table.key.iter().collect::<Vec<_>>()));
+        let salt = format!("(SELECT salt FROM {home}.flowstore_salts WHERE name = $2)");
         let absent = for_keys(table, keys, |rows| {
             format!(
                 "WITH locked AS ({}) INSERT INTO {home}.flowstore_entries AS e (store, key, version, codec, removed_in)
-                 SELECT DISTINCT $2, 'lock ' || hashtextextended(({json}), 0), 0, '', {THIS_TRANSACTION}
+                 SELECT DISTINCT $2, concat('lock ', encode(sha256({salt} || convert_to(({json}), 'UTF8')), 'hex')), 0, '', {THIS_TRANSACTION}
                  FROM (SELECT * FROM {input} EXCEPT SELECT * FROM locked) AS absent ORDER BY 2
                  ON CONFLICT (store, key) DO UPDATE SET version = e.version",
                 lock_in_order(table, rows),

@@ -3,8 +3,11 @@
 mod adopted;
 mod catalog;
 mod function;
+mod log;
 mod reads;
 mod roles;
+mod setup;
+mod tags;
 mod triggers;
 mod versions;
 mod wakeups;
@@ -18,11 +21,11 @@ use futures::{StreamExt, TryFutureExt};
 use sqlx::postgres::{PgArguments, PgConnectOptions, PgRow};
 use sqlx::{AssertSqlSafe, Executor, PgConnection, PgPool, Postgres, Row as _, TypeInfo, ValueRef};
 
-use super::dialect::{ENTRY_COLUMNS, Sql};
+use super::dialect::{MANAGED_COLUMNS, Sql};
 use super::driver::transaction_ended;
 use super::{
-    Access, Batch, Cell, DatabaseOptions, Dialect, Home, Isolation, LogPage, LogRange, Param, Query, Row, Span,
-    TempFolder, Wakeups, is_not_dropped, standby_refused,
+    Access, Batch, Cell, DatabaseOptions, Dialect, Home, Isolation, LogPage, LogRange, Param, Query, Row, TempFolder,
+    Wakeups, is_not_dropped, standby_refused,
 };
 use crate::model::Kind;
 use crate::{Error, Result};
@@ -60,13 +63,7 @@ const NO_TRANSACTION_TIMEOUT: &str = "SELECT set_config('transaction_timeout', '
                                       WHERE current_setting('transaction_timeout', true) <> '0'";
 
 impl Sql for Postgres {
-    const SETUP: &str = concat!(
-        include_str!("sql/tables.sql"),
-        "\n",
-        include_str!("sql/catalog.sql"),
-        "\n",
-        include_str!("sql/reading.sql")
-    );
+    const FUNCTIONS_ARE_CURRENT: &str = "SELECT 1 WHERE flowstore_revision() >= 1";
     const HAS_META: &str = "SELECT 1 WHERE has_table_privilege(to_regclass('flowstore_meta'), 'SELECT')";
     const HOME: &str = "SELECT coalesce((SELECT relnamespace::regnamespace::text FROM pg_class \
                         WHERE oid = to_regclass('flowstore_meta')), quote_ident(current_schema()), 'public'), current_user::text";
@@ -74,7 +71,8 @@ impl Sql for Postgres {
     const PUBLISHES_NEW_TABLES: Option<&str> = Some(
         "SELECT pubname::text FROM pg_publication p
          WHERE EXISTS (SELECT FROM pg_replication_slots WHERE database = current_database() AND plugin = 'pgoutput')
-         AND (puballtables OR EXISTS (SELECT FROM pg_depend publication JOIN pg_depend schema USING (classid, objid)
+         AND (puballtables OR oid IN (SELECT prpubid FROM pg_publication_rel WHERE prrelid = to_regclass('flowstore_log'))
+             OR EXISTS (SELECT FROM pg_depend publication JOIN pg_depend schema USING (classid, objid)
              WHERE (publication.refclassid, publication.refobjid) = ('pg_publication'::regclass, p.oid)
              AND (schema.refclassid, schema.refobjid) = ('pg_namespace'::regclass, to_regnamespace(quote_ident(current_schema())))))",
     );
@@ -108,19 +106,13 @@ impl Sql for Postgres {
     // pg_restore adds the keys once it has copied the rows.
     const IS_RESTORED: &str = "SELECT 1 FROM pg_index WHERE indisprimary \
                                AND indrelid IN ('flowstore_log'::regclass, 'flowstore_entries'::regclass) HAVING count(*) = 2";
-    const FORGET: &[&str] = &[
-        "SELECT deleted.version FROM (SELECT array_agg(xid) AS xids, array_agg(version) AS versions FROM
-             (SELECT xid, version FROM flowstore_log ORDER BY xid, version LIMIT 10000) l) batch, flowstore_delete(xids, versions) deleted",
-        "UPDATE flowstore_entries SET removed_in = 0 WHERE ctid = ANY (ARRAY(SELECT ctid FROM flowstore_entries
-             WHERE removed_in > pg_current_xact_id()::text::bigint LIMIT 10000 FOR UPDATE SKIP LOCKED)) RETURNING 0",
-    ];
     const FIRE_DEFERRED: Option<&str> = Some("SET CONSTRAINTS ALL IMMEDIATE");
     const ADDRESS: &str = "SELECT extract(epoch FROM pg_postmaster_start_time())::text, current_database()::text";
-    const PRUNE_LOG: &str = "
-        SELECT deleted.* FROM (SELECT array_agg(xid) AS xids, array_agg(version) AS versions FROM (SELECT xid, version FROM flowstore_log
-            WHERE xid < $1::text::xid8 AND xid <> ALL ($2::xid8[]) AND (SELECT horizon FROM flowstore_meta) = $3
-            ORDER BY xid, version LIMIT 1000 FOR UPDATE SKIP LOCKED) l) batch, flowstore_delete(xids, versions) deleted";
     const SEAL: Option<&str> = None;
+
+    fn setup_sql() -> &'static str {
+        &setup::SCRIPT
+    }
 
     fn connect_options(url: &str, options: &DatabaseOptions) -> Result<(PgConnectOptions, TempFolder)> {
         if !["postgres://", "postgresql://"].iter().any(|scheme| url.starts_with(scheme)) {
@@ -229,7 +221,7 @@ impl Sql for Postgres {
         let sql = match batch.logged {
             false => format!("{upsert}, 0, 0"),
             true => format!(
-                "WITH written AS ({upsert}, value), logged AS (INSERT INTO {home}.flowstore_log ({ENTRY_COLUMNS})
+                "WITH written AS ({upsert}, value), logged AS (INSERT INTO {home}.flowstore_log ({MANAGED_COLUMNS})
                      SELECT written.version, $1, written.key, $2, written.value, {old} FROM written {from_old})
                  SELECT key, version, (SELECT {THIS_TRANSACTION}), (SELECT {}) FROM written",
                 Self::NOW
@@ -253,30 +245,39 @@ impl Sql for Postgres {
     }
 
     fn poll_log(witness: [u64; 3], range: Option<LogRange>) -> Query {
-        let LogRange { since, until, after, stores } = range.unwrap_or_default();
-        let query = Query::new(
-            "SELECT * FROM flowstore_poll(
-                 nullif($1, '')::pg_snapshot, nullif($2, '')::pg_snapshot, $3, $4, $5::text::xid8, $6, $7)",
-        );
-        witness.into_iter().fold(query.bind(since).bind(until).bind(after).bind(stores), Query::bind)
+        log::poll(witness, range.unwrap_or_default())
     }
 
     fn list_log(range: LogRange, limit: u64) -> Query {
-        let query = Query::new("SELECT * FROM flowstore_list($1::pg_snapshot, $2::pg_snapshot, $3, $4, $5)");
-        query.bind(range.since).bind(range.until).bind(range.after).bind(range.stores).bind(limit)
+        log::list(range, limit)
     }
 
     fn read_page(page: LogPage) -> Query {
-        let column =
-            |number: fn(&Span) -> i64| page.spans.iter().map(|span| number(span).to_string()).collect::<Vec<_>>();
-        let query = Query::new("SELECT * FROM flowstore_page($1::xid8[], $2::bigint[], $3::bigint[], $4, $5)");
-        let query = query.bind(column(|span| span.transaction)).bind(column(|span| span.first));
-        query.bind(column(|span| span.last)).bind(page.stores).bind(page.rows as u64)
+        log::page(page)
     }
 
-    fn own_entries(home: &Home, above: i64, stores: Vec<String>) -> Query {
-        let sql = format!("SELECT {}, {}, * FROM {home}.flowstore_own($1, $2, $3)", Self::TRANSACTION, Self::NOW);
-        Query::new(sql).bind(&*home.schema).bind(above).bind(stores)
+    fn own_entries(home: &Home, above: i64, stores: Vec<String>, with_others: bool) -> Query {
+        let sql =
+            format!("SELECT {}, {}, * FROM {home}.flowstore_own($1, $2, $3, $4 = 1)", Self::TRANSACTION, Self::NOW);
+        Query::new(sql).bind(&*home.schema).bind(above).bind(stores).bind(i64::from(with_others))
+    }
+
+    fn prune_log() -> Query {
+        log::delete(
+            "SELECT xid, version FROM flowstore_log
+             WHERE xid < $1::text::xid8 AND xid <> ALL ($2::xid8[]) AND (SELECT horizon FROM flowstore_meta) = $3
+             ORDER BY xid, version LIMIT 1000 FOR UPDATE SKIP LOCKED",
+        )
+    }
+
+    fn forget_transactions() -> Vec<Query> {
+        let tombstones =
+            "UPDATE flowstore_entries SET removed_in = 0 WHERE ctid = ANY (ARRAY(SELECT ctid FROM flowstore_entries
+             WHERE removed_in > pg_current_xact_id()::text::bigint LIMIT 10000 FOR UPDATE SKIP LOCKED)) RETURNING 0";
+        vec![
+            log::delete("SELECT xid, version FROM flowstore_log ORDER BY xid, version LIMIT 10000"),
+            Query::new(tombstones),
+        ]
     }
 
     fn carry_wakeups(

@@ -9,47 +9,13 @@ use crate::Result;
 use crate::codec::row;
 use crate::engine::adoption::object_name;
 use crate::engine::query::quote_name;
-use crate::engine::{Home, Logging, Query, Repair, Triggers, join};
+use crate::engine::{Home, Logging, Query, Repair, Triggers, marker};
 
-struct Trigger {
-    role: &'static str,
-    events: &'static str,
-    transition_tables: &'static str,
-    /// As `pg_trigger` has them. An odd type is a row trigger.
-    tgtype: i64,
-    tgenabled: &'static str,
-}
-
-const TRUNCATE: Trigger =
-    Trigger { role: "truncate", events: "TRUNCATE", transition_tables: "", tgtype: 32, tgenabled: "A" };
-const ROWS: Trigger =
-    Trigger { role: "rows", events: "INSERT OR UPDATE OR DELETE", transition_tables: "", tgtype: 29, tgenabled: "A" };
-
-const BY_ROW: &[Trigger] = &[ROWS, TRUNCATE];
-
-/// Far cheaper for many rows. Logical replication fires no statement trigger, so it keeps the row trigger.
-const BY_STATEMENT: &[Trigger] = &[
-    Trigger { role: "insert", events: "INSERT", transition_tables: "NEW TABLE AS changed", tgtype: 4, tgenabled: "O" },
-    Trigger { role: "delete", events: "DELETE", transition_tables: "OLD TABLE AS changed", tgtype: 8, tgenabled: "O" },
-    Trigger {
-        role: "update",
-        events: "UPDATE",
-        transition_tables: "OLD TABLE AS old_rows NEW TABLE AS changed",
-        tgtype: 16,
-        tgenabled: "O",
-    },
-    Trigger { tgenabled: "R", ..ROWS },
-    TRUNCATE,
-];
-
-/// Transition tables do not pair a row's old value with its new one.
-fn is_by_statement(table: &PgTable, logging: &Logging) -> bool {
-    !table.extra.needs_row_trigger && !logging.old_values
-}
-
-fn wanted(table: &PgTable, logging: &Logging) -> &'static [Trigger] {
-    if is_by_statement(table, logging) { BY_STATEMENT } else { BY_ROW }
-}
+/// The bits of `pg_trigger.tgtype`.
+const ROW: i64 = 1;
+const WRITES: [i64; 3] = [4, 8, 16];
+const TRUNCATE: i64 = 32;
+const EVERY_ROW: i64 = ROW | WRITES[0] | WRITES[1] | WRITES[2];
 
 pub(super) fn dollar_quoted(body: &str) -> String {
     let mut tag = "$body$".to_owned();
@@ -69,28 +35,32 @@ CREATE OR REPLACE FUNCTION {function} RETURNS trigger LANGUAGE plpgsql SECURITY 
     AS {};
 REVOKE ALL ON FUNCTION {function} FROM PUBLIC;\n",
         function::settings(table, logging),
-        dollar_quoted(&function::body(table, logging, is_by_statement(table, logging))),
+        dollar_quoted(&function::body(table, logging)),
     );
     // A restore may be about to create the lost triggers under their old names.
     let suffix = if repair == Repair::Lost { format!("_{:08x}", fastrand::u32(..)) } else { String::new() };
-    let create_triggers = join(wanted(table, logging), "", |trigger| {
-        // Triggers fire in the order of their names, and these should see a change before others add to it.
-        let name = quote_name(&format!("0_flowstore_{}{suffix}", trigger.role));
-        let how = match trigger.transition_tables {
-            "" if trigger.tgtype % 2 == 1 => " FOR EACH ROW".to_owned(),
-            "" => String::new(),
-            tables => format!(" REFERENCING {tables}"),
-        };
-        let enable = match trigger.tgenabled {
-            "A" => format!("ALTER TABLE {target} ENABLE ALWAYS TRIGGER {name};\n"),
-            "R" => format!("ALTER TABLE {target} ENABLE REPLICA TRIGGER {name};\n"),
-            _ => String::new(),
-        };
+    // Triggers fire in the order of their names, and these should see a change before others add to it.
+    let [rows, truncate] = ["rows", "truncate"].map(|role| quote_name(&format!("0_flowstore_{role}{suffix}")));
+    let create = |name: &str, events: &str, on: &str, each: &str| {
         format!(
-            "CREATE TRIGGER {name} AFTER {} ON {target}{how}\n    EXECUTE FUNCTION {function};\n{enable}",
-            trigger.events
+            "CREATE TRIGGER {name} AFTER {events} ON {on} FOR EACH {each}\n    EXECUTE FUNCTION {function};\n\
+             ALTER TABLE {on} ENABLE ALWAYS TRIGGER {name};\n"
         )
-    });
+    };
+    let mut create_triggers = create(&rows, "INSERT OR UPDATE OR DELETE", target, "ROW")
+        + &create(&truncate, "TRUNCATE", target, "STATEMENT");
+    if table.extra.is_partitioned {
+        // A partition inherits only row triggers. It may be captured by itself too, so the name is this table's own.
+        let name = quote_name(&format!("0_{}{suffix}", object_name(&table.store, "truncate")));
+        let template =
+            literal(&create(&name, "TRUNCATE", "\u{1}", "STATEMENT").replace('%', "%%").replace('\u{1}', "%1$s"));
+        let each = format!(
+            " DECLARE part regclass; BEGIN\nFOR part IN SELECT relid FROM pg_partition_tree({}) WHERE level > 0 LOOP\n\
+             EXECUTE format({template}, part);\nEND LOOP; END ",
+            literal(target)
+        );
+        create_triggers += &format!("DO {};\n", dollar_quoted(&each));
+    }
     match repair {
         Repair::Function => create_function,
         Repair::Whole | Repair::Firing | Repair::Lost => {
@@ -100,7 +70,7 @@ REVOKE ALL ON FUNCTION {function} FROM PUBLIC;\n",
 }
 
 pub(super) fn undo_sql(home: &Home, store: &str) -> String {
-    // Only format 1 made the second function.
+    // A table that format 1 adopted has the second function.
     let [capture, json] = ["capture", "json"].map(|role| object_name(store, role));
     format!("DROP FUNCTION IF EXISTS {home}.{capture}(), {home}.{json}(anyelement) CASCADE;\n")
 }
@@ -112,11 +82,11 @@ const FUNCTION: &str = "
          FROM pg_class c WHERE relnamespace = pronamespace AND relname IN ('flowstore_log', 'flowstore_version'))::int
     FROM pg_proc f WHERE proname = $1::name AND pronamespace::regnamespace::text = $2";
 
-/// The function's triggers on the table, and on its partitions.
+/// The function's triggers on the table and on its partitions. Each comes with how many tables those are.
 const TRIGGERS: &str = "
     WITH RECURSIVE tree (id) AS (SELECT to_regclass($1)::oid UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = id)
-    SELECT tgname::text, tgtype::int, tgenabled::text, (id = to_regclass($1))::int
-    FROM tree JOIN pg_trigger ON tgrelid = id WHERE tgfoid = $2::oid ORDER BY tgtype";
+    SELECT (id = to_regclass($1))::int, tgname::text, tgtype::int, tgenabled::text, (SELECT count(*) FROM tree)
+    FROM tree JOIN pg_trigger ON tgrelid = id AND tgfoid = $2::oid ORDER BY tgtype";
 
 /// Gives a row if logical replication writes the table or a partition.
 const IS_SUBSCRIBED: &str = "
@@ -136,50 +106,46 @@ pub(super) async fn examine(connection: &mut PgConnection, table: &PgTable, logg
             Repair::Whole,
         ));
     }
-    let (mut on_table, mut on_partitions) = (Vec::new(), Vec::new());
+    let (mut found, mut tables) = (Vec::new(), 0);
     for mut row in Query::new(TRIGGERS).bind(&*table.quoted).bind(oid).all::<Postgres>(connection).await? {
-        let (name, tgtype, tgenabled) = (row.text()?, row.int()?, row.text()?);
-        if tgenabled == "D" {
+        let (is_on_table, name, tgtype, enabled) = (row.flag()?, row.text()?, row.int()?, row.text()?);
+        if enabled == "D" {
             return Ok(Triggers::Disabled(format!("the trigger {name} is disabled")));
         }
-        if row.flag()? { &mut on_table } else { &mut on_partitions }.push((tgtype, tgenabled));
+        tables = row.unsigned()? as usize;
+        found.push(Trigger { is_on_table, tgtype, enabled });
     }
-    let are = |wanted: &[Trigger]| {
-        on_table
-            .iter()
-            .map(|(tgtype, tgenabled)| (*tgtype, &**tgenabled))
-            .eq(wanted.iter().map(|one| (one.tgtype, one.tgenabled)))
-    };
-    let wanted = wanted(table, logging);
     let damaged = |why: &str, repair| Ok(Triggers::Damaged(why.into(), repair));
-    // As `ENABLE TRIGGER USER` leaves them after a bulk load. They fire for every session but a replica's.
-    let are_enabled_anew = on_table.iter().map(|(tgtype, _)| *tgtype).eq(wanted.iter().map(|one| one.tgtype))
-        && on_table.iter().chain(&on_partitions).all(|(_, tgenabled)| tgenabled == "O")
-        && Query::new(IS_SUBSCRIBED).bind(&*table.quoted).optional::<Postgres>(connection).await?.is_none();
-    let are_as_made = (are(wanted) || are(BY_ROW)) && on_partitions.iter().all(|(_, tgenabled)| tgenabled == "A");
-    if !are_as_made && !are_enabled_anew {
-        return match on_table.len() {
-            0 => damaged("its triggers are missing, as after the table is made again", Repair::Lost),
-            _ if are(BY_STATEMENT) => {
-                damaged("it has become a partition, or changed so that it needs other triggers", Repair::Whole)
-            }
-            _ => damaged("a trigger 0_flowstore_… is missing, or was enabled in another way", Repair::Whole),
-        };
+    if !found.iter().any(|trigger| trigger.is_on_table) {
+        return damaged("its triggers are missing, as after the table is made again", Repair::Lost);
     }
-    if !source.contains(&function::key_stamp(table)) {
+    // As `ENABLE TRIGGER USER` leaves them after a bulk load. They fire for every session but a replica's.
+    let are_enabled_anew =
+        found.iter().all(|trigger| trigger.enabled == "O" || !trigger.is_on_table && trigger.tgtype == TRUNCATE)
+            && Query::new(IS_SUBSCRIBED).bind(&*table.quoted).optional::<Postgres>(connection).await?.is_none();
+    if !see_every_write(table, &found, "O") || !are_enabled_anew && !see_every_write(table, &found, "R") {
+        return damaged("a trigger 0_flowstore_… is missing, or no longer sees every write", Repair::Whole);
+    }
+    if logging.is_adopted && !source.contains(&function::key_stamp(table)) {
         return damaged("its primary key has changed", Repair::Whole);
+    }
+    let logged =
+        logging.generation.as_ref().map_or_else(|| logging.applied_to(table).logged, |_| logging.logged.clone());
+    if !function::virtual_stamp(table, &logged)
+        .map_or(!source.contains(function::VIRTUAL), |stamp| source.contains(&stamp))
+    {
+        return damaged("a virtual column has changed", Repair::Whole);
     }
     if !source.contains(&format!("INTO {home}.flowstore_log")) {
         return damaged("flowstore's tables have moved to another schema", Repair::Whole);
     }
-    // Format 1's function has no `slot`, and comes with a second one that must go.
+    let count = |tgtype: i64| found.iter().filter(|trigger| trigger.tgtype == tgtype && trigger.enabled == "A").count();
+    let are_as_made = [count(EVERY_ROW), count(TRUNCATE), found.len()] == [tables, tables, 2 * tables];
     Ok(if are_enabled_anew {
         Triggers::Outdated(Repair::Firing)
-    } else if !are(wanted) || logging.is_of_format_1() {
+    } else if !are_as_made || logging.generation.is_none() {
         Triggers::Outdated(Repair::Whole)
-    } else if is_public
-        || table.extra.lacks_lc_monetary
-        || source != function::body(table, logging, is_by_statement(table, logging))
+    } else if is_public || table.extra.lacks_lc_monetary || source != function::body(table, &logging.applied_to(table))
     {
         Triggers::Outdated(Repair::Function)
     } else {
@@ -187,10 +153,32 @@ pub(super) async fn examine(connection: &mut PgConnection, table: &PgTable, logg
     })
 }
 
+struct Trigger {
+    is_on_table: bool,
+    tgtype: i64,
+    /// `O` for ordinary sessions, `R` for those in the replica role, and `A` for all.
+    enabled: String,
+}
+
+/// Whether some trigger fires for each kind of write by such sessions.
+fn see_every_write(table: &PgTable, found: &[Trigger], sessions: &str) -> bool {
+    let fires = |trigger: &Trigger| trigger.enabled == "A" || trigger.enabled == sessions;
+    // A statement trigger misses what is written through another table, or by logical replication.
+    let sees_rows = |trigger: &Trigger| {
+        trigger.tgtype & ROW != 0 || sessions == "O" && !table.extra.is_partitioned && !table.extra.has_parent
+    };
+    let on_table = || found.iter().filter(|trigger| trigger.is_on_table && fires(trigger));
+    WRITES.iter().all(|write| on_table().any(|trigger| trigger.tgtype & write != 0 && sees_rows(trigger)))
+        && on_table().any(|trigger| trigger.tgtype == TRUNCATE)
+        && found.iter().filter(|trigger| !trigger.is_on_table && trigger.tgtype != TRUNCATE).all(fires)
+}
+
 /// Whether the function is the one that would be made now for the columns that it was made for. If not, its check
 /// of those columns may fail, and it then logs resets.
+///
+/// One with no generation cannot be compared. It is given an empty one at the first DDL that it is not made again for.
 pub(super) async fn logs_keys(connection: &mut PgConnection, table: &PgTable, logging: &Logging) -> Result<bool> {
-    if logging.is_of_format_1() {
+    if logging.generation.is_none() {
         return Ok(true);
     }
     let (home, name) = (&table.extra.home, object_name(&table.store, "capture"));
@@ -200,8 +188,28 @@ pub(super) async fn logs_keys(connection: &mut PgConnection, table: &PgTable, lo
     let as_made = Logging { wanted: Some(logging.logged.iter().cloned().collect()), ..logging.clone() };
     // The codec also tells whether the table has other columns.
     let any_codec = |source: &str| source.replace(&literal(row::PARTIAL), &literal(row::NAME));
-    let is_it = |by_statement| any_codec(&function::body(table, &as_made, by_statement)) == any_codec(&source);
-    Ok(is_it(true) || is_it(false))
+    Ok(any_codec(&function::body(table, &as_made)) == any_codec(&source))
+}
+
+/// A row keeps its place and its token, since a cursor may name it. Deleting and inserting takes no right to update.
+///
+/// Most rows are erased before the table is locked, so that its writers wait only for the few that come meanwhile.
+pub(super) fn erase_sql(home: &Home, store: &str, locking: &str) -> String {
+    let store = literal(store);
+    let erase = |condition: &str| {
+        format!(
+            "WITH erased AS (
+    DELETE FROM {home}.flowstore_log l USING {home}.flowstore_changes c
+    WHERE (l.xid, l.version) = (c.xid, c.version) AND c.store = {store} AND (c.tags IS NOT NULL OR c.key IS NOT NULL AND c.codec LIKE 'row%'){condition}
+    RETURNING l.xid, l.version, l.token, c.codec)
+INSERT INTO {home}.flowstore_log (xid, version, token, store, codec)
+SELECT xid, version, token, {store}, CASE codec WHEN '{tags}' THEN codec ELSE '{lost}' END FROM erased;\n",
+            tags = marker::TAGS,
+            lost = marker::LOST,
+        )
+    };
+    let note = "DO 'BEGIN PERFORM set_config(''flowstore.since'', pg_snapshot_xmin(pg_current_snapshot())::text, true); END';\n";
+    [note, &erase(""), locking, &erase("\n        AND c.xid >= current_setting('flowstore.since')::xid8")].concat()
 }
 
 pub(super) fn reset_sql(home: &Home, store: &str, codec: &str) -> String {

@@ -8,11 +8,7 @@ use super::function::{literal, next_version};
 use super::triggers;
 use crate::Result;
 use crate::engine::versions::Versions;
-use crate::engine::{Capture, Home, Logging, Query, Sequence, floor_sql};
-
-/// The `position` in `flowstore_schemas` of a floor that waits. Its `id` is the fingerprint that it is for, and its
-/// `definition` lists its version, and then the transactions that it waits for.
-const WAITING_FLOOR: i64 = -4;
+use crate::engine::{Capture, Home, Logging, Query, Sequence};
 
 /// The other transactions that have begun to write the relation `$1`, or a partition of it. Any role may ask.
 const WRITERS: &str = "
@@ -24,19 +20,19 @@ const WRITERS: &str = "
 /// An expression: the version of each row of `found`, which has a column `key`.
 pub(super) fn of_found(table: &PgTable) -> String {
     let (home, store) = (&table.extra.home, literal(&table.store));
-    let logged = format!("{home}.flowstore_versions({}, {store}, ARRAY(SELECT key FROM found))", literal(&home.schema));
-    format!("greatest((SELECT {logged})[row_number() OVER ()], {})", floor_sql::<Postgres>(home, &table.store))
+    let versions =
+        format!("{home}.flowstore_versions({}, {store}, ARRAY(SELECT key FROM found))", literal(&home.schema));
+    format!("(SELECT {versions})[row_number() OVER ()]")
 }
 
 /// Draws a version, and gives it once the writers of that moment have ended. To lock them out instead would stall
 /// the table, and take rights that a service need not have.
+///
+/// Meanwhile `next_floor` has the fingerprint that it is for, the version, and the transactions that it waits for.
 async fn next_floor(tx: &mut PgConnection, home: &Home, store: &str, fingerprint: &str) -> Result<Option<String>> {
-    let take = format!(
-        "DELETE FROM flowstore_schemas WHERE store = $1 AND position = {WAITING_FLOOR} RETURNING id, definition"
-    );
-    let mut waiting = Query::new(take).bind(store).optional::<Postgres>(tx).await?;
-    let waiting = waiting.as_mut().map(|row| Result::<_>::Ok((row.text()?, row.text()?))).transpose()?;
-    let waiting = waiting.as_ref().filter(|(id, _)| id == fingerprint).and_then(|(_, list)| list.split_once(' '));
+    let waiting = Query::new("SELECT next_floor FROM flowstore_stores WHERE name = $1").bind(store);
+    let waiting = waiting.one::<Postgres>(tx).await?.optional_text()?;
+    let waiting = waiting.as_ref().and_then(|list| list.strip_prefix(fingerprint)?.strip_prefix('/')?.split_once(' '));
     let floor = match waiting {
         Some((floor, _)) => floor.to_owned(),
         None => {
@@ -52,14 +48,8 @@ async fn next_floor(tx: &mut PgConnection, home: &Home, store: &str, fingerprint
     if writers.is_empty() {
         return Ok(Some(literal(&floor)));
     }
-    let keep =
-        format!("INSERT INTO flowstore_schemas (store, position, id, definition) VALUES ($1, {WAITING_FLOOR}, $2, $3)");
-    Query::new(keep)
-        .bind(store)
-        .bind(fingerprint)
-        .bind(format!("{floor} {}", writers.join(" ")))
-        .all::<Postgres>(tx)
-        .await?;
+    let keep = Query::new("UPDATE flowstore_stores SET next_floor = $2 WHERE name = $1").bind(store);
+    keep.bind(format!("{fingerprint}/{floor} {}", writers.join(" "))).all::<Postgres>(tx).await?;
     Ok(None)
 }
 
@@ -72,7 +62,7 @@ impl Versions for Postgres {
                 (SELECT max(version) FROM (SELECT version FROM flowstore_entries LIMIT 1000) sample))",
         highest_and_next: "
             SELECT greatest(0, (SELECT max(version) FROM flowstore_entries), (SELECT max(version) FROM flowstore_log),
-                (SELECT max(id::bigint) FROM flowstore_schemas WHERE position = -3)), nextval('flowstore_version')",
+                (SELECT max(floor) FROM flowstore_stores)), nextval('flowstore_version')",
         // `setval` takes a right that a service need not have. Over a short way, it could also undo others' draws.
         raise: "
             SELECT CASE WHEN $1 - drawn > 1000000 AND has_sequence_privilege('flowstore_version', 'UPDATE')
@@ -85,21 +75,22 @@ impl Versions for Postgres {
             UPDATE flowstore_entries SET version = nextval('flowstore_version') WHERE ctid = ANY (ARRAY(
                 SELECT e.ctid FROM flowstore_entries e JOIN (
                     SELECT store, key, max(version) AS highest FROM flowstore_changes
-                    WHERE store IN (SELECT name FROM flowstore_stores WHERE adopted = 0) GROUP BY store, key
+                    WHERE store IN (SELECT name FROM flowstore_stores WHERE kind = 'managed') GROUP BY store, key
                 ) logged USING (store, key)
                 WHERE e.version > 0 AND e.version < greatest(highest, $1) FOR UPDATE OF e SKIP LOCKED))",
     });
 
     fn fingerprint_sql(home: &Home, name: &str) -> String {
-        let [log, versions] = ["log", "version"].map(|name| literal(&format!("{home}.flowstore_{name}")));
+        let home = if home.schema.is_empty() { String::new() } else { format!("{home}.") };
+        let [log, versions] = ["log", "version"].map(|name| literal(&format!("{home}flowstore_{name}")));
         // A partition's rows leave its table as soon as a concurrent detach is pending, long before it ends.
         // PostgreSQL 13 has no `inhdetachpending`, so there the name means the outer query's column.
         format!(
-            "(SELECT {home}.flowstore_fingerprint(relation, {log}, {versions}) || coalesce((
+            "(SELECT {home}flowstore_fingerprint(relation, {log}, {versions}) || coalesce((
                  SELECT ' without ' || string_agg(inhrelid::text, ',' ORDER BY inhrelid) FROM pg_catalog.pg_inherits
                  WHERE EXISTS (SELECT FROM pg_catalog.pg_inherits WHERE inhparent = relation)
                      AND CASE WHEN inhdetachpending THEN relation IN (SELECT pg_partition_ancestors(inhparent)) END), '')
-             FROM (SELECT {home}.flowstore_table({name}, {log}), false OFFSET 0) outer_query (relation, inhdetachpending))"
+             FROM (SELECT {home}flowstore_table({name}, {log}), false OFFSET 0) outer_query (relation, inhdetachpending))"
         )
     }
 

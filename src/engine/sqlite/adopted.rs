@@ -5,17 +5,18 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use sqlx::{Sqlite, SqliteConnection};
 
-use super::catalog::{SqliteTable, UniqueIndex};
+use super::catalog::{Layout, SqliteTable};
 use super::json::{Runs, key_json, literal, row_json, value_json};
 use super::numbers::Affinity;
 use super::versions::IS_INDEXED;
-use super::{catalog, numbers, triggers, versions};
+use super::{catalog, numbers, setup, tags, triggers, versions};
 use crate::engine::dialect::Sql;
 use crate::engine::marker::MAYBE;
 use crate::engine::query::quote_name;
 use crate::engine::{
-    Capture, Column, Fields, Home, Logging, PAGE, Param, Put, Query, Repair, Triggers, WriteBack, join,
+    Capture, Column, Fields, Generation, Home, Logging, PAGE, Param, Put, Query, Repair, Triggers, WriteBack, join,
 };
+use crate::model::{Footprint, Tag};
 use crate::{Result, Version};
 
 /// Keys looked up by one statement.
@@ -44,7 +45,7 @@ fn bind<'a>(sql: String, columns: impl IntoIterator<Item = &'a Column> + Clone, 
     let values = |row| {
         columns.clone().into_iter().filter_map(move |column| Some(param(column, Fields::get(row, &column.name)?)))
     };
-    Query { sql: sql.into(), params: rows.iter().flat_map(values).collect() }
+    Query { params: rows.iter().flat_map(values).collect(), ..Query::new(sql) }
 }
 
 fn key_and_row(table: &SqliteTable, columns: &[&Column], row: &str) -> String {
@@ -87,7 +88,7 @@ fn for_keys(table: &SqliteTable, keys: &[Fields], columns: &str, sql: impl Fn(&s
 }
 
 impl Capture for Sqlite {
-    type Extra = Vec<UniqueIndex>;
+    type Extra = Layout;
 
     const IS_LISTED: &str = "IN (SELECT value FROM json_each($1))";
     const TABLES: &str = "SELECT name FROM pragma_table_list WHERE schema = 'main' AND type IN ('table', 'virtual') \
@@ -97,8 +98,8 @@ impl Capture for Sqlite {
         fill: "
             UPDATE flowstore_log SET codec = filled.value ->> 1, value = CAST(filled.value ->> 2 AS BLOB), old_value = CAST(filled.value ->> 3 AS BLOB)
             FROM json_each($1) AS filled WHERE version = filled.value ->> 0 AND (filled.value ->> 2 IS NULL OR NOT EXISTS (
-                SELECT 1 FROM flowstore_stores AS st JOIN flowstore_schemas AS se ON se.store = st.name AND se.position = -1
-                WHERE st.name = flowstore_log.store AND NOT st.old_values AND se.definition ->> 'cap' < octet_length(filled.value ->> 2)))",
+                SELECT 1 FROM flowstore_stores AS st
+                WHERE st.name = flowstore_log.store AND NOT st.old_values AND st.settings ->> 'cap' < octet_length(filled.value ->> 2)))",
         delete: "DELETE FROM flowstore_log WHERE version IN (SELECT value FROM json_each($1))",
     });
     const LOGS_IN_ORDER: bool = true;
@@ -131,8 +132,8 @@ impl Capture for Sqlite {
         Box::pin(triggers::examine(connection, table, logging))
     }
 
-    fn set_up_sql(_: &Home) -> String {
-        Self::SETUP.into()
+    fn set_up_sql(_: &Home, is_upgrade: bool) -> String {
+        if is_upgrade { Self::setup_sql() } else { setup::CURRENT }.into()
     }
 
     fn hold_sql(_: &SqliteTable) -> String {
@@ -145,7 +146,11 @@ impl Capture for Sqlite {
 
     fn undo_sql(_: &Home, store: &str, forget: &str) -> String {
         // SQLite has no way to skip a statement whose table is missing.
-        format!("{}\n{}{forget}", Self::SETUP, triggers::drop_all(store))
+        format!("{}\n{}{}{forget}", setup::CURRENT, triggers::drop_all(store), triggers::erase_sql(store))
+    }
+
+    fn erase_sql(_: &Home, store: &str, locking: &str) -> String {
+        triggers::erase_sql(store) + locking
     }
 
     fn reset_sql(_: &Home, store: &str, codec: &str) -> String {
@@ -158,6 +163,24 @@ impl Capture for Sqlite {
 
     fn access_sql(_: &Home, _: &str) -> String {
         "0".into()
+    }
+
+    fn indexes_sql(_: &Home, name: &str) -> String {
+        format!(
+            "(SELECT coalesce(group_concat(sql), '') FROM sqlite_schema WHERE type = 'index' AND tbl_name = {name} COLLATE NOCASE)"
+        )
+    }
+
+    fn tag_sql(_: &Generation, _: &Column, value: &str) -> String {
+        format!("quote({value})")
+    }
+
+    fn read_tag(text: &str) -> Option<Tag> {
+        Some(tags::read_tag(text))
+    }
+
+    fn read_footprint(text: &str) -> Option<Footprint> {
+        tags::read_footprint(text)
     }
 
     fn literal(text: &str) -> String {

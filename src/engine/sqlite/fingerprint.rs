@@ -7,15 +7,12 @@
 //! note took some number of them at least. To change a table and put its SQL back takes two more. A table whose
 //! SQL is as noted, with at most one statement left over, therefore keeps its fingerprint.
 //!
-//! The note is in `flowstore_schemas`. The invariant: taking it changes no table's fingerprint.
+//! The note is in `flowstore_noted`. The invariant: taking it changes no table's fingerprint.
 //!
-//! | `store` | `id` | `definition` |
+//! | `name` | `id` | `definition` |
 //! |---|---|---|
 //! | empty | `schema_version` | every object, as JSON |
-//! | an adopted table | its fingerprint | its SQL |
-
-/// The note's `position`.
-const NOTE: i64 = -5;
+//! | a captured table | its fingerprint | its SQL |
 
 const VERSION: &str = "(SELECT schema_version FROM pragma_schema_version)";
 
@@ -62,7 +59,7 @@ fn statements_left_over() -> String {
     ), was (kind, name, owner, columns) AS MATERIALIZED (
         SELECT value ->> 0, value ->> 1, value ->> 2, value ->> 3 FROM json_each(note.definition)
     ) SELECT {FEWEST_STATEMENTS}
-    )) FROM flowstore_schemas AS note WHERE note.store = '' AND note.position = {NOTE})"
+    )) FROM flowstore_noted AS note WHERE note.name = '')"
     )
 }
 
@@ -70,7 +67,7 @@ fn statements_left_over() -> String {
 pub(super) fn of_table(name: &str) -> String {
     format!(
         r"coalesce((SELECT iif(noted.definition = {} AND {} IN (0, 1), noted.id, 'at ' || {VERSION})
-        FROM flowstore_schemas AS noted WHERE noted.store = {name} AND noted.position = {NOTE}),
+        FROM flowstore_noted AS noted WHERE noted.name = {name}),
     (SELECT ({VERSION} - count(*)) || '/' || total({}) FROM sqlite_schema AS s WHERE s.name NOT LIKE 'sqlite\_%' ESCAPE '\'))",
         table_sql(name),
         statements_left_over(),
@@ -79,25 +76,22 @@ pub(super) fn of_table(name: &str) -> String {
 }
 
 pub(super) fn is_noted() -> String {
-    format!(
-        "EXISTS (SELECT 1 FROM flowstore_schemas WHERE store = '' AND position = {NOTE} AND CAST(id AS INTEGER) = {VERSION})"
-    )
+    format!("EXISTS (SELECT 1 FROM flowstore_noted WHERE name = '' AND CAST(id AS INTEGER) = {VERSION})")
 }
 
-/// Takes the note. With `only`, the DDL since the last one is known to have been about that table alone.
-pub(super) fn note_sql(only: Option<&str>) -> String {
-    let upsert = |rows: String| {
-        format!(
-            "INSERT INTO flowstore_schemas (store, position, id, definition) {rows}
-             ON CONFLICT (store, position) DO UPDATE SET id = excluded.id, definition = excluded.definition;\n"
-        )
-    };
-    let tables = format!(
-        "SELECT st.name, {NOTE}, {}, {} FROM flowstore_stores AS st WHERE st.adopted AND st.name = {}",
+/// The first half of taking the note, for the captured tables in `stores`. With `only`, the DDL since the last
+/// note is known to have been about that table alone.
+pub(super) fn note_tables_sql(stores: &str, only: Option<&str>) -> String {
+    format!(
+        "REPLACE INTO flowstore_noted SELECT st.name, {}, {} FROM {stores} AS st
+         WHERE st.kind IN ('adopted', 'tracked') AND st.name = {};\n",
         of_table("st.name"),
         table_sql("st.name"),
         only.unwrap_or("st.name"),
-    );
+    )
+}
+
+pub(super) fn note_objects_sql() -> String {
     let objects = "json_group_array(json_array(kind, name, owner, columns))";
-    upsert(tables) + &upsert(format!("SELECT '', {NOTE}, {VERSION}, {objects} FROM ({OBJECTS}) WHERE true"))
+    format!("REPLACE INTO flowstore_noted SELECT '', {VERSION}, {objects} FROM ({OBJECTS});\n")
 }

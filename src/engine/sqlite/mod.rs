@@ -2,10 +2,14 @@
 
 mod adopted;
 mod catalog;
+mod displaced;
 mod fingerprint;
+mod index_sql;
 mod json;
 mod numbers;
 mod reads;
+mod setup;
+mod tags;
 mod triggers;
 mod versions;
 
@@ -17,21 +21,22 @@ use futures::{StreamExt, TryFutureExt};
 use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions, SqliteRow};
 use sqlx::{AssertSqlSafe, Executor, Row as _, Sqlite, SqliteConnection, TypeInfo, ValueRef};
 
-use super::dialect::{ENTRY_COLUMNS, Sql};
+use super::dialect::{MANAGED_COLUMNS, Sql};
 use super::driver::transaction_ended;
 use super::{
-    Access, Batch, Cell, DatabaseOptions, Dialect, Home, Isolation, LogPage, LogRange, Param, Query, Row, TempFolder,
-    is_not_dropped,
+    Access, Batch, Cell, DatabaseOptions, Dialect, Home, Isolation, LogFilter, LogPage, LogRange, Param, Query, Row,
+    TempFolder, is_not_dropped,
 };
 use crate::{Error, Result};
 
 /// Takes the write lock, for a transaction that began with a plain BEGIN.
 const TAKE_LOCK: &str = "UPDATE flowstore_meta SET version = version WHERE 0";
 
+/// The parameters `$1` to `$3` are a `LogFilter`.
+const IS_WANTED: &str = "($1 = '[]' OR store IN (SELECT value FROM json_each($1))) AND ($3 OR codec <> 'tags')";
+const HAS_VALUES: &str = "(NOT $3 OR store IN (SELECT value FROM json_each($2)))";
 /// The size of a log row's values.
 const BYTES: &str = "coalesce(octet_length(value), 0) + coalesce(octet_length(old_value), 0)";
-/// Whether a log row is of one of the stores `$3`.
-const IS_WANTED: &str = "($3 = '[]' OR store IN (SELECT value FROM json_each($3)))";
 /// The last version of the commit that `log` is in. Commits that marked no end count as one.
 const LAST_OF_COMMIT: &str =
     "coalesce((SELECT min(last_version) FROM flowstore_commits WHERE last_version >= log.version),
@@ -39,11 +44,22 @@ const LAST_OF_COMMIT: &str =
 
 impl Dialect for Sqlite {}
 
-/// Binds the first version in a range, the first one past it, and its stores.
+fn entry_columns() -> String {
+    format!(
+        "version, store, key, codec, iif({HAS_VALUES}, value, NULL), old_codec, iif({HAS_VALUES}, old_value, NULL), tags"
+    )
+}
+
+fn filtered(sql: String, filter: LogFilter) -> Query {
+    let is_limited = i64::from(filter.values_of.is_some());
+    Query::new(sql).bind(filter.stores).bind(filter.values_of.unwrap_or_default()).bind(is_limited)
+}
+
+/// Binds a range's filter, its first version, and the first one past it.
 fn in_range(sql: String, range: LogRange) -> Query {
     let next = |snapshot: &str| snapshot.split(':').nth(1).and_then(|next| next.parse().ok()).unwrap_or(i64::MAX);
     let first = next(&range.since).max(range.after.saturating_add(1));
-    Query::new(sql).bind(first).bind(next(&range.until)).bind(range.stores)
+    filtered(sql, range.filter).bind(first).bind(next(&range.until))
 }
 
 fn bound(query: Query) -> sqlx::query::Query<'static, Sqlite, SqliteArguments> {
@@ -71,14 +87,14 @@ fn cells(row: &SqliteRow) -> Result<Row> {
 }
 
 impl Sql for Sqlite {
-    const SETUP: &str = include_str!("sql/tables.sql");
+    const FUNCTIONS_ARE_CURRENT: &str = "SELECT 1";
     const HAS_META: &str = "SELECT 1 FROM sqlite_schema WHERE name = 'flowstore_meta'";
     const HOME: &str = "SELECT 'main', ''";
     const PUBLISHES_NEW_TABLES: Option<&str> = None;
     const SHORT_LOCK_WAITS: &str = "";
     const WRITERS_AT_ONCE: Option<usize> = Some(1);
     const KEYS_LOGGED_SINCE: Option<&str> = Some(
-        "SELECT version, store, key, codec, NULL, NULL, NULL FROM flowstore_log WHERE version > $1 ORDER BY version LIMIT $2",
+        "SELECT version, store, key, codec, NULL, NULL, NULL, tags FROM flowstore_log WHERE version > $1 ORDER BY version LIMIT $2",
     );
     const LOCKS_ROWS: bool = false;
     const ERROR_ABORTS: bool = false;
@@ -98,19 +114,16 @@ impl Sql for Sqlite {
     const ORIGIN: &str = "''";
     const RECOVERED_AT: Option<&str> = None;
     const IS_RESTORED: &str = "SELECT 1";
-    const FORGET: &[&str] = &[];
     // Not a SELECT, whose snapshot would make the transaction's first write fail if another is writing.
     const ADDRESS: &str = "PRAGMA database_list";
     const FIRE_DEFERRED: Option<&str> = None;
-    const PRUNE_LOG: &str = "
-        DELETE FROM flowstore_commits WHERE last_version IN (SELECT last_version FROM flowstore_commits
-            WHERE last_version < $1 AND (SELECT horizon FROM flowstore_meta) = $3 ORDER BY last_version LIMIT 1000);
-        DELETE FROM flowstore_log WHERE version IN (SELECT version FROM flowstore_log
-            WHERE version < $1 AND (SELECT horizon FROM flowstore_meta) = $3 ORDER BY version LIMIT 1000)
-        RETURNING version, NULL";
     const SEAL: Option<&str> = Some(
         "INSERT OR IGNORE INTO flowstore_commits SELECT version FROM flowstore_meta UNION ALL SELECT $1 WHERE $1 > 0",
     );
+
+    fn setup_sql() -> &'static str {
+        &setup::SCRIPT
+    }
 
     fn connect_options(url: &str, options: &DatabaseOptions) -> Result<(SqliteConnectOptions, TempFolder)> {
         if url.split_once("://").is_some_and(|(scheme, _)| scheme != "sqlite") {
@@ -210,7 +223,7 @@ impl Sql for Sqlite {
                 "INSERT INTO flowstore_log (version, store, key, codec, value) SELECT version, $1, key, $2, {value} FROM {input};"
             ),
             (true, true) => format!(
-                "INSERT INTO flowstore_log ({ENTRY_COLUMNS})
+                "INSERT INTO flowstore_log ({MANAGED_COLUMNS})
                  SELECT input.version, $1, input.key, $2, {value}, coalesce(old.codec, ''), old.value
                  FROM {input} LEFT JOIN flowstore_entries AS old ON old.store = $1 AND old.key = input.key;"
             ),
@@ -233,33 +246,34 @@ impl Sql for Sqlite {
     }
 
     fn poll_log(witness: [u64; 3], range: Option<LogRange>) -> Query {
+        let entry = entry_columns();
         let sql = format!(
             "WITH size AS MATERIALIZED (SELECT count(*) > 2000 OR total(bytes) > 4194304 AS backlog
-                 FROM (SELECT {BYTES} AS bytes FROM flowstore_log WHERE version >= $1 AND version < $2 LIMIT 2001))
+                 FROM (SELECT iif({HAS_VALUES}, {BYTES}, 0) AS bytes FROM flowstore_log WHERE version >= $4 AND version < $5 LIMIT 2001))
              SELECT NULL, NULL, json_object(
                     'database', database_id, 'era', era, 'origin', origin, 'here', '', 'horizon', horizon,
                     'server', json_object('time', CAST(unixepoch('subsec') * 1000 AS INTEGER), 'started', 0),
                     'snapshot', printf('%d:%d:', version + 1, version + 1), 'backlog', (SELECT backlog FROM size),
                     'top', json((SELECT json_object('transaction', version, 'version', version, 'token', token)
                                  FROM flowstore_log ORDER BY version DESC LIMIT 1)),
-                    'witnessed', EXISTS (SELECT 1 FROM flowstore_log WHERE version = $4 AND token = $5)),
-                NULL, NULL, NULL, NULL, NULL
+                    'witnessed', EXISTS (SELECT 1 FROM flowstore_log WHERE version = $6 AND token = $7)),
+                NULL, NULL, NULL, NULL, NULL, NULL
              FROM flowstore_meta
              UNION ALL
-             SELECT {LAST_OF_COMMIT}, {ENTRY_COLUMNS} FROM flowstore_log AS log
-             WHERE version >= $1 AND version < iif((SELECT backlog FROM size), 0, $2) AND {IS_WANTED}"
+             SELECT {LAST_OF_COMMIT}, {entry} FROM flowstore_log AS log
+             WHERE version >= $4 AND version < iif((SELECT backlog FROM size), 0, $5) AND {IS_WANTED}"
         );
         in_range(sql, range.unwrap_or_default()).bind(witness[1]).bind(witness[2])
     }
 
     fn list_log(range: LogRange, limit: u64) -> Query {
         let sql = format!(
-            "WITH ends (last) AS (SELECT last_version FROM flowstore_commits WHERE last_version >= $1 AND last_version < $2 - 1
-                                  UNION ALL SELECT $2 - 1),
-                  spans AS MATERIALIZED (SELECT lag(last, 1, $1 - 1) OVER (ORDER BY last) AS previous, last FROM ends)
-             SELECT last, store, 0, min(version), max(version), count(*), sum({BYTES})
+            "WITH ends (last) AS (SELECT last_version FROM flowstore_commits WHERE last_version >= $4 AND last_version < $5 - 1
+                                  UNION ALL SELECT $5 - 1),
+                  spans AS MATERIALIZED (SELECT lag(last, 1, $4 - 1) OVER (ORDER BY last) AS previous, last FROM ends)
+             SELECT last, store, 0, min(version), max(version), count(*), sum(iif({HAS_VALUES}, {BYTES}, 0))
              FROM spans CROSS JOIN flowstore_log ON version > previous AND version <= last
-             WHERE {IS_WANTED} GROUP BY last, store ORDER BY last LIMIT $4"
+             WHERE {IS_WANTED} GROUP BY last, store ORDER BY last LIMIT $6"
         );
         in_range(sql, range).bind(limit)
     }
@@ -268,17 +282,29 @@ impl Sql for Sqlite {
         // Commits do not overlap, so the spans are one range.
         let [first, last] = [page.spans.first().map(|span| span.first), page.spans.last().map(|span| span.last)];
         let sql = format!(
-            "SELECT {ENTRY_COLUMNS} FROM flowstore_log WHERE version BETWEEN $1 AND $2 AND {IS_WANTED} ORDER BY version LIMIT $4"
+            "SELECT {} FROM flowstore_log WHERE version BETWEEN $4 AND $5 AND {IS_WANTED} ORDER BY version LIMIT $6",
+            entry_columns()
         );
-        Query::new(sql).bind(first.unwrap_or(0)).bind(last.unwrap_or(0)).bind(page.stores).bind(page.rows as u64)
+        filtered(sql, page.filter).bind(first.unwrap_or(0)).bind(last.unwrap_or(0)).bind(page.rows as u64)
     }
 
     /// Those of every adopted table, since this transaction alone can put their values in the log.
-    fn own_entries(_: &Home, above: i64, _: Vec<String>) -> Query {
+    fn own_entries(_: &Home, above: i64, _: Vec<String>, with_others: bool) -> Query {
         let sql = format!(
-            "SELECT version, 0, {ENTRY_COLUMNS} FROM flowstore_log NOT INDEXED \
-             WHERE version > $1 AND (codec = 'row' OR codec GLOB 'row:*') ORDER BY version"
+            "SELECT version, 0, {MANAGED_COLUMNS}, tags FROM flowstore_log NOT INDEXED \
+             WHERE version > $1 AND (codec = 'row' OR codec GLOB 'row:*' OR codec = 'tags' AND $2) ORDER BY version"
         );
-        Query::new(sql).bind(above)
+        Query::new(sql).bind(above).bind(i64::from(with_others))
+    }
+
+    fn prune_log() -> Query {
+        Query::new(
+            "
+        DELETE FROM flowstore_commits WHERE last_version IN (SELECT last_version FROM flowstore_commits
+            WHERE last_version < $1 AND (SELECT horizon FROM flowstore_meta) = $3 ORDER BY last_version LIMIT 1000);
+        DELETE FROM flowstore_log WHERE version IN (SELECT version FROM flowstore_log
+            WHERE version < $1 AND (SELECT horizon FROM flowstore_meta) = $3 ORDER BY version LIMIT 1000)
+        RETURNING version, NULL",
+        )
     }
 }

@@ -1,145 +1,113 @@
 //! The triggers that capture a SQLite table. They run in other programs' SQLite too.
 //!
 //! SQLite refuses DDL that would break a trigger or a view, so these name as little as they can. They
-//! log keys, and whoever reads the log fetches the rows.
+//! log keys and tags, and whoever reads the log fetches the rows.
 //!
 //! | Trigger | Logs |
 //! |---|---|
-//! | AFTER insert, update, delete | the row's key |
+//! | AFTER insert, update, delete | the row's key and tags; for a tracked table, or a key that is NULL, its tags alone |
 //! | AFTER an update that moves a key | the old key |
-//! | BEFORE insert, update | the key of each row in the way of a unique index, as `row:maybe` |
+//! | BEFORE insert, update | each row that may be displaced: see `displaced.rs` |
 //!
-//! `OR REPLACE` removes such a row without firing a delete trigger. Whether it did shows only in the table.
 //! With old values, BEFORE triggers log every row that may change as `row:maybe`, with its value.
 //!
-//! The invariant: a statement that changes, moves or displaces a row logs that row's key, in its own transaction.
+//! The invariant: a statement that changes, moves or displaces a row logs that row, in its own transaction.
 //! Each log row takes the next version. SQLite has one writer at a time, so versions are in commit order.
-//!
-//! A look-up must name other columns than the key's. It sits inside `FROM (SELECT NULL AS column) AS NEW`,
-//! which answers for a column once it is dropped, so that `DROP COLUMN` still works.
 
 use sqlx::{Sqlite, SqliteConnection};
 
-use super::catalog::{ROWID_NAMES, SqliteTable, UniqueIndex};
-use super::json::{Runs, key_json, literal, row_json};
+use super::catalog::SqliteTable;
+use super::displaced::{self, Log};
+use super::json::{Runs, key_json, literal};
+use super::tags::tags_sql;
 use crate::Result;
 use crate::engine::adoption::object_name;
 use crate::engine::query::quote_name;
-use crate::engine::{Logging, Query, Repair, Triggers, join, marker};
+use crate::engine::{Generation, Logging, Query, Repair, Triggers, join, marker};
 
-const TRIGGERS: [&str; 7] = ["before_insert", "before_update", "before_delete", "insert", "update", "move", "delete"];
-/// What format 1 had besides, in an order fit for dropping.
+const TRIGGERS: [&str; 9] =
+    ["before_insert", "before_update", "before_delete", "inserted", "updated", "insert", "update", "move", "delete"];
+/// What a table that format 1 adopted has besides, in an order fit for dropping.
 const FORMAT_1: [(&str, &str); 3] = [("TRIGGER", "record"), ("VIEW", "rows"), ("TABLE", "noted")];
 
-const NEXT_VERSION: &str = "UPDATE flowstore_meta SET version = version + 1 WHERE only_row = 1";
+pub(super) const NEXT_VERSION: &str = "UPDATE flowstore_meta SET version = version + 1 WHERE only_row = 1";
 
-fn has_key(table: &SqliteTable, row: &str) -> String {
+pub(super) fn has_key(table: &SqliteTable, row: &str) -> String {
     // SQLite allows null in a primary key. No key can name such a row.
     join(&table.key, " AND ", |column| format!("{row}{} IS NOT NULL", column.quoted()))
 }
 
-fn log_key(table: &SqliteTable, row: &str, codec: &str, old_codec: &str) -> String {
-    // A null value is a removal, and pruning forgets a removed key's version.
-    let value = if codec == marker::KEY_REMOVED { "NULL" } else { "x''" };
-    format!(
-        "WHEN {} BEGIN\n    {NEXT_VERSION};\n    INSERT INTO flowstore_log (version, store, codec, value, old_codec, key) \
-         VALUES ((SELECT version FROM flowstore_meta), {}, '{codec}', {value}, {old_codec},\n        {});\nEND",
-        has_key(table, row),
-        literal(&table.store),
-        key_json(table, row, Runs::Anywhere),
-    )
-}
-
-/// Logs the row that meets the condition, if there is one.
-fn log_maybe(table: &SqliteTable, logging: &Logging, condition: &str) -> String {
-    let (target, logged) = (&table.quoted, table.logged_columns(logging));
-    let old = match logging.old_values {
-        // Through `*`, the names stay as they are when a column is renamed.
-        true => format!(
-            "(SELECT {} FROM (SELECT * FROM {target} WHERE {condition}))",
-            row_json(&logged, "", Runs::Anywhere)
-        ),
-        false => "NULL".into(),
-    };
-    let text = format!("{condition} {old}").to_lowercase();
-    let named = table.columns.iter().filter(|column| text.contains(&column.name.to_lowercase().replace('"', "\"\"")));
-    format!(
-        "    INSERT INTO flowstore_log (version, store, codec, value, old_codec, key, old_value)
-    SELECT version + 1, {store}, '{maybe}', NULL, {old_codec}, k, was FROM flowstore_meta, (
-        SELECT (SELECT {key} FROM {target} WHERE {condition} AND {has_key}) AS k, {old} AS was
-        FROM (SELECT NULL{stand_ins}) AS NEW
-    ) WHERE k IS NOT NULL;
-    {NEXT_VERSION} AND changes();\n",
-        store = literal(&table.store),
-        maybe = marker::MAYBE,
-        old_codec = old_codec(table, logging),
-        key = key_json(table, "", Runs::Anywhere),
-        has_key = has_key(table, ""),
-        stand_ins = join(named, "", |column| format!(", NULL AS {}", column.quoted())),
-    )
-}
-
-fn old_codec(table: &SqliteTable, logging: &Logging) -> String {
+pub(super) fn old_codec(table: &SqliteTable, logging: &Logging) -> String {
     if logging.old_values { literal(table.codec_of(&table.logged_columns(logging))) } else { "NULL".into() }
 }
 
-/// The rows that `NEW` would displace through this index.
-fn conflicts(index: &UniqueIndex) -> String {
-    let equal = join(&index.parts, " AND ", |(name, collation)| {
-        format!("{0} = NEW.{0} COLLATE {1}", quote_name(name), quote_name(collation))
-    });
-    index.condition.as_ref().map_or(equal.clone(), |condition| format!("{equal} AND ({condition}\n)"))
+/// Draws the next version, and leaves the tags of these states of the row beside it.
+///
+/// They name every column, and must not keep one from being dropped. So each has a stand-in, which answers once it is
+/// gone. A rename would rewrite the column's name and not the stand-in's, but it passes over a second `ON CONFLICT`.
+fn draw_with_tags(generation: &Generation, rows: &[&str]) -> String {
+    if rows.is_empty() {
+        return format!("UPDATE flowstore_meta SET version = version + 1, tags = {}", tags_sql(generation, rows));
+    }
+    let stand_ins = join(&generation.columns, "", |column| format!(", NULL AS {}", quote_name(&column.name)));
+    let stand_ins = join(rows, ", ", |row| format!("(SELECT NULL{stand_ins}) AS {}", row.trim_end_matches('.')));
+    format!(
+        "INSERT INTO flowstore_meta VALUES (1, 0, -1, 0, '', NULL, 0, NULL) ON CONFLICT (database_id) DO NOTHING
+    ON CONFLICT DO UPDATE SET version = version + 1, tags = (SELECT (SELECT {})
+        FROM {stand_ins})",
+        tags_sql(generation, rows),
+    )
 }
 
-/// Spares most updates the look-ups. A generated column changes with columns that are not known here.
-fn of_columns(table: &SqliteTable, indexes: &[&UniqueIndex]) -> String {
-    let is_in = |name: &str, index: &&UniqueIndex| {
-        let in_condition = index
-            .condition
-            .as_ref()
-            .is_some_and(|condition| condition.to_lowercase().contains(&name.to_lowercase().replace('"', "\"\"")));
-        in_condition || index.parts.iter().any(|(part, _)| part == name)
-    };
-    let indexed: Vec<_> =
-        table.columns.iter().filter(|column| indexes.iter().any(|index| is_in(&column.name, index))).collect();
-    if indexed.iter().any(|column| column.generated) {
-        return String::new();
+/// An AFTER trigger's body. It logs the key of `row`, and the tags of `rows`.
+fn log_change(
+    table: &SqliteTable,
+    logging: &Logging,
+    generation: &Generation,
+    (row, codec): (&str, &str),
+    rows: &[&str],
+) -> String {
+    let (mut key, mut codec_sql) = ("NULL".to_owned(), literal(marker::TAGS));
+    if logging.is_adopted {
+        let has_key = has_key(table, row);
+        key = format!("CASE WHEN {has_key} THEN {} END", key_json(table, row, Runs::Anywhere));
+        codec_sql = format!("iif({has_key}, '{codec}', {codec_sql})");
     }
-    format!(" OF {}", join(indexed.iter().map(|column| &*column.name).chain(ROWID_NAMES), ", ", quote_name))
+    format!(
+        "BEGIN\n    {};\n    INSERT INTO flowstore_log (version, tags, store, codec, old_codec, key)
+    VALUES ((SELECT version FROM flowstore_meta), (SELECT tags FROM flowstore_meta), {}, {codec_sql}, {},\n        {key});\nEND",
+        draw_with_tags(generation, rows),
+        literal(&table.store),
+        old_codec(table, logging),
+    )
 }
 
 /// The statement that creates each trigger, by its name.
 fn definitions(table: &SqliteTable, logging: &Logging) -> Vec<(String, String)> {
-    let compare_key = |row: &str, how: &str, between: &str| {
-        join(&table.key, between, |column| format!("{row}{0} {how} OLD.{0} COLLATE BINARY", column.quoted()))
+    let generation = &logging.generation.clone().unwrap_or_default();
+    let old_row = match logging.old_values {
+        true => displaced::log_row(table, logging, generation, &displaced::is_row(table, "OLD"), Log::OldValue),
+        false => String::new(),
     };
-    let indexes: Vec<&UniqueIndex> =
-        table.extra.iter().filter(|index| logging.old_values || !index.is_exact_key).collect();
-    let look_ups =
-        |but: &str| join(&indexes, "", |index| log_maybe(table, logging, &format!("{}{but}", conflicts(index))));
-    let old_row = if logging.old_values {
-        let same_key = join(&table.key, " AND ", |column| format!("{0} = OLD.{0}", column.quoted()));
-        log_maybe(table, logging, &same_key)
-    } else {
-        String::new()
-    };
-    let others = look_ups(&format!(" AND ({})", compare_key("", "IS NOT", " OR ")));
-    let of = if logging.old_values { String::new() } else { of_columns(table, &indexes) };
+    let look_ups = |but: &str| displaced::look_ups(table, logging, generation, but);
+    let others = look_ups(&format!(" AND NOT ({})", displaced::is_row(table, "OLD")));
+    let of = if logging.old_values { String::new() } else { displaced::of_columns(table) };
     let before = |body: String| (!body.is_empty()).then(|| format!("BEGIN\n{body}END"));
-    let after = |row: &str, codec: &str| log_key(table, row, codec, &old_codec(table, logging));
-    let moved = after("OLD.", marker::KEY_REMOVED).replacen(
-        "WHEN ",
-        &format!("WHEN ({}) AND ", compare_key("NEW.", "IS NOT", " OR ")),
-        1,
-    );
+    let after = |key: (&str, &str), rows: &[&str]| log_change(table, logging, generation, key, rows);
+    let has_moved =
+        join(&table.key, " OR ", |column| format!("NEW.{0} IS NOT OLD.{0} COLLATE BINARY", column.quoted()));
+    let moved = logging.is_adopted.then(|| format!("WHEN {has_moved} {}", after(("OLD.", marker::KEY_REMOVED), &[])));
+    // The newest fires first.
     let triggers = [
         ("BEFORE INSERT".to_owned(), before(look_ups(""))),
         (format!("BEFORE UPDATE{of}"), before(old_row.clone() + &others)),
         ("BEFORE DELETE".into(), before(old_row)),
-        ("AFTER INSERT".into(), Some(after("NEW.", marker::KEY_ONLY))),
-        ("AFTER UPDATE".into(), Some(after("NEW.", marker::KEY_ONLY))),
-        ("AFTER UPDATE".into(), Some(moved)),
-        ("AFTER DELETE".into(), Some(after("OLD.", marker::KEY_REMOVED))),
+        ("AFTER INSERT".into(), displaced::verification(table, logging, generation)),
+        (format!("AFTER UPDATE{of}"), displaced::verification(table, logging, generation)),
+        ("AFTER INSERT".into(), Some(after(("NEW.", marker::KEY_ONLY), &["NEW."]))),
+        ("AFTER UPDATE".into(), Some(after(("NEW.", marker::KEY_ONLY), &["NEW.", "OLD."]))),
+        ("AFTER UPDATE".into(), moved),
+        ("AFTER DELETE".into(), Some(after(("OLD.", marker::KEY_REMOVED), &["OLD."]))),
     ];
     let named = TRIGGERS.into_iter().zip(triggers).filter_map(|(role, (event, action))| {
         let name = object_name(&table.store, role);
@@ -158,11 +126,16 @@ pub(super) fn drop_all(store: &str) -> String {
     join(objects, "", |(kind, role)| format!("DROP {kind} IF EXISTS {};\n", object_name(store, role)))
 }
 
-/// Stored triggers may log an empty value with these codecs. Nothing reads it, so they are as good.
-fn without_unread_values(trigger: String) -> String {
-    [marker::KEY_REMOVED, marker::MAYBE]
-        .iter()
-        .fold(trigger, |sql, codec| sql.replace(&format!("'{codec}', x''"), &format!("'{codec}', NULL")))
+pub(super) fn erase_sql(store: &str) -> String {
+    format!(
+        "UPDATE flowstore_log SET codec = iif(codec = '{tags}', codec, '{lost}'), key = NULL, value = NULL, old_codec = NULL, old_value = NULL, tags = NULL
+WHERE store = {store} AND (tags IS NOT NULL OR key IS NOT NULL AND codec GLOB 'row*');
+UPDATE flowstore_meta SET tags = NULL;
+DELETE FROM flowstore_expected WHERE name = {store};\n",
+        tags = marker::TAGS,
+        lost = marker::LOST,
+        store = literal(store),
+    )
 }
 
 pub(super) async fn examine(
@@ -174,18 +147,18 @@ pub(super) async fn examine(
         "SELECT name, sql FROM sqlite_schema WHERE type = 'trigger' AND tbl_name = $1 COLLATE NOCASE ORDER BY rowid",
     );
     let found = list.bind(&*table.store).all::<Sqlite>(connection).await?.into_iter();
-    let found =
-        found.map(|mut row| Ok((row.text()?, without_unread_values(row.text()?)))).collect::<Result<Vec<_>>>()?;
+    let found = found.map(|mut row| Ok((row.text()?, row.text()?))).collect::<Result<Vec<_>>>()?;
     let prefix = object_name(&table.store, "");
     let is_ours = |(name, _): &&(String, String)| name.starts_with(&prefix);
     let (ours, wanted): (Vec<_>, _) = (found.iter().filter(is_ours).collect(), definitions(table, logging));
     let damaged = |why: String| Ok(Triggers::Damaged(why, Repair::Whole));
 
-    if logging.is_of_format_1() && ours.len() == 5 {
-        return Ok(Triggers::Outdated(Repair::Whole));
-    }
     if ours.is_empty() {
         return damaged("its triggers are missing, as after the table is rebuilt".into());
+    }
+    // Triggers with no generation cannot be compared. The table's stamp tells whether they have missed anything.
+    if logging.generation.is_none() {
+        return Ok(Triggers::Outdated(Repair::Whole));
     }
     if let Some((name, _)) = wanted.iter().find(|wanted| !ours.contains(wanted)) {
         return damaged(format!(
@@ -194,7 +167,7 @@ pub(super) async fn examine(
     }
     // The newest trigger fires first, and one that raises keeps the rest from firing.
     let mut newer = found.iter().skip_while(|trigger| !is_ours(trigger)).filter(|trigger| !is_ours(trigger)).peekable();
-    let is_outdated = newer.peek().is_some() || ours.len() > wanted.len();
+    let is_outdated = newer.peek().is_some() || ours.len() > wanted.len() || !logging.has_tags_of(table);
     match newer.find(|(_, sql)| sql.to_uppercase().contains("RAISE")) {
         Some((name, _)) => {
             damaged(format!("the trigger {name} fires before flowstore's, and can keep them from firing"))

@@ -2,26 +2,24 @@
 
 use sqlx::Sqlite;
 
-use super::catalog::UniqueIndex;
+use super::catalog::SqliteTable;
 use super::fingerprint;
 use super::json::{Runs, key_json, literal};
 use crate::engine::marker::MAYBE;
 use crate::engine::versions::Versions;
-use crate::engine::{Home, TableInfo, floor_sql};
+use crate::engine::{Home, floor_sql};
 
 /// The condition of the log's index on keys.
 pub(super) const IS_INDEXED: &str = "codec BETWEEN 'row' AND 'row:z'";
 
 /// An expression: the version of the row `t`.
-pub(super) fn of_row(table: &TableInfo<Vec<UniqueIndex>>) -> String {
+pub(super) fn of_row(table: &SqliteTable) -> String {
     let (store, logged_key) = (literal(&table.store), key_json(table, "t.", Runs::Anywhere));
-    // Format 1 kept versions under the other form of the key, which differs if it has control characters.
     format!(
         "max(coalesce((SELECT l.version FROM flowstore_log AS l WHERE l.store = {store} AND l.key = {logged_key}
                        AND l.{IS_INDEXED} AND l.codec <> '{MAYBE}' ORDER BY l.version DESC LIMIT 1), 0),
-             coalesce((SELECT max(e.version) FROM flowstore_entries AS e WHERE e.store = {store} AND e.key IN ({logged_key}, {})), 0),
+             coalesce((SELECT e.version FROM flowstore_entries AS e WHERE e.store = {store} AND e.key = {logged_key}), 0),
              {})",
-        key_json(table, "t.", Runs::Here),
         floor_sql::<Sqlite>(&Home { schema: "main".into(), ..Home::default() }, &table.store),
     )
 }
@@ -32,7 +30,8 @@ impl Versions for Sqlite {
     }
 
     fn note_schema_sql(only: Option<&str>) -> String {
-        fingerprint::note_sql(only.map(literal).as_deref())
+        fingerprint::note_tables_sql("flowstore_stores", only.map(literal).as_deref())
+            + &fingerprint::note_objects_sql()
     }
 
     fn is_noted_sql() -> String {

@@ -25,7 +25,7 @@ pub(crate) async fn of_locked<DB: Dialect>(
     let (home, store) = (&inspector.runner.home, &planned.store);
     let found = inspector.inspect(tx, std::slice::from_ref(store)).await?.pop();
     let floor = match found {
-        Some(found) if found.state.is_stamped() && are_rising(tx, &found).await? => {
+        Some(found) if found.state.logging.is_adopted && found.state.is_stamped() && are_rising(tx, &found).await? => {
             // The plan is older than the read. If its inspection still holds, no floor has come since.
             if found.table.as_ref().is_ok_and(|(table, _)| Arc::ptr_eq(table, planned)) {
                 return Ok(rows);

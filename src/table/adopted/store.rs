@@ -92,7 +92,7 @@ where
     /// # Errors
     /// The database's, or the table is missing or cannot be captured.
     pub async fn store_name(self) -> Result<String> {
-        let table = install::describe(&self.source.log.runner, &self.settings.cache.name).await;
+        let table = install::describe_keyed(&self.source.log.runner, &self.settings.cache.name).await;
         Ok(table.map_err(|error| error.in_store(&self.settings.cache.name))?.store)
     }
 
@@ -103,18 +103,20 @@ where
     /// The database's, or the table is missing, cannot be captured or does not fit the types.
     pub async fn sql(self) -> Result<String> {
         let (log, name) = (&self.source.log, &self.settings.cache.name);
-        install::adoption_sql(&log.runner, name, &self.request(true)?).await.map_err(|error| error.in_store(name))
+        let table = install::describe_keyed(&log.runner, name).await.map_err(|error| error.in_store(name))?;
+        install::script(&log.runner, &[table], &self.request(true)?).await
     }
 
     /// Adopts the table or repairs its triggers, and gives the store's name. Unlike `open`, which only
-    /// adds to what is logged, this leaves just these columns and this cap.
+    /// adds to what is logged, this leaves just these columns and this cap. If that drops a column, the table's log
+    /// rows are erased, and readers that had yet to read them get a reset.
     ///
     /// # Errors
     /// As for [`sql`](Self::sql), or the role may not create the triggers.
     pub async fn install(self) -> Result<String> {
         let (log, name, request) = (&self.source.log, &self.settings.cache.name, self.request(true));
         let installed = async {
-            let table = install::describe(&log.runner, name).await?;
+            let table = install::describe_keyed(&log.runner, name).await?;
             install::install(&log.runner, &table, &request?).await?;
             Ok(table.store)
         };
@@ -139,7 +141,7 @@ where
         let Self { mut settings, source: Adopted { log, selection, .. } } = self;
         settings.validate()?;
         log.runner.ensure_change_log()?;
-        let table = install::describe(&log.runner, &settings.cache.name).await?;
+        let table = install::describe_keyed(&log.runner, &settings.cache.name).await?;
         if !matches!(selection, Selection::Logged)
             && let Err(error) = install::install(&log.runner, &table, &request).await
             && !install::can_do_without(&log.runner, &table.store, &request).await?

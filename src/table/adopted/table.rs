@@ -159,12 +159,18 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> AdoptedTable<K, 
         keys: &[Fields],
         rows: Vec<Row>,
     ) -> Result<Vec<Row>> {
-        let found = serializable::keys_without_versions(&rows)?;
-        let Some(apart) = found.and_then(|found| DB::versions_apart(&plan.table, keys, found)) else { return Ok(rows) };
-        let log = &self.log;
-        match serializable::with_versions(&log.runner, Enlistment::statement(log, tx).await?, apart, rows).await? {
+        let Some(found) = serializable::keys_without_versions(&rows)? else { return Ok(rows) };
+        let (log, select) = (&self.log, || DB::select(&plan.table, &plan.columns(), keys));
+        let apart = match (DB::versions_apart(&plan.table, keys, found), select().pop()) {
+            (Some(apart), _) => {
+                serializable::with_versions(&log.runner, Enlistment::statement(log, tx).await?, apart, rows).await?
+            }
+            (None, Some(select)) => serializable::read_again(&log.runner, select, rows).await?,
+            (None, None) => None,
+        };
+        match apart {
             Some(rows) => Ok(rows),
-            None => none_hidden(self.run_in(tx, DB::select(&plan.table, &plan.columns(), keys)).await?),
+            None => none_hidden(self.run_in(tx, select()).await?),
         }
     }
 

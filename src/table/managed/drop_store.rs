@@ -1,15 +1,11 @@
 //! Dropping a managed store while others may have it open.
 //!
-//! A mark in `flowstore_schemas` says that it was dropped, and each write's statement looks for that. Opening
+//! Its row in `flowstore_stores` is marked as gone, and each write's statement looks for that. Opening
 //! the store again removes the mark. Writes that had looked before the mark was there are waited for and deleted.
 
 use crate::capture::ChangeLog;
-use crate::engine::{DROPPED, Dialect, Query, StoreRow, Work, is_not_dropped, validate_name};
+use crate::engine::{Dialect, Query, StoreKind, StoreRow, Work, is_not_dropped, validate_name};
 use crate::{Error, Result};
-
-pub(crate) fn remove_mark(store: &str) -> Query {
-    Query::new(format!("DELETE FROM flowstore_schemas WHERE store = $1 AND position = {DROPPED}")).bind(store)
-}
 
 pub(crate) async fn drop_managed_store<DB: Dialect>(log: &ChangeLog<DB>, name: &str) -> Result<()> {
     validate_name(name)?;
@@ -20,15 +16,15 @@ pub(crate) async fn drop_managed_store<DB: Dialect>(log: &ChangeLog<DB>, name: &
 
     let delete = async |tx: &mut DB::Connection| match StoreRow::read(StoreRow::query(name).optional::<DB>(tx).await?)?
     {
-        None => Err(Error::invalid("there is no such store")),
-        Some(StoreRow { adopted: true, .. }) => {
+        None | Some(StoreRow { kind: StoreKind::Tracked, .. }) => Err(Error::invalid("there is no such store")),
+        Some(StoreRow { kind: StoreKind::Adopted, .. }) => {
             Err(Error::invalid("it is an adopted table: `undo_adoption` or `flowstore adopt --undo` releases that"))
         }
         Some(_) => {
             let forget = format!(
-                    "DELETE FROM flowstore_stores WHERE name = {literal}; DELETE FROM flowstore_schemas WHERE store = {literal};
-                     INSERT INTO flowstore_schemas (store, position, id, definition) VALUES ({literal}, {DROPPED}, 'dropped', '');"
-                );
+                "UPDATE flowstore_stores SET kind = 'gone', old_values = 0 WHERE name = {literal};
+                 DELETE FROM flowstore_schemas WHERE store = {literal};"
+            );
             DB::script(tx, forget + &delete_entries).await
         }
     };
@@ -37,8 +33,10 @@ pub(crate) async fn drop_managed_store<DB: Dialect>(log: &ChangeLog<DB>, name: &
     // Apart, so that other stores' writers are not kept out for as long as a large delete takes.
     let delete_late_writes = async |tx: &mut DB::Connection| {
         DB::script(tx, DB::AWAIT_WRITERS.unwrap_or_default().into()).await?;
-        let late =
-            format!("SELECT 1 FROM flowstore_entries WHERE store = $1 AND NOT ({}) LIMIT 1", is_not_dropped(home));
+        let late = format!(
+            "SELECT 1 FROM flowstore_entries WHERE store = $1 AND codec <> 'row' AND NOT ({}) LIMIT 1",
+            is_not_dropped(home)
+        );
         match Query::new(late).bind(name).optional::<DB>(tx).await? {
             Some(_) => DB::script(tx, delete_entries.clone()).await,
             None => Ok(()),

@@ -23,8 +23,8 @@ use crate::capture::ChangeLog;
 use crate::codec::format::{Format, in_time};
 use crate::codec::{Codec, Json, Opening, Stored};
 use crate::engine::{
-    Batch, Dialect, LARGEST_STATEMENT, Loads, PAGE, Paging, Query, Row, SqlTx, Statements, StoreRow, Work, code_of,
-    is_cancelled, validate_name, without_transaction,
+    Batch, Dialect, LARGEST_STATEMENT, Loads, PAGE, Paging, Query, Row, SqlTx, Statements, StoreKind, StoreRow,
+    code_of, is_cancelled, validate_name, without_transaction,
 };
 use crate::listen::ToJson;
 use crate::model::{Entry, Kind, ParticipantId};
@@ -105,19 +105,19 @@ impl<K: Key, V: Send + Sync + 'static, DB: Dialect, D> StoreBuilder<K, V, DB::Co
 /// Whether the store logs old values. Writes nothing if it need not, so that a reader's role will do.
 async fn register<DB: Dialect>(log: &Arc<ChangeLog<DB>>, name: &str, old_values: bool) -> Result<bool> {
     let mut found = StoreRow::find(&log.runner, name).await?;
-    if found.is_none_or(|found| !found.adopted && old_values && !found.old_values) {
+    if found.is_none_or(|found| found.kind == StoreKind::Managed && old_values && !found.old_values) {
         let upsert = Query::new(
-            "INSERT INTO flowstore_stores (name, adopted, old_values) VALUES ($1, 0, $2) ON CONFLICT (name) \
-             DO UPDATE SET old_values = flowstore_stores.old_values | excluded.old_values RETURNING adopted, old_values",
+            "INSERT INTO flowstore_stores AS st (name, kind, old_values) VALUES ($1, 'managed', $2) ON CONFLICT (name) \
+             DO UPDATE SET kind = 'managed', old_values = st.old_values | excluded.old_values \
+             WHERE st.kind IN ('managed', 'gone') RETURNING kind, old_values",
         );
-        let create = async |tx: &mut DB::Connection| {
-            drop_store::remove_mark(name).all::<DB>(tx).await?;
-            upsert.bind(name).bind(i64::from(old_values)).optional::<DB>(tx).await
-        };
-        found = StoreRow::read(log.runner.transaction(Work::Quick, create).await?)?;
+        found = StoreRow::read(log.runner.run(upsert.bind(name).bind(i64::from(old_values))).await?.pop())?;
     }
     match found {
-        Some(StoreRow { adopted: false, old_values }) => Ok(old_values && log.runner.options.change_log),
+        Some(StoreRow { kind: StoreKind::Managed, old_values }) => Ok(old_values && log.runner.options.change_log),
+        Some(StoreRow { kind: StoreKind::Tracked, .. }) => {
+            Err(Error::invalid("it is a tracked table: open it with `adopt`"))
+        }
         _ => Err(Error::invalid("it is an adopted table: open it with `adopt`")),
     }
 }

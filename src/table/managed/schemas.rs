@@ -16,9 +16,7 @@ pub(crate) struct SchemaTable<DB: Dialect> {
 impl<DB: Dialect> SchemaStore for SchemaTable<DB> {
     fn list(&self) -> BoxFuture<'_, Result<Vec<StoredSchema>>> {
         Box::pin(async {
-            let query = Query::new(
-                "SELECT id, definition FROM flowstore_schemas WHERE store = $1 AND position >= 0 ORDER BY position",
-            );
+            let query = Query::new("SELECT id, definition FROM flowstore_schemas WHERE store = $1 ORDER BY position");
             let query = query.bind(&*self.store);
             // A decode may hold the pool's last connection, inside a transaction.
             let rows = self.runner.apart(async |look| query.all::<DB>(look).await).await?;

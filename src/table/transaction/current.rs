@@ -9,7 +9,7 @@ use super::Enlistment;
 use crate::Result;
 use crate::capture::{ChangeLog, read_entry};
 use crate::engine::{Dialect, Query, SqlTx, begin_on_pool};
-use crate::model::{Entry, RawValue};
+use crate::model::Entry;
 
 /// Past this many changes, the caches are emptied.
 const MOST_CHANGES: usize = 10_000;
@@ -33,12 +33,8 @@ async fn drop_outdated<DB: Dialect>(log: &ChangeLog<DB>, tx: &mut SqlTx<'_, DB>)
     let Some(followed) = log.hub.progress.latest() else { return Ok(()) };
     let after = (followed.cursor.position().read.next - 1).max(log.hub.dropped_up_to());
     let rows = Query::new(keys).bind(after).bind(MOST_CHANGES as u64).all::<DB>(tx.statement()).await;
-    let mut entries = tx.end_statement(rows)?.iter_mut().map(read_entry).collect::<Result<Vec<_>>>()?;
-    for entry in &mut entries {
-        if let Entry::Change { delta, .. } = entry {
-            delta.value = RawValue::Withheld;
-        }
-    }
+    let mut entries = tx.end_statement(rows)?.iter_mut().map(read_entry::<DB>).collect::<Result<Vec<_>>>()?;
+    entries.iter_mut().for_each(Entry::withhold_values);
     log.hub.drop_ahead(Some(entries).filter(|entries| entries.len() < MOST_CHANGES));
     Ok(())
 }

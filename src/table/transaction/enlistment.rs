@@ -128,11 +128,16 @@ impl<DB: Dialect> Enlistment<DB> {
             above = above.max(committed);
             Self::of(log, tx).began_after = committed;
         }
-        let names = stores.iter().filter(|_| !wants_every_table).map(|store| store.name.to_string()).collect();
+        let names: Vec<String> = stores.iter().map(|store| store.name.to_string()).collect();
+        let own = DB::own_entries(&log.runner.home, above, names.clone(), wants_every_table);
         let (mut entries, mut logged_as) = (Vec::new(), None);
-        for mut row in DB::own_entries(&log.runner.home, above, names).all::<DB>(tx.statement()).await? {
+        for mut row in own.all::<DB>(tx.statement()).await? {
             logged_as = Some(LoggedAs::read(&mut row)?);
-            entries.push(read_entry(&mut row)?);
+            let mut entry = read_entry::<DB>(&mut row)?;
+            if DB::WRITE_BACK.is_none() && !names.iter().any(|name| name == entry.store()) {
+                entry.withhold_values();
+            }
+            entries.push(entry);
         }
         let last = entries.last().map_or(above, |entry| entry.version().get());
         complete_own(&log.inspector, tx.statement(), &mut entries).await?;
@@ -157,7 +162,7 @@ impl<DB: Dialect> Enlistment<DB> {
         if DB::WRITE_BACK.is_none() || !log.runner.options.change_log || !log.runner.is_set_up {
             return Ok(false);
         }
-        let any_adopted = Query::new("SELECT 1 FROM flowstore_stores WHERE adopted = 1 LIMIT 1");
+        let any_adopted = Query::new("SELECT 1 FROM flowstore_stores WHERE kind = 'adopted' LIMIT 1");
         Ok(any_adopted.optional::<DB>(Self::statement(log, tx).await?).await?.is_some())
     }
 

@@ -112,3 +112,12 @@ async fn what_sqlite_makes_impossible() {
         assert!(error.contains(words), "{statements}: {error}");
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn on_sqlite_a_column_can_be_renamed_and_then_dropped() {
+    let place = <flowstore::sqlx::Sqlite as Engine>::place();
+    super::items(&place).await.0.shutdown().await;
+    let migration = "ALTER TABLE items RENAME qty TO was; ALTER TABLE items ADD qty; UPDATE items SET qty = was + 1;
+                     ALTER TABLE items DROP was; ALTER TABLE items DROP note; UPDATE items SET qty = qty + 1";
+    assert_eq!(place.shell(&format!("{migration}; SELECT qty FROM items")), "3");
+}

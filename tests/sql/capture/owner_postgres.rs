@@ -102,8 +102,13 @@ async fn what_postgres_makes_impossible() {
     adopt(&place, false).await;
     // On the bare table this is an error, and nothing makes `lastval()` undefined again.
     place.shell("INSERT INTO items (id) VALUES (2); SELECT lastval()");
+}
 
-    // A statement trigger must be given the rows, and PostgreSQL cannot collect those of a foreign table.
+#[tokio::test(flavor = "multi_thread")]
+async fn an_update_reaches_a_foreign_child() {
+    let place = Postgres::place();
+    place.shell(ITEMS);
+    adopt(&place, false).await;
     place.shell(&format!(
         "CREATE EXTENSION postgres_fdw; CREATE TABLE far (LIKE items); INSERT INTO far (id) VALUES (1);
          CREATE SERVER here FOREIGN DATA WRAPPER postgres_fdw OPTIONS (host '127.0.0.1', port '{}', dbname '{}', sslmode 'disable');
@@ -111,7 +116,6 @@ async fn what_postgres_makes_impossible() {
          CREATE FOREIGN TABLE child () INHERITS (items) SERVER here OPTIONS (table_name 'far')",
         crate::place::shared_postgres().port, place.shell("SELECT current_database()")
     ));
-    let db = place.connect().await;
-    let error = Postgres::run(&mut db.pool().acquire().await.unwrap(), "UPDATE items SET qty = 1").await.unwrap_err();
-    assert!(error.to_string().contains("child foreign tables"), "{error:?}");
+    place.shell("UPDATE items SET qty = 1");
+    assert_eq!(place.shell("SELECT qty FROM far"), "1");
 }

@@ -115,8 +115,8 @@ mod postgres {
     use crate::plain_sql::PlainSql;
 
     const IS_STAMPED: &str =
-        "SELECT id = flowstore_fingerprint('items'::regclass, 'flowstore_log', 'flowstore_version')
-                              FROM flowstore_schemas WHERE position = -1";
+        "SELECT stamp = flowstore_fingerprint('items'::regclass, 'flowstore_log', 'flowstore_version')
+                              FROM flowstore_stores WHERE name = 'items'";
 
     #[tokio::test(flavor = "multi_thread")]
     async fn a_write_while_triggers_are_disabled_is_a_conflict() {
@@ -146,7 +146,9 @@ mod postgres {
 
         let db = place.connect().await;
         let store = db.adopt("items").open().await.unwrap();
-        let has_tried = format!("SELECT ({IS_STAMPED}) OR EXISTS (SELECT FROM flowstore_schemas WHERE position < -1)");
+        let has_tried = format!(
+            "SELECT ({IS_STAMPED}) OR EXISTS (SELECT FROM flowstore_stores WHERE floor > 0 OR next_floor IS NOT NULL)"
+        );
         eventually(async || place.shell(&has_tried) == "t").await;
         store.invalidate_all();
         let seen = version(&store).await;

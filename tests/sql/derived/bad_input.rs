@@ -28,7 +28,7 @@ async fn a_table_that_is_not_adopted_is_named_and_a_swallowed_error_still_fails<
     let count = "SELECT count(*) FROM all_tags";
     for (sql, table) in [("SELECT count(*) FROM flowstore_entries", "flowstore_entries"), (count, "tags")] {
         assert_eq!(number(&careless, sql).await, 0);
-        assert_mentions(careless.status().last_error().cloned().map_or(Ok(()), Err), &[table, "flowstore adopt"]);
+        assert_mentions(careless.status().last_error().cloned().map_or(Ok(()), Err), &[table, "flowstore track"]);
     }
     assert_mentions(careless.get("SELECT no_such_column FROM posts").await, &["no_such_column"]);
     assert_eq!((careless.stats().entries, careless.status().health()), (0, Health::Uncached));

@@ -1,7 +1,8 @@
--- Adopted tables, as the catalog has them. None of these functions locks a user's table.
+-- Captured tables, as the catalog has them. None of these functions locks a user's table.
 
 -- A store's table. An unqualified name is in the schema of `log`.
-CREATE OR REPLACE FUNCTION flowstore_table(store text, log regclass) RETURNS oid LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION flowstore_table(store text, log regclass) RETURNS oid LANGUAGE plpgsql STABLE
+SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     name text[] := parse_ident(store);
 BEGIN
@@ -11,14 +12,17 @@ BEGIN
 END
 $$;
 
--- What the current role may select from a table: 2 for every column, 1 for at least its key, or 0.
-CREATE OR REPLACE FUNCTION flowstore_access(relation oid) RETURNS int LANGUAGE plpgsql STABLE AS $$
+-- What a role may select from a table: 2 for all of it, 1 for at least its key, or 0. Null if there is no such table.
+CREATE OR REPLACE FUNCTION flowstore_access(reader name, relation oid) RETURNS int LANGUAGE plpgsql STABLE
+SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    RETURN CASE WHEN relation IS NULL OR row_security_active(relation) THEN 0
-        WHEN has_table_privilege(relation, 'SELECT') THEN 2
-        WHEN (SELECT bool_and(has_column_privilege(relation, part, 'SELECT')) FROM pg_constraint, unnest(conkey) part
+    RETURN (SELECT CASE WHEN NOT has_schema_privilege(reader, relnamespace, 'USAGE') THEN 0
+        WHEN relrowsecurity AND NOT EXISTS (SELECT FROM pg_roles r WHERE rolname = reader
+            AND (rolsuper OR rolbypassrls OR NOT relforcerowsecurity AND pg_has_role(r.oid, relowner, 'USAGE'))) THEN 0
+        WHEN has_table_privilege(reader, relation, 'SELECT') THEN 2
+        WHEN (SELECT bool_and(has_column_privilege(reader, relation, part, 'SELECT')) FROM pg_constraint, unnest(conkey) part
               WHERE conrelid = relation AND contype = 'p') THEN 1
-        ELSE 0 END;
+        ELSE 0 END FROM pg_class WHERE oid = relation);
 END
 $$;
 

@@ -1,5 +1,4 @@
--- flowstore's tables for PostgreSQL 13 and later, format 2. They go in the current schema.
--- This also upgrades format 1. Run it in one transaction.
+-- flowstore's tables for PostgreSQL 13 and later, format 3. They go in the current schema.
 
 -- With a larger cache, sessions would draw versions out of order.
 CREATE SEQUENCE IF NOT EXISTS flowstore_version CACHE 1;
@@ -25,16 +24,23 @@ CREATE TABLE IF NOT EXISTS flowstore_meta (
 
 CREATE TABLE IF NOT EXISTS flowstore_stores (
     name       text COLLATE "C" PRIMARY KEY,
-    adopted    bigint NOT NULL,
-    old_values bigint NOT NULL
+    kind       text NOT NULL,  -- managed, adopted, tracked or gone
+    old_values bigint NOT NULL,
+    settings   text,           -- what a table's triggers log, as JSON
+    stamp      text,           -- its last fingerprint for which the log is whole
+    floor      bigint NOT NULL DEFAULT 0,  -- the least version of its rows
+    next_floor text
 );
+
+-- Salts the hashes of keys, so that nobody can test a guess at one.
+CREATE TABLE IF NOT EXISTS flowstore_secret AS SELECT uuid_send(gen_random_uuid()) AS secret;
 
 -- A managed store's entries and tombstones, and the versions of adopted rows that the log no longer has.
 CREATE TABLE IF NOT EXISTS flowstore_entries (
     version    bigint NOT NULL,  -- 0 in the placeholder that locks an absent key
     removed_in bigint,           -- set in a tombstone or placeholder: its transaction
     store      text COLLATE "C",
-    key        text COLLATE "C",  -- JSON, or for an adopted row its SHA-256
+    key        text COLLATE "C",  -- JSON, or for an adopted row its salted hash
     codec      text NOT NULL,
     value      bytea,
     PRIMARY KEY (store, key)
@@ -46,23 +52,18 @@ CREATE TABLE IF NOT EXISTS flowstore_log (
     version   bigint,
     token     bigint NOT NULL DEFAULT floor(random() * 2147483648),  -- tells a restored copy's rows apart
     store     text COLLATE "C" NOT NULL,
-    key       text COLLATE "C",  -- null resets the store
+    key       text COLLATE "C",  -- null in a reset, and in a tracked table's rows
     codec     text NOT NULL,
     value     bytea,  -- null is a removal
     old_codec text,   -- null if the old value is not recorded
     old_value bytea,
+    slot      bigint,       -- in an adopted table's rows: a hash of the key, which may be too long for an index
+    stamp     timestamptz,  -- and when the client's statement began
+    tags      bigint[],     -- the trigger's generation, then the new and the old hash of each tagged column
+    changed   boolean[],    -- for an update: which columns it changed
     PRIMARY KEY (xid, version)
 );
-
--- Asks first, since ALTER TABLE would lock the log even with nothing to do.
-DO $$ BEGIN
-    IF NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = 'flowstore_log'::regclass AND attname = 'slot') THEN
-        ALTER TABLE flowstore_log
-            ADD slot  bigint,       -- in an adopted table's rows: a hash of the key, which may be too long for an index
-            ADD stamp timestamptz;  -- and when the client's statement began
-        CREATE INDEX flowstore_slots ON flowstore_log (slot, version) WHERE slot IS NOT NULL;
-    END IF;
-END $$;
+CREATE INDEX IF NOT EXISTS flowstore_slots ON flowstore_log (slot, version) WHERE slot IS NOT NULL;
 
 -- What had committed at past times, for pruning.
 CREATE TABLE IF NOT EXISTS flowstore_marks (
@@ -73,8 +74,7 @@ CREATE TABLE IF NOT EXISTS flowstore_marks (
     barrier  bigint NOT NULL
 );
 
--- A store's Avro schemas. At position -1, an adopted table's fingerprint and what its triggers log.
--- At -2, the mark of a dropped store. At -3, the least version of an adopted table's rows, and at -4 the next one.
+-- A store's Avro schemas.
 CREATE TABLE IF NOT EXISTS flowstore_schemas (
     store      text COLLATE "C",
     position   bigint,
@@ -112,5 +112,5 @@ END
 $$;
 
 INSERT INTO flowstore_meta
-VALUES (true, 2, ('x' || right(gen_random_uuid()::text, 12))::bit(48)::bigint, 0, flowstore_origin(), NULL)
-ON CONFLICT (only_row) DO UPDATE SET format = greatest(flowstore_meta.format, 2);
+VALUES (true, 3, ('x' || right(gen_random_uuid()::text, 12))::bit(48)::bigint, 0, flowstore_origin(), NULL)
+ON CONFLICT DO NOTHING;

@@ -1,22 +1,33 @@
-/* flowstore's tables for SQLite, format 2. This also upgrades format 1. Run it in one transaction. */
+/* flowstore's tables for SQLite, format 3. */
 
 CREATE TABLE IF NOT EXISTS flowstore_meta (
     only_row    INTEGER PRIMARY KEY CHECK (only_row = 1),
     format      INTEGER NOT NULL,
-    database_id INTEGER NOT NULL,
+    database_id INTEGER NOT NULL UNIQUE,
     era         INTEGER NOT NULL,
     origin      TEXT NOT NULL,
     horizon     TEXT,             -- a cursor: log rows behind it may be gone
-    version     INTEGER NOT NULL  -- the last one drawn
+    version     INTEGER NOT NULL,  -- the last one drawn
+    tags        TEXT               -- on their way from a trigger to its log row
 );
-INSERT INTO flowstore_meta VALUES (1, 2, random() & 0xffffffffffff, 0, '', NULL, 0)
-ON CONFLICT (only_row) DO UPDATE SET format = max(format, 2);
+INSERT OR IGNORE INTO flowstore_meta (only_row, format, database_id, era, origin, version)
+VALUES (1, 3, random() & 0xffffffffffff, 0, '', 0);
 
 CREATE TABLE IF NOT EXISTS flowstore_stores (
     name       TEXT NOT NULL PRIMARY KEY,
-    adopted    INTEGER NOT NULL,
-    old_values INTEGER NOT NULL
+    kind       TEXT NOT NULL,  -- managed, adopted, tracked or gone
+    old_values INTEGER NOT NULL,
+    settings   TEXT,           -- what a table's triggers log, as JSON
+    stamp      TEXT,           -- its last fingerprint for which the log is whole
+    floor      INTEGER NOT NULL DEFAULT 0,  -- the least version of its rows
+    next_floor TEXT
 );
+
+-- A note of the schema, which fingerprints go by.
+CREATE TABLE IF NOT EXISTS flowstore_noted (name TEXT NOT NULL PRIMARY KEY, id TEXT NOT NULL, definition TEXT NOT NULL);
+
+-- The unique values that a table's last BEFORE trigger expected its row to get.
+CREATE TABLE IF NOT EXISTS flowstore_expected (name TEXT NOT NULL PRIMARY KEY, expected TEXT) WITHOUT ROWID;
 
 -- A managed store's entries and tombstones, and the versions of adopted rows that the log no longer has.
 CREATE TABLE IF NOT EXISTS flowstore_entries (
@@ -34,11 +45,12 @@ CREATE TABLE IF NOT EXISTS flowstore_log (
     version   INTEGER PRIMARY KEY,
     token     INTEGER NOT NULL DEFAULT (random() & 0x7fffffff),  -- tells a restored copy's rows apart
     store     TEXT NOT NULL,
-    key       TEXT,  -- null resets the store
+    key       TEXT,  -- null in a reset, and in a tracked table's rows
     codec     TEXT NOT NULL,
     old_codec TEXT,  -- null if the old value is not recorded
     value     BLOB,  -- null is a removal
-    old_value BLOB
+    old_value BLOB,
+    tags      TEXT   -- the trigger's generation, which columns changed, and the tagged columns' values
 );
 
 CREATE INDEX IF NOT EXISTS flowstore_keys ON flowstore_log (store, key) WHERE codec BETWEEN 'row' AND 'row:z';
@@ -46,10 +58,10 @@ CREATE INDEX IF NOT EXISTS flowstore_keys ON flowstore_log (store, key) WHERE co
 -- An adopted row's version is that of its last log row, so pruning must keep it.
 CREATE TRIGGER IF NOT EXISTS flowstore_keep_version AFTER DELETE ON flowstore_log
 WHEN OLD.codec IN ('row', 'row:some', 'row:key', 'row:removed') AND OLD.key IS NOT NULL
-    AND EXISTS (SELECT 1 FROM flowstore_stores WHERE name = OLD.store AND adopted)
+    AND EXISTS (SELECT 1 FROM flowstore_stores WHERE name = OLD.store AND kind = 'adopted')
 BEGIN
     INSERT INTO flowstore_entries (store, key, version, codec, removed_in)
-    VALUES (OLD.store, OLD.key, OLD.version, 'row', CASE WHEN OLD.value IS NULL OR OLD.codec = 'row:removed' THEN 0 END)
+    VALUES (OLD.store, OLD.key, OLD.version, 'row', CASE WHEN OLD.codec = 'row:removed' OR OLD.value IS NULL AND OLD.codec <> 'row:key' THEN 0 END)
     ON CONFLICT (store, key) DO UPDATE SET version = excluded.version, removed_in = excluded.removed_in
     WHERE version < excluded.version;
 END;
@@ -66,9 +78,7 @@ CREATE TABLE IF NOT EXISTS flowstore_marks (
     barrier  INTEGER NOT NULL
 );
 
--- A store's Avro schemas. At position -1, an adopted table's fingerprint and what its triggers log.
--- At -2, the mark of a dropped store. At -3, the least version of an adopted table's rows.
--- At -5, a note of the schema, which fingerprints go by.
+-- A store's Avro schemas.
 CREATE TABLE IF NOT EXISTS flowstore_schemas (
     store      TEXT NOT NULL,
     position   INTEGER NOT NULL,

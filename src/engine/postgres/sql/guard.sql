@@ -1,0 +1,52 @@
+-- Grants reach the log that nobody meant for it, as default privileges and `ON ALL TABLES` do. This leaves it open only
+-- to roles that may read every captured table. No other role can dump the whole database anyway.
+CREATE OR REPLACE FUNCTION flowstore_guard(home text) RETURNS void LANGUAGE plpgsql SET search_path = '' SET lock_timeout = 100 AS $$
+DECLARE
+    log pg_catalog.pg_class;
+    barred name[];
+    readers name[];
+    role name;
+    hides_rows boolean;
+BEGIN
+    PERFORM set_config('search_path', home || ', pg_temp', true);
+    SELECT * INTO log FROM pg_class WHERE oid = 'flowstore_log'::regclass;
+    IF NOT pg_has_role(log.relowner, 'USAGE') THEN RETURN; END IF;
+    -- A grant on the column `store` marks a role that was barred here, and gets the log back once it may.
+    SELECT coalesce(array_agg(name) FILTER (WHERE is_barred), '{}'), array_agg(name) FILTER (WHERE may_read AND NOT is_barred)
+    INTO barred, readers FROM (
+        SELECT r.name, has_column_privilege(r.name, log.oid, 'store', 'SELECT') AS may_read, EXISTS (SELECT FROM flowstore_stores s
+            WHERE kind IN ('adopted', 'tracked') AND flowstore_access(r.name, flowstore_table(s.name, log.oid)) < 2) AS is_barred
+        FROM (SELECT rolname FROM pg_roles WHERE NOT pg_has_role(oid, log.relowner, 'USAGE')
+                  AND (oid >= 16384 OR oid IN (SELECT roleid FROM pg_auth_members)) UNION ALL SELECT 'public') r (name)
+        WHERE has_column_privilege(r.name, log.oid, 'store', 'SELECT') OR has_table_privilege(r.name, log.oid, 'UPDATE, TRIGGER')
+            OR has_table_privilege(r.name, 'flowstore_secret', 'SELECT') OFFSET 0) roles;
+
+    FOR role IN SELECT DISTINCT CASE grantee WHEN 0 THEN 'public' ELSE pg_get_userbyid(grantee) END FROM pg_class, aclexplode(relacl)
+        WHERE oid IN (log.oid, 'flowstore_secret'::regclass) AND grantor = log.relowner AND privilege_type IN ('SELECT', 'UPDATE', 'TRIGGER')
+    LOOP
+        CONTINUE WHEN role <> ALL (barred);
+        EXECUTE format('REVOKE SELECT, UPDATE, TRIGGER ON flowstore_log, flowstore_secret FROM %I CASCADE;', role)
+            || CASE WHEN has_column_privilege(role, log.oid, 'version', 'SELECT')
+                    THEN format('GRANT SELECT (xid, version, token, store) ON flowstore_log TO %I;', role) ELSE '' END
+            || CASE WHEN has_column_privilege(role, log.oid, 'token', 'UPDATE')
+                    THEN format('GRANT UPDATE (token) ON flowstore_log TO %I', role) ELSE '' END;
+    END LOOP;
+    FOR role IN SELECT * FROM unnest(readers) r WHERE NOT has_table_privilege(r, log.oid, 'SELECT') LOOP
+        EXECUTE format('GRANT SELECT ON flowstore_log, flowstore_secret TO %I', role);
+    END LOOP;
+
+    -- Nothing can be revoked from pg_read_all_data. Row security is the last resort, since it stops others' dumps.
+    hides_rows := EXISTS (SELECT FROM unnest(barred) r WHERE has_table_privilege(r, log.oid, 'SELECT'));
+    IF hides_rows <> log.relrowsecurity THEN
+        EXECUTE format('ALTER TABLE flowstore_log %1$s ROW LEVEL SECURITY; ALTER TABLE flowstore_secret %1$s ROW LEVEL SECURITY',
+            CASE WHEN hides_rows THEN 'ENABLE' ELSE 'DISABLE' END);
+        DROP POLICY IF EXISTS readable ON flowstore_log;
+        CREATE POLICY readable ON flowstore_log USING (split_part(codec, ':', 1) NOT IN ('row', 'tags')
+            OR NOT (SELECT has_table_privilege('flowstore_log'::regclass, 'SELECT'))
+            OR flowstore_access(current_user, flowstore_table(store, 'flowstore_log')) = 2) WITH CHECK (true);
+    END IF;
+END
+$$;
+
+-- Rises when a function or a view above changes. That is no new format.
+CREATE OR REPLACE FUNCTION flowstore_revision() RETURNS int LANGUAGE sql AS 'SELECT 1';

@@ -1,0 +1,132 @@
+//! Tags on SQLite. Its triggers have no hash function, so they log the tagged columns' values, which are hashed here.
+//!
+//! A log row's `tags` are `GENERATION;CHANGED;ROW;ROW`. `CHANGED` has a digit for each column of an update. Each `ROW` is
+//! a list of quoted values, each followed by a comma.
+
+use std::hash::BuildHasher;
+
+use foldhash::quality::FixedState;
+
+use super::json::literal;
+use crate::engine::query::quote_name;
+use crate::engine::{Generation, join};
+use crate::model::{Footprint, Tag};
+
+/// An expression that prints each value by its format. In groups, since a function takes only so many arguments.
+fn printed(parts: Vec<(String, String)>) -> String {
+    let group = |parts: &[(String, String)]| {
+        let format = join(parts, "", |(text, _)| text.clone());
+        format!("printf({}{})", literal(&format), join(parts, "", |(_, value)| format!(", {value}")))
+    };
+    join(parts.chunks(64), " || ", group)
+}
+
+/// An expression for the tags of these states of a row, each of which qualifies the columns, as `NEW.` does.
+/// Two states are an update's.
+pub(super) fn tags_sql(generation: &Generation, rows: &[&str]) -> String {
+    let mut parts = vec![("%s;".to_owned(), generation.id().to_string())];
+    for column in generation.columns.iter().filter(|_| rows.len() == 2) {
+        let name = quote_name(&column.name);
+        // Only a column with no affinity can hold both 1 and 1.0.
+        let is_untyped = ["", "ANY"].contains(&&*column.base_type) || column.base_type.contains("BLOB");
+        let other_type =
+            if is_untyped { format!(" OR typeof(NEW.{name}) <> typeof(OLD.{name})") } else { String::new() };
+        parts.push(("%d".into(), format!("NEW.{name} IS NOT OLD.{name} COLLATE BINARY{other_type}")));
+    }
+    for row in rows {
+        parts.last_mut().into_iter().for_each(|(text, _)| text.push(';'));
+        parts.extend(
+            generation.tagged().map(|column| ("%s,".into(), format!("quote({row}{})", quote_name(&column.name)))),
+        );
+    }
+    printed(parts)
+}
+
+/// Two values that SQLite calls equal get one tag, under any affinity and any built-in collation.
+pub(super) fn read_tag(quoted: &str) -> Tag {
+    let text = quoted.strip_prefix('\'').and_then(|text| text.strip_suffix('\'')).unwrap_or(quoted);
+    let hashes = FixedState::default();
+    let hash = match text.trim_matches(|char: char| char.is_ascii_whitespace() || char == '\x0b').parse::<f64>() {
+        // Adding 0 makes -0 positive.
+        Ok(number) if number.fract() == 0.0 => hashes.hash_one((number + 0.0).to_bits()),
+        // SQLite may round a fraction otherwise than Rust does, so they all have one tag.
+        Ok(_) => 0,
+        Err(_) => hashes.hash_one(text.trim_end_matches(' ').to_ascii_lowercase()),
+    };
+    hash.cast_signed()
+}
+
+pub(super) fn read_footprint(text: &str) -> Option<Footprint> {
+    let (generation, rest) = text.split_once(';')?;
+    let (changed, values) = rest.split_at(rest.find(';').unwrap_or(rest.len()));
+    let (mut rows, mut start, mut is_quoted) = (Vec::<Vec<Tag>>::new(), 0, false);
+    for (place, byte) in values.bytes().enumerate() {
+        match byte {
+            b'\'' => is_quoted = !is_quoted,
+            b';' if !is_quoted => rows.push(Vec::new()),
+            b',' if !is_quoted => rows.last_mut()?.push(read_tag(&values[start..place])),
+            _ => continue,
+        }
+        if byte != b'\'' {
+            start = place + 1;
+        }
+    }
+    rows.dedup();
+    Some(Footprint {
+        generation: generation.parse().ok()?,
+        changed: (!changed.is_empty()).then(|| changed.bytes().map(|digit| digit != b'0').collect()),
+        rows: rows.into_iter().map(Vec::into_boxed_slice).collect(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use sqlx::{Connection, Sqlite, SqliteConnection};
+
+    use super::*;
+    use crate::engine::Query;
+
+    /// Some spellings of one number, or of one word.
+    fn spellings(random: &mut fastrand::Rng) -> String {
+        let number = [random.i64(-9..9), random.i64(..), random.i64(-99_999..99_999) << 30][random.usize(..3)];
+        let word: String =
+            (0..random.usize(..3)).map(|_| random.choice(['a', 'B', '1', ';', ',', 'é', ' ']).unwrap()).collect();
+        let (upper, fraction) = (word.to_ascii_uppercase(), random.f64());
+        format!(
+            "({number}), ({number}.0), ('{number}'), (' {number}.0 '), ('{number}e0'), (CAST({number} AS REAL)), (-0.0), (x'31'),
+             ({fraction}), ('{fraction}'), (9e999), ('9e999'), ('{word}'), ('{upper}'), ('{word}  '), ('''{word}')"
+        )
+    }
+
+    #[tokio::test]
+    async fn values_that_sqlite_calls_equal_have_one_tag() {
+        let (mut connection, mut random) =
+            (SqliteConnection::connect("sqlite::memory:").await.unwrap(), fastrand::Rng::with_seed(1));
+        let types = ["INTEGER", "REAL", "NUMERIC", "BLOB", "TEXT", "TEXT COLLATE NOCASE", "TEXT COLLATE RTRIM"];
+        let (mut pairs, mut tags) = (0, foldhash::HashSet::default());
+        for _ in 0..200 {
+            let (a, b, values) = (random.choice(types).unwrap(), random.choice(types).unwrap(), spellings(&mut random));
+            let sql = format!(
+                "CREATE TABLE a (v {a}); CREATE TABLE b (v {b}); INSERT INTO a VALUES {values}; INSERT INTO b VALUES {values};
+                 SELECT quote(a.v), quote(b.v) FROM a, b WHERE a.v = b.v
+                 UNION SELECT quote(a.v), quote(b.v) FROM a, b WHERE a.v = +b.v AND typeof(b.v) <> 'real';
+                 DROP TABLE a; DROP TABLE b"
+            );
+            for mut row in Query::new(sql).all::<Sqlite>(&mut connection).await.unwrap() {
+                let (left, right) = (row.text().unwrap(), row.text().unwrap());
+                let logged = read_footprint(&format!("7;;{left},")).unwrap().rows[0][0];
+                assert_eq!(logged, read_tag(&right), "{left} in {a}, {right} in {b}");
+                pairs += usize::from(left != right);
+                tags.insert(logged);
+            }
+        }
+        assert!(pairs > 1000 && tags.len() > 100, "{pairs} pairs, {} tags", tags.len());
+    }
+
+    #[test]
+    fn an_update_has_its_changed_columns_and_both_rows() {
+        let rows = [["1", "'a;'"], ["1", "NULL"]].map(|row| row.map(read_tag).into()).into();
+        let changed = Some([false, true, false].into());
+        assert_eq!(read_footprint("7;010;1,'a;',;1,NULL,"), Some(Footprint { generation: 7, changed, rows }));
+    }
+}
