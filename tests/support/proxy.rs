@@ -2,7 +2,7 @@
 #![allow(dead_code, reason = "each user needs some of it")]
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -18,6 +18,8 @@ pub struct Proxy {
     pub swallow_reply_to: Mutex<Option<&'static str>>,
     /// Drops each connection that sends LISTEN.
     pub refuse_listen: AtomicBool,
+    /// The bytes that the server has sent.
+    pub received: AtomicUsize,
     pub cut_listeners: Notify,
     pub listen_seen: Notify,
     /// Shared by the connections accepted since the last `silence`.
@@ -114,7 +116,10 @@ impl Proxy {
                 }
                 read = server.read(&mut down) => match read? {
                     0 => return Ok(Ending::Closed),
-                    length => client.write_all(&down[..length]).await?,
+                    length => {
+                        self.received.fetch_add(length, SeqCst);
+                        client.write_all(&down[..length]).await?;
+                    }
                 },
                 () = &mut cut, if listens => return Ok(Ending::Closed),
             }

@@ -2,8 +2,9 @@
 
 use flowstore::sqlx::Sqlite;
 
-use super::{ITEMS, Item, until_qty};
+use super::{ITEMS, Item, cached, until_qty};
 use crate::place::Engine;
+use crate::streams::PATIENCE;
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_row_that_a_before_trigger_puts_in_the_way_is_followed() {
@@ -16,4 +17,72 @@ async fn a_row_that_a_before_trigger_puts_in_the_way_is_followed() {
     until_qty(&store, 1, Some(1)).await;
     place.shell("REPLACE INTO items VALUES (2, 'rum', 2, '')");
     until_qty(&store, 1, None).await;
+}
+
+/// Row 1 is cached, and the write displaces it.
+async fn displaces(table: &str, write: &str) {
+    let place = Sqlite::place();
+    place.shell(&format!("{table}; INSERT INTO items (id, name, qty) VALUES (1, 'tea', 1), (2, 'rum', 1)"));
+    let db = place.connect().await;
+    let store = db.adopt::<i64, Item>("items").open().await.unwrap();
+    let count = cached(&db, "SELECT count(*) FROM items WHERE id = 1").await;
+    until_qty(&store, 1, Some(1)).await;
+    place.shell(write);
+    db.catch_up(PATIENCE).await.unwrap();
+    assert_eq!((store.get(&1).await.unwrap(), *count.get(&()).await.unwrap()), (None, 0));
+}
+
+const COLUMNS: &str = "CREATE TABLE items (id INTEGER PRIMARY KEY, qty INT, name TEXT";
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_row_that_a_generated_column_displaces_is_absent() {
+    let table = format!("{COLUMNS}, slug AS (lower(name) || qty) UNIQUE)");
+    displaces(&table, "UPDATE OR REPLACE items SET name = 'TEA' WHERE id = 2").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_row_that_a_generated_rowid_displaces_is_absent() {
+    let table = format!("{COLUMNS}, odd AS (id % 2) UNIQUE)");
+    displaces(&table, "REPLACE INTO items (name, qty) VALUES ('gin', 1)").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_row_that_a_default_in_place_of_null_displaces_is_absent() {
+    let table = format!("{COLUMNS} NOT NULL DEFAULT 'tea' UNIQUE)");
+    displaces(&table, "REPLACE INTO items VALUES (3, 1, NULL)").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_row_that_is_displaced_after_a_before_trigger_has_changed_the_written_row_is_absent() {
+    let table = format!(
+        "{COLUMNS}, part DEFAULT 0, UNIQUE (name, part));
+         CREATE TRIGGER own BEFORE UPDATE OF name ON items BEGIN UPDATE items SET part = 0 WHERE id = OLD.id; END"
+    );
+    displaces(&table, "UPDATE items SET part = 1 WHERE id = 2; UPDATE OR REPLACE items SET name = 'tea' WHERE id = 2")
+        .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_row_that_an_index_on_an_expression_displaces_is_absent() {
+    let table = format!("{COLUMNS}); CREATE UNIQUE INDEX \"a (b\" ON items (qty, substr(lower(name), 1, 3) DESC)");
+    displaces(&table, "REPLACE INTO items VALUES (3, 1, 'TEAS')").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_row_with_a_null_key_reaches_queries() {
+    let place = Sqlite::place();
+    place.shell("CREATE TABLE items (id BIGINT PRIMARY KEY, name TEXT UNIQUE, qty INT)");
+    let db = place.connect().await;
+    let _store = db.adopt::<i64, Item>("items").open().await.unwrap();
+    let sum = cached(&db, "SELECT coalesce(sum(qty), 0) FROM items").await;
+    for (write, expected) in [
+        ("INSERT INTO items VALUES (NULL, 'tea', 5)", 5),
+        ("UPDATE items SET qty = 6", 6),
+        ("REPLACE INTO items VALUES (NULL, 'tea', 7)", 7),
+        ("DELETE FROM items", 0),
+    ] {
+        place.shell(write);
+        db.catch_up(PATIENCE).await.unwrap();
+        assert_eq!(*sum.get(&()).await.unwrap(), expected, "{write}");
+    }
 }

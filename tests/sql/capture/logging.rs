@@ -13,6 +13,8 @@ on_each_database!(
     a_later_store_adds_its_columns,
     a_value_over_the_cap_is_fetched_or_unavailable,
     a_value_with_named_columns_has_only_those,
+    a_column_that_is_no_longer_logged_leaves_the_log,
+    an_undone_adoption_leaves_nothing_in_the_log,
 );
 
 /// Logs through a `TxContext`, since SQLite logs the values of those alone.
@@ -92,4 +94,31 @@ async fn a_value_with_named_columns_has_only_those<DB: Engine>(place: Place<DB>)
     assert_eq!(*store.get(&1).await.unwrap().unwrap(), json!({"id": 1, "qty": 1}));
     place.shell("UPDATE items SET qty = 2");
     assert_eq!(next_commit(&mut events).await, [(1, Some(json!({"id": 1, "qty": 2})))]);
+}
+
+/// Logs the column `note`, and has `stop` end that.
+async fn stop_logging<DB: Engine>(place: &Place<DB>, stop: impl AsyncFnOnce(&flowstore::Database<DB>)) {
+    let (db, numbers) = crate::place::with_numbers(items(place).await.0).await;
+    let store = db.adopt::<i64, Value>("items").record_old_values().open().await.unwrap();
+    let mut changes = db.changes().open().await.unwrap();
+    update(&db, "UPDATE items SET qty = 2").await;
+    crate::place::put(&db, &numbers, "a", 1).await;
+    let version = store.get_versioned(&1).await.unwrap().unwrap().version();
+    drop(store);
+    assert!(logged(place).contains("secret"));
+    stop(&db).await;
+    assert!(!logged(place).contains("secret"), "{}", logged(place));
+    // The late reader loses nothing of other stores.
+    assert!(next_logged(&mut changes).await.resets("items"));
+    assert_eq!(next_logged(&mut changes).await.deltas(&numbers).await.unwrap().deltas().len(), 1);
+    let store = db.adopt::<i64, Item>("items").open().await.unwrap();
+    assert!(store.get_versioned(&1).await.unwrap().unwrap().version() > version);
+}
+
+async fn a_column_that_is_no_longer_logged_leaves_the_log<DB: Engine>(place: Place<DB>) {
+    stop_logging(&place, async |db| drop(db.adopt::<i64, Item>("items").install().await.unwrap())).await;
+}
+
+async fn an_undone_adoption_leaves_nothing_in_the_log<DB: Engine>(place: Place<DB>) {
+    stop_logging(&place, async |db| db.undo_adoption("items").await.unwrap()).await;
 }

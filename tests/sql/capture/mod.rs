@@ -1,9 +1,12 @@
 //! Adoption does no harm to a table's owner, and stores follow the table's schema.
 
 mod displaced;
+#[cfg(feature = "postgres")]
+mod leaks;
 mod logging;
 #[cfg(feature = "postgres")]
 mod moves;
+mod names;
 mod other_ddl;
 mod owner;
 #[cfg(feature = "postgres")]
@@ -13,11 +16,16 @@ mod partitions;
 #[cfg(feature = "postgres")]
 mod rights;
 mod schema;
+#[cfg(feature = "postgres")]
+mod stored;
+#[cfg(feature = "postgres")]
+mod tags;
+mod tracking;
 mod twin;
 mod values;
 mod versions;
 
-use flowstore::sql::AdoptedStore;
+use flowstore::sql::{AdoptedStore, Derived};
 use flowstore::{Database, FlowStore, Health};
 use serde::{Deserialize, Serialize};
 
@@ -44,6 +52,16 @@ async fn items<DB: Engine>(place: &Place<DB>) -> (Database<DB>, AdoptedStore<i64
     let store = db.adopt("items").open().await.unwrap();
     assert_eq!(store.get(&1).await.unwrap().as_deref(), Some(&item("tea", 1)));
     (db, store)
+}
+
+/// Caches the number that a query gives.
+async fn cached<DB: Engine>(db: &Database<DB>, sql: &str) -> Derived<(), i64> {
+    let sql = sql.to_owned();
+    let number = db.derive("number", move |cx, (): ()| async move { Ok(DB::number(&cx, &sql).await?) });
+    let number = number.max_age(None).open().await.unwrap();
+    eventually_sees(async || number.get(&()).await.map(|_| number.get_cached(&())), |seen| matches!(seen, Ok(Some(_))))
+        .await;
+    number
 }
 
 /// What a read of this row gives, and then the store's health.

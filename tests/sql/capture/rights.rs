@@ -1,7 +1,7 @@
 //! Adoption gives nobody data or rights that they did not have.
 
 use flowstore::sqlx::Postgres;
-use flowstore::{Database, StoreEvent};
+use flowstore::{Database, StoreEvent, TxContext};
 use serde_json::{Value, json};
 
 use super::{ITEMS, Item, item, items, until_qty, until_refused, until_uncached};
@@ -131,4 +131,32 @@ async fn a_role_that_may_not_repair_names_the_remedy_and_recovers_after_it() {
     until_uncached(&store, "flowstore adopt --repair", 3).await;
     place.connect().await.adopt::<Value, Value>("items").as_adopted().install().await.unwrap();
     until_qty(&store, 1, Some(3)).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn serializable_transactions_of_a_role_with_column_grants_do_not_conflict_on_distant_rows() {
+    let place = Postgres::place();
+    items(&place).await.0.shutdown().await;
+    place.shell("INSERT INTO items SELECT n, '', 0 FROM generate_series(2, 5000) n; ANALYZE items");
+    let (_, as_service) = service(&place, "SELECT (id, name, qty), INSERT (id, name, qty), UPDATE (name, qty)");
+    let db = as_service.connect().await;
+    let store = db.adopt::<i64, Item>("items").open().await.unwrap();
+    let begin = async || TxContext::new(db.pool().begin_with("BEGIN ISOLATION LEVEL SERIALIZABLE").await.unwrap());
+    let mut pair = [(10, begin().await), (4000, begin().await)];
+    for offset in [0, 1] {
+        for (id, tx) in &mut pair {
+            assert!(store.get_for_update(tx, &(*id + offset)).await.unwrap().is_some());
+        }
+        for (id, tx) in &mut pair {
+            store.put(tx, &(*id + offset), item("tea", 1)).await.unwrap();
+        }
+    }
+    for (_, tx) in pair {
+        tx.commit().await.unwrap();
+    }
+
+    let mut tx = begin().await;
+    let seen = store.get_for_update(&mut tx, &10).await.unwrap().map(|entry| entry.version());
+    store.put_if(&mut tx, &10, seen, item("tea", 2)).await.unwrap();
+    assert!(store.put_if(&mut tx, &10, seen, item("tea", 3)).await.unwrap_err().is_conflict(), "it sees its own write");
 }

@@ -1,7 +1,8 @@
-//! Random DDL, settings and writes, on an adopted table and on a bare twin.
+//! Random DDL, settings and writes, on an adopted or a tracked table and on a bare twin.
 //!
 //! Each statement must have the same outcome on both. After it, running stores must give the twin's
-//! rows, or an error that names what is wrong with the table. `TWIN_SEEDS=0..50` runs more.
+//! rows, or an error that names what is wrong with the table, and cached queries must give the twin's answers.
+//! `TWIN_SEEDS=0..50` runs more.
 
 #[cfg(feature = "postgres")]
 mod postgres;
@@ -11,7 +12,7 @@ use std::panic::AssertUnwindSafe;
 use std::time::Duration;
 
 use fastrand::Rng;
-use flowstore::sql::DatabaseOptions;
+use flowstore::sql::{DatabaseOptions, Derived};
 use flowstore::sqlx::Connection;
 use flowstore::{Database, FlowStore, Health};
 use futures::{FutureExt, StreamExt, stream};
@@ -24,7 +25,7 @@ use crate::streams::PATIENCE;
 const STEPS: usize = 120;
 const COLUMNS: &[&str] = &["id", "name", "qty", "qty", "a", "b"];
 /// What keeps a table from being captured, but not from being read.
-const READ_UNCACHED: &[&str] = &["on an expression", "inherit from it", "is unlogged", "key is deferrable"];
+const READ_UNCACHED: &[&str] = &["inherit from it", "is unlogged", "key is deferrable"];
 
 /// The rows that a statement gave, as text, and how many it changed. Or its error.
 type Outcome = Result<(Vec<Vec<Option<String>>>, u64), String>;
@@ -49,7 +50,7 @@ trait Twin: Engine {
     /// The names of the key's columns, and the rows.
     async fn read(connection: &mut Self::Connection) -> (Vec<String>, Vec<Value>);
 
-    /// Whether the adopted table's error is one that `docs/tables.md` lists as unavoidable.
+    /// Whether the adopted table's error is one that `docs/owner.md` lists as unavoidable.
     fn is_unavoidable(history: &[String], error: &str) -> bool;
 }
 
@@ -113,6 +114,26 @@ async fn compare<V: Serialize + Send + Sync + 'static>(
     Ok(has_rows)
 }
 
+/// Each has its own rows, so that a change which logs the wrong tags leaves one stale.
+fn queries() -> impl Iterator<Item = String> {
+    let by =
+        |column: &'static str| (1..4).map(move |value| format!("SELECT count(qty) FROM t WHERE {column} = '{value}'"));
+    by("id").chain(by("qty")).chain(by("name")).chain(["SELECT count(*) FROM t".into()])
+}
+
+/// Gives how many of the answers came from the cache.
+async fn compare_queries(cached: &Derived<String, i64>, expected: &[Option<i64>]) -> Result<usize, String> {
+    let mut hits = 0;
+    for (sql, expected) in queries().zip(expected) {
+        let found = cached.get(&sql).await.map(|count| *count);
+        if found.as_ref().ok() != expected.as_ref() {
+            return Err(format!("{sql}: expected {expected:?}, and the cache gives {found:?}"));
+        }
+        hits += usize::from(cached.get_cached(&sql).is_some());
+    }
+    Ok(hits)
+}
+
 /// Gives how many steps ended with rows compared.
 async fn run<DB: Twin>(seed: u64) -> usize {
     let (places, mut random): ([Place<DB>; 2], _) = ([DB::place(), DB::place()], Rng::with_seed(seed));
@@ -123,9 +144,16 @@ async fn run<DB: Twin>(seed: u64) -> usize {
     }
     let db = places[0].connect_with(DatabaseOptions::new().poll_interval(Duration::from_millis(3))).await;
     let bare = places[1].connect_with(DatabaseOptions::new().set_up(false)).await;
-    let whole = db.adopt::<Value, Value>("t");
-    let whole = if seed % 2 == 1 { whole.record_old_values() } else { whole }.open().await.unwrap();
-    let narrow = db.adopt::<Value, Quantity>("t").open().await.unwrap();
+    let stores = if seed % 3 == 2 {
+        db.track(["t"]).await.unwrap();
+        None
+    } else {
+        let whole = db.adopt::<Value, Value>("t");
+        let whole = if seed % 3 == 1 { whole.record_old_values() } else { whole }.open().await.unwrap();
+        Some((whole, db.adopt::<Value, Quantity>("t").open().await.unwrap()))
+    };
+    let cached = db.derive("counts", |cx, sql: String| async move { Ok(DB::number(&cx, &sql).await?) });
+    let cached = cached.max_age(None).open().await.unwrap();
 
     let (mut history, mut keys) = (Vec::new(), Vec::from_iter((1..7).map(Value::from)));
     let (mut compared, mut steps_without_rows) = (0, 0);
@@ -137,7 +165,7 @@ async fn run<DB: Twin>(seed: u64) -> usize {
         let outcomes = [DB::outcome(&mut owners[0], &sql).await, DB::outcome(&mut owners[1], &sql).await];
         if outcomes[0] != outcomes[1] {
             let is_known = outcomes[0].as_ref().is_err_and(|error| DB::is_unavoidable(&history, error));
-            assert!(is_known, "{}", story(format!("adopted and bare gave {outcomes:?}")));
+            assert!(is_known, "{}", story(format!("captured and bare gave {outcomes:?}")));
             return compared;
         }
 
@@ -146,11 +174,19 @@ async fn run<DB: Twin>(seed: u64) -> usize {
             truth.iter().flatten().map(|(key, _)| key).filter(|key| !keys.contains(key)).cloned().collect::<Vec<_>>();
         keys.extend(new_keys);
         let lacks_qty = truth.iter().flatten().all(|(_, row)| row.get("qty").is_none());
+        let mut counts = Vec::new();
+        for sql in queries() {
+            counts.push(DB::run(&mut bare.pool().acquire().await.unwrap(), &sql).await.ok().map(|rows| rows[0][0]));
+        }
+        let compare_all = async || {
+            let hits = compare_queries(&cached, &counts).await?;
+            let Some((whole, narrow)) = &stores else { return Ok(hits > 0) };
+            compare(narrow, &keys, &truth, |error| lacks_qty && error.contains("no column \"qty\"")).await?;
+            compare(whole, &keys, &truth, |_| false).await
+        };
         let deadline = tokio::time::Instant::now() + PATIENCE / 4;
         let has_rows = loop {
-            let narrow =
-                compare(&narrow, &keys, &truth, |error| lacks_qty && error.contains("no column \"qty\"")).await;
-            match narrow.and(compare(&whole, &keys, &truth, |_| false).await) {
+            match compare_all().await {
                 Ok(has_rows) => break has_rows,
                 Err(wrong) => assert!(tokio::time::Instant::now() < deadline, "{}", story(wrong)),
             }
@@ -163,7 +199,7 @@ async fn run<DB: Twin>(seed: u64) -> usize {
 }
 
 async fn run_seeds<DB: Twin>() {
-    let seeds = std::env::var("TWIN_SEEDS").unwrap_or("0..2".into());
+    let seeds = std::env::var("TWIN_SEEDS").unwrap_or("0..3".into());
     let (first, end) = seeds.split_once("..").unwrap();
     let seeds = first.parse().unwrap()..end.parse::<u64>().unwrap();
     // Each seed runs to its end, so that one run shows every failure.

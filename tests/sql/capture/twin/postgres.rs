@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::{Outcome, Twin};
 
 #[tokio::test(flavor = "multi_thread")]
-async fn an_adopted_table_behaves_as_its_bare_twin() {
+async fn a_captured_table_behaves_as_its_bare_twin() {
     super::run_seeds::<Postgres>().await;
 }
 
