@@ -51,10 +51,6 @@ impl Groups<i64, u8, Value> for OneRow {
         unreachable!("only a derived value reads in a snapshot")
     }
 
-    fn keys_in<'a>(&'a self, _: &'a dyn Statements, _: &'a i64, _: usize) -> BoxFuture<'a, Result<Vec<u8>>> {
-        unreachable!("only a derived value reads in a snapshot")
-    }
-
     fn bypass(&self) -> Option<(Health, Error)> {
         None
     }

@@ -266,13 +266,7 @@ pub trait Capture: Versions {
     fn convert(columns: &[&Column], value: &Fields) -> Option<Query>;
 
     /// The rows that have this value `by` some columns, in key order. Each has those as JSON in place of its version.
-    fn select_group(
-        table: &TableInfo<Self::Extra>,
-        columns: &[&Column],
-        by: &[&Column],
-        value: &Fields,
-        limit: Option<usize>,
-    ) -> Query;
+    fn select_group(table: &TableInfo<Self::Extra>, columns: &[&Column], by: &[&Column], value: &Fields) -> Query;
 
     /// Locks the rows, and keeps others who lock an absent key waiting. Unless that takes in every
     /// row, gives one for each that it locked.

@@ -32,10 +32,6 @@ pub(crate) trait Groups<I, K, V>: Send + Sync {
 
     fn load_in<'a>(&'a self, snapshot: &'a dyn Statements, value: &'a I) -> BoxFuture<'a, Result<GroupRows<K, V>>>;
 
-    /// The keys of up to `limit` rows that any SQL comparison with the value finds.
-    fn keys_in<'a>(&'a self, snapshot: &'a dyn Statements, value: &'a I, limit: usize)
-    -> BoxFuture<'a, Result<Vec<K>>>;
-
     /// Why groups cannot be cached for now: the table does not fit, or is not captured.
     fn bypass(&self) -> Option<(Health, Error)>;
 }
@@ -113,7 +109,6 @@ impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync +
         plan: &Plan<DB::Extra>,
         columns: &[&Column],
         value: &I,
-        limit: Option<usize>,
     ) -> Result<Vec<(String, Vec<u8>, bool)>> {
         self.fit.plan()?;
         let by = columns_named(&plan.table.columns, &self.names)?;
@@ -125,7 +120,7 @@ impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync +
         if !by.iter().all(can_match) {
             return Ok(Vec::new());
         }
-        let rows = select_group::<DB>(via, (&plan.table, columns), (&by, &fields), limit).await?;
+        let rows = select_group::<DB>(via, (&plan.table, columns), (&by, &fields)).await?;
         let read = rows.into_iter().map(|mut row| {
             let (key, json, its_value) =
                 (row.text()?, row.bytes()?.unwrap_or_default(), row.bytes()?.unwrap_or_default());
@@ -139,9 +134,7 @@ impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync +
         static DIGESTS: LazyLock<RandomState> = LazyLock::new(RandomState::default);
         let (format, mut rows, mut digest) = (&self.store.table.format, Vec::new(), DIGESTS.build_hasher());
         // SQL may find more, say without regard to case. Changes to those would not reach this group.
-        for (key, json, _) in
-            self.select(via, plan, &plan.columns(), value, None).await?.into_iter().filter(|row| row.2)
-        {
+        for (key, json, _) in self.select(via, plan, &plan.columns(), value).await?.into_iter().filter(|row| row.2) {
             json.hash(&mut digest);
             rows.push((
                 format.key(&key, row::NAME)?,
@@ -165,27 +158,6 @@ impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync +
 
     fn load_in<'a>(&'a self, snapshot: &'a dyn Statements, value: &'a I) -> BoxFuture<'a, Result<GroupRows<K, V>>> {
         Box::pin(async move { self.read(snapshot, &*self.store.table.fit.plan()?, value).await })
-    }
-
-    fn keys_in<'a>(
-        &'a self,
-        snapshot: &'a dyn Statements,
-        value: &'a I,
-        limit: usize,
-    ) -> BoxFuture<'a, Result<Vec<K>>> {
-        Box::pin(async move {
-            let (plan, format) = (self.fit.plan()?, &self.store.table.format);
-            if let Some(column) =
-                columns_named(&plan.table.columns, &self.names)?.iter().find(|column| !column.is_exact)
-            {
-                return Err(Error::invalid(format!(
-                    "`narrow` cannot go by the column {:?}, since SQL takes values of it as equal that are spelled differently",
-                    column.name
-                )));
-            }
-            let rows = self.select(snapshot, &plan, &plan.table.key_and(|_| false), value, Some(limit)).await?;
-            rows.iter().map(|(key, ..)| format.key(key, row::NAME)).collect()
-        })
     }
 
     fn bypass(&self) -> Option<(Health, Error)> {

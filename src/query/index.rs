@@ -203,11 +203,6 @@ impl<I: Key, K: Key, V> LookUp<I, K, V> {
     pub async fn find_in(&self, snapshot: &dyn Statements, value: &I) -> Result<Group<K, V>> {
         self.rows.load_in(snapshot, value).await.map(Group).map_err(|error| error.in_store(&self.name))
     }
-
-    /// Gives enough of them that too many shows.
-    pub async fn keys_in(&self, snapshot: &dyn Statements, value: &I) -> Result<Vec<K>> {
-        self.rows.keys_in(snapshot, value, MOST_PARTS + 1).await.map_err(|error| error.in_store(&self.name))
-    }
 }
 
 impl<I: Key, K: Key, V: Send + Sync + 'static> Compute<I, Group<K, V>> for LookUp<I, K, V> {

@@ -117,7 +117,7 @@ impl<DB: Dialect> Reads<DB> {
     /// ```
     ///
     /// # Errors
-    /// As for [`get`](Self::get), or SQL does not compare a column exactly, as with `NOCASE` or `citext`.
+    /// As for [`get`](Self::get).
     pub async fn narrow<I, K, V, Q>(&self, index: &Index<I, K, V>, value: &Q) -> Result<()>
     where
         I: Key + Borrow<Q>,
@@ -127,10 +127,9 @@ impl<DB: Dialect> Reads<DB> {
         let (session, look_up, value) = (&*self.0, &index.look_up, value.to_owned());
         let read = async {
             self.admit(index)?;
-            // The keys matter only if a query reads the table, and a rewrite of that is found anyway.
-            let keys = look_up.keys_in(&Ours(session, OurRead::MayCount), &value).await?;
+            let group = look_up.find_in(&Ours(session, OurRead::MayCount), &value).await?;
             let read = &mut session.seen.lock().read;
-            look_up.depend_on(read, &value, keys.iter());
+            look_up.depend_on(read, &value, group.iter().map(|(key, _)| key));
             read.narrow(look_up.table());
             Ok(())
         };

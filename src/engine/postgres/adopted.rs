@@ -343,25 +343,18 @@ impl Capture for Postgres {
         Some(Query::new(format!("SELECT num_nulls(input.*) FROM {input}")).bind(json))
     }
 
-    fn select_group(
-        table: &PgTable,
-        columns: &[&Column],
-        by: &[&Column],
-        value: &Fields,
-        limit: Option<usize>,
-    ) -> Query {
+    fn select_group(table: &PgTable, columns: &[&Column], by: &[&Column], value: &Fields) -> Query {
         let (input, json) = input(by.iter().copied(), std::slice::from_ref(value));
         let has_value = join(by, " AND ", |column| {
             format!("{} = (SELECT {} FROM {input})", comparable(column, "t"), comparable(column, "input"))
         });
         let sql = format!(
-            "(SELECT {}, (SELECT {} FROM {}) FROM {} t WHERE {has_value} ORDER BY {}{}) {}",
+            "(SELECT {}, (SELECT {} FROM {}) FROM {} t WHERE {has_value} ORDER BY {}) {}",
             key_and_row(table, columns),
             to_json(table, by, "r.*"),
             record("t", by),
             table.quoted,
             key_of(table, "t"),
-            limit.map_or_else(String::new, |limit| format!(" LIMIT {limit}")),
             if_hidden(table),
         );
         Query::new(sql).bind(json)

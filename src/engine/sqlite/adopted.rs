@@ -241,22 +241,15 @@ impl Capture for Sqlite {
         None
     }
 
-    fn select_group(
-        table: &SqliteTable,
-        columns: &[&Column],
-        by: &[&Column],
-        value: &Fields,
-        limit: Option<usize>,
-    ) -> Query {
+    fn select_group(table: &SqliteTable, columns: &[&Column], by: &[&Column], value: &Fields) -> Query {
         let sql = format!(
-            "SELECT {}, {} FROM {} AS t WHERE {} AND {} ORDER BY {}{}",
+            "SELECT {}, {} FROM {} AS t WHERE {} AND {} ORDER BY {}",
             key_and_row(table, columns, "t."),
             row_json(by, "t.", Runs::Here),
             table.quoted,
             join(by, " AND ", |column| format!("t.{} = ?", column.quoted())),
             has_key(table),
             key_of(table, "t"),
-            limit.map_or_else(String::new, |limit| format!(" LIMIT {limit}")),
         );
         bind(sql, by.iter().copied(), std::slice::from_ref(value))
     }

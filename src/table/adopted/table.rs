@@ -58,9 +58,8 @@ pub(crate) async fn select_group<DB: Dialect>(
     via: &dyn Statements,
     (table, columns): (&TableInfo<DB::Extra>, &[&Column]),
     (by, value): (&[&Column], &Fields),
-    limit: Option<usize>,
 ) -> Result<Vec<Row>> {
-    match via.all(DB::select_group(table, columns, by, value, limit)).await {
+    match via.all(DB::select_group(table, columns, by, value)).await {
         Err(error) if is_refused_value::<DB>(via, &error, by, value).await => Ok(Vec::new()),
         rows => none_hidden(rows?),
     }
@@ -378,7 +377,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> StoredRows<K, V,
             let (Some(fields), by) = (Self::key_fields(&plan, key)?, Vec::from_iter(&plan.table.key)) else {
                 return Ok(None);
             };
-            for mut row in select_group::<DB>(via, (&plan.table, &plan.columns()), (&by, &fields), None).await? {
+            for mut row in select_group::<DB>(via, (&plan.table, &plan.columns()), (&by, &fields)).await? {
                 let (text, json) = (row.text()?, row.bytes()?.unwrap_or_default());
                 if self.format.key(&text, row::NAME)? == *key {
                     return Ok(Some(Arc::new(self.format.value(&text, Stored::new(row::NAME, &json)).await?)));

@@ -101,9 +101,6 @@ async fn values_match_exactly<DB: Engine>(place: Place<DB>) {
     assert_eq!(by_name.get("rust").await.unwrap().iter().map(|(key, _)| *key).collect::<Vec<_>>(), [2]);
     assert!(by_name.get("RUST").await.unwrap().is_empty());
     assert!(tags.index::<i64>("uses").open().await.unwrap().get(&i64::MAX).await.unwrap().is_empty());
-
-    let narrowed = db.derive("narrowed", move |cx, (): ()| async move { cx.narrow(&by_name, "rust").await });
-    assert_mentions(narrowed.open().await.unwrap().get(&()).await, &["narrow", "\"name\""]);
 }
 
 async fn bad_columns_and_types_are_refused_at_open<DB: Engine>(place: Place<DB>) {
