@@ -44,7 +44,7 @@ impl CacheLoader<u8, Value> for OneRow {
 impl Groups<i64, u8, Value> for OneRow {
     fn load<'a>(&'a self, tag: &'a i64) -> BoxFuture<'a, Result<GroupRows<u8, Value>>> {
         let rows = Vec::from_iter(Some((1, self.value().value)).filter(|(_, row)| row["tag"] == *tag));
-        Box::pin(async { Ok(GroupRows { rows, digest: 0 }) })
+        Box::pin(async { Ok(GroupRows { rows, digest: 0, is_exact: true }) })
     }
 
     fn load_in<'a>(&'a self, _: &'a dyn Statements, _: &'a i64) -> BoxFuture<'a, Result<GroupRows<u8, Value>>> {

@@ -257,6 +257,9 @@ pub trait Capture: Versions {
     /// False if the column surely cannot hold this value.
     fn key_type_admits(column: &Column, json: &str) -> bool;
 
+    /// How the one value that `=` takes for this JSON prints. `None` if there may be several, or that is not known.
+    fn only_match(column: &Column, json: &str) -> Option<String>;
+
     /// The other number that the column would keep in place of this JSON, though its type does not ask for rounding.
     fn changed_number(_column: &Column, _json: &str) -> Option<String> {
         None
@@ -265,8 +268,9 @@ pub trait Capture: Versions {
     /// Only converts a value to these columns' types, where that can fail.
     fn convert(columns: &[&Column], value: &Fields) -> Option<Query>;
 
-    /// The rows that have this value `by` some columns, in key order. Each has those as JSON in place of its version.
-    fn select_group(table: &TableInfo<Self::Extra>, columns: &[&Column], by: &[&Column], value: &Fields) -> Query;
+    /// The rows that have any of these spellings of a value `by` some columns, in key order. They have no versions.
+    fn select_group(table: &TableInfo<Self::Extra>, columns: &[&Column], by: &[&Column], spellings: &[Fields])
+    -> Query;
 
     /// Locks the rows, and keeps others who lock an absent key waiting. Unless that takes in every
     /// row, gives one for each that it locked.

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | What `postgres/` and `sqlite/` implement | `dialect`, `adoption`, `versions`, `read_tracking` |
 //! | Running our statements, with deadlines | `runner`, `side`, `loads`, `options` |
-//! | Building statements, and reading in pages | `query`, `paging` |
+//! | Building statements, and reading in pages | `query`, `patterns`, `paging` |
 //! | Waking the log's readers | `wakeups` |
 //! | Enforcing a deadline, and working around sqlx's pool | `pool` |
 //! | The caller's transactions, and error codes | `begun`, `identity`, `driver` |
@@ -22,6 +22,7 @@ pub(crate) mod marker;
 mod meta;
 mod options;
 mod paging;
+pub(crate) mod patterns;
 mod pool;
 #[cfg(feature = "postgres")]
 mod postgres;

@@ -14,9 +14,10 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::capture::{Request, install};
-use crate::codec::{Json, Stored, row};
-use crate::engine::{Column, Dialect, RowSecurity, Statements, join};
-use crate::schema::{Fit, Needs, Plan, Selection, keys};
+use crate::codec::{Stored, row};
+use crate::engine::{Column, Dialect, RowSecurity, Statements, TableInfo, code_of, join};
+use crate::model::Kind;
+use crate::schema::{Fit, Needs, Plan, Selection, Sought, keys};
 use crate::table::{AdoptedStore, select_group};
 use crate::{Error, Health, Key, Result, WhenStale};
 
@@ -24,6 +25,9 @@ pub(crate) struct GroupRows<K, V> {
     pub rows: Vec<(K, Arc<V>)>,
     /// A hash of the rows as they are stored.
     pub digest: u64,
+    /// The group has just the rows whose value is its own by Rust's `==`. Otherwise SQL's `=` may take
+    /// in others, as it does in a case-blind column, and any change of the table may matter.
+    pub is_exact: bool,
 }
 
 /// One table's groups by some columns, whatever its database.
@@ -36,7 +40,7 @@ pub(crate) trait Groups<I, K, V>: Send + Sync {
     fn bypass(&self) -> Option<(Health, Error)>;
 }
 
-/// A row's value for these columns, or `None` if one is NULL. Loads and changes both go by this, so they agree.
+/// A row's value for these columns, or `None` if one is NULL.
 pub(crate) fn value_in<I: DeserializeOwned>(row: &[u8], columns: &[String]) -> Result<Option<I>> {
     let row: BTreeMap<String, &RawValue> = serde_json::from_slice(row).map_err(Error::undecodable)?;
     let part =
@@ -66,7 +70,9 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> AdoptedStore<K, 
         let table = Arc::clone(&self.table.fit.look().await?.table);
         let sees_every_row = self.table.fit.needs.sees_every_row || table.row_security != RowSecurity::Off;
         let needs = Needs::of::<Value, Value>(Selection::Named(names.clone()), sees_every_row)?;
-        keys::check_index_type::<I>(&columns_named(&table.columns, &names)?)?;
+        let by = columns_named(&table.columns, &names)?;
+        keys::check_index_type::<I>(&by)?;
+        ensure_comparable::<DB>(&*self.table.loads, &table, &by).await?;
 
         let request = Request { needs: needs.clone(), old_values: false, cap: None, replaces: false };
         if let Err(error) = install::install(&log.runner, &table, &request).await {
@@ -87,6 +93,24 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> AdoptedStore<K, 
     }
 }
 
+/// Some types have no `=`. Looking for NULL tries that, and finds no rows.
+async fn ensure_comparable<DB: Dialect>(
+    via: &dyn Statements,
+    table: &TableInfo<DB::Extra>,
+    by: &[&Column],
+) -> Result<()> {
+    if by.iter().all(|column| column.is_exact || !column.readable) {
+        return Ok(());
+    }
+    let nulls = by.iter().map(|column| (column.name.clone(), RawValue::NULL.to_owned())).collect();
+    match select_group::<DB>(via, (table, &table.key_and(|_| false)), (by, &[nulls])).await {
+        Err(error) if code_of(&error).is_some() && !error.is_retryable() => {
+            Err(error.with_kind(Kind::Invalid).context("SQL cannot look rows up by these columns"))
+        }
+        tried => tried.map(drop),
+    }
+}
+
 fn columns_named<'t>(columns: &'t [Column], names: &[String]) -> Result<Vec<&'t Column>> {
     let find = |(place, name): (usize, &String)| match columns.iter().find(|column| column.name == *name) {
         _ if names[..place].contains(name) => Err(Error::invalid(format!("the column {name:?} is named twice"))),
@@ -102,46 +126,21 @@ fn columns_named<'t>(columns: &'t [Column], names: &[String]) -> Result<Vec<&'t 
 impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect>
     ByColumns<I, K, V, DB>
 {
-    /// Gives each row's key and `columns` as JSON, and whether it has exactly this value.
-    async fn select(
-        &self,
-        via: &dyn Statements,
-        plan: &Plan<DB::Extra>,
-        columns: &[&Column],
-        value: &I,
-    ) -> Result<Vec<(String, Vec<u8>, bool)>> {
-        self.fit.plan()?;
-        let by = columns_named(&plan.table.columns, &self.names)?;
-        let fields = keys::fields_of(&by, &Json::to_text(value)?)?;
-        let can_match = |column: &&Column| {
-            let part = fields[&column.name].get();
-            part != "null" && DB::key_type_admits(column, part)
-        };
-        if !by.iter().all(can_match) {
-            return Ok(Vec::new());
-        }
-        let rows = select_group::<DB>(via, (&plan.table, columns), (&by, &fields)).await?;
-        let read = rows.into_iter().map(|mut row| {
-            let (key, json, its_value) =
-                (row.text()?, row.bytes()?.unwrap_or_default(), row.bytes()?.unwrap_or_default());
-            let its_value = value_in::<I>(&its_value, &self.names).map_err(|error| error.at_key(&key))?;
-            Ok((key, json, its_value.as_ref() == Some(value)))
-        });
-        read.collect()
-    }
-
     async fn read(&self, via: &dyn Statements, plan: &Plan<DB::Extra>, value: &I) -> Result<GroupRows<K, V>> {
         static DIGESTS: LazyLock<RandomState> = LazyLock::new(RandomState::default);
+        self.fit.plan()?;
+        let by = columns_named(&plan.table.columns, &self.names)?;
+        let Sought { spellings, is_exact } = Sought::of::<I, DB>(&by, value, |json| row::decode(json.as_bytes()))?;
         let (format, mut rows, mut digest) = (&self.store.table.format, Vec::new(), DIGESTS.build_hasher());
-        // SQL may find more, say without regard to case. Changes to those would not reach this group.
-        for (key, json, _) in self.select(via, plan, &plan.columns(), value).await?.into_iter().filter(|row| row.2) {
+        for mut row in select_group::<DB>(via, (&plan.table, &plan.columns()), (&by, &spellings)).await? {
+            let (key, json) = (row.text()?, row.bytes()?.unwrap_or_default());
             json.hash(&mut digest);
             rows.push((
                 format.key(&key, row::NAME)?,
                 Arc::new(format.value(&key, Stored::new(row::NAME, &json)).await?),
             ));
         }
-        Ok(GroupRows { rows, digest: digest.finish() })
+        Ok(GroupRows { rows, digest: digest.finish(), is_exact })
     }
 }
 

@@ -1,7 +1,8 @@
 //! Looking up an adopted table's rows by other columns than its key.
 //!
 //! A group depends on its value and on the keys of its rows. A row that joins it hits the value,
-//! and one that changes or leaves hits its key. So no old values are needed.
+//! and one that changes or leaves hits its key. So no old values are needed. Where SQL takes other spellings
+//! for the value too, a row that joins may name any of them, so the group depends on the whole table.
 
 use std::borrow::Borrow;
 use std::fmt;
@@ -71,7 +72,7 @@ where
 {
     /// Starts to open a cached look-up by other columns. `I` is the column's type, or a tuple for several.
     ///
-    /// Values match exactly, and NULL matches nothing. The columns are logged from now on, if this role
+    /// It finds what SQL's `=` finds, and NULL matches nothing. The columns are logged from now on, if this role
     /// may arrange that. A miss is one query, so the table should have an SQL index on them too.
     ///
     #[doc = with_posts!()]
@@ -195,9 +196,14 @@ impl<I: Key, K: Key, V> LookUp<I, K, V> {
         self.keys.table()
     }
 
-    pub fn depend_on<'k>(&self, read: &mut Dependencies, value: &I, keys: impl Iterator<Item = &'k K>) {
-        read.add_parts(&self.keys, keys.map(|key| Dependency::key(self.table(), key)));
+    /// `group` is `None` if it could not be read.
+    pub fn depend_on(&self, read: &mut Dependencies, value: &I, group: Option<&Group<K, V>>) {
+        let keys = group.into_iter().flat_map(Group::iter).map(|(key, _)| Dependency::key(self.table(), key));
+        read.add_parts(&self.keys, keys);
         read.add_parts(&self.values, [Dependency::group(&self.name, value), Dependency::any_group(&self.name)]);
+        if group.is_none_or(|group| !group.0.is_exact) {
+            read.add(Dependency::table(self.table()));
+        }
     }
 
     pub async fn find_in(&self, snapshot: &dyn Statements, value: &I) -> Result<Group<K, V>> {
@@ -217,7 +223,7 @@ impl<I: Key, K: Key, V: Send + Sync + 'static> Compute<I, Group<K, V>> for LookU
                 Err(error) if !matches!(error.kind(), Kind::Invalid | Kind::Undecodable) => return Err(error),
                 group => group.map(Group),
             };
-            self.depend_on(&mut read, value, group.iter().flat_map(Group::iter).map(|(key, _)| key));
+            self.depend_on(&mut read, value, group.as_ref().ok());
             let may_be_cached = group.as_ref().is_ok_and(|group| group.len() <= MOST_PARTS);
             Ok(Some(Ran { value: group, read, may_be_cached, unfollowed }))
         })

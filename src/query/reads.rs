@@ -92,7 +92,7 @@ impl<DB: Dialect> Reads<DB> {
             let group = look_up.find_in(&Ours(session, OurRead::MustNotCount), &value).await?;
             session.has_read_adopted(look_up.table());
             session.may_have_missed_rows_of(look_up.table());
-            look_up.depend_on(&mut session.seen.lock().read, &value, group.iter().map(|(key, _)| key));
+            look_up.depend_on(&mut session.seen.lock().read, &value, Some(&group));
             Ok(Arc::new(group))
         };
         session.on_behalf(read).await
@@ -129,7 +129,7 @@ impl<DB: Dialect> Reads<DB> {
             self.admit(index)?;
             let group = look_up.find_in(&Ours(session, OurRead::MayCount), &value).await?;
             let read = &mut session.seen.lock().read;
-            look_up.depend_on(read, &value, group.iter().map(|(key, _)| key));
+            look_up.depend_on(read, &value, Some(&group));
             read.narrow(look_up.table());
             Ok(())
         };

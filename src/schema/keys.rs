@@ -125,7 +125,8 @@ pub(crate) fn check_index_type<I: Serialize + DeserializeOwned>(columns: &[&Colu
         samples(column).1 == Some(A_UUID)
             && as_written.get(&column.name).is_some_and(|part| part.get().starts_with('"'))
     };
-    let unfit = columns.iter().copied().find(|column| column.is_json() || is_text_for_number(column));
+    let has_parts = |column: &Column| column.is_json() || column.base_type.ends_with("[]");
+    let unfit = columns.iter().copied().find(|column| has_parts(column) || is_text_for_number(column));
     match unfit.or_else(|| misfit::<I>(columns)) {
         None => Ok(()),
         Some(column) => Err(Error::invalid(format!(

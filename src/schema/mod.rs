@@ -6,7 +6,7 @@
 //! | Looking for DDL between reads of the log | `watcher` |
 //! | What state its capture is in, and repairing that | `life`, `repairs`, `mend`, `versions` |
 //! | Whether it fits one store's types | `plan`, kept in step by `fit` |
-//! | Keys and values as columns | `keys`, `rows` |
+//! | Keys and values as columns | `keys`, `rows`, `spellings` |
 
 mod fit;
 mod inspect;
@@ -17,6 +17,7 @@ mod mend;
 mod plan;
 mod repairs;
 pub(crate) mod rows;
+mod spellings;
 mod versions;
 mod watcher;
 
@@ -25,5 +26,6 @@ pub(crate) use inspect::{Inspection, TableStamp, check_triggers, examine, loggin
 pub(crate) use inspector::Inspector;
 pub(crate) use mend::{guard_log, has_missed, mend_table, repair_sql, run_ddl};
 pub(crate) use plan::{Needs, Plan, Selection, check_row_security};
+pub(crate) use spellings::Sought;
 pub(crate) use versions::{are_rising, mark_floor_sql, raise_floor_sql};
 pub(crate) use watcher::DdlWatcher;

@@ -71,6 +71,7 @@ mod schemas;
 #[path = "../support/servers.rs"]
 mod servers;
 mod snapshots;
+mod spellings;
 mod sqlite;
 #[path = "../support/streams.rs"]
 mod streams;

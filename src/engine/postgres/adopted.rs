@@ -5,7 +5,7 @@ use sqlx::{PgConnection, Postgres};
 
 use super::catalog::{Layout, PgTable};
 use super::function::{are_plain, literal, printable, record};
-use super::{THIS_TRANSACTION, catalog, setup, tags, triggers, versions};
+use super::{THIS_TRANSACTION, catalog, setup, spellings, tags, triggers, versions};
 use crate::engine::adoption::Printing;
 use crate::engine::{
     Apart, Capture, Column, Fields, Generation, Home, Logging, PAGE, Put, Query, Repair, RowSecurity, Triggers, join,
@@ -338,21 +338,24 @@ impl Capture for Postgres {
         }
     }
 
+    fn only_match(column: &Column, json: &str) -> Option<String> {
+        spellings::only_match(column, json)
+    }
+
     fn convert(columns: &[&Column], value: &Fields) -> Option<Query> {
         let (input, json) = input(columns.iter().copied(), std::slice::from_ref(value));
         Some(Query::new(format!("SELECT num_nulls(input.*) FROM {input}")).bind(json))
     }
 
-    fn select_group(table: &PgTable, columns: &[&Column], by: &[&Column], value: &Fields) -> Query {
-        let (input, json) = input(by.iter().copied(), std::slice::from_ref(value));
+    fn select_group(table: &PgTable, columns: &[&Column], by: &[&Column], spellings: &[Fields]) -> Query {
+        let (input, json) = input(by.iter().copied(), spellings);
+        let is = if spellings.len() == 1 { "=" } else { "IN" };
         let has_value = join(by, " AND ", |column| {
-            format!("{} = (SELECT {} FROM {input})", comparable(column, "t"), comparable(column, "input"))
+            format!("{} {is} (SELECT {} FROM {input})", comparable(column, "t"), comparable(column, "input"))
         });
         let sql = format!(
-            "(SELECT {}, (SELECT {} FROM {}) FROM {} t WHERE {has_value} ORDER BY {}) {}",
+            "(SELECT {}, 0 FROM {} t WHERE {has_value} ORDER BY {}) {}",
             key_and_row(table, columns),
-            to_json(table, by, "r.*"),
-            record("t", by),
             table.quoted,
             key_of(table, "t"),
             if_hidden(table),

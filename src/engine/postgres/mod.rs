@@ -7,6 +7,7 @@ mod log;
 mod reads;
 mod roles;
 mod setup;
+mod spellings;
 mod tags;
 mod triggers;
 mod versions;

@@ -1,5 +1,7 @@
 //! SQLite's statements for adopted tables.
 
+use std::collections::BTreeMap;
+
 use futures::future::BoxFuture;
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -32,12 +34,22 @@ fn param(column: &Column, json: &RawValue) -> Param {
             number.as_f64().map_or_else(as_json, Param::Float)
         }
         Ok(Value::Number(number)) => number.as_i64().map_or_else(as_json, Param::Int),
-        Ok(Value::String(text)) => {
-            let bytes = text.strip_prefix("\\x").filter(|_| column.binary).and_then(|digits| hex::decode(digits).ok());
-            bytes.map_or(Param::Text(text), |bytes| Param::Bytes(Some(bytes)))
-        }
+        Ok(Value::String(text)) => column.binary.then(|| blob(&text)).flatten().unwrap_or(Param::Text(text)),
         _ => as_json(),
     }
+}
+
+/// The blob that prints as this text.
+fn blob(text: &str) -> Option<Param> {
+    Some(Param::Bytes(Some(hex::decode(text.strip_prefix("\\x")?).ok()?)))
+}
+
+/// What a column may hold for any of these spellings. Whatever its type, that may be a blob.
+fn choices(column: &Column, spellings: &[Fields]) -> Vec<Param> {
+    let distinct =
+        BTreeMap::from_iter(spellings.iter().map(|fields| &fields[&column.name]).map(|json| (json.get(), json)));
+    let with_blob = |param: Param| [if let Param::Text(text) = &param { blob(text) } else { None }, Some(param)];
+    distinct.values().flat_map(|json| with_blob(param(column, json))).flatten().collect()
 }
 
 /// Binds these columns of each row in turn.
@@ -233,6 +245,21 @@ impl Capture for Sqlite {
         true
     }
 
+    fn only_match(column: &Column, json: &str) -> Option<String> {
+        let affinity = Affinity::of(column);
+        // Outside a STRICT table, `ANY` is numeric.
+        let reads_numbers = matches!(affinity, Affinity::Numeric | Affinity::Real) || column.sql_type == "ANY";
+        match param(column, serde_json::from_str(json).ok()?) {
+            Param::Int(number) => matches!(affinity, Affinity::Numeric | Affinity::Blob).then(|| number.to_string()),
+            Param::Bytes(Some(bytes)) => Some(format!(r#""\\x{}""#, hex::encode(bytes))),
+            Param::Text(text) if reads_numbers && text.trim().parse::<f64>().is_ok() => {
+                Some(text.parse::<i64>().ok().filter(|_| affinity == Affinity::Numeric)?.to_string())
+            }
+            Param::Text(text) => column.is_exact.then(|| Value::from(text).to_string()),
+            _ => None,
+        }
+    }
+
     fn changed_number(column: &Column, json: &str) -> Option<String> {
         numbers::changed(column, json)
     }
@@ -241,17 +268,20 @@ impl Capture for Sqlite {
         None
     }
 
-    fn select_group(table: &SqliteTable, columns: &[&Column], by: &[&Column], value: &Fields) -> Query {
+    fn select_group(table: &SqliteTable, columns: &[&Column], by: &[&Column], spellings: &[Fields]) -> Query {
+        let choices = Vec::from_iter(by.iter().map(|column| choices(column, spellings)));
+        let is_among = |(column, choices): (&&Column, &Vec<Param>)| {
+            format!("t.{} IN ({})", column.quoted(), placeholders(choices.len()))
+        };
         let sql = format!(
-            "SELECT {}, {} FROM {} AS t WHERE {} AND {} ORDER BY {}",
+            "SELECT {}, 0 FROM {} AS t WHERE {} AND {} ORDER BY {}",
             key_and_row(table, columns, "t."),
-            row_json(by, "t.", Runs::Here),
             table.quoted,
-            join(by, " AND ", |column| format!("t.{} = ?", column.quoted())),
+            join(by.iter().zip(&choices), " AND ", is_among),
             has_key(table),
             key_of(table, "t"),
         );
-        bind(sql, by.iter().copied(), std::slice::from_ref(value))
+        Query { params: choices.concat(), ..Query::new(sql) }
     }
 
     fn lock_rows(_: &SqliteTable, _: &[Fields]) -> Vec<Query> {

@@ -53,13 +53,14 @@ async fn is_refused_value<DB: Dialect>(
     via.all(convert).await.is_err_and(|error| is_bad_data(&error))
 }
 
-/// The rows that SQL finds `by` these columns. Each has those as JSON in place of its version, so it reads none of our tables.
+/// The rows that SQL finds `by` these columns. They have no versions, so it reads none of our tables.
 pub(crate) async fn select_group<DB: Dialect>(
     via: &dyn Statements,
     (table, columns): (&TableInfo<DB::Extra>, &[&Column]),
-    (by, value): (&[&Column], &Fields),
+    (by, spellings): (&[&Column], &[Fields]),
 ) -> Result<Vec<Row>> {
-    match via.all(DB::select_group(table, columns, by, value)).await {
+    let Some(value) = spellings.first() else { return Ok(Vec::new()) };
+    match via.all(DB::select_group(table, columns, by, spellings)).await {
         Err(error) if is_refused_value::<DB>(via, &error, by, value).await => Ok(Vec::new()),
         rows => none_hidden(rows?),
     }
@@ -377,7 +378,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> StoredRows<K, V,
             let (Some(fields), by) = (Self::key_fields(&plan, key)?, Vec::from_iter(&plan.table.key)) else {
                 return Ok(None);
             };
-            for mut row in select_group::<DB>(via, (&plan.table, &plan.columns()), (&by, &fields)).await? {
+            for mut row in select_group::<DB>(via, (&plan.table, &plan.columns()), (&by, &[fields])).await? {
                 let (text, json) = (row.text()?, row.bytes()?.unwrap_or_default());
                 if self.format.key(&text, row::NAME)? == *key {
                     return Ok(Some(Arc::new(self.format.value(&text, Stored::new(row::NAME, &json)).await?)));

@@ -13,7 +13,7 @@ on_each_database!(
     other_processes_commits_arrive,
     several_columns_and_get_one,
     a_column_that_the_value_lacks_can_be_indexed,
-    values_match_exactly,
+    values_match_as_in_sql,
     bad_columns_and_types_are_refused_at_open,
     capacity_counts_rows_and_a_huge_group_is_not_cached,
     a_watch_gives_only_lists_that_differ,
@@ -89,7 +89,7 @@ async fn a_column_that_the_value_lacks_can_be_indexed<DB: Engine>(place: Place<D
     assert_eq!(by_slug.stats().loads, 3);
 }
 
-async fn values_match_exactly<DB: Engine>(place: Place<DB>) {
+async fn values_match_as_in_sql<DB: Engine>(place: Place<DB>) {
     let caseless = DB::pick("text COLLATE NOCASE", "citext");
     place.shell(&format!(
         "{} CREATE TABLE tags (id bigint PRIMARY KEY, name {caseless}, uses integer); INSERT INTO tags VALUES (1, 'Rust', 1), (2, 'rust', 1)",
@@ -98,8 +98,8 @@ async fn values_match_exactly<DB: Engine>(place: Place<DB>) {
     let db = place.connect().await;
     let tags = db.adopt::<i64, serde_json::Value>("tags").open().await.unwrap();
     let by_name = tags.index::<String>("name").open().await.unwrap();
-    assert_eq!(by_name.get("rust").await.unwrap().iter().map(|(key, _)| *key).collect::<Vec<_>>(), [2]);
-    assert!(by_name.get("RUST").await.unwrap().is_empty());
+    assert_eq!(by_name.get("rust").await.unwrap().iter().map(|(key, _)| *key).collect::<Vec<_>>(), [1, 2]);
+    assert_eq!(by_name.get("RUST").await.unwrap().len(), 2);
     assert!(tags.index::<i64>("uses").open().await.unwrap().get(&i64::MAX).await.unwrap().is_empty());
 }
 
