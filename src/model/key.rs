@@ -15,6 +15,9 @@ impl<T: Eq + Hash + Clone + Send + Sync + 'static> Key for T {}
 pub enum Loaded<V> {
     /// The key has a value.
     Present(Versioned<V>),
+    /// The key names a row that is stored under another spelling, as `TEA` may name `tea`. Its deltas have that
+    /// spelling, so this answer is not cached.
+    Respelled(Versioned<V>),
     /// The key was removed at this version.
     Removed(Version),
     /// There is no row. This has no version, so it is neither older nor newer than any delta.
@@ -30,7 +33,7 @@ impl<V> Loaded<V> {
 
     pub(crate) fn into_entry(self) -> Result<Option<Versioned<V>>> {
         match self {
-            Self::Present(entry) => Ok(Some(entry)),
+            Self::Present(entry) | Self::Respelled(entry) => Ok(Some(entry)),
             Self::Removed(_) | Self::Absent => Ok(None),
             Self::Failed(error) => Err(error),
         }

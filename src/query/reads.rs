@@ -57,13 +57,16 @@ impl<DB: Dialect> Reads<DB> {
                 .lock()
                 .read
                 .add_parts(&attachment_of(store)?.key_source, [Dependency::key(store.name(), &key)]);
+            if !found.is_exact {
+                session.seen.lock().read.add(Dependency::table(store.name()));
+            }
             if table.is_adopted() {
                 session.has_read_adopted(store.name());
             }
-            if found.is_none() && table.is_adopted() {
+            if found.value.is_none() && table.is_adopted() {
                 session.may_have_missed_rows_of(store.name());
             }
-            Ok(found)
+            Ok(found.value)
         };
         session.on_behalf(read).await
     }

@@ -7,6 +7,7 @@ use serde_json::value::RawValue;
 use super::rows::for_column;
 use crate::codec::shape::Shape;
 use crate::codec::{Json, row};
+use crate::engine::patterns::is_uuid;
 use crate::engine::{Column, Fields, TableInfo, join};
 use crate::{Error, Result};
 
@@ -35,22 +36,18 @@ impl<Extra> TableInfo<Extra> {
         if fields.values().any(|part| part.get() == "null") { Err(wrong_shape(&self.key, key)) } else { Ok(fields) }
     }
 
-    /// Whether SQL finds only the row whose key is spelled just so. It does not with `citext`, say, or `"007"` for 7.
-    pub(crate) fn matches_exactly(&self, key: &Fields) -> bool {
+    /// Whether the key's columns are certain to take it, so that a look-up cannot fail for its sake.
+    pub(crate) fn surely_takes(&self, key: &Fields) -> bool {
         self.key.iter().all(|column| {
             let json = key[&column.name].get();
             match &*column.base_type {
                 "smallint" | "integer" | "bigint" | "INTEGER" | "INT" | "BIGINT" => json.parse::<i64>().is_ok(),
-                "text" | "character varying" => column.is_exact && json.starts_with('"'),
-                "uuid" => json.len() == A_UUID.len() && json.bytes().zip(A_UUID.bytes()).all(is_alike),
+                "text" | "character varying" => json.starts_with('"'),
+                "uuid" => is_uuid(json),
                 _ => false,
             }
         })
     }
-}
-
-fn is_alike((byte, pattern): (u8, u8)) -> bool {
-    byte == pattern || pattern.is_ascii_hexdigit() && matches!(byte, b'0'..=b'9' | b'a'..=b'f')
 }
 
 /// JSON that the column could hold, and JSON that it could not.

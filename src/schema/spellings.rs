@@ -30,13 +30,21 @@ impl Sought {
     ) -> Result<Self> {
         let own = fields_of(columns, &Json::to_text(value)?)?;
         let part = |column: &Column| own[&column.name].get();
-        if columns.iter().any(|column| part(column) == "null" || !DB::key_type_admits(column, part(column))) {
-            return Ok(Self { spellings: Vec::new(), is_exact: true });
-        }
         let reads_as_value_with = |replaced: &Column, json: &str| {
             let parts = join(columns, ",", |column| if *column == replaced { json } else { part(column) }.to_owned());
             read(&if columns.len() == 1 { parts } else { format!("[{parts}]") }).is_ok_and(|read| read == *value)
         };
+        // A number does not name a text, whose digits it may have changed, unless its type reads that text.
+        let can_match = |column: &&Column| match part(column) {
+            "null" => false,
+            json if column.is_text() && json.parse::<f64>().is_ok() => {
+                reads_as_value_with(column, &format!("\"{json}\""))
+            }
+            json => DB::key_type_admits(column, json),
+        };
+        if !columns.iter().all(can_match) {
+            return Ok(Self { spellings: Vec::new(), is_exact: true });
+        }
         let (mut spellings, mut is_exact) = (vec![own.clone()], true);
         for column in columns {
             let mut others = if column.is_canonical { Vec::new() } else { other_spellings(part(column)) };
@@ -47,6 +55,11 @@ impl Sought {
             spellings.extend(respelled(&spellings, column, others));
         }
         Ok(Self { spellings, is_exact })
+    }
+
+    /// Whether a row may have it in another form than its own.
+    pub fn may_be_respelled(&self) -> bool {
+        !self.is_exact || self.spellings.len() > 1
     }
 }
 

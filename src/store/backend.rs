@@ -12,10 +12,24 @@ pub struct Staged<K, V> {
     pub(crate) key: K,
     pub(crate) value: Option<Arc<V>>,
     pub(crate) version: Option<Version>,
+    /// The key that the caller gave, if the row is stored under another spelling.
+    pub(crate) asked_as: Option<K>,
 }
 
 impl<K, V> Staged<K, V> {
-    /// The key.
+    pub(crate) fn new(key: K, value: Option<Arc<V>>, version: Option<Version>) -> Self {
+        Self { key, value, version, asked_as: None }
+    }
+
+    /// The same write, to a row that has this key.
+    pub(crate) fn stored_as(self, key: K) -> Self
+    where
+        K: Eq,
+    {
+        Self { asked_as: Some(self.key).filter(|asked| *asked != key), key, ..self }
+    }
+
+    /// The key, as it is stored.
     pub fn key(&self) -> &K {
         &self.key
     }
@@ -53,6 +67,14 @@ pub(crate) trait Backend<K, V, C>: Send + Sync {
     fn delete<'a>(&'a self, tx: &'a mut TxContext<'_, C>, keys: Vec<K>) -> BoxFuture<'a, Result<Vec<Staged<K, V>>>>;
 
     fn lock<'a>(&'a self, tx: &'a mut TxContext<'_, C>, keys: &'a [K]) -> BoxFuture<'a, Result<Vec<Loaded<V>>>>;
+
+    /// The keys under which these keys' locked rows are stored.
+    fn stored_keys<'a>(&'a self, _tx: &'a mut TxContext<'_, C>, keys: Vec<K>) -> BoxFuture<'a, Result<Vec<K>>>
+    where
+        K: Key,
+    {
+        Box::pin(async { Ok(keys) })
+    }
 
     fn wait_until_settled<'a>(&'a self, keys: &'a [K]) -> BoxFuture<'a, Result<()>>;
 
@@ -95,10 +117,8 @@ impl<K: Key, V: Send + Sync + 'static, W: CacheWriter<K, V>> Backend<K, V, W::Co
         Box::pin(async move {
             let written = self.0.write_all(tx.statement(), &entries).await?;
             ensure_one_each(written.len(), entries.len())?;
-            let staged = entries.into_iter().zip(written).map(|((key, value), written)| Staged {
-                key,
-                value: Some(written.stored.unwrap_or_else(|| Arc::new(value))),
-                version: Some(written.version),
+            let staged = entries.into_iter().zip(written).map(|((key, value), written)| {
+                Staged::new(key, Some(written.stored.unwrap_or_else(|| Arc::new(value))), Some(written.version))
             });
             Ok(staged.collect())
         })
@@ -112,7 +132,7 @@ impl<K: Key, V: Send + Sync + 'static, W: CacheWriter<K, V>> Backend<K, V, W::Co
         Box::pin(async move {
             let versions = self.0.delete_all(tx.statement(), &keys).await?;
             ensure_one_each(versions.len(), keys.len())?;
-            Ok(keys.into_iter().zip(versions).map(|(key, version)| Staged { key, value: None, version }).collect())
+            Ok(keys.into_iter().zip(versions).map(|(key, version)| Staged::new(key, None, version)).collect())
         })
     }
 

@@ -245,7 +245,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Settings<K, V, C> {
         let of_log = log.map(|progress| Freshness::of_log(progress, self.cache.staleness_bound()));
         let freshness = self.feed.as_ref().map(|feed| feed.freshness(&self.cache)).or(of_log);
         let cache = Cache::new(self.cache, self.weigher, freshness);
-        let dispatcher = Arc::new(Dispatcher::new(Arc::clone(&cache), self.buffer));
+        let dispatcher = Arc::new(Dispatcher::new(Arc::clone(&cache), self.buffer, loader.exact_keys()));
         let following = self.feed.zip(cache.freshness.as_ref());
         let follower = following.map(|(feed, freshness)| feed.start(Arc::clone(&dispatcher), freshness)).transpose()?;
         let reader = Arc::new(Reader {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use derive_where::derive_where;
 use futures::{Stream, StreamExt};
 
-use super::loader::DynLoader;
+use super::loader::{DynLoader, KeyTest};
 use super::owner::WrittenVersions;
 use super::reader::Reader;
 use super::{CacheLoader, scan, verify};
@@ -60,7 +60,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     }
 
     /// A key's committed value, from the hot set or else the loader. Concurrent misses share one
-    /// load. Absence is cached too; errors are not.
+    /// load. Absence is cached too, unless the key has several spellings; errors are not.
     ///
     /// Inside a transaction use `get_in`, or [`get_for_update`](crate::MutableFlowStore::get_for_update). This
     /// does not see the transaction's writes, and a miss waits for a second connection.
@@ -398,6 +398,10 @@ impl<K: Key, V: Send + Sync + 'static> CacheLoader<K, V> for SharedLoader<K, V> 
 
     fn scan(&self) -> impl Stream<Item = Result<(K, Versioned<V>)>> + Send {
         self.0.scan()
+    }
+
+    fn exact_keys(&self) -> Option<KeyTest<K>> {
+        self.0.exact_keys()
     }
 }
 

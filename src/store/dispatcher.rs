@@ -1,20 +1,33 @@
 use std::sync::Arc;
 
+use super::KeyTest;
 use crate::cache::{Cache, Clear, Known};
 use crate::hub::{Delivery, delivery};
 use crate::stream::{Broadcast, Buffer, Watchers};
-use crate::{Commit, Key, StoreEvent};
+use crate::{Commit, Key, StoreEvent, VersionedMapEvent};
 
 /// Where every change to a store enters: the hot set first, then watchers, then subscribers.
 pub(crate) struct Dispatcher<K, V> {
     pub cache: Arc<Cache<K, V>>,
     pub watchers: Arc<Watchers<K>>,
     pub broadcast: Broadcast<K, V>,
+    exact_keys: Option<KeyTest<K>>,
 }
 
 impl<K: Key, V: Send + Sync + 'static> Dispatcher<K, V> {
-    pub fn new(cache: Arc<Cache<K, V>>, buffer: Buffer) -> Self {
-        Self { cache, watchers: Arc::new(Watchers::new()), broadcast: Broadcast::new(buffer) }
+    pub fn new(cache: Arc<Cache<K, V>>, buffer: Buffer, exact_keys: Option<KeyTest<K>>) -> Self {
+        Self { cache, watchers: Arc::new(Watchers::new()), broadcast: Broadcast::new(buffer), exact_keys }
+    }
+
+    /// Whether every change that matters to the key names it. If not, its row may be stored under another
+    /// spelling. So it is cached only while it has a row under its own.
+    pub fn is_exact(&self, key: &K) -> bool {
+        self.exact_keys.as_ref().is_none_or(|is_exact| is_exact(key))
+    }
+
+    /// `None` for a removal that may only be a change of spelling.
+    fn known_from(&self, delta: &VersionedMapEvent<K, V>) -> Option<Known<V>> {
+        (delta.value().is_some() || self.is_exact(delta.key())).then(|| Known::of_delta(delta))
     }
 
     /// Takes an item of a feed that serves this store alone.
@@ -30,11 +43,15 @@ impl<K: Key, V: Send + Sync + 'static> Dispatcher<K, V> {
     fn apply(&self, event: &StoreEvent<K, V>) {
         match event {
             StoreEvent::Commit(commit) => {
-                let deltas = commit.deltas().iter();
-                let rejected =
-                    deltas.filter(|delta| !self.cache.hot_set.apply(delta.key(), &Known::of_delta(delta))).count();
+                let mut rejected = 0;
+                for delta in commit.deltas() {
+                    match self.known_from(delta) {
+                        Some(known) => rejected += u64::from(!self.cache.hot_set.apply(delta.key(), &known)),
+                        None => self.cache.hot_set.invalidate(delta.key(), Some(delta.version())),
+                    }
+                }
                 if rejected > 0 {
-                    self.cache.telemetry.rejected_deltas.add(rejected as u64);
+                    self.cache.telemetry.rejected_deltas.add(rejected);
                 }
                 self.invalidate_unavailable(commit);
             }
@@ -61,7 +78,11 @@ impl<K: Key, V: Send + Sync + 'static> Dispatcher<K, V> {
     /// Applies the store's own commit, whose deltas' keys are pinned.
     pub fn admit(&self, commit: &Commit<K, V>) {
         for delta in commit.deltas() {
-            self.cache.hot_set.unpin(delta.key(), Some(&Known::of_delta(delta)));
+            let known = self.known_from(delta);
+            self.cache.hot_set.unpin(delta.key(), known.as_ref());
+            if known.is_none() {
+                self.cache.hot_set.invalidate(delta.key(), Some(delta.version()));
+            }
         }
         self.invalidate_unavailable(commit);
     }

@@ -1,4 +1,5 @@
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream};
@@ -37,7 +38,15 @@ pub trait CacheLoader<K: Key, V: Send + Sync + 'static>: Send + Sync + 'static {
             Ok(self.load(&key).await?.into_entry()?.map(|entry| (key, entry)))
         })
     }
+
+    /// Tells the keys that no other spelling can name. `None` if that is all of them.
+    #[doc(hidden)]
+    fn exact_keys(&self) -> Option<KeyTest<K>> {
+        None
+    }
 }
+
+pub(crate) type KeyTest<K> = Arc<dyn Fn(&K) -> bool + Send + Sync>;
 
 /// [`CacheLoader`] behind a pointer.
 pub(crate) trait DynLoader<K, V>: Send + Sync {
@@ -45,6 +54,7 @@ pub(crate) trait DynLoader<K, V>: Send + Sync {
     fn load_all<'a>(&'a self, keys: &'a [K]) -> BoxFuture<'a, Result<HashMap<K, Loaded<V>>>>;
     fn load_all_keys(&self) -> BoxStream<'_, Result<K>>;
     fn scan(&self) -> BoxStream<'_, Result<(K, Versioned<V>)>>;
+    fn exact_keys(&self) -> Option<KeyTest<K>>;
 }
 
 impl<K: Key, V: Send + Sync + 'static, L: CacheLoader<K, V>> DynLoader<K, V> for L {
@@ -62,5 +72,9 @@ impl<K: Key, V: Send + Sync + 'static, L: CacheLoader<K, V>> DynLoader<K, V> for
 
     fn scan(&self) -> BoxStream<'_, Result<(K, Versioned<V>)>> {
         CacheLoader::scan(self).boxed()
+    }
+
+    fn exact_keys(&self) -> Option<KeyTest<K>> {
+        CacheLoader::exact_keys(self)
     }
 }

@@ -37,6 +37,7 @@ pub(crate) use feed::Signal;
 pub use feed::{Feed, FeedItem};
 pub(crate) use inbox::Inbox;
 pub use loader::CacheLoader;
+pub(crate) use loader::KeyTest;
 pub use mutable::MutableFlowStore;
 pub(crate) use owner::Owner;
 pub use writer::{CacheLoaderWriter, CacheWriter, Written};

@@ -185,9 +185,14 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> MutableFlowStore<K, V,
         let Some(listeners) = self.owner.listeners.as_ref().filter(|_| !writes.is_empty()) else {
             return Ok(Vec::new());
         };
-        let keys: Vec<K> = writes.iter().map(|(key, _)| K::clone(key)).collect();
+        let mut keys: Vec<K> = writes.iter().map(|(key, _)| K::clone(key)).collect();
         let found = self.lock(tx, &keys).await?;
-        let old_values = writes.into_iter().zip(found).map(|((key, new), found)| {
+        // A veto that goes by the key must not be passed by another spelling. A bad row does not tell its own.
+        if found.iter().any(|found| matches!(found, Loaded::Respelled(_) | Loaded::Failed(_))) {
+            let stored = self.owner.backend.stored_keys(tx, keys).await;
+            keys = tx.end_statement(stored.map_err(|error| error.in_store(self.name())))?;
+        }
+        let old_values = keys.iter().zip(writes).zip(found).map(|((key, (_, new)), found)| {
             let old = match found.into_entry() {
                 Ok(old) => old.map(|old| (listeners.to_json.value)(&old.value)).transpose()?,
                 // A bad row must stay replaceable.

@@ -55,7 +55,9 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Owner<K, V, C> {
             Some(version) => Write::Delta(VersionedMapEvent::new(write.key.clone(), write.value.clone(), version)),
             None => Write::AwaitingCapture(write.key.clone()),
         });
-        self.enlist(tx).writes.extend(deltas);
+        let respelled =
+            writes.iter().filter_map(|write| Some(Write::Respelled(write.asked_as.clone()?, write.key.clone())));
+        self.enlist(tx).writes.extend(deltas.chain(respelled));
         let Some(listeners) = &self.listeners else { return Ok(()) };
         let changes = writes.iter().zip(old).map(|(write, old)| {
             Ok(Recorded::Change(Arc::new(self.describe(listeners, &write.key, old, write.value.as_deref())?)))
@@ -129,6 +131,8 @@ enum Write<K, V> {
     Unavailable((K, Version)),
     /// A write to an adopted table, whose triggers should give its delta.
     AwaitingCapture(K),
+    /// A write by the first key found the row that has the second.
+    Respelled(K, K),
 }
 
 struct Enlisted<K, V, C> {
@@ -168,6 +172,7 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Participant<C> for Enl
     fn prepared(&mut self) {
         let mut versions = WrittenVersions::with_capacity_and_hasher(self.writes.len(), Default::default());
         let (mut deltas, mut unavailable, mut uncaptured) = (Vec::new(), Vec::new(), Vec::new());
+        let mut respelled = Vec::new();
         for write in self.writes.drain(..).rev() {
             match write {
                 Write::Delta(delta) if !versions.contains_key(delta.key()) => {
@@ -179,10 +184,12 @@ impl<K: Key, V: Send + Sync + 'static, C: Send + 'static> Participant<C> for Enl
                     unavailable.push((key, version));
                 }
                 Write::AwaitingCapture(key) if !versions.contains_key(&key) => uncaptured.push(key),
+                Write::Respelled(asked, stored) => respelled.extend(versions.get(&stored).map(|at| (asked, *at))),
                 // A later write has replaced it.
                 _ => {}
             }
         }
+        respelled.into_iter().for_each(|(asked, version)| _ = versions.entry(asked).or_insert(version));
         deltas.reverse();
         deltas.iter().for_each(|delta| self.owner.dispatcher.cache.hot_set.pin(delta.key()));
         let commit = Commit::of(deltas, unavailable, Some(Instant::now()));

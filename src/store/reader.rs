@@ -37,7 +37,7 @@ pub(super) struct Reader<K, V> {
 
 /// A load that this read runs for itself and others. Dropping it sends the others to try again.
 struct Lead<'a, K: Key, V: Send + Sync + 'static> {
-    cache: &'a Cache<K, V>,
+    reader: &'a Reader<K, V>,
     key: &'a K,
     flight: Arc<Flight<V>>,
 }
@@ -45,23 +45,34 @@ struct Lead<'a, K: Key, V: Send + Sync + 'static> {
 impl<K: Key, V: Send + Sync + 'static> Lead<'_, K, V> {
     /// `None` if the key must be loaded again.
     fn finish(self, loaded: Result<Loaded<V>>) -> Option<Result<Known<V>>> {
-        let result = match loaded.and_then(Known::of_load) {
-            Ok(known) => self.cache.hot_set.settle(self.key, &self.flight, known).map(Ok),
-            Err(error) => {
-                self.cache.hot_set.abandon(self.key, &self.flight);
-                self.cache.telemetry.load_errors.add(1);
-                Some(Err(error.in_store(&self.cache.settings.name)))
-            }
+        let Reader { cache, dispatcher, .. } = self.reader;
+        let result = match loaded {
+            Ok(Loaded::Respelled(entry)) => Some(Ok(self.without_caching(Known::of_entry(entry)))),
+            Ok(Loaded::Absent) if !dispatcher.is_exact(self.key) => Some(Ok(self.without_caching(Known::ABSENT))),
+            loaded => match loaded.and_then(Known::of_load) {
+                Ok(known) => cache.hot_set.settle(self.key, &self.flight, known).map(Ok),
+                Err(error) => {
+                    cache.hot_set.abandon(self.key, &self.flight);
+                    cache.telemetry.load_errors.add(1);
+                    Some(Err(error.in_store(&cache.settings.name)))
+                }
+            },
         };
         let _ = self.flight.result.set(result.clone());
         result
+    }
+
+    /// For an answer that a change under another spelling could outdate.
+    fn without_caching(&self, known: Known<V>) -> Known<V> {
+        self.reader.cache.hot_set.replace(self.key, Some(&self.flight), None);
+        known
     }
 }
 
 impl<K: Key, V: Send + Sync + 'static> Drop for Lead<'_, K, V> {
     fn drop(&mut self) {
         if !self.flight.result.initialized() {
-            self.cache.hot_set.abandon(self.key, &self.flight);
+            self.reader.cache.hot_set.abandon(self.key, &self.flight);
             let _ = self.flight.result.set(None);
         }
     }
@@ -92,13 +103,22 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
         Box::pin(async move { self.or_due_entry(&key, self.in_time([&key], self.join_or_lead(&key)).await) })
     }
 
+    /// The result of another read's load. `is_first` if that may have begun before this read did.
+    ///
+    /// Such a load has not heard of changes under other spellings, which this read must see. The next began later.
+    async fn join(&self, key: &K, flight: &Flight<V>, is_first: bool) -> Option<Result<Known<V>>> {
+        let result = flight.result.wait().await.clone();
+        result.filter(|result| !is_first || result.is_err() || self.dispatcher.is_exact(key))
+    }
+
     async fn join_or_lead(&self, key: &K) -> Result<Known<V>> {
+        let mut is_first = true;
         loop {
             let result = match self.miss(key)? {
                 Miss::Found(known) => Some(Ok(known)),
-                Miss::Join(flight) => flight.result.wait().await.clone(),
+                Miss::Join(flight) => self.join(key, &flight, is_first).await,
                 Miss::Lead(flight) => {
-                    let lead = Lead { cache: &self.cache, key, flight };
+                    let lead = Lead { reader: self, key, flight };
                     let loaded = self.call(1, async { self.loader()?.load(key).await }).await;
                     self.cache.load_health.record(loaded.as_ref().map_or_else(Some, Loaded::failure));
                     lead.finish(loaded)
@@ -108,6 +128,7 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
                 Some(result) => return result,
                 None => self.let_replica_catch_up().await,
             }
+            is_first = false;
         }
     }
 
@@ -140,6 +161,7 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
     async fn load_missing(&self, keys: &[Option<K>], results: &mut [Option<Result<Known<V>>>]) -> Result<()> {
         self.cache.telemetry.misses.add(keys.iter().flatten().count() as u64);
         self.in_time(keys.iter().flatten(), async {
+            let mut is_first = true;
             while results.iter().any(Option::is_none) {
                 let (mut leads, mut joins, mut ours) = (Vec::new(), Vec::new(), HashMap::new());
                 for (key, result) in keys.iter().zip(&mut *results) {
@@ -147,10 +169,10 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
                     // A key that is asked for twice is loaded once, even where reads share no load.
                     match ours.get(key).cloned().map_or_else(|| self.miss(key), |flight| Ok(Miss::Join(flight)))? {
                         Miss::Found(known) => *result = Some(Ok(known)),
-                        Miss::Join(flight) => joins.push((flight, result)),
+                        Miss::Join(flight) => joins.push((key, flight, result)),
                         Miss::Lead(flight) => {
                             ours.insert(key, Arc::clone(&flight));
-                            leads.push((Lead { cache: &self.cache, key, flight }, result));
+                            leads.push((Lead { reader: self, key, flight }, result));
                         }
                     }
                 }
@@ -160,9 +182,10 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
                     let found = loaded.as_mut().map(|found| found.remove(lead.key).unwrap_or(Loaded::Absent));
                     *result = lead.finish(found.map_err(|error| error.clone()));
                 }
-                for (flight, result) in joins {
-                    *result = flight.result.wait().await.clone();
+                for (key, flight, result) in joins {
+                    *result = self.join(key, &flight, is_first && !ours.contains_key(key)).await;
                 }
+                is_first = false;
                 if results.iter().any(Option::is_none) {
                     self.let_replica_catch_up().await;
                 }
@@ -225,6 +248,10 @@ impl<K: Key, V: Send + Sync + 'static> Reader<K, V> {
 impl<K: Key, V: Send + Sync + 'static> Read<K, V> for Reader<K, V> {
     fn cache(&self) -> &Cache<K, V> {
         &self.cache
+    }
+
+    fn is_exact(&self, key: &K) -> bool {
+        self.dispatcher.is_exact(key)
     }
 
     fn read_through(self: Arc<Self>, key: K) -> BoxFuture<'static, Result<Known<V>>> {

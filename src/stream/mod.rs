@@ -23,6 +23,9 @@ pub(crate) use watch::Watchers;
 pub(crate) trait Read<K, V>: Send + Sync + 'static {
     fn cache(&self) -> &Cache<K, V>;
 
+    /// Whether every change that matters to the key names it, and not another spelling.
+    fn is_exact(&self, key: &K) -> bool;
+
     /// As a miss does.
     fn read_through(self: Arc<Self>, key: K) -> BoxFuture<'static, Result<Known<V>>>;
 

@@ -51,7 +51,13 @@ pub(crate) trait StoredRows<K, V, DB: Dialect>: Send + Sync {
         false
     }
 
-    fn get_in<'a>(&'a self, via: &'a dyn Statements, key: &'a K) -> BoxFuture<'a, Result<Option<Arc<V>>>>;
+    fn get_in<'a>(&'a self, via: &'a dyn Statements, key: &'a K) -> BoxFuture<'a, Result<KeyRead<V>>>;
+}
+
+pub(crate) struct KeyRead<V> {
+    pub value: Option<Arc<V>>,
+    /// Every change that matters to this answer names the key, and not another spelling.
+    pub is_exact: bool,
 }
 
 /// Fails unless the store was opened from this database.

@@ -15,6 +15,7 @@ mod loaders;
 mod model;
 mod replicas;
 mod rig;
+mod spellings;
 mod staleness;
 #[path = "../support/streams.rs"]
 mod streams;

@@ -72,9 +72,10 @@ async fn another_spelling_of_a_key_is_not_cached_as_the_row() {
         "CREATE TABLE t (name text COLLATE NOCASE PRIMARY KEY, age bigint); INSERT INTO t VALUES ('a', 1), (NULL, 2)",
     );
     let store = db.adopt::<String, Person>("t").open().await.unwrap();
-    assert_eq!((store.get("A").await.unwrap(), store.warm().await.unwrap()), (None, 1));
-    assert_mentions(db.auto_commit().put(&store, "A", person("A", 2)).await, &["another key"]);
-    assert_eq!(place.shell("SELECT age FROM t WHERE name = 'a'"), "1");
+    assert_eq!((store.get("A").await.unwrap(), store.warm().await.unwrap()), (Some(person("a", 1).into()), 1));
+    assert_eq!(store.get_cached("A"), None);
+    db.auto_commit().put(&store, "A", person("A", 3)).await.unwrap();
+    assert_eq!(place.shell("SELECT name, age FROM t WHERE name = 'a'"), "a|3");
 }
 
 #[tokio::test]

@@ -22,9 +22,11 @@ impl<V> Known<V> {
         Self { value: Some(entry.value), version: Some(entry.version) }
     }
 
+    /// What is stored under this very key.
     pub fn of_load(loaded: Loaded<V>) -> Result<Self> {
         match loaded {
             Loaded::Removed(version) => Ok(Self { value: None, version: Some(version) }),
+            Loaded::Respelled(_) => Ok(Self::ABSENT),
             other => Ok(other.into_entry()?.map_or(Self::ABSENT, Self::of_entry)),
         }
     }

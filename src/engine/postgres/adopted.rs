@@ -368,12 +368,13 @@ impl Capture for Postgres {
         let (input, home) = (input(&table.key, keys).0, &table.extra.home);
         let json = to_json(table, &table.key.iter().collect::<Vec<_>>(), "r.*");
         let json = format!("SELECT {json} FROM {}", record("absent", &table.key.iter().collect::<Vec<_>>()));
+        let folded = join(&table.key, ", ", spellings::folded);
         let salt = format!("(SELECT salt FROM {home}.flowstore_salts WHERE name = $2)");
         let absent = for_keys(table, keys, |rows| {
             format!(
                 "WITH locked AS ({}) INSERT INTO {home}.flowstore_entries AS e (store, key, version, codec, removed_in)
                  SELECT DISTINCT $2, concat('lock ', encode(sha256({salt} || convert_to(({json}), 'UTF8')), 'hex')), 0, '', {THIS_TRANSACTION}
-                 FROM (SELECT * FROM {input} EXCEPT SELECT * FROM locked) AS absent ORDER BY 2
+                 FROM (SELECT {folded} FROM (SELECT * FROM {input} EXCEPT SELECT * FROM locked) AS given) AS absent ORDER BY 2
                  ON CONFLICT (store, key) DO UPDATE SET version = e.version",
                 lock_in_order(table, rows),
             )

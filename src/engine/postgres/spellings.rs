@@ -34,3 +34,14 @@ fn kept_time(json: &str) -> Option<Time<'_>> {
     let is_kept = |time: &Time<'_>| time.fraction.len() <= 6 && time.clock < "24" && !time.clock.ends_with("60");
     Time::of(json).filter(|time| Time::UTC.contains(&time.zone) && is_kept(time))
 }
+
+/// SQL for the column's value in a form that its usual spellings share.
+pub(super) fn folded(column: &Column) -> String {
+    let name = column.quoted();
+    match &*column.base_type {
+        _ if column.is_exact => name,
+        "numeric" => format!("pg_catalog.trim_scale({name}) AS {name}"),
+        _ if column.is_text() => format!("pg_catalog.lower(pg_catalog.rtrim({name}::text)) AS {name}"),
+        _ => name,
+    }
+}

@@ -7,10 +7,11 @@
 //! | Job | Files |
 //! |---|---|
 //! | Opening, and the public handle | `store` |
-//! | Loads, scans, locks and removals | `table`, `serializable`, `stand_ins` |
+//! | Loads, scans, locks and removals | `table`, `search`, `serializable`, `stand_ins` |
 //! | Puts, which store a value as it was read | `put`, `unchanged`, `skipped`, `timestamps` |
 
 mod put;
+mod search;
 mod serializable;
 mod skipped;
 mod stand_ins;

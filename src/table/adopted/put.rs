@@ -6,15 +6,16 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
+use super::search::{Search, StoredRow};
 use super::table::AdoptedTable;
 use super::unchanged::Before;
 use super::{skipped, unchanged};
-use crate::codec::{Json, row};
+use crate::codec::Json;
 use crate::engine::{Column, Dialect, Fields, LARGEST_STATEMENT, Put, Query, Row, SqlTx, is_unsupported, join};
 use crate::model::Kind;
 use crate::schema::{Plan, rows};
 use crate::store::Expect;
-use crate::{Error, Key, Loaded, Result, Staged};
+use crate::{Error, Key, Result, Staged};
 
 impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static, DB: Dialect> AdoptedTable<K, V, DB> {
     pub async fn put(&self, tx: &mut SqlTx<'_, DB>, entries: Vec<(K, V)>, expect: Expect) -> Result<Vec<Staged<K, V>>> {
@@ -30,15 +31,37 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
             tx.end_statement(Ok(()))?;
             return Err(Error::new(Kind::Conflict, "expected no value, found a row"));
         }
-        let mut stored = self.read_rows(stored).await?;
-        let staged = entries.into_iter().map(|(key, _)| {
-            let Some(entry) = stored.remove(&key).map(Loaded::into_entry).transpose()?.flatten() else {
-                return Err(Error::invalid("the database stored the row under another key, or not at all")
-                    .at_key(&Json::to_text(&key)?));
+        self.staged(tx, &plan, entries.into_iter().map(|(key, _)| key).collect(), stored).await
+    }
+
+    /// Gives each key its own of the rows that were written.
+    async fn staged(
+        &self,
+        tx: &mut SqlTx<'_, DB>,
+        plan: &Plan<DB::Extra>,
+        keys: Vec<K>,
+        written: Vec<Row>,
+    ) -> Result<Vec<Staged<K, V>>> {
+        let mut written = StoredRow::by_key(written, &self.format)?;
+        let others = Vec::from_iter(keys.iter().filter(|key| !written.contains_key(key)));
+        let respelled = if others.is_empty() {
+            HashMap::new()
+        } else {
+            self.stored_rows(tx, plan, self.search(plan, others)?).await?
+        };
+        let mut staged = Vec::with_capacity(keys.len());
+        for key in keys {
+            let stored_key = respelled.get(&key).map_or(&key, |row| &row.key);
+            let Some(row) = written.remove(stored_key) else {
+                let why = match staged.iter().any(|earlier: &Staged<K, V>| earlier.key == *stored_key) {
+                    true => "another key of the batch names the same row",
+                    false => "the database stored the row under another key, or not at all",
+                };
+                return Err(Error::invalid(why).at_key(&Json::to_text(&key)?));
             };
-            Ok(Staged { key, value: Some(entry.value), version: None })
-        });
-        staged.collect()
+            staged.push(Staged::new(key, Some(self.value_of(&row).await?.value), None).stored_as(row.key));
+        }
+        Ok(staged)
     }
 
     /// The columns to write for each entry.
@@ -51,49 +74,51 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
     ) -> Result<Vec<Fields>> {
         let (mut values, mut to_read) = (Vec::with_capacity(entries.len()), Vec::new());
         for (key, value) in entries {
-            let key = Json::to_text(key)?;
-            let fields = skipped::whole(value, plan).map_err(|error| error.at_key(&key))?;
+            let (text, sought) = (Json::to_text(key)?, self.sought(plan, key)?);
+            let fields = skipped::whole(value, plan).map_err(|error| error.at_key(&text))?;
             // A field that is not given may have been skipped.
             let needs_row = |column: &Column| {
                 fields.get(&column.name).map_or(plan.fields.is_none(), |field| unchanged::may_hide(column, field.get()))
             };
-            if expect != Expect::Absent
-                && plan.columns().into_iter().any(|column| plan.table.is_set_by_put(column) && needs_row(column))
-            {
-                to_read.push(plan.table.key_fields(&key)?);
+            let needs_row = sought.may_be_respelled()
+                || plan.columns().into_iter().any(|column| plan.table.is_set_by_put(column) && needs_row(column));
+            if expect != Expect::Absent && needs_row {
+                to_read.push((key, sought));
             }
-            values.push((key, fields));
+            values.push((text, fields));
         }
-        let mut stored = self.stored_rows(tx, plan, &to_read).await?;
+        let mut stored = HashMap::new();
+        if !to_read.is_empty() {
+            if let Some(sql) = DB::BEFORE_READ_TO_WRITE {
+                self.run_in(tx, vec![Query::new(sql)]).await?;
+            }
+            stored = self.stored_rows(tx, plan, Search::new(to_read)).await?;
+            // Nothing is written yet, so a value that is refused after this leaves the transaction usable.
+            tx.end_statement(Ok(()))?;
+        }
         let rows = entries.iter().zip(values).map(|((key, _), (text, fields))| {
-            let before = stored.remove(key).and_then(|json| Before::of::<V>(&json));
-            Self::row_of(plan, &text, fields, before.as_ref()).map_err(|error| error.at_key(&text))
+            Self::row_of(plan, &text, fields, stored.get(key)).map_err(|error| error.at_key(&text))
         });
         rows.collect()
     }
 
-    /// Each row's JSON, as this transaction sees it.
+    /// Each key's row, as this transaction sees it.
     async fn stored_rows(
         &self,
         tx: &mut SqlTx<'_, DB>,
         plan: &Plan<DB::Extra>,
-        keys: &[Fields],
-    ) -> Result<HashMap<K, Vec<u8>>> {
-        let mut stored = HashMap::new();
-        if keys.is_empty() {
-            return Ok(stored);
+        mut search: Search<'_, K>,
+    ) -> Result<HashMap<K, StoredRow<K>>> {
+        while let Some(keys) = search.next_batch() {
+            let rows = self.run_in(tx, DB::select_values(&plan.table, &plan.columns(), &keys)).await?;
+            search.take(StoredRow::by_key(rows, &self.format)?);
         }
-        if let Some(sql) = DB::BEFORE_READ_TO_WRITE {
-            self.run_in(tx, vec![Query::new(sql)]).await?;
-        }
-        for mut row in self.run_in(tx, DB::select_values(&plan.table, &plan.columns(), keys)).await? {
-            stored.insert(self.format.key(&row.text()?, row::NAME)?, row.bytes()?.unwrap_or_default());
-        }
-        // Nothing is written yet, so a value that is refused after this leaves the transaction usable.
-        tx.end_statement(Ok(stored))
+        Ok(search.found)
     }
 
-    fn row_of(plan: &Plan<DB::Extra>, key: &str, mut fields: Fields, before: Option<&Before>) -> Result<Fields> {
+    fn row_of(plan: &Plan<DB::Extra>, key: &str, mut fields: Fields, stored: Option<&StoredRow<K>>) -> Result<Fields> {
+        let before = stored.and_then(|row| Before::of::<V>(&row.json));
+        let before = before.as_ref();
         let mut verbatim = Fields::new();
         for column in plan.table.columns.iter().filter(|column| plan.table.is_set_by_put(column)) {
             let name = &column.name;
@@ -124,10 +149,16 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
         let mut fields = plan.table.columns_for(fields)?;
         fields.extend(verbatim);
         for (column, part) in plan.table.key_fields(key)? {
-            if fields.get(&column).is_some_and(|field| field.get() != part.get() && field.get() != "null") {
+            // A value that was read by another spelling has the stored one.
+            let as_read = before.and_then(|before| before.reread.get(&column)).map(|field| field.get());
+            let agrees = |field: &str| field == part.get() || field == "null" || Some(field) == as_read;
+            if fields.get(&column).is_some_and(|field| !agrees(field.get())) {
                 return Err(Error::invalid(format!("the value's {column:?} differs from the key")));
             }
             fields.insert(column, part);
+        }
+        if let Some(row) = stored {
+            fields.extend(plan.table.key_fields(&row.key_json)?);
         }
         Ok(fields)
     }

@@ -10,20 +10,21 @@ use futures::{Stream, TryStreamExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::search::{Search, StoredRow};
 use super::serializable;
 use super::stand_ins::of_locked;
 use crate::capture::ChangeLog;
 use crate::codec::format::Format;
-use crate::codec::{Json, Stored, row};
+use crate::codec::{Stored, row};
 use crate::engine::{
     Column, Dialect, Fields, Loads, Paging, Put, Query, Row, SqlTx, Statements, TableInfo, code_of, is_bad_data,
 };
 use crate::model::Kind;
-use crate::schema::{Fit, Plan, rows};
-use crate::store::{Backend, Expect};
-use crate::table::open_store::StoredRows;
+use crate::schema::{Fit, Plan, Sought, rows};
+use crate::store::{Backend, Expect, KeyTest};
+use crate::table::open_store::{KeyRead, StoredRows};
 use crate::table::transaction::Enlistment;
-use crate::{CacheLoader, Error, Key, Loaded, Result, SavepointStep, Staged, Version, Versioned};
+use crate::{CacheLoader, Error, Key, Loaded, Result, SavepointStep, Staged, Versioned};
 
 #[derive(Debug, thiserror::Error)]
 #[error("the table's row-level security hides rows from this connection's role")]
@@ -66,6 +67,14 @@ pub(crate) async fn select_group<DB: Dialect>(
     }
 }
 
+fn sought<K: Key + Serialize, DB: Dialect>(
+    plan: &Plan<DB::Extra>,
+    key: &K,
+    parse: fn(&str, &str) -> Result<K>,
+) -> Result<Sought> {
+    Sought::of::<K, DB>(&Vec::from_iter(&plan.table.key), key, |json| parse(json, row::NAME))
+}
+
 #[derive_where(Clone)]
 pub(crate) struct AdoptedTable<K, V, DB: Dialect> {
     pub log: Arc<ChangeLog<DB>>,
@@ -79,14 +88,12 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> AdoptedTable<K, 
         self.fit.plan_to_write().await
     }
 
-    /// `None` for a key that no row can have.
-    fn key_fields(plan: &Plan<DB::Extra>, key: &K) -> Result<Option<Fields>> {
-        let key = plan.table.key_fields(&Json::to_text(key)?)?;
-        Ok(plan.table.key.iter().all(|column| DB::key_type_admits(column, key[&column.name].get())).then_some(key))
+    pub fn sought(&self, plan: &Plan<DB::Extra>, key: &K) -> Result<Sought> {
+        sought::<K, DB>(plan, key, self.format.parse_key)
     }
 
-    fn keys_fields(plan: &Plan<DB::Extra>, keys: &[K]) -> Result<Vec<Fields>> {
-        keys.iter().filter_map(|key| Self::key_fields(plan, key).transpose()).collect()
+    pub fn search<'k>(&self, plan: &Plan<DB::Extra>, keys: impl IntoIterator<Item = &'k K>) -> Result<Search<'k, K>> {
+        keys.into_iter().map(|key| Ok((key, self.sought(plan, key)?))).collect::<Result<_>>().map(Search::new)
     }
 
     /// Runs a read. If that fails, the table may have changed: its new plan then gives the answer, or names the change.
@@ -121,24 +128,39 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> AdoptedTable<K, 
         none_hidden(rows)
     }
 
-    async fn read_row(&self, mut row: Row) -> Result<(K, Loaded<V>)> {
-        let (key, json, version) = (row.text()?, row.bytes()?.unwrap_or_default(), Version::new(row.int()?));
-        let value = self.format.value(&key, Stored::new(row::NAME, &json)).await;
-        Ok((
-            self.format.key(&key, row::NAME)?,
-            value.map_or_else(Loaded::Failed, |value| Loaded::Present(Versioned::new(value, version))),
-        ))
+    pub async fn value_of(&self, row: &StoredRow<K>) -> Result<Versioned<V>> {
+        Ok(Versioned::new(self.format.value(&row.key_json, Stored::new(row::NAME, &row.json)).await?, row.version))
     }
 
-    /// By each row's own key. A row that SQL finds under another spelling, say without regard to
-    /// case, is left out: its deltas would never reach the entry cached for that spelling.
-    pub async fn read_rows(&self, rows: Vec<Row>) -> Result<HashMap<K, Loaded<V>>> {
-        let mut found = HashMap::with_capacity(rows.len());
-        for row in rows {
-            let (key, loaded) = self.read_row(row).await?;
-            found.insert(key, loaded);
+    async fn read_row(&self, row: Row) -> Result<(K, Versioned<V>)> {
+        let row = StoredRow::read(row, &self.format)?;
+        let entry = self.value_of(&row).await?;
+        Ok((row.key, entry))
+    }
+
+    /// What a load of `asked` gives, which found this row.
+    async fn loaded(&self, asked: &K, row: &StoredRow<K>) -> Loaded<V> {
+        let kind = if row.key == *asked { Loaded::Present } else { Loaded::Respelled };
+        self.value_of(row).await.map_or_else(Loaded::Failed, kind)
+    }
+
+    /// Locks the keys, and gives the row of each that has one.
+    async fn locked_rows(&self, tx: &mut SqlTx<'_, DB>, keys: &[K]) -> Result<HashMap<K, StoredRow<K>>> {
+        let plan = self.plan_to_write().await?;
+        let mut search = self.search(&plan, keys)?;
+        while let Some(fields) = search.next_batch() {
+            // Apart, since a statement that waited for a lock would join the new row to its old version.
+            let attempt =
+                |_| vec![DB::lock_rows(&plan.table, &fields), DB::select_locked(&plan.table, &plan.columns(), &fields)];
+            let none_was_inserted = |_, answers: &[Vec<Row>]| answers[1].len() <= answers[0].len();
+            let rows = self.in_key_order(tx, fields.len(), attempt, none_was_inserted).await?;
+            let rows = self.with_versions(tx, &plan, &fields, none_hidden(rows)?).await?;
+            let log = &self.log;
+            let connection = Enlistment::statement(log, tx).await?;
+            let rows = of_locked(&log.inspector, connection, &plan.table, rows).await?;
+            search.take(StoredRow::by_key(rows, &self.format)?);
         }
-        Ok(found)
+        Ok(search.found)
     }
 
     pub async fn run_in(&self, tx: &mut SqlTx<'_, DB>, queries: Vec<Query>) -> Result<Vec<Row>> {
@@ -194,9 +216,9 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> AdoptedTable<K, 
         }
         self.ensure_session_fits(tx, &plan, std::slice::from_ref(&row)).await?;
         let stored = self.run_in(tx, DB::put(&plan.table, &plan.columns(), &[row], Put::Insert)).await?.pop();
-        let (key, loaded) =
+        let (key, entry) =
             self.read_row(stored.ok_or_else(|| Error::invalid("the database did not store the row"))?).await?;
-        Ok(Staged { key, value: loaded.into_entry()?.map(|entry| entry.value), version: None })
+        Ok(Staged::new(key, Some(entry.value), None))
     }
 
     /// Inserts a row, and takes it back unless `approve` passes it. The transaction then goes on.
@@ -260,15 +282,21 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> CacheLoader<K, V
     async fn load_all(&self, keys: &[K]) -> Result<HashMap<K, Loaded<V>>> {
         self.with_plan(|plan| async move {
             // A key of the wrong shape fails alone.
-            let (mut fields, mut failed) = (Vec::new(), Vec::new());
+            let (mut sought, mut found) = (Vec::new(), HashMap::with_capacity(keys.len()));
             for key in keys {
-                match Self::key_fields(&plan, key) {
-                    Ok(key) => fields.extend(key),
-                    Err(error) => failed.push((key.clone(), Loaded::Failed(error))),
+                match self.sought(&plan, key) {
+                    Ok(spellings) => sought.push((key, spellings)),
+                    Err(error) => drop(found.insert(key.clone(), Loaded::Failed(error))),
                 }
             }
-            let mut found = self.read_rows(Self::select(&*self.loads, &plan, &fields).await?).await?;
-            found.extend(failed);
+            let mut search = Search::new(sought);
+            while let Some(fields) = search.next_batch() {
+                search.take(StoredRow::by_key(Self::select(&*self.loads, &plan, &fields).await?, &self.format)?);
+            }
+            for (key, row) in search.found {
+                let loaded = self.loaded(&key, &row).await;
+                found.insert(key, loaded);
+            }
             Ok(found)
         })
         .await
@@ -288,13 +316,19 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> CacheLoader<K, V
                 };
                 for row in self.with_plan(page).await? {
                     paging.count(&row)?;
-                    let entry = self.read_row(row).await.and_then(|(key, loaded)| Ok(Some(key).zip(loaded.into_entry()?)));
-                    if let Some(entry) = entry.transpose() {
-                        yield entry;
-                    }
+                    yield self.read_row(row).await;
                 }
             }
         }
+    }
+
+    fn exact_keys(&self) -> Option<KeyTest<K>> {
+        // Weak, since the store's streams hold this, and must not keep a database running.
+        let (fit, parse) = (Arc::downgrade(&self.fit), self.format.parse_key);
+        Some(Arc::new(move |key| {
+            let plan = fit.upgrade().and_then(|fit| fit.plan().ok());
+            plan.is_some_and(|plan| sought::<K, DB>(&plan, key, parse).is_ok_and(|sought| sought.is_exact))
+        }))
     }
 }
 
@@ -313,36 +347,38 @@ impl<K: Key + Serialize, V: Serialize + DeserializeOwned + Send + Sync + 'static
     fn delete<'a>(&'a self, tx: &'a mut SqlTx<'_, DB>, keys: Vec<K>) -> BoxFuture<'a, Result<Vec<Staged<K, V>>>> {
         Box::pin(async move {
             let plan = self.plan_to_write().await?;
-            let mut doomed = Self::keys_fields(&plan, &keys)?;
-            if !doomed.iter().all(|key| plan.table.matches_exactly(key)) {
-                // A row that reads as absent under this spelling must not be removed by it.
-                let found = keys.iter().zip(self.lock(tx, &keys).await?);
-                let found: Vec<K> =
-                    found.filter(|(_, found)| !matches!(found, Loaded::Absent)).map(|(key, _)| key.clone()).collect();
-                doomed = Self::keys_fields(&plan, &found)?;
-            }
+            let sought = keys.iter().map(|key| self.sought(&plan, key)).collect::<Result<Vec<_>>>()?;
+            let (doomed, mut stored) = if sought.iter().any(Sought::may_be_respelled) {
+                let stored = self.locked_rows(tx, &keys).await?;
+                (stored.values().map(|row| plan.table.key_fields(&row.key_json)).collect::<Result<Vec<_>>>()?, stored)
+            } else {
+                (sought.into_iter().flat_map(|sought| sought.spellings).collect(), HashMap::new())
+            };
             if !doomed.is_empty() {
                 self.run_in(tx, DB::delete(&plan.table, &doomed)).await?;
             }
-            Ok(keys.into_iter().map(|key| Staged { key, value: None, version: None }).collect())
+            let staged = keys.into_iter().map(|key| match stored.remove(&key) {
+                Some(row) => Staged::new(key, None, None).stored_as(row.key),
+                None => Staged::new(key, None, None),
+            });
+            Ok(staged.collect())
         })
     }
 
     fn lock<'a>(&'a self, tx: &'a mut SqlTx<'_, DB>, keys: &'a [K]) -> BoxFuture<'a, Result<Vec<Loaded<V>>>> {
         Box::pin(async move {
-            let plan = self.plan_to_write().await?;
-            let fields = Self::keys_fields(&plan, keys)?;
-            // Apart, since a statement that waited for a lock would join the new row to its old version.
-            let attempt =
-                |_| vec![DB::lock_rows(&plan.table, &fields), DB::select_locked(&plan.table, &plan.columns(), &fields)];
-            let none_was_inserted = |_, answers: &[Vec<Row>]| answers[1].len() <= answers[0].len();
-            let rows = self.in_key_order(tx, keys.len(), attempt, none_was_inserted).await?;
-            let rows = self.with_versions(tx, &plan, &fields, none_hidden(rows)?).await?;
-            let log = &self.log;
-            let connection = Enlistment::statement(log, tx).await?;
-            let rows = of_locked(&log.inspector, connection, &plan.table, rows).await?;
-            let mut found = self.read_rows(rows).await?;
-            Ok(keys.iter().map(|key| found.remove(key).unwrap_or(Loaded::Absent)).collect())
+            let (rows, mut found) = (self.locked_rows(tx, keys).await?, Vec::with_capacity(keys.len()));
+            for key in keys {
+                found.push(if let Some(row) = rows.get(key) { self.loaded(key, row).await } else { Loaded::Absent });
+            }
+            Ok(found)
+        })
+    }
+
+    fn stored_keys<'a>(&'a self, tx: &'a mut SqlTx<'_, DB>, keys: Vec<K>) -> BoxFuture<'a, Result<Vec<K>>> {
+        Box::pin(async move {
+            let mut rows = self.locked_rows(tx, &keys).await?;
+            Ok(keys.into_iter().map(|key| rows.remove(&key).map_or(key, |row| row.key)).collect())
         })
     }
 
@@ -366,25 +402,21 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> StoredRows<K, V,
     }
 
     fn may_refuse(&self, key: &K) -> bool {
-        let is_plain =
-            |plan: Arc<Plan<DB::Extra>>| Some(plan.table.matches_exactly(&Self::key_fields(&plan, key).ok()??));
-        DB::ERROR_ABORTS && self.fit.plan().ok().and_then(is_plain) == Some(false)
+        let may_refuse = |plan: Arc<Plan<DB::Extra>>| {
+            self.sought(&plan, key).is_ok_and(|sought| !sought.spellings.iter().all(|key| plan.table.surely_takes(key)))
+        };
+        DB::ERROR_ABORTS && self.fit.plan().is_ok_and(may_refuse)
     }
 
-    fn get_in<'a>(&'a self, via: &'a dyn Statements, key: &'a K) -> BoxFuture<'a, Result<Option<Arc<V>>>> {
+    fn get_in<'a>(&'a self, via: &'a dyn Statements, key: &'a K) -> BoxFuture<'a, Result<KeyRead<V>>> {
         Box::pin(async move {
             // From memory, since a new look would wait for a second connection.
             let plan = self.fit.plan()?;
-            let (Some(fields), by) = (Self::key_fields(&plan, key)?, Vec::from_iter(&plan.table.key)) else {
-                return Ok(None);
-            };
-            for mut row in select_group::<DB>(via, (&plan.table, &plan.columns()), (&by, &[fields])).await? {
-                let (text, json) = (row.text()?, row.bytes()?.unwrap_or_default());
-                if self.format.key(&text, row::NAME)? == *key {
-                    return Ok(Some(Arc::new(self.format.value(&text, Stored::new(row::NAME, &json)).await?)));
-                }
-            }
-            Ok(None)
+            let (Sought { spellings, is_exact }, by) = (self.sought(&plan, key)?, Vec::from_iter(&plan.table.key));
+            let rows = select_group::<DB>(via, (&plan.table, &plan.columns()), (&by, &spellings)).await?;
+            let Some(row) = rows.into_iter().next() else { return Ok(KeyRead { value: None, is_exact }) };
+            let (stored, entry) = self.read_row(row).await?;
+            Ok(KeyRead { value: Some(entry.value), is_exact: stored == *key })
         })
     }
 }

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 
 use self::schemas::SchemaTable;
 use self::undone::Undoable;
-use super::open_store::StoredRows;
+use super::open_store::{KeyRead, StoredRows};
 use super::transaction::{Enlistment, LoggedAs};
 use super::{SqlStore, begin_to_write, open_store};
 use crate::capture::ChangeLog;
@@ -155,7 +155,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Man
     async fn encode(&self, key: K, value: Option<V>) -> Result<Encoded<K, V>> {
         let text = self.writable_key(&key)?;
         let bytes = value.map(|value| self.codec.encode(&value)).transpose().map_err(|error| error.at_key(&text))?;
-        let mut staged = Staged { key, value: None, version: None };
+        let mut staged = Staged::new(key, None, None);
         if let Some(bytes) = &bytes {
             if bytes.len() > LARGEST_VALUE {
                 let why = format!("the value takes {} bytes, and the limit is {LARGEST_VALUE}", bytes.len());
@@ -390,11 +390,11 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Sto
         false
     }
 
-    fn get_in<'a>(&'a self, via: &'a dyn Statements, key: &'a K) -> BoxFuture<'a, Result<Option<Arc<V>>>> {
+    fn get_in<'a>(&'a self, via: &'a dyn Statements, key: &'a K) -> BoxFuture<'a, Result<KeyRead<V>>> {
         Box::pin(async move {
             let key = Json::to_text(key)?;
             let loaded = self.read_one(&key, via.all(self.select_one(&key)).await?.pop()).await?;
-            Ok(loaded.into_entry()?.map(|entry| entry.value))
+            Ok(KeyRead { value: loaded.into_entry()?.map(|entry| entry.value), is_exact: true })
         })
     }
 }

@@ -75,7 +75,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
             match rows.get_in(&via, &key).await {
                 // The statement itself went well.
                 Err(error) if error.is_undecodable() || error.is_invalid() => Ok(Err(error)),
-                found => found.map(Ok),
+                found => found.map(|found| Ok(found.value)),
             }
         };
         let found = found.await;

@@ -13,7 +13,7 @@ on_each_database!(
     json_null_and_nul_characters_survive,
     a_key_that_the_column_cannot_hold_is_absent,
     a_key_type_that_cannot_fit_is_refused,
-    another_spelling_of_a_key_removes_nothing,
+    another_spelling_of_a_key_removes_its_row,
 );
 
 async fn a_skipped_field_is_stored_or_refused<DB: Engine>(place: Place<DB>) {
@@ -80,17 +80,15 @@ async fn a_key_type_that_cannot_fit_is_refused<DB: Engine>(place: Place<DB>) {
     db.adopt::<char, Value>("codes").open().await.unwrap();
 }
 
-async fn another_spelling_of_a_key_removes_nothing<DB: Engine>(place: Place<DB>) {
+async fn another_spelling_of_a_key_removes_its_row<DB: Engine>(place: Place<DB>) {
     place.shell(DB::pick(
         "CREATE TABLE t (id text COLLATE NOCASE PRIMARY KEY); INSERT INTO t VALUES ('tea')",
         "CREATE EXTENSION citext; CREATE TABLE t (id citext PRIMARY KEY); INSERT INTO t VALUES ('tea')",
     ));
     let db = place.connect().await;
     let store = db.adopt::<String, Value>("t").open().await.unwrap();
-    assert_eq!(store.get("TEA").await.unwrap(), None);
+    assert!(store.get("TEA").await.unwrap().is_some());
     db.auto_commit().remove(&store, "TEA").await.unwrap();
-    assert_eq!(place.shell("SELECT id FROM t"), "tea");
-    db.auto_commit().remove(&store, "tea").await.unwrap();
     assert_eq!(place.shell("SELECT id FROM t"), "");
 }
 

@@ -1,6 +1,7 @@
 //! A look-up finds what SQL's `=` finds, however its value is spelled.
 
 mod indexes;
+mod keys;
 
 use flowstore::Database;
 use serde::{Deserialize, Serialize};

@@ -47,8 +47,8 @@ trait Twin: Engine {
 
     async fn outcome(connection: &mut Self::Connection, sql: &str) -> Outcome;
 
-    /// The names of the key's columns, and the rows.
-    async fn read(connection: &mut Self::Connection) -> (Vec<String>, Vec<Value>);
+    /// The names of the key's columns, and the rows that meet the condition.
+    async fn read(connection: &mut Self::Connection, condition: &str) -> (Vec<String>, Vec<Value>);
 
     /// Whether the adopted table's error is one that `docs/owner.md` lists as unavoidable.
     fn is_unavoidable(history: &[String], error: &str) -> bool;
@@ -77,7 +77,7 @@ async fn truth<DB: Twin>(bare: &Database<DB>) -> Result<Rows, String> {
     if let Some(problem) = check.problem.filter(|problem| !READ_UNCACHED.iter().any(|why| problem.contains(why))) {
         return Err(problem);
     }
-    let (key, rows) = DB::read(&mut *bare.pool().acquire().await.unwrap()).await;
+    let (key, rows) = DB::read(&mut *bare.pool().acquire().await.unwrap(), "true").await;
     let key_of = |row: &Value| match &key[..] {
         [only] => row[only].clone(),
         several => several.iter().map(|column| row[column].clone()).collect(),
@@ -86,8 +86,21 @@ async fn truth<DB: Twin>(bare: &Database<DB>) -> Result<Rows, String> {
     Ok(rows.iter().filter(has_key).map(|row| (key_of(row), row.clone())).collect())
 }
 
+/// The twin's row that SQL finds by a key which no row has in that spelling, as one of an earlier type may be.
+async fn found_by_sql<DB: Twin>(bare: &Database<DB>, key: &Value) -> Option<Value> {
+    let mut connection = bare.pool().acquire().await.unwrap();
+    let literal =
+        |part: &Value| part.as_str().map_or(part.to_string(), |text| format!("'{}'", text.replace('\'', "''")));
+    let parts = key.as_array().map_or(vec![literal(key)], |parts| parts.iter().map(literal).collect());
+    let condition = format!("({}) = ({})", DB::read(&mut connection, "false").await.0.join(", "), parts.join(", "));
+    // An answer from before the last step may be for a key that the column now refuses.
+    DB::run(&mut connection, &format!("SELECT count(*) FROM t WHERE {condition}")).await.ok()?;
+    DB::read(&mut connection, &condition).await.1.pop()
+}
+
 /// Reads every key that the table has had, so that all are cached for the next step. Gives whether it read rows.
-async fn compare<V: Serialize + Send + Sync + 'static>(
+async fn compare<V: Serialize + Send + Sync + 'static, DB: Twin>(
+    bare: &Database<DB>,
     store: &FlowStore<Value, V>,
     keys: &[Value],
     truth: &Result<Rows, String>,
@@ -104,6 +117,7 @@ async fn compare<V: Serialize + Send + Sync + 'static>(
         match (&found, expected) {
             (Ok(Some(value)), Ok(Some(row))) if is_part(value, row) => has_rows = true,
             (Ok(None), Ok(None)) => {}
+            (Ok(Some(value)), Ok(None)) if found_by_sql(bare, key).await.is_some_and(|row| is_part(value, &row)) => {}
             (Err(error), Err(why)) if error.to_string().contains(why) && is_refusing => {}
             (Err(error), _) if excuse(&error.to_string()) && is_refusing => {}
             // The key is of the table's earlier shape.
@@ -181,8 +195,8 @@ async fn run<DB: Twin>(seed: u64) -> usize {
         let compare_all = async || {
             let hits = compare_queries(&cached, &counts).await?;
             let Some((whole, narrow)) = &stores else { return Ok(hits > 0) };
-            compare(narrow, &keys, &truth, |error| lacks_qty && error.contains("no column \"qty\"")).await?;
-            compare(whole, &keys, &truth, |_| false).await
+            compare(&bare, narrow, &keys, &truth, |error| lacks_qty && error.contains("no column \"qty\"")).await?;
+            compare(&bare, whole, &keys, &truth, |_| false).await
         };
         let deadline = tokio::time::Instant::now() + PATIENCE / 4;
         let has_rows = loop {

@@ -220,10 +220,10 @@ impl Twin for Postgres {
         Ok((rows, changed))
     }
 
-    async fn read(connection: &mut PgConnection) -> (Vec<String>, Vec<Value>) {
+    async fn read(connection: &mut PgConnection, condition: &str) -> (Vec<String>, Vec<Value>) {
         let key = "SELECT attname FROM pg_constraint, unnest(conkey) WITH ORDINALITY AS part (attnum, place) JOIN pg_attribute USING (attnum)
                    WHERE conrelid = 't'::regclass AND contype = 'p' AND attrelid = conrelid ORDER BY place";
-        let rows = "SET intervalstyle = iso_8601; SELECT to_json(t.*) FROM t";
+        let rows = &format!("SET intervalstyle = iso_8601; SELECT to_json(t.*) FROM t WHERE {condition}");
         let mut texts = async |sql| Self::outcome(connection, sql).await.unwrap().0.into_iter().flatten().flatten();
         (texts(key).await.collect(), texts(rows).await.map(|row| row.parse().unwrap()).collect())
     }

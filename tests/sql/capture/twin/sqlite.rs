@@ -109,14 +109,14 @@ impl Twin for Sqlite {
         Ok((rows.iter().map(|row| (0..row.len()).map(|column| row.get_unchecked(column)).collect()).collect(), 0))
     }
 
-    async fn read(connection: &mut SqliteConnection) -> (Vec<String>, Vec<Value>) {
+    async fn read(connection: &mut SqliteConnection, condition: &str) -> (Vec<String>, Vec<Value>) {
         let mut texts =
             async |sql: &str| Self::outcome(connection, sql).await.unwrap().0.into_iter().flatten().flatten();
         let key = texts("SELECT name FROM pragma_table_xinfo('t') WHERE pk ORDER BY pk").await.collect();
         let field =
             |name: String| format!(r"'{name}', iif(typeof({name}) = 'blob', '\x' || lower(hex({name})), {name})");
         let fields: Vec<String> = texts("SELECT name FROM pragma_table_xinfo('t')").await.map(field).collect();
-        let rows = texts(&format!("SELECT json_object({}) FROM t", fields.join(", "))).await;
+        let rows = texts(&format!("SELECT json_object({}) FROM t WHERE {condition}", fields.join(", "))).await;
         (key, rows.map(|row| row.parse().unwrap()).collect())
     }
 
