@@ -1,43 +1,58 @@
 //! Tags on SQLite. Its triggers have no hash function, so they log the tagged columns' values, which are hashed here.
 //!
 //! A log row's `tags` are `GENERATION;CHANGED;ROW;ROW`. `CHANGED` has a digit for each column of an update. Each `ROW` is
-//! a list of quoted values, each followed by a comma.
+//! a list of quoted values, each followed by a comma. A value is left out if the first row has the same.
 
 use std::hash::BuildHasher;
 
 use foldhash::quality::FixedState;
 
 use super::json::literal;
+use crate::engine::generation::KnownColumn;
 use crate::engine::query::quote_name;
 use crate::engine::{Generation, join};
 use crate::model::{Footprint, Tag};
 
-/// An expression that prints each value by its format. In groups, since a function takes only so many arguments.
-fn printed(parts: Vec<(String, String)>) -> String {
-    let group = |parts: &[(String, String)]| {
+/// An expression that prints each format, with its value if it has one. In groups, since a function takes only so many arguments.
+fn printed(parts: Vec<(String, Option<String>)>) -> String {
+    let group = |parts: &[(String, Option<String>)]| {
         let format = join(parts, "", |(text, _)| text.clone());
-        format!("printf({}{})", literal(&format), join(parts, "", |(_, value)| format!(", {value}")))
+        format!(
+            "printf({}{})",
+            literal(&format),
+            join(parts.iter().flat_map(|(_, value)| value), "", |value| format!(", {value}"))
+        )
     };
     join(parts.chunks(64), " || ", group)
 }
 
+fn has_changed(column: &KnownColumn) -> String {
+    let name = quote_name(&column.name);
+    // Only a column with no affinity can hold both 1 and 1.0.
+    let is_untyped = ["", "ANY"].contains(&&*column.base_type) || column.base_type.contains("BLOB");
+    let other_type = if is_untyped { format!(" OR typeof(NEW.{name}) <> typeof(OLD.{name})") } else { String::new() };
+    format!("(NEW.{name} IS NOT OLD.{name} COLLATE BINARY{other_type})")
+}
+
 /// An expression for the tags of these states of a row, each of which qualifies the columns, as `NEW.` does.
-/// Two states are an update's.
+/// Two states are an update's. Printing is most of a trigger's cost, so this prints few values.
 pub(super) fn tags_sql(generation: &Generation, rows: &[&str]) -> String {
-    let mut parts = vec![("%s;".to_owned(), generation.id().to_string())];
-    for column in generation.columns.iter().filter(|_| rows.len() == 2) {
-        let name = quote_name(&column.name);
-        // Only a column with no affinity can hold both 1 and 1.0.
-        let is_untyped = ["", "ANY"].contains(&&*column.base_type) || column.base_type.contains("BLOB");
-        let other_type =
-            if is_untyped { format!(" OR typeof(NEW.{name}) <> typeof(OLD.{name})") } else { String::new() };
-        parts.push(("%d".into(), format!("NEW.{name} IS NOT OLD.{name} COLLATE BINARY{other_type}")));
+    let mut parts = vec![(format!("{};", generation.id()), None)];
+    for columns in generation.columns.chunks(18).filter(|_| rows.len() == 2) {
+        let digits = join(columns.iter().rev().zip(0..), " + ", |(column, place)| {
+            format!("{} * {}", has_changed(column), 10_u64.pow(place))
+        });
+        parts.push((format!("%0{}lld", columns.len()), Some(digits)));
     }
-    for row in rows {
-        parts.last_mut().into_iter().for_each(|(text, _)| text.push(';'));
-        parts.extend(
-            generation.tagged().map(|column| ("%s,".into(), format!("quote({row}{})", quote_name(&column.name)))),
-        );
+    for (place, row) in rows.iter().enumerate() {
+        parts.push((";".into(), None));
+        parts.extend(generation.tagged().map(|column| {
+            let value = format!("quote({row}{})", quote_name(&column.name));
+            (
+                "%s,".into(),
+                Some(if place == 0 { value } else { format!("CASE WHEN {} THEN {value} END", has_changed(column)) }),
+            )
+        }));
     }
     printed(parts)
 }
@@ -64,7 +79,14 @@ pub(super) fn read_footprint(text: &str) -> Option<Footprint> {
         match byte {
             b'\'' => is_quoted = !is_quoted,
             b';' if !is_quoted => rows.push(Vec::new()),
-            b',' if !is_quoted => rows.last_mut()?.push(read_tag(&values[start..place])),
+            b',' if !is_quoted => {
+                let tag = if start == place {
+                    *rows.first()?.get(rows.last()?.len())?
+                } else {
+                    read_tag(&values[start..place])
+                };
+                rows.last_mut()?.push(tag);
+            }
             _ => continue,
         }
         if byte != b'\'' {
@@ -104,7 +126,7 @@ mod tests {
             (SqliteConnection::connect("sqlite::memory:").await.unwrap(), fastrand::Rng::with_seed(1));
         let types = ["INTEGER", "REAL", "NUMERIC", "BLOB", "TEXT", "TEXT COLLATE NOCASE", "TEXT COLLATE RTRIM"];
         let (mut pairs, mut tags) = (0, foldhash::HashSet::default());
-        for _ in 0..200 {
+        for _ in 0..300 {
             let (a, b, values) = (random.choice(types).unwrap(), random.choice(types).unwrap(), spellings(&mut random));
             let sql = format!(
                 "CREATE TABLE a (v {a}); CREATE TABLE b (v {b}); INSERT INTO a VALUES {values}; INSERT INTO b VALUES {values};
@@ -127,6 +149,6 @@ mod tests {
     fn an_update_has_its_changed_columns_and_both_rows() {
         let rows = [["1", "'a;'"], ["1", "NULL"]].map(|row| row.map(read_tag).into()).into();
         let changed = Some([false, true, false].into());
-        assert_eq!(read_footprint("7;010;1,'a;',;1,NULL,"), Some(Footprint { generation: 7, changed, rows }));
+        assert_eq!(read_footprint("7;010;1,'a;',;,NULL,"), Some(Footprint { generation: 7, changed, rows }));
     }
 }

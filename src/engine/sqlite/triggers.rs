@@ -16,7 +16,7 @@
 
 use sqlx::{Sqlite, SqliteConnection};
 
-use super::catalog::SqliteTable;
+use super::catalog::{ROWID_NAMES, SqliteTable};
 use super::displaced::{self, Log};
 use super::json::{Runs, key_json, literal};
 use super::tags::tags_sql;
@@ -50,12 +50,13 @@ fn draw_with_tags(generation: &Generation, rows: &[&str]) -> String {
         return format!("UPDATE flowstore_meta SET version = version + 1, tags = {}", tags_sql(generation, rows));
     }
     let stand_ins = join(&generation.columns, "", |column| format!(", NULL AS {}", quote_name(&column.name)));
-    let stand_ins = join(rows, ", ", |row| format!("(SELECT NULL{stand_ins}) AS {}", row.trim_end_matches('.')));
+    // Nested, since a join would make a temporary table for each row.
+    let tags = rows.iter().fold(format!("(SELECT {})", tags_sql(generation, rows)), |tags, row| {
+        format!("(SELECT {tags}\n        FROM (SELECT NULL{stand_ins}) AS {})", row.trim_end_matches('.'))
+    });
     format!(
         "INSERT INTO flowstore_meta VALUES (1, 0, -1, 0, '', NULL, 0, NULL) ON CONFLICT (database_id) DO NOTHING
-    ON CONFLICT DO UPDATE SET version = version + 1, tags = (SELECT (SELECT {})
-        FROM {stand_ins})",
-        tags_sql(generation, rows),
+    ON CONFLICT DO UPDATE SET version = version + 1, tags = {tags}"
     )
 }
 
@@ -75,7 +76,7 @@ fn log_change(
     }
     format!(
         "BEGIN\n    {};\n    INSERT INTO flowstore_log (version, tags, store, codec, old_codec, key)
-    VALUES ((SELECT version FROM flowstore_meta), (SELECT tags FROM flowstore_meta), {}, {codec_sql}, {},\n        {key});\nEND",
+    SELECT version, tags, {}, {codec_sql}, {},\n        {key}\n    FROM flowstore_meta WHERE only_row = 1;\nEND",
         draw_with_tags(generation, rows),
         literal(&table.store),
         old_codec(table, logging),
@@ -97,6 +98,7 @@ fn definitions(table: &SqliteTable, logging: &Logging) -> Vec<(String, String)> 
     let has_moved =
         join(&table.key, " OR ", |column| format!("NEW.{0} IS NOT OLD.{0} COLLATE BINARY", column.quoted()));
     let moved = logging.is_adopted.then(|| format!("WHEN {has_moved} {}", after(("OLD.", marker::KEY_REMOVED), &[])));
+    let key_names = table.key.iter().map(|column| &*column.name);
     // The newest fires first.
     let triggers = [
         ("BEFORE INSERT".to_owned(), before(look_ups(""))),
@@ -106,7 +108,7 @@ fn definitions(table: &SqliteTable, logging: &Logging) -> Vec<(String, String)> 
         (format!("AFTER UPDATE{of}"), displaced::verification(table, logging, generation)),
         ("AFTER INSERT".into(), Some(after(("NEW.", marker::KEY_ONLY), &["NEW."]))),
         ("AFTER UPDATE".into(), Some(after(("NEW.", marker::KEY_ONLY), &["NEW.", "OLD."]))),
-        ("AFTER UPDATE".into(), moved),
+        (format!("AFTER UPDATE OF {}", join(key_names.chain(ROWID_NAMES), ", ", quote_name)), moved),
         ("AFTER DELETE".into(), Some(after(("OLD.", marker::KEY_REMOVED), &["OLD."]))),
     ];
     let named = TRIGGERS.into_iter().zip(triggers).filter_map(|(role, (event, action))| {
