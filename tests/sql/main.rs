@@ -41,6 +41,7 @@ mod existing_code;
 mod fails_open;
 mod format1;
 mod format2;
+mod format3;
 mod forum;
 mod isolation;
 mod lifetimes;
