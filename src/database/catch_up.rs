@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::Database;
 use crate::cache::Monitored;
 use crate::engine::{Dialect, Query, no_answer};
-use crate::model::{Kind, LogPosition};
+use crate::model::{Commits, Kind, LogPosition};
 use crate::{Error, Receipt, Result, task};
 
 /// Does not wait for a cache that gives only errors.
@@ -118,10 +118,10 @@ impl<DB: Dialect> Database<DB> {
         let mut row = rows.pop().ok_or_else(|| Error::invalid("the database gave no answer"))?;
         let position = LogPosition {
             database: runner.database_id.load(Ordering::Relaxed),
-            transaction: row.unsigned()?,
+            commits: Commits::Of(row.unsigned()?),
             time: row.unsigned()?,
         };
         runner.wakeups.wake_readers();
-        Ok(Receipt { position: Some(position), versions: Vec::new() })
+        Ok(Receipt::at(position))
     }
 }

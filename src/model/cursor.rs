@@ -22,17 +22,27 @@ pub struct Cursor {
     pub(crate) recovered_at: Option<u64>,
 }
 
-/// Where one commit lies in a change log.
+/// Where one commit, or all up to some moment, lies in a change log.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LogPosition {
     pub database: u64,
-    /// 0 if the transaction logged nothing.
-    pub transaction: u64,
+    pub commits: Commits,
     /// The database's clock during the transaction, in milliseconds since 1970, or 0 if not known.
     ///
     /// A crash or a restore has transaction numbers handed out again. The time tells this commit
     /// from an earlier one with its number.
     pub time: u64,
+}
+
+/// The commits that a receipt stands for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Commits {
+    /// That of this transaction, or with 0, of one that logged nothing.
+    Of(u64),
+    /// Those of a snapshot in which this many transactions had finished.
+    ///
+    /// A finished transaction stays so. So of two snapshots, the one that counts more has all that the other has.
+    First(u64),
 }
 
 /// What a database said of itself in one read of its log.
@@ -50,7 +60,10 @@ impl Cursor {
     }
 
     pub(crate) fn has_passed(&self, commit: LogPosition) -> bool {
-        self.position.read.contains(commit.transaction)
+        match commit.commits {
+            Commits::Of(transaction) => self.position.read.contains(transaction),
+            Commits::First(count) => self.position.read.count() >= count,
+        }
     }
 
     pub(crate) fn as_copy_of(&self, copy_of: Option<u64>) -> Self {
@@ -113,6 +126,10 @@ impl Position {
 }
 
 impl Finished {
+    pub fn count(&self) -> u64 {
+        self.next.saturating_sub(self.pending.len() as u64)
+    }
+
     pub fn includes(&self, earlier: &Self) -> bool {
         self.next >= earlier.next && self.pending.iter().all(|&pending| !earlier.contains(pending))
     }

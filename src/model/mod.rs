@@ -13,7 +13,7 @@ mod store_event;
 mod version;
 
 pub use cursor::Cursor;
-pub(crate) use cursor::{Finished, LogPosition, Position, ServerClock, Witness};
+pub(crate) use cursor::{Commits, Finished, LogPosition, Position, ServerClock, Witness};
 pub use delta::VersionedMapEvent;
 pub(crate) use entry::{Entry, Missing, OldValue, RawDelta, RawValue, by_store, last_of_each_key, split_at_reset};
 pub use error::{Error, Result};

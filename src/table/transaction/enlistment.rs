@@ -21,7 +21,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use crate::capture::{ChangeLog, complete_own, read_entry};
 use crate::engine::{Access, Dialect, Query, Row, SqlTx};
 use crate::hub::{Delivery, OwnChanges};
-use crate::model::{LogPosition, by_store};
+use crate::model::{Commits, LogPosition, by_store};
 use crate::table::OpenStore;
 use crate::tx::{Ending, Observer, Participant, Stage, Step};
 use crate::{Error, Receipt, Result};
@@ -244,11 +244,13 @@ impl<DB: Dialect> Participant<DB::Connection> for Enlistment<DB> {
         let LoggedAs { transaction, time } = self.logged_as;
         let database = self.log.runner.database_id.load(Ordering::Relaxed);
         // Of two handles on one log, only one may have learned the number. Of two logs, the written one counts.
-        let is_better =
-            |known: LogPosition| if known.database == database { known.transaction <= transaction } else { self.wrote };
+        let is_better = |known: LogPosition| match known.commits {
+            Commits::Of(known_transaction) if known.database == database => known_transaction <= transaction,
+            _ => self.wrote,
+        };
         if self.log.runner.options.change_log && receipt.position.is_none_or(is_better) {
             let time = if transaction == 0 { 0 } else { time };
-            receipt.position = Some(LogPosition { database, transaction, time });
+            receipt.position = Some(LogPosition { database, commits: Commits::Of(transaction), time });
         }
         let may_have_logged = ending != Ending::RolledBack && transaction != 0;
         let delivery =
