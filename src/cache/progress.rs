@@ -16,7 +16,7 @@ use super::{Health, Status};
 use crate::model::{Kind, LogPosition};
 use crate::{Checkpoint, Error, Receipt, Result, task};
 
-/// The feed has not started, has failed or has ended.
+/// The feed has not started, has failed, has ended or is overdue.
 const NEVER: i64 = i64::MIN;
 /// The feed says nothing of time, so its silence means that nothing changed.
 const ALWAYS: i64 = i64::MAX;
@@ -51,6 +51,15 @@ struct Faults {
     broken: bool,
     last_error: Option<Error>,
     last_announced: Instant,
+    overdue: Option<Overdue>,
+}
+
+/// A reader needs commits that the feed has yet to bring, and waits no longer. Until they come, the feed is stale.
+struct Overdue {
+    /// They were made before this.
+    commits_before: Instant,
+    /// No checkpoint has come since the reader gave up.
+    is_stalled: bool,
 }
 
 fn nanos(time: Duration) -> i64 {
@@ -72,7 +81,7 @@ impl Progress {
             as_of: AtomicI64::new(NEVER),
             coarse_as_of: AtomicI64::new(NEVER),
             checkpoints: watch::Sender::new(None),
-            faults: Mutex::new(Faults { broken: false, last_error: None, last_announced: origin }),
+            faults: Mutex::new(Faults { broken: false, last_error: None, last_announced: origin, overdue: None }),
             waiters: Arc::new(()),
             has_checkpoints,
             ended: CancellationToken::new(),
@@ -122,12 +131,16 @@ impl Progress {
 
     /// The feed works, and is complete up to this instant, or with `None` for as long as it works.
     pub fn advance(&self, as_of: Option<Instant>) {
-        let as_of = as_of.map_or(ALWAYS, |instant| nanos(instant - self.origin) - nanos(self.origin - instant));
         let mut faults = self.faults.lock();
+        faults.overdue.take_if(|overdue| {
+            overdue.is_stalled = false;
+            as_of.is_none_or(|as_of| as_of > overdue.commits_before)
+        });
+        let as_of = as_of.map_or(ALWAYS, |instant| nanos(instant - self.origin) - nanos(self.origin - instant));
         if std::mem::take(&mut faults.broken) {
             tracing::info!("feed reconnected");
         }
-        if !self.ended.is_cancelled() {
+        if !self.ended.is_cancelled() && faults.overdue.is_none() {
             self.as_of.store(as_of, Ordering::Release);
         }
     }
@@ -168,6 +181,28 @@ impl Progress {
         self.as_of.store(NEVER, Ordering::Release);
     }
 
+    /// Makes the feed stale until it has every commit that was made before this instant. That costs a hit nothing.
+    pub fn stale_until_past(&self, instant: Instant) {
+        // In the order of `reach`. A checkpoint that is between its two steps is missed, and the next one ends this.
+        let latest = self.checkpoints.borrow();
+        if !self.has_checkpoints || latest.as_ref().is_some_and(|at| at.as_of > instant) {
+            return;
+        }
+        let mut faults = self.faults.lock();
+        let commits_before = faults.overdue.as_ref().map_or(instant, |earlier| earlier.commits_before.max(instant));
+        if faults.overdue.replace(Overdue { commits_before, is_stalled: true }).is_none() && !faults.broken {
+            faults.last_error = Some(Error::retryable("the feed did not bring a client's own write in time"));
+        }
+        self.as_of.store(NEVER, Ordering::Release);
+        drop((faults, latest));
+        self.wanted_at.send_modify(|at| *at = Some(Instant::now()));
+    }
+
+    /// Whether it has given no sign since a reader gave up on it, so that the next need not wait.
+    pub fn is_stalled(&self) -> bool {
+        self.faults.lock().overdue.as_ref().is_some_and(|overdue| overdue.is_stalled)
+    }
+
     pub fn end(&self) {
         let _no_advance_meanwhile = self.faults.lock();
         self.ended.cancel();
@@ -183,7 +218,7 @@ impl Progress {
     }
 
     pub fn status(&self, bound: Duration) -> Status {
-        let cursor = self.latest().map(|checkpoint| checkpoint.cursor);
+        let latest = self.latest();
         let (broken, last_error) = self.trouble();
         let health = match () {
             () if self.ended.is_cancelled() => Health::Ended,
@@ -192,10 +227,11 @@ impl Progress {
             () => Health::Live,
         };
         let lag = match self.as_of.load(Ordering::Acquire) {
+            NEVER if self.faults.lock().overdue.is_some() => latest.as_ref().map(|at| at.as_of.elapsed()),
             NEVER | ALWAYS => None,
             as_of => Some(Duration::from_nanos((nanos(self.origin.elapsed()) - as_of).max(0).unsigned_abs())),
         };
-        Status { health, lag, last_error, cursor }
+        Status { health, lag, last_error, cursor: latest.map(|at| at.cursor) }
     }
 
     /// Returns once a caller has begun to wait since this instant. A read that began then served all earlier ones.
@@ -227,5 +263,27 @@ impl Progress {
         let is_foreign = |checkpoint: &Checkpoint| !checkpoint.cursor.is_in_log_of(commit);
         let checkpoint = self.wait_until(|at| is_foreign(at) || at.covers(commit)).await?;
         if is_foreign(&checkpoint) { Err(Error::invalid("the receipt is from another database")) } else { Ok(()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn an_overdue_feed_is_stale_until_a_read_that_began_later() {
+        let (progress, bound) = (Progress::new(true), Duration::from_secs(3600));
+        let state = || (progress.is_within(bound), progress.is_stalled());
+        let earlier = Checkpoint::now();
+        progress.reach(earlier.clone());
+        progress.stale_until_past(Instant::now());
+        assert_eq!(state(), (false, true));
+        progress.reach(earlier.clone());
+        assert_eq!(state(), (false, false), "readers wait again, or each would put off its recovery");
+        tokio::time::advance(Duration::from_millis(1)).await;
+        assert_eq!(progress.status(bound).lag, Some(Duration::from_millis(1)));
+        progress.reach(Checkpoint::now());
+        progress.stale_until_past(earlier.as_of);
+        assert_eq!(state(), (true, false));
     }
 }

@@ -138,6 +138,11 @@ pub(crate) trait Monitored: Send + Sync {
         false
     }
 
+    /// Whether a read can go to the database in its place.
+    fn can_read_through(&self) -> bool {
+        true
+    }
+
     /// Returns once it gives only errors, and will give nothing that is older than this call.
     fn until_refused(&self) -> BoxFuture<'_, ()> {
         Box::pin(std::future::pending())

@@ -3,6 +3,7 @@
 mod catch_up;
 #[cfg(test)]
 mod in_memory;
+mod read_your_writes;
 mod retry;
 mod setup;
 mod status;

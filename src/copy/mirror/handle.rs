@@ -96,6 +96,10 @@ impl Monitored for MirrorHandle {
         Some(&self.published.progress)
     }
 
+    fn can_read_through(&self) -> bool {
+        false
+    }
+
     fn until_refused(&self) -> BoxFuture<'_, ()> {
         Box::pin(async { drop(self.published.is_refused.subscribe().wait_for(|is_refused| *is_refused).await) })
     }
