@@ -38,8 +38,12 @@
 //! The README and the pages under `docs/` are the manual, with the guarantees and limits.
 #![warn(missing_docs)]
 #![cfg_attr(
-    not(all(any(feature = "sqlite", feature = "postgres"), any(feature = "nats", feature = "kafka"))),
-    allow(dead_code, unused_imports, reason = "the lower layers have parts that only databases or brokers use")
+    not(all(
+        any(feature = "sqlite", feature = "postgres"),
+        any(feature = "nats", feature = "kafka"),
+        feature = "tower"
+    )),
+    allow(dead_code, unused_imports, reason = "the lower layers have parts that only some features use")
 )]
 
 #[macro_use]
@@ -75,6 +79,8 @@ mod table;
 mod task;
 #[cfg(feature = "testkit")]
 pub mod testkit;
+#[cfg(all(feature = "tower", any(feature = "sqlite", feature = "postgres")))]
+pub mod tower;
 mod tx;
 
 pub use cache::{Health, Stats, Status, Verification, WhenStale};

@@ -80,6 +80,8 @@ mod streams;
 mod tenants;
 #[cfg(feature = "postgres")]
 mod test_support;
+#[cfg(feature = "tower")]
+mod tower;
 mod transactions;
 #[cfg(feature = "postgres")]
 mod upgrade;
