@@ -1,7 +1,7 @@
 //! sqlx's transactions and errors, in this crate's terms.
 
 use super::Dialect;
-use crate::model::Kind;
+use crate::model::{DatabaseCode, Kind, causes};
 use crate::{Error, Outcome, Result, SavepointStep, Transaction};
 
 impl<DB: Dialect> Transaction for sqlx::Transaction<'static, DB> {
@@ -53,9 +53,11 @@ pub(crate) fn code_of(error: &Error) -> Option<String> {
 
 /// Whether the database ended a transaction for a deadlock or a serialization failure.
 pub(crate) fn is_lost_race(error: &(dyn std::error::Error + 'static)) -> bool {
-    let causes = || std::iter::successors(Some(error), |error| error.source());
-    let is_unknown = causes().any(|cause| cause.downcast_ref().is_some_and(Error::is_outcome_unknown));
-    let code = causes().find_map(|cause| cause.downcast_ref::<sqlx::Error>()?.as_database_error()?.code());
+    let is_unknown = causes(error).any(|cause| cause.downcast_ref().is_some_and(Error::is_outcome_unknown));
+    let code = causes(error).find_map(|cause| match cause.downcast_ref() {
+        Some(DatabaseCode(code)) => Some(code.into()),
+        None => cause.downcast_ref::<sqlx::Error>()?.as_database_error()?.code(),
+    });
     // SQLite's is BUSY_SNAPSHOT.
     !is_unknown && code.is_some_and(|code| ["40001", "40P01", "517"].contains(&&*code))
 }
@@ -92,11 +94,12 @@ pub(crate) fn is_cancelled(error: &Error) -> bool {
 
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
+        let kind = kind_of(&error);
+        let Some(refusal) = error.as_database_error() else { return Self::caused_by(kind, error) };
         // sqlx adds a line of PostgreSQL's own source, which users take for a line of theirs.
-        let message =
-            error.as_database_error().map(|refusal| format!("error returned from database: {}", refusal.message()));
-        let error = Self::caused_by(kind_of(&error), error);
-        message.into_iter().fold(error, Self::with_message)
+        let message = format!("error returned from database: {}", refusal.message());
+        let code = refusal.code().map(String::from);
+        Self::caused_by(kind, error).refused(message, code)
     }
 }
 

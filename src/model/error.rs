@@ -6,26 +6,20 @@ type Cause = Arc<dyn std::error::Error + Send + Sync>;
 /// `Result` with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Every failure of this crate. It is cheap to clone and keeps its cause as its source.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{details}")]
+/// Every failure of this crate. It is cheap to clone.
+///
+/// Its message includes that of its cause, so `source` gives only what the message leaves out, and a report that prints
+/// both says each thing once. [`downcast_ref`](Self::downcast_ref) finds the cause itself.
+#[derive(Clone, Debug)]
 pub struct Error {
     details: Box<Details>,
-    #[source]
-    cause: Option<Shared>,
+    cause: Option<Cause>,
 }
 
-/// Lets `source()` give the cause itself, so that callers can downcast it.
-#[derive(Clone, Debug)]
-struct Shared(Cause);
-
-impl std::ops::Deref for Shared {
-    type Target = dyn std::error::Error + Send + Sync;
-
-    fn deref(&self) -> &Self::Target {
-        &*self.0
-    }
-}
+/// A database's code for an error. As the source, it still shows through a user's error that hides ours.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("database error code {0}")]
+pub(crate) struct DatabaseCode(pub String);
 
 #[derive(Clone, Debug, PartialEq)]
 struct Details {
@@ -33,6 +27,7 @@ struct Details {
     message: String,
     store: Option<Arc<str>>,
     key: Option<String>,
+    code: Option<DatabaseCode>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,10 +100,9 @@ impl Error {
         self.details.kind == Kind::Reset
     }
 
-    /// The source of this type, at any depth: `sqlx::Error`, say, or your listener's own.
+    /// The cause of this type, at any depth: `sqlx::Error`, say, or your listener's own.
     pub fn downcast_ref<E: std::error::Error + 'static>(&self) -> Option<&E> {
-        std::iter::successors(std::error::Error::source(self), |&cause| cause.source())
-            .find_map(|cause| cause.downcast_ref())
+        causes(self).skip(1).find_map(|cause| cause.downcast_ref())
     }
 
     /// The store that the failure concerns.
@@ -122,7 +116,7 @@ impl Error {
     }
 
     pub(crate) fn new(kind: Kind, message: impl Into<String>) -> Self {
-        let details = Details { kind, message: message.into(), store: None, key: None };
+        let details = Details { kind, message: message.into(), store: None, key: None, code: None };
         Self { details: Box::new(details), cause: None }
     }
 
@@ -136,7 +130,7 @@ impl Error {
             Ok(ours) => ours.with_kind(kind),
             Err(cause) => {
                 let described = Self::new(kind, cause.to_string());
-                Self { cause: Some(Shared(cause.into())), ..described }
+                Self { cause: Some(cause.into()), ..described }
             }
         }
     }
@@ -151,8 +145,9 @@ impl Error {
         self
     }
 
-    pub(crate) fn with_message(mut self, message: String) -> Self {
-        self.details.message = message;
+    /// Words it as the database's refusal.
+    pub(crate) fn refused(mut self, message: String, code: Option<String>) -> Self {
+        (self.details.message, self.details.code) = (message, code.map(DatabaseCode));
         self
     }
 
@@ -172,6 +167,16 @@ impl Error {
     }
 }
 
+/// An error and all its causes, with those that `source` leaves out.
+pub(crate) fn causes<'a>(
+    error: &'a (dyn std::error::Error + 'static),
+) -> impl Iterator<Item = &'a (dyn std::error::Error + 'static)> {
+    std::iter::successors(Some(error), |error| match error.downcast_ref::<Error>() {
+        Some(ours) => ours.cause.as_deref().map(|cause| cause as _),
+        None => error.source(),
+    })
+}
+
 /// Whether a stream would only repeat itself by giving `b` after `a`.
 pub(crate) fn are_alike<T>(a: &Result<T>, b: &Result<T>, is_same: impl Fn(&T, &T) -> bool) -> bool {
     match (a, b) {
@@ -181,14 +186,27 @@ pub(crate) fn are_alike<T>(a: &Result<T>, b: &Result<T>, is_same: impl Fn(&T, &T
     }
 }
 
-impl fmt::Display for Details {
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        if let Some(code) = &self.details.code {
+            return Some(code);
+        }
+        // Some causes, such as sqlx's, quote their own source too.
+        let cause = self.cause.as_deref()?;
+        let told = cause.to_string();
+        std::iter::successors(cause.source(), |&deeper| deeper.source())
+            .find(|deeper| !told.contains(&deeper.to_string()))
+    }
+}
+
+impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (&self.store, &self.key) {
+        match (&self.details.store, &self.details.key) {
             (Some(store), Some(key)) => write!(f, "store {store:?}, key {key:.200}: ")?,
             (Some(store), None) => write!(f, "store {store:?}: ")?,
             (None, Some(key)) => write!(f, "key {key:.200}: ")?,
             (None, None) => {}
         }
-        f.write_str(&self.message)
+        f.write_str(&self.details.message)
     }
 }

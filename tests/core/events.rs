@@ -163,9 +163,28 @@ fn malformed_cursors_and_receipts_are_refused() {
 }
 
 #[test]
-fn an_error_keeps_its_source() {
-    let error = flowstore::Error::other(std::io::Error::other("disk")).clone();
-    assert!(std::error::Error::source(&error).unwrap().is::<std::io::Error>());
+fn an_error_says_each_cause_once_and_keeps_it() {
+    #[derive(Debug, thiserror::Error)]
+    enum Theirs {
+        #[error("cannot save")]
+        Silent(#[source] std::io::Error),
+        #[error("cannot save: {0}")]
+        Quoting(#[source] std::io::Error),
+        #[error("cannot list: {0}")]
+        Ours(#[source] flowstore::Error),
+    }
+    let disk = || std::io::Error::other("disk");
+    for (error, report) in [
+        (flowstore::Error::other(disk()), &["disk"][..]),
+        (flowstore::Error::other(Theirs::Silent(disk())), &["cannot save", "disk"]),
+        (flowstore::Error::other(Theirs::Quoting(disk())), &["cannot save: disk"]),
+        (flowstore::Error::other(Theirs::Ours(flowstore::Error::other(disk()))), &["cannot list: disk"]),
+    ] {
+        let chain = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+        assert_eq!(Vec::from_iter(chain.map(ToString::to_string)), report);
+        assert!(error.downcast_ref::<std::io::Error>().is_some());
+    }
+    let error = flowstore::Error::other(disk()).clone();
     assert_eq!(error.downcast_ref::<std::io::Error>().unwrap().to_string(), "disk");
     assert!(error.downcast_ref::<std::fmt::Error>().is_none());
 }

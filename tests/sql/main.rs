@@ -37,6 +37,7 @@ mod crashes;
 #[cfg(feature = "postgres")]
 mod deadlines;
 mod derived;
+mod errors;
 mod existing_code;
 mod fails_open;
 mod format1;
