@@ -2,6 +2,7 @@
 
 use std::pin::pin;
 use std::sync::LazyLock;
+use std::task::Poll;
 use std::time::Duration;
 
 use async_compat::Compat;
@@ -49,6 +50,26 @@ pub(crate) fn stream_in_runtime<S: Stream>(items: S) -> impl Stream<Item = S::It
 /// `tokio::time::timeout`, under any executor.
 pub(crate) async fn timeout<F: Future>(limit: Duration, work: F) -> Result<F::Output, Elapsed> {
     in_runtime(async { tokio::time::timeout(limit, work).await }).await
+}
+
+/// Gives a hit back, after letting other tasks run if this one has used up tokio's budget. A hit awaits nothing else,
+/// so a loop of hits would keep its thread from timers, and from the feed that it waits for.
+///
+/// It yields once at most, and wakes itself. Tokio's `consume_budget` would hang under another executor's `block_on`.
+#[inline]
+pub(crate) async fn cooperatively<T>(hit: T) -> T {
+    let mut has_yielded = false;
+    let turn = std::future::poll_fn(move |cx| {
+        if let Poll::Ready(budget) = tokio::task::coop::poll_proceed(cx) {
+            budget.made_progress();
+        } else if !std::mem::replace(&mut has_yielded, true) {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        Poll::Ready(())
+    });
+    turn.await;
+    hit
 }
 
 /// Runs work for one store, and stops it when the store is dropped.

@@ -101,7 +101,7 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
         let results = &self.0.results;
         RunScope::refuse_read_of(|| Arc::clone(&results.cache.settings.name))?;
         match results.hit(key) {
-            Some(computed) => computed.value.clone(),
+            Some(computed) => crate::task::cooperatively(computed).await.value.clone(),
             None => results.miss(key.to_owned()).await.map_err(|error| error.in_store(self.name()))?.value.clone(),
         }
     }

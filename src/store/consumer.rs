@@ -81,7 +81,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     {
         self.refuse_inside_run()?;
         match self.0.reader.cache.hit(key) {
-            Some(known) => Ok(known.value),
+            Some(known) => Ok(task::cooperatively(known.value).await),
             None => Ok(self.0.reader.load(key.to_owned()).await?.value),
         }
     }
@@ -127,7 +127,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
     {
         self.refuse_inside_run()?;
         match self.0.reader.cache.hit(key) {
-            Some(known) => Ok(known.into_entry()),
+            Some(known) => Ok(task::cooperatively(known.into_entry()).await),
             None => Ok(self.0.reader.load(key.to_owned()).await?.into_entry()),
         }
     }
@@ -148,7 +148,7 @@ impl<K: Key, V: Send + Sync + 'static> FlowStore<K, V> {
         if let Err(refusal) = self.refuse_inside_run() {
             return keys.into_iter().map(|_| Err(refusal.clone())).collect();
         }
-        self.0.reader.get_many(keys).await
+        task::cooperatively(self.0.reader.get_many(keys).await).await
     }
 
     /// Loads the loader's keys until the hot set is full, and tells how many it read. Values that

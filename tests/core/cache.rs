@@ -221,7 +221,8 @@ async fn a_hit_allocates_nothing_and_takes_a_borrowed_key() {
     }
     let allocations = allocation_counter::measure(|| {
         for _ in 0..100_000 {
-            assert_eq!(store.get("alice").now_or_never().unwrap().unwrap().as_deref(), Some(&1));
+            let hit = tokio::task::unconstrained(store.get("alice")).now_or_never().unwrap();
+            assert_eq!(hit.unwrap().as_deref(), Some(&1));
         }
     });
     assert_eq!(allocations.count_total, 0);

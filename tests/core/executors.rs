@@ -55,3 +55,12 @@ fn an_unknown_outcome_is_settled_with_no_runtime() {
         assert_eq!((gaps.await, get(&rig.owner, 1).await, rig.owner.stats().entries), (Ok(2), Some(1), 1));
     });
 }
+
+#[tokio::test]
+async fn hits_go_on_under_another_executor_inside_a_task() {
+    let rig = Rig::new();
+    rig.put(1, 1).await;
+    for _ in 0..1000 {
+        assert_eq!(block_on(get(&rig.owner, 1)), Some(1));
+    }
+}

@@ -338,7 +338,7 @@ struct Peeker {
 
 impl std::task::Wake for Peeker {
     fn wake(self: std::sync::Arc<Self>) {
-        self.seen.get_or_init(|| self.stores.each_ref().map(|store| get(store, "a").now_or_never().flatten()));
+        self.seen.get_or_init(|| self.stores.each_ref().map(|store| store.get_cached("a").flatten().map(|n| *n)));
     }
 }
 

@@ -38,3 +38,26 @@ async fn verification_in_the_background_drops_a_stale_result() {
     eventually(async || derived.stats().repairs == 1).await;
     assert_eq!(*derived.get(&()).await.unwrap(), 2);
 }
+
+/// The runtime has one thread.
+#[tokio::test]
+async fn a_loop_of_hits_lets_other_tasks_run() {
+    let (db, store) = items(&Sqlite::place(), 1).await;
+    let by_note = store.index::<String>("note").open().await.unwrap();
+    let constant = db.derive("constant", |_, (): ()| async { Ok(1) }).open().await.unwrap();
+    let read = async |way| match way {
+        0 => store.get(&1).await.is_ok(),
+        1 => store.get_versioned(&1).await.is_ok(),
+        2 => store.get_many(&[1]).await[0].is_ok(),
+        3 => by_note.get("").await.is_ok(),
+        _ => constant.get(&()).await.is_ok(),
+    };
+    for way in 0..5 {
+        assert!(read(way).await);
+        let other = tokio::spawn(async {});
+        for _ in 0..1000 {
+            assert!(read(way).await);
+        }
+        assert!(other.is_finished(), "way {way} kept the thread");
+    }
+}
