@@ -36,8 +36,7 @@ impl<DB: Dialect> ChangeLog<DB> {
         let (runner, hub) = (Arc::clone(&inspector.runner), Arc::clone(&inspector.hub));
         let retention = runner.options.retention.filter(|_| runner.is_set_up);
         let pruner = retention.map(|age| task::spawn(keep_pruning(Arc::clone(&runner), age))).transpose()?;
-        let (pool, patience) = (runner.pool.clone(), runner.options.patience);
-        let wakeups = task::spawn(DB::carry_wakeups(move || side_pool(&pool), Arc::clone(&runner.wakeups), patience))?;
+        let wakeups = task::spawn(carry_wakeups_until_closed(Arc::clone(&runner)))?;
         let tasks = Mutex::new(Some(Tasks { _pruner: pruner, _wakeups: wakeups, follower: None }));
         Ok(Arc::new(Self { runner, inspector, hub, tasks }))
     }
@@ -72,4 +71,13 @@ impl<DB: Dialect> ChangeLog<DB> {
         self.inspector.repairs.stop();
         self.hub.end();
     }
+}
+
+/// Connections outside the pool close with it. Otherwise they would keep a test's database from being dropped.
+async fn carry_wakeups_until_closed<DB: Dialect>(runner: Arc<Runner<DB>>) {
+    let pool = runner.pool.clone();
+    let carry = DB::carry_wakeups(move || side_pool(&pool), Arc::clone(&runner.wakeups), runner.options.patience);
+    let _ = runner.pool.close_event().do_until(carry).await;
+    runner.pool.close_event().await;
+    runner.close_second_connection().await;
 }

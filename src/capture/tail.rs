@@ -351,7 +351,8 @@ impl<DB: Dialect> EventSource for Tail<DB> {
         if self.commits_last_round > 1 {
             tokio::time::sleep(Wakeups::PAUSE_WHEN_BUSY).await;
         }
-        let _ = tokio::time::timeout(self.inspector.runner.options.poll_interval, self.wakeups.changed()).await;
+        let woken = tokio::time::timeout(self.inspector.runner.options.poll_interval, self.wakeups.changed());
+        let _ = self.inspector.runner.pool.close_event().do_until(woken).await;
     }
 
     fn has_ended(&self) -> bool {

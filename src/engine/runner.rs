@@ -157,6 +157,11 @@ impl<DB: Dialect> Runner<DB> {
         within(2 * limit, async { self.second_connection.lock().await.run(begin, limit, work).await }).await
     }
 
+    /// Closes the connection that `beside` keeps.
+    pub async fn close_second_connection(&self) {
+        self.second_connection.lock().await.take();
+    }
+
     /// Runs DDL, and tries again while a table's lock is held.
     ///
     /// Every writer queues behind a request for such a lock, so no one try waits long.
