@@ -32,7 +32,7 @@ pub(crate) use load_health::POOL_ADVICE;
 pub(crate) use progress::Progress;
 pub(crate) use reading::Cache;
 pub(crate) use results::{
-    Compute, Computed, Dependencies, Dependency, Graph, HitFinder, KeyHits, MOST_PARTS, Ran, Results, Turn,
+    Compute, Computed, Dependencies, Dependency, Graph, HitFinder, KeyHits, Notes, Ran, Registration, Results, Turn,
     current_result, watch_result,
 };
 pub(crate) use run_scope::RunScope;

@@ -27,6 +27,9 @@ const COARSE_ERROR_MILLIS: i64 = 50;
 /// How often subscribers are woken for a checkpoint that has not moved.
 const IDLE_CHECKPOINTS: Duration = Duration::from_millis(500);
 
+/// A round that takes longer is behind a bulk write, or has stalled.
+const LONGEST_ROUND: Duration = Duration::from_millis(100);
+
 /// How far one feed has got.
 pub(crate) struct Progress {
     origin: Instant,
@@ -250,6 +253,17 @@ impl Progress {
         let passed = checkpoints.wait_for(|latest| latest.as_ref().is_some_and(&mut test));
         let passed = self.ended.run_until_cancelled(async { passed.await.ok()?.clone() }).await;
         passed.flatten().ok_or_else(|| Error::invalid("the feed has ended"))
+    }
+
+    /// The instant that the feed is complete up to, if it has checkpoints.
+    pub fn as_of(&self) -> Option<Instant> {
+        self.checkpoints.borrow().as_ref().map(|checkpoint| checkpoint.as_of)
+    }
+
+    /// Waits until the feed has brought every commit made before this instant. False if the database would answer sooner.
+    pub async fn has_passed_soon(&self, instant: Instant) -> bool {
+        let passed = || task::timeout(LONGEST_ROUND, self.wait_until(move |at| at.as_of > instant));
+        self.as_of() > Some(instant) || !self.is_broken() && matches!(passed().await, Ok(Ok(_)))
     }
 
     pub async fn wait_for_receipt(&self, receipt: &Receipt, timeout: Duration) -> Result<()> {

@@ -56,6 +56,11 @@ impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
         }
     }
 
+    /// Whether the feed keeps every entry up to date.
+    pub fn is_trusted(&self) -> bool {
+        self.trust() == Trust::All
+    }
+
     #[inline]
     pub fn hit<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<Known<V>>
     where

@@ -15,7 +15,7 @@ use crate::copy::{AnyTable, Limits, MirrorFollower, MirrorTable, Original, Worki
 use crate::engine::Statements;
 use crate::hub::{EventSource, Hub};
 use crate::model::{Entry, Event, ParticipantId, RawCommit, RawDelta, RawValue};
-use crate::query::{DerivedSettings, GroupRows, Groups, Index};
+use crate::query::{DerivedSettings, Group, GroupRow, Groups, Index, ValueReader};
 use crate::store::Inbox;
 use crate::{CacheLoader, Checkpoint, Error, FlowStore, Health, Loaded, Result, Version, Versioned};
 
@@ -42,12 +42,33 @@ impl CacheLoader<u8, Value> for OneRow {
 }
 
 impl Groups<i64, u8, Value> for OneRow {
-    fn load<'a>(&'a self, tag: &'a i64) -> BoxFuture<'a, Result<GroupRows<u8, Value>>> {
-        let rows = Vec::from_iter(Some((1, self.value().value)).filter(|(_, row)| row["tag"] == *tag));
-        Box::pin(async { Ok(GroupRows { rows, digest: 0, is_exact: true }) })
+    fn load<'a>(&'a self, tag: &'a i64) -> BoxFuture<'a, Result<Group<u8, Value>>> {
+        let json = self.value().value.to_string();
+        let rows = Vec::from_iter((*self.0.lock() == *tag).then(|| self.row("1", json.as_bytes()).unwrap()));
+        Box::pin(async { Ok(Group::new(rows, true)) })
     }
 
-    fn load_in<'a>(&'a self, _: &'a dyn Statements, _: &'a i64) -> BoxFuture<'a, Result<GroupRows<u8, Value>>> {
+    fn load_many<'a>(
+        &'a self,
+        _: Option<&'a dyn Statements>,
+        _: &'a [i64],
+    ) -> BoxFuture<'a, Result<Vec<(i64, Group<u8, Value>)>>> {
+        unreachable!("each group is read alone")
+    }
+
+    fn key(&self, json: &str) -> Result<u8> {
+        row::decode(json.as_bytes())
+    }
+
+    fn value_reader(&self) -> ValueReader<i64> {
+        Box::new(|json| Ok(row::decode::<Value>(json)?["tag"].as_i64()))
+    }
+
+    fn row(&self, key: &str, json: &[u8]) -> Result<Arc<GroupRow<u8, Value>>> {
+        Ok(Arc::new(GroupRow { key: self.key(key)?, value: Arc::new(row::decode(json)?), digest: 0, order: None }))
+    }
+
+    fn load_in<'a>(&'a self, _: &'a dyn Statements, _: &'a i64) -> BoxFuture<'a, Result<Group<u8, Value>>> {
         unreachable!("only a derived value reads in a snapshot")
     }
 
@@ -98,7 +119,7 @@ async fn a_store_an_index_and_a_mirror_follow_a_commit_a_reset_and_a_change_of_s
     hub.dependents.add_source(&keys);
     let cache = CacheSettings::new("t(tag)", DEFAULT_MAX_AGE);
     let settings = DerivedSettings { cache, watch_interval: Duration::ZERO, weigh: None, equal: None };
-    let index = Index::new(&hub, 1, settings, vec!["tag".into()], Box::new(table.clone()), keys).unwrap();
+    let index = Index::new(&hub, 1, settings, Arc::new(table.clone()), keys).unwrap();
 
     let reset = || Event::Reset(Checkpoint::now().cursor);
     to_mirror.send(reset()).unwrap();

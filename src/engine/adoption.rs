@@ -254,6 +254,9 @@ pub trait Capture: Versions {
     /// old codec and old value, and whether that value is as a SQLite trigger wrote it.
     fn next_changes(table: &TableInfo<Self::Extra>, changes: &[(&str, Version)]) -> Query;
 
+    /// Whether SQL sorts its values that JSON has as strings by their bytes.
+    fn sorts_by_bytes(column: &Column) -> bool;
+
     /// False if the column surely cannot hold this value.
     fn key_type_admits(column: &Column, json: &str) -> bool;
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use parking_lot::{Mutex, RwLock};
+use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::Delivery;
@@ -16,6 +17,9 @@ use crate::model::{Entry, RawDelta, by_store, last_of_each_key, split_at_reset};
 pub(crate) struct Dependents {
     pub(crate) graph: Arc<Graph>,
     sources: RwLock<HashMap<String, Vec<Weak<dyn HitFinder>>>>,
+    patchers: RwLock<Vec<Weak<dyn Patcher>>>,
+    /// How many commits and rounds are being applied, so that some caches have them and others do not.
+    applying: watch::Sender<usize>,
     /// How many indexes and derived values are open, and how many ever were.
     open: AtomicUsize,
     opened: AtomicU64,
@@ -23,6 +27,26 @@ pub(crate) struct Dependents {
     functions: Mutex<Vec<Duration>>,
     /// Own commits' changes that the log has yet to bring again, with when they were applied.
     echoes: Mutex<HashMap<Version, Instant>>,
+}
+
+/// Keeps something that is cached of one table up to date in place.
+pub(crate) trait Patcher: Send + Sync {
+    fn table(&self) -> &str;
+
+    /// Takes each key's last change in a commit, from the log or else from this process. Gives what that hits.
+    fn take(&self, changes: &[&RawDelta], is_followed: bool) -> Vec<Dependency>;
+
+    /// The log has brought every commit that was made before this instant, and no part of another.
+    fn reach(&self, as_of: Instant);
+}
+
+/// While it lives, the caches may not agree with each other.
+pub(crate) struct Applying(watch::Sender<usize>);
+
+impl Drop for Applying {
+    fn drop(&mut self) {
+        self.0.send_modify(|count| *count -= 1);
+    }
 }
 
 /// Counts an index or a derived value as open.
@@ -36,6 +60,8 @@ impl Dependents {
         Arc::new(Self {
             graph: Arc::default(),
             sources: RwLock::default(),
+            patchers: RwLock::default(),
+            applying: watch::Sender::new(0),
             open: AtomicUsize::new(0),
             opened: AtomicU64::new(0),
             functions: Mutex::default(),
@@ -74,6 +100,42 @@ impl Dependents {
         self.graph.note(Dependency::reset(source.table()));
     }
 
+    pub fn add_patcher(&self, patcher: Weak<dyn Patcher>) {
+        let mut patchers = self.patchers.write();
+        patchers.retain(|patcher| patcher.strong_count() > 0);
+        patchers.push(patcher);
+    }
+
+    fn patchers(&self) -> Vec<Arc<dyn Patcher>> {
+        self.patchers.read().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    fn patch<'a>(&self, commit: impl Iterator<Item = &'a [Entry]>, is_followed: bool) {
+        let (patchers, mut hits) = (self.patchers(), Vec::new());
+        for entries in commit {
+            for patcher in patchers.iter().filter(|patcher| patcher.table() == entries[0].store()) {
+                hits.extend(patcher.take(&last_of_each_key(split_at_reset(entries).1), is_followed));
+            }
+        }
+        if !hits.is_empty() {
+            self.graph.hit(&hits);
+        }
+    }
+
+    /// Take it before the first hit, and drop it once every cache has the change.
+    pub fn applying(&self) -> Applying {
+        self.applying.send_modify(|count| *count += 1);
+        Applying(self.applying.clone())
+    }
+
+    pub fn is_applying(&self) -> bool {
+        *self.applying.borrow() > 0
+    }
+
+    pub async fn until_applied(&self) {
+        drop(self.applying.subscribe().wait_for(|count| *count == 0).await);
+    }
+
     /// Rises with each index or derived value that is opened.
     pub fn opened(&self) -> u64 {
         self.opened.load(Ordering::SeqCst)
@@ -98,6 +160,7 @@ impl Dependents {
     /// The log has brought every commit that was made before this instant.
     pub fn reach(&self, as_of: Instant) {
         self.echoes.lock().retain(|_, applied| *applied >= as_of);
+        self.patchers().iter().for_each(|patcher| patcher.reach(as_of));
     }
 
     /// Its share of a followed commit: each store's entries.
@@ -153,6 +216,7 @@ struct FollowedHits {
 
 impl Delivery for FollowedHits {
     fn apply(&mut self) {
+        self.dependents.patch(self.commit.iter().map(|entries| &**entries), true);
         // An echo would outdate what was computed after its commit.
         let echoes = self.dependents.echoes.lock();
         self.commit.retain(|entries| {
@@ -194,7 +258,8 @@ impl OwnChanges {
     /// For a transaction that has committed, or without `is_sure`, may have.
     pub fn take_delivery(&mut self, is_sure: bool) -> impl Delivery + use<> {
         let (dependents, commit) = (Arc::clone(&self.dependents), by_store(std::mem::take(&mut self.entries)));
-        OwnHits { is_whole: dependents.opened() == self.opened, dependents, commit, is_sure }
+        let _applying = (!commit.is_empty()).then(|| dependents.applying());
+        OwnHits { is_whole: dependents.opened() == self.opened, dependents, commit, is_sure, _applying }
     }
 }
 
@@ -203,6 +268,7 @@ struct OwnHits {
     commit: Vec<Vec<Entry>>,
     is_whole: bool,
     is_sure: bool,
+    _applying: Option<Applying>,
 }
 
 impl Delivery for OwnHits {
@@ -213,6 +279,7 @@ impl Delivery for OwnHits {
         if self.commit.is_empty() {
             return;
         }
+        self.dependents.patch(self.commit.iter().map(|entries| &**entries), false);
         self.dependents.apply(self.commit.iter().map(|entries| &**entries));
         // A commit of unknown outcome may land later, so its echo counts.
         if self.is_sure {

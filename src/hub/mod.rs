@@ -28,7 +28,7 @@ use crate::Result;
 use crate::cache::{DEFAULT_MAX_STALENESS, Monitored, Progress};
 use crate::model::{Entry, Event, by_store};
 pub(crate) use delivery::Delivery;
-pub(crate) use dependents::{Dependents, Interest, OwnChanges};
+pub(crate) use dependents::{Dependents, Interest, OwnChanges, Patcher};
 pub(crate) use registry::{Receiver, Share, TableNews, of_type};
 pub(crate) use source::{EventSource, Retrying};
 
@@ -100,7 +100,12 @@ impl Hub {
     pub async fn follow(self: Arc<Self>, source: impl EventSource) {
         let _however_it_stops = EndsOnDrop(&self);
         let (mut events, mut last_end) = (Retrying::new(source, Some(Arc::clone(&self.progress))), None);
+        // Only the end of a round is a state that the database had.
+        let mut round = None;
         while let Some(event) = events.next().await {
+            if matches!(event, Ok(Event::Reset(_) | Event::Commit(_))) {
+                round.get_or_insert_with(|| self.dependents.applying());
+            }
             match event {
                 Ok(Event::Reset(_)) => self.reset(),
                 Ok(Event::Commit(commit)) => self.commit(commit.entries, last_end),
@@ -110,6 +115,7 @@ impl Hub {
                     }
                     self.dependents.reach(at.as_of);
                     self.followers().for_each(|receiver| receiver.checkpoint(&at));
+                    round = None;
                     self.progress.reach(at);
                 }
                 Err(error) => self.progress.interrupt(error),
@@ -135,6 +141,7 @@ impl Hub {
     }
 
     fn reset(&self) {
+        let _applying = self.dependents.applying();
         self.dropped_up_to.store(0, Ordering::Release);
         self.dependents.reset();
         self.followers().for_each(|receiver| receiver.reset());
@@ -155,12 +162,14 @@ impl Hub {
 
     /// This process has emptied a store. If that `is_logged`, subscribers hear of it from there.
     pub fn store_emptied(&self, store: &str, is_logged: bool) {
+        let _applying = self.dependents.applying();
         self.dependents.reset_table(store);
         self.of_store(store).iter().for_each(|receiver| if is_logged { receiver.reread() } else { receiver.reset() });
     }
 
     /// Drops from every cache the keys that the source has yet to bring, or with `None`, every key.
     pub fn drop_ahead(&self, entries: Option<Vec<Entry>>) {
+        let _applying = self.dependents.applying();
         let Some(entries) = entries else {
             self.dependents.reset();
             return self.all().iter().for_each(|receiver| receiver.drop_ahead(None));

@@ -40,7 +40,7 @@ impl<T> DerivedBuilder<T> {
         Self { settings, open: Box::new(|settings| Box::pin(open(settings))) }
     }
 
-    /// How many values to cache, or for an index, how many rows. The default is 10,000.
+    /// How many values to cache, or for an index, how many rows. The default is 10,000 values, or 100,000 rows.
     pub fn max_capacity(mut self, capacity: u64) -> Self {
         (self.settings.cache.capacity, self.settings.cache.is_weighed, self.settings.weigh) = (capacity, false, None);
         self

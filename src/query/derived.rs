@@ -82,6 +82,10 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
         Ok(Self(handle))
     }
 
+    pub(super) fn results(&self) -> &Arc<Results<K, V>> {
+        &self.0.results
+    }
+
     /// Its name, as errors and metrics show it.
     pub fn name(&self) -> &str {
         &self.0.results.cache.settings.name

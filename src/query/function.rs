@@ -1,13 +1,16 @@
-//! Runs a derived value's function in a snapshot, and finds what it read.
+//! Runs a derived value's function in a snapshot, and finds what it read. It tries `memory.rs` first.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures::future::BoxFuture;
+use parking_lot::Mutex;
 use sqlx::Connection;
+use tokio::time::Instant;
 
 use super::derived::until_followed;
+use super::memory::{self, Attempted, FromMemory};
 use super::session::{RunSession, RunTransaction};
 use super::{Derived, DerivedBuilder, Reads};
 use crate::cache::{CacheKind, Compute, Dependencies, Dependency, Ran, RunScope, Turn};
@@ -49,6 +52,8 @@ where
             }),
             time_limit: settings.cache.load_timeout,
             memory: Arc::default(),
+            uses_sql: false.into(),
+            served_until: Mutex::default(),
         };
         let derived =
             Derived::new(&log.hub, log.runner.connections(), CacheKind::Derived, settings, Arc::new(function), None)?;
@@ -63,16 +68,34 @@ struct Function<DB: Dialect, K, V> {
     call: Call<DB, K, V>,
     time_limit: Duration,
     memory: Arc<DB::Memory>,
+    /// Its last run did, so the next begins in a snapshot.
+    uses_sql: AtomicBool,
+    /// When its last run in a snapshot ended.
+    served_until: Mutex<Option<Instant>>,
 }
 
 impl<DB: Dialect, K: Key, V: Send + Sync + 'static> Compute<K, V> for Function<DB, K, V> {
     fn run<'a>(&'a self, key: &'a K, turn: &'a mut Turn<'_>) -> BoxFuture<'a, Result<Option<Ran<V>>>> {
         Box::pin(async move {
+            if turn.may_use_memory && !self.uses_sql.load(Ordering::Relaxed) {
+                let served_until = *self.served_until.lock();
+                let call = |memory: FromMemory| {
+                    let session = self.session(Some(memory), None);
+                    (Arc::clone(&session), (self.call)(Reads(session), key.clone()))
+                };
+                match memory::run(&self.log.hub, turn, served_until, call).await {
+                    Attempted::Ran(ran) => return Ok(Some(ran)),
+                    Attempted::Failed(error) => return Err(error),
+                    Attempted::NeedsSnapshot => {}
+                }
+            }
             let (mut connection, mut attempts) = (Pooled::acquire(&self.log.runner.pool).await?, 1);
             loop {
                 turn.notes.restart();
                 let open = self.begin(connection).await?;
                 let value = open.0.scope.enter((self.call)(Reads(Arc::clone(&open.0)), key.clone())).await;
+                self.uses_sql.store(open.0.seen.lock().has_queries, Ordering::Relaxed);
+                self.served_until.lock().replace(Instant::now());
                 match open.conclude(value, attempts == ATTEMPTS).await? {
                     Conclusion::Ran(ran) => return Ok(Some(ran)),
                     Conclusion::Overtaken if attempts == ATTEMPTS => {
@@ -114,15 +137,19 @@ impl<DB: Dialect, K, V> Function<DB, K, V> {
         let log = &self.log;
         connection.close_unless_ended();
         let run = DB::begin_run(&mut connection, log.inspector.catalog(), self.time_limit).await?;
-        let session = RunSession {
+        Ok(OpenRun(self.session(None, Some(RunTransaction { connection, run })), Runtime::current()))
+    }
+
+    fn session(&self, from_memory: Option<FromMemory>, transaction: Option<RunTransaction<DB>>) -> Arc<RunSession<DB>> {
+        Arc::new(RunSession {
             log: self.log.clone(),
             memory: Arc::clone(&self.memory),
-            scope: RunScope::new(log.runner.participant),
+            scope: RunScope::new(self.log.runner.participant),
             seen: Default::default(),
             is_over: false.into(),
-            transaction: Some(RunTransaction { connection, run }).into(),
-        };
-        Ok(OpenRun(Arc::new(session), Runtime::current()))
+            from_memory,
+            transaction: transaction.into(),
+        })
     }
 }
 
@@ -134,8 +161,7 @@ impl<DB: Dialect> OpenRun<DB> {
         let (session, log) = (&*self.0, &self.0.log);
         // Held to the end, so that no clone of `cx` reads after the tables have been listed.
         let RunTransaction { connection, run } = &mut *session.take_turn().await?;
-        session.is_over.store(true, Ordering::Relaxed);
-        let seen = std::mem::take(&mut *session.seen.lock());
+        let seen = session.end();
         if let Some(failure) = session.scope.failure() {
             // The function's own copy of a query's error has its cause.
             let is_copy = |error: &Error| !failure.is_invalid() && error.downcast_ref::<sqlx::Error>().is_some();

@@ -1,47 +1,59 @@
 //! Reads an adopted table's rows by other columns than its key.
 
 use std::collections::BTreeMap;
-use std::hash::{BuildHasher, Hash, Hasher};
+use std::hash::BuildHasher;
 use std::marker::PhantomData;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use foldhash::HashMap;
 use foldhash::quality::RandomState;
+use futures::FutureExt;
 use futures::future::BoxFuture;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use super::Group;
+use super::group::{GroupRow, KeyPart};
 use crate::capture::{Request, install};
 use crate::codec::{Stored, row};
-use crate::engine::{Column, Dialect, RowSecurity, Statements, TableInfo, code_of, join};
+use crate::engine::{Column, Dialect, Row, RowSecurity, Statements, TableInfo, code_of, join};
 use crate::model::Kind;
 use crate::schema::{Fit, Needs, Plan, Selection, Sought, keys};
-use crate::table::{AdoptedStore, select_group};
+use crate::table::{AdoptedStore, none_hidden, select_group};
 use crate::{Error, Health, Key, Result, WhenStale};
 
-pub(crate) struct GroupRows<K, V> {
-    pub rows: Vec<(K, Arc<V>)>,
-    /// A hash of the rows as they are stored.
-    pub digest: u64,
-    /// The group has just the rows whose value is its own by Rust's `==`. Otherwise SQL's `=` may take
-    /// in others, as it does in a case-blind column, and any change of the table may matter.
-    pub is_exact: bool,
-}
+/// Gives a row's value for an index, or `None` if a part is NULL.
+pub(crate) type ValueReader<I> = Box<dyn Fn(&[u8]) -> Result<Option<I>> + Send + Sync>;
 
 /// One table's groups by some columns, whatever its database.
 pub(crate) trait Groups<I, K, V>: Send + Sync {
-    fn load<'a>(&'a self, value: &'a I) -> BoxFuture<'a, Result<GroupRows<K, V>>>;
+    fn load<'a>(&'a self, value: &'a I) -> BoxFuture<'a, Result<Group<K, V>>>;
 
-    fn load_in<'a>(&'a self, snapshot: &'a dyn Statements, value: &'a I) -> BoxFuture<'a, Result<GroupRows<K, V>>>;
+    fn load_in<'a>(&'a self, snapshot: &'a dyn Statements, value: &'a I) -> BoxFuture<'a, Result<Group<K, V>>>;
+
+    /// Loads those of the groups that are exact, in one statement, from the pool or else in a snapshot.
+    fn load_many<'a>(
+        &'a self,
+        snapshot: Option<&'a dyn Statements>,
+        values: &'a [I],
+    ) -> BoxFuture<'a, Result<Vec<(I, Group<K, V>)>>>;
+
+    fn key(&self, json: &str) -> Result<K>;
+
+    fn value_reader(&self) -> ValueReader<I>;
+
+    /// Reads a row that may have other columns too, as it would have been loaded.
+    fn row(&self, key: &str, json: &[u8]) -> Result<Arc<GroupRow<K, V>>>;
 
     /// Why groups cannot be cached for now: the table does not fit, or is not captured.
     fn bypass(&self) -> Option<(Health, Error)>;
 }
 
 /// A row's value for these columns, or `None` if one is NULL.
-pub(crate) fn value_in<I: DeserializeOwned>(row: &[u8], columns: &[String]) -> Result<Option<I>> {
+fn value_in<I: DeserializeOwned>(row: &[u8], columns: &[String]) -> Result<Option<I>> {
     let row: BTreeMap<String, &RawValue> = serde_json::from_slice(row).map_err(Error::undecodable)?;
     let part =
         |name: &String| row.get(name).map(|part| part.get()).ok_or_else(|| Error::undecodable("a column is missing"));
@@ -65,7 +77,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> AdoptedStore<K, 
         self,
         names: Vec<String>,
         max_staleness: Duration,
-    ) -> Result<Box<dyn Groups<I, K, V>>> {
+    ) -> Result<Arc<dyn Groups<I, K, V>>> {
         let log = &self.table.log;
         let table = Arc::clone(&self.table.fit.look().await?.table);
         let sees_every_row = self.table.fit.needs.sees_every_row || table.row_security != RowSecurity::Off;
@@ -89,7 +101,7 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> AdoptedStore<K, 
         ));
         log.hub.add(&fit);
         fit.look().await?;
-        Ok(Box::new(ByColumns { store: self, names, fit, value: PhantomData }))
+        Ok(Arc::new(ByColumns { store: self, names, fit, value: PhantomData }))
     }
 }
 
@@ -126,28 +138,89 @@ fn columns_named<'t>(columns: &'t [Column], names: &[String]) -> Result<Vec<&'t 
 impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect>
     ByColumns<I, K, V, DB>
 {
-    async fn read(&self, via: &dyn Statements, plan: &Plan<DB::Extra>, value: &I) -> Result<GroupRows<K, V>> {
+    /// Takes the JSON of just the plan's columns.
+    fn decode(&self, plan: &Plan<DB::Extra>, key: &str, json: &[u8]) -> Result<Arc<GroupRow<K, V>>> {
         static DIGESTS: LazyLock<RandomState> = LazyLock::new(RandomState::default);
-        self.fit.plan()?;
-        let by = columns_named(&plan.table.columns, &self.names)?;
-        let Sought { spellings, is_exact } = Sought::of::<I, DB>(&by, value, |json| row::decode(json.as_bytes()))?;
-        let (format, mut rows, mut digest) = (&self.store.table.format, Vec::new(), DIGESTS.build_hasher());
-        for mut row in select_group::<DB>(via, (&plan.table, &plan.columns()), (&by, &spellings)).await? {
-            let (key, json) = (row.text()?, row.bytes()?.unwrap_or_default());
-            json.hash(&mut digest);
-            rows.push((
-                format.key(&key, row::NAME)?,
-                Arc::new(format.value(&key, Stored::new(row::NAME, &json)).await?),
-            ));
-        }
-        Ok(GroupRows { rows, digest: digest.finish(), is_exact })
+        let format = &self.store.table.format;
+        let value = format.value(key, Stored::new(row::NAME, json)).now_or_never();
+        let value = Arc::new(value.unwrap_or_else(|| Err(Error::invalid("a row's codec must not wait")))?);
+        let (digest, order) = (DIGESTS.hash_one(json), order_of::<DB>(&plan.table.key, key));
+        Ok(Arc::new(GroupRow { key: format.key(key, row::NAME)?, value, digest, order }))
     }
+
+    fn sought(&self, plan: &Plan<DB::Extra>, value: &I) -> Result<Sought> {
+        Sought::of::<I, DB>(&columns_named(&plan.table.columns, &self.names)?, value, |json| {
+            row::decode(json.as_bytes())
+        })
+    }
+
+    async fn read(&self, via: &dyn Statements, plan: &Plan<DB::Extra>, value: &I) -> Result<Group<K, V>> {
+        self.fit.plan()?;
+        let (by, Sought { spellings, is_exact }) =
+            (columns_named(&plan.table.columns, &self.names)?, self.sought(plan, value)?);
+        let rows = select_group::<DB>(via, (&plan.table, &plan.columns()), (&by, &spellings)).await?;
+        let decode = |mut row: Row| self.decode(plan, &row.text()?, &row.bytes()?.unwrap_or_default());
+        Ok(Group::new(rows.into_iter().map(decode).collect::<Result<_>>()?, is_exact))
+    }
+
+    async fn read_many(
+        &self,
+        via: &dyn Statements,
+        plan: &Plan<DB::Extra>,
+        values: &[I],
+    ) -> Result<Vec<(I, Group<K, V>)>> {
+        self.fit.plan()?;
+        let (mut groups, mut spellings) = (HashMap::default(), Vec::new());
+        for value in values {
+            let sought = self.sought(plan, value)?;
+            if sought.is_exact && groups.insert(value, Vec::new()).is_none() {
+                spellings.extend(sought.spellings);
+            }
+        }
+        if !spellings.is_empty() {
+            let columns = plan.table.key_and(|name| {
+                self.names.iter().chain(plan.columns.iter().map(|column| &column.name)).any(|known| known == name)
+            });
+            let select =
+                DB::select_group(&plan.table, &columns, &columns_named(&plan.table.columns, &self.names)?, &spellings);
+            // With several columns, it also finds mixtures of the values' parts.
+            for mut row in none_hidden(via.all(select).await?)? {
+                let (key, json) = (row.text()?, row.bytes()?.unwrap_or_default());
+                if let Some(rows) = value_in::<I>(&json, &self.names)?.and_then(|value| groups.get_mut(&value)) {
+                    rows.push(self.decode(plan, &key, &only_columns(&json, &plan.columns)?)?);
+                }
+            }
+        }
+        Ok(groups.into_iter().map(|(value, rows)| (value.clone(), Group::new(rows, true))).collect())
+    }
+}
+
+/// A row's JSON with just these columns, as a load prints it.
+fn only_columns(json: &[u8], columns: &[Column]) -> Result<Vec<u8>> {
+    let row: BTreeMap<String, &RawValue> = serde_json::from_slice(json).map_err(Error::undecodable)?;
+    let field = |column: &Column| Some(format!("{}:{}", Value::from(&*column.name), row.get(&column.name)?));
+    let fields = columns.iter().map(field).collect::<Option<Vec<_>>>();
+    Ok(format!("{{{}}}", fields.ok_or_else(|| Error::undecodable("a column is missing"))?.join(",")).into())
+}
+
+fn order_of<DB: Dialect>(key: &[Column], json: &str) -> Option<Box<[KeyPart]>> {
+    let parts = match serde_json::from_str(json).ok()? {
+        Value::Array(parts) if key.len() > 1 => parts,
+        only => vec![only],
+    };
+    let part = |(column, part): (&Column, Value)| match part {
+        Value::String(text) if DB::sorts_by_bytes(column) => {
+            Some(if column.binary && text.starts_with("\\x") { KeyPart::Bytes(text) } else { KeyPart::Text(text) })
+        }
+        other => other.as_i64().map(KeyPart::Integer),
+    };
+    key.iter().zip(parts).map(part).collect()
 }
 
 impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> Groups<I, K, V>
     for ByColumns<I, K, V, DB>
 {
-    fn load<'a>(&'a self, value: &'a I) -> BoxFuture<'a, Result<GroupRows<K, V>>> {
+    fn load<'a>(&'a self, value: &'a I) -> BoxFuture<'a, Result<Group<K, V>>> {
         let table = &self.store.table;
         Box::pin(table.with_plan(move |plan| async move {
             self.fit.plan_to_load().await?;
@@ -155,8 +228,36 @@ impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync +
         }))
     }
 
-    fn load_in<'a>(&'a self, snapshot: &'a dyn Statements, value: &'a I) -> BoxFuture<'a, Result<GroupRows<K, V>>> {
+    fn load_in<'a>(&'a self, snapshot: &'a dyn Statements, value: &'a I) -> BoxFuture<'a, Result<Group<K, V>>> {
         Box::pin(async move { self.read(snapshot, &*self.store.table.fit.plan()?, value).await })
+    }
+
+    fn load_many<'a>(
+        &'a self,
+        snapshot: Option<&'a dyn Statements>,
+        values: &'a [I],
+    ) -> BoxFuture<'a, Result<Vec<(I, Group<K, V>)>>> {
+        let table = &self.store.table;
+        match snapshot {
+            Some(snapshot) => Box::pin(async move { self.read_many(snapshot, &*table.fit.plan()?, values).await }),
+            None => {
+                Box::pin(table.with_plan(move |plan| async move { self.read_many(&*table.loads, &plan, values).await }))
+            }
+        }
+    }
+
+    fn key(&self, json: &str) -> Result<K> {
+        self.store.table.format.key(json, row::NAME)
+    }
+
+    fn value_reader(&self) -> ValueReader<I> {
+        let names = self.names.clone();
+        Box::new(move |json| value_in(json, &names))
+    }
+
+    fn row(&self, key: &str, json: &[u8]) -> Result<Arc<GroupRow<K, V>>> {
+        let plan = self.store.table.fit.plan()?;
+        self.decode(&plan, key, &only_columns(json, &plan.columns)?)
     }
 
     fn bypass(&self) -> Option<(Health, Error)> {

@@ -3,8 +3,12 @@
 mod builder;
 mod derived;
 mod function;
+mod group;
 mod groups;
 mod index;
+mod live;
+mod look_up;
+mod memory;
 mod reads;
 mod session;
 
@@ -13,7 +17,10 @@ pub use builder::DerivedBuilder;
 pub(crate) use builder::DerivedSettings;
 pub use derived::Derived;
 pub(crate) use function::derive;
+pub use group::Group;
 #[cfg(test)]
-pub(crate) use groups::{GroupRows, Groups};
-pub use index::{Group, Index, IndexColumns};
+pub(crate) use group::GroupRow;
+#[cfg(test)]
+pub(crate) use groups::{Groups, ValueReader};
+pub use index::{Index, IndexColumns};
 pub use reads::Reads;

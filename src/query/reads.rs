@@ -17,7 +17,7 @@ use crate::engine::{Dialect, LOCK_TIMEOUT, OurRead, UNSUPPORTED, kind_of};
 use crate::table::{attachment_of, table_of};
 use crate::{Error, FlowStore, Key, Result};
 
-/// One read-only snapshot of the database, given to a [derived value](crate::Database::derive)'s function.
+/// One state of the database, given to a [derived value](crate::Database::derive)'s function.
 /// The result depends on whatever is read through it.
 ///
 /// `&Reads` is an [`sqlx::Executor`]. A query on it depends on every table that it reads. The result is cached
@@ -27,7 +27,7 @@ use crate::{Error, FlowStore, Key, Result};
 pub struct Reads<DB: Dialect>(pub(crate) Arc<RunSession<DB>>);
 
 impl<DB: Dialect> Reads<DB> {
-    /// A key's value in the snapshot, from a managed or an adopted store. The result depends on that key alone.
+    /// A key's value, from a managed or an adopted store. The result depends on that key alone.
     ///
     #[doc = with_posts!()]
     /// # let posts = db.adopt::<i64, Post>("posts").open().await?;
@@ -47,31 +47,61 @@ impl<DB: Dialect> Reads<DB> {
         V: Send + Sync + 'static,
         Q: ToOwned<Owned = K> + ?Sized,
     {
-        let (session, key) = (&*self.0, key.to_owned());
+        Ok(self.read_keys(store, &[key.to_owned()]).await?.pop().flatten())
+    }
+
+    /// What [`get`](Self::get) gives for each key, in order. The keys that are not in memory are read by one statement.
+    ///
+    #[doc = with_posts!()]
+    /// # let posts = db.adopt::<i64, Post>("posts").open().await?;
+    /// let found = db.derive("found", move |cx, last: i64| async move {
+    ///     Ok(cx.get_many(&posts, 1..=last).await?.iter().flatten().count())
+    /// });
+    /// assert_eq!(*found.open().await?.get(&3).await?, 1);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As for `get`.
+    pub fn get_many<'a, K: Key, V: Send + Sync + 'static>(
+        &'a self,
+        store: &'a FlowStore<K, V>,
+        keys: impl IntoIterator<Item = impl Borrow<K>>,
+    ) -> BoxFuture<'a, Result<Vec<Option<Arc<V>>>>> {
+        let keys: Vec<K> = keys.into_iter().map(|key| key.borrow().clone()).collect();
+        Box::pin(async move { self.read_keys(store, &keys).await })
+    }
+
+    async fn read_keys<K: Key, V: Send + Sync + 'static>(
+        &self,
+        store: &FlowStore<K, V>,
+        keys: &[K],
+    ) -> Result<Vec<Option<Arc<V>>>> {
+        let (session, name) = (&*self.0, store.name());
         let read = async {
-            let table = table_of(store, &session.log)?;
-            let found = table.get_in(&Ours(session, OurRead::MustNotCount), &key).await;
-            let found = found.map_err(|error| error.in_store(store.name()))?;
-            session
-                .seen
-                .lock()
-                .read
-                .add_parts(&attachment_of(store)?.key_source, [Dependency::key(store.name(), &key)]);
-            if !found.is_exact {
-                session.seen.lock().read.add(Dependency::table(store.name()));
+            let (table, snapshot) = (table_of(store, &session.log)?, Ours(session, OurRead::MustNotCount));
+            let found = match (session.memory_to_read()?, keys) {
+                (Some(memory), _) => memory.get_many(store, keys).await,
+                (None, [key]) => table.get_in(&snapshot, key).await.map(|found| vec![found]),
+                (None, _) => table.get_many_in(&snapshot, keys).await,
+            };
+            let (found, source) = (found.map_err(|error| error.in_store(name))?, &attachment_of(store)?.key_source);
+            session.seen.lock().read.add_parts(source, keys.iter().map(|key| Dependency::key(name, key)));
+            if found.iter().any(|found| !found.is_exact) {
+                session.seen.lock().read.add(Dependency::table(name));
             }
-            if table.is_adopted() {
-                session.has_read_adopted(store.name());
+            if table.is_adopted() && session.from_memory.is_none() {
+                session.has_read_adopted(name);
+                if found.iter().any(|found| found.value.is_none()) {
+                    session.may_have_missed_rows_of(name);
+                }
             }
-            if found.value.is_none() && table.is_adopted() {
-                session.may_have_missed_rows_of(store.name());
-            }
-            Ok(found.value)
+            Ok(found.into_iter().map(|found| found.value).collect())
         };
         session.on_behalf(read).await
     }
 
-    /// The rows that have this value in the snapshot. The result depends on that group alone.
+    /// The rows that have this value. The result depends on that group alone.
     ///
     #[doc = with_posts!()]
     /// # let posts = db.adopt::<i64, Post>("posts").open().await?;
@@ -87,16 +117,44 @@ impl<DB: Dialect> Reads<DB> {
     where
         I: Key + Borrow<Q>,
         K: Key,
+        V: Send + Sync + 'static,
         Q: ToOwned<Owned = I> + ?Sized,
     {
-        let (session, look_up, value) = (&*self.0, &index.look_up, value.to_owned());
+        Ok(self.read_groups(index, &[value.to_owned()]).await?.remove(0))
+    }
+
+    /// What [`find`](Self::find) gives for each value, in order. The groups that are not in memory are read by one statement.
+    ///
+    /// # Errors
+    /// As for [`get`](Self::get).
+    pub fn find_many<'a, I: Key, K: Key, V: Send + Sync + 'static>(
+        &'a self,
+        index: &'a Index<I, K, V>,
+        values: impl IntoIterator<Item = impl Borrow<I>>,
+    ) -> BoxFuture<'a, Result<Vec<Arc<Group<K, V>>>>> {
+        let values: Vec<I> = values.into_iter().map(|value| value.borrow().clone()).collect();
+        Box::pin(async move { self.read_groups(index, &values).await })
+    }
+
+    async fn read_groups<I: Key, K: Key, V: Send + Sync + 'static>(
+        &self,
+        index: &Index<I, K, V>,
+        values: &[I],
+    ) -> Result<Vec<Arc<Group<K, V>>>> {
+        let (session, look_up) = (&*self.0, &index.look_up);
         let read = async {
             self.admit(index)?;
-            let group = look_up.find_in(&Ours(session, OurRead::MustNotCount), &value).await?;
-            session.has_read_adopted(look_up.table());
-            session.may_have_missed_rows_of(look_up.table());
-            look_up.depend_on(&mut session.seen.lock().read, &value, Some(&group));
-            Ok(Arc::new(group))
+            let groups = match session.memory_to_read()? {
+                Some(memory) => memory.find_many(index, values).await?,
+                None => {
+                    session.has_read_adopted(look_up.table());
+                    session.may_have_missed_rows_of(look_up.table());
+                    look_up.find_in(&Ours(session, OurRead::MustNotCount), values).await?
+                }
+            };
+            let read = &mut session.seen.lock().read;
+            values.iter().zip(&groups).for_each(|(value, group)| look_up.depend_on(read, value, Some(group)));
+            Ok(groups)
         };
         session.on_behalf(read).await
     }
@@ -125,12 +183,14 @@ impl<DB: Dialect> Reads<DB> {
     where
         I: Key + Borrow<Q>,
         K: Key,
+        V: Send + Sync + 'static,
         Q: ToOwned<Owned = I> + ?Sized,
     {
         let (session, look_up, value) = (&*self.0, &index.look_up, value.to_owned());
         let read = async {
             self.admit(index)?;
-            let group = look_up.find_in(&Ours(session, OurRead::MayCount), &value).await?;
+            let group =
+                look_up.find_in(&Ours(session, OurRead::MayCount), std::slice::from_ref(&value)).await?.remove(0);
             let read = &mut session.seen.lock().read;
             look_up.depend_on(read, &value, Some(&group));
             read.narrow(look_up.table());
@@ -139,7 +199,7 @@ impl<DB: Dialect> Reads<DB> {
         session.on_behalf(read).await
     }
 
-    fn admit<I: Key, K: Key, V>(&self, index: &Index<I, K, V>) -> Result<()> {
+    fn admit<I: Key, K: Key, V: Send + Sync + 'static>(&self, index: &Index<I, K, V>) -> Result<()> {
         if !Arc::ptr_eq(&index.look_up.dependents, &self.0.log.hub.dependents) {
             return Err(Error::invalid("the index was opened from another `Database`").in_store(index.look_up.table()));
         }

@@ -8,6 +8,7 @@ use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::MappedMutexGuard;
 
+use super::memory::FromMemory;
 use crate::cache::{Dependencies, RunScope};
 use crate::capture::ChangeLog;
 use crate::engine::{Dialect, OurRead, Pooled, Query, Row, Statements, is_lock_timeout};
@@ -20,6 +21,8 @@ pub(crate) struct RunSession<DB: Dialect> {
     pub seen: Mutex<Seen>,
     /// Set once the result is known. The transaction ends a little later.
     pub is_over: AtomicBool,
+    /// Set if it reads the caches, and so has no transaction.
+    pub from_memory: Option<FromMemory>,
     /// Taken out when the run ends, since a clone of `Reads` can outlive it.
     pub transaction: tokio::sync::Mutex<Option<RunTransaction<DB>>>,
 }
@@ -43,11 +46,29 @@ pub(crate) struct Seen {
     pub maybe_rewritten: Vec<String>,
 }
 
+pub(super) fn run_has_ended() -> Error {
+    Error::invalid("`cx` was used after its run had ended")
+}
+
 impl<DB: Dialect> RunSession<DB> {
     pub async fn take_turn(&self) -> Result<MappedMutexGuard<'_, RunTransaction<DB>>> {
+        if let Some(memory) = &self.from_memory {
+            return Err(memory.abandon().await);
+        }
         let turn = self.transaction.lock().await;
         tokio::sync::MutexGuard::try_map(turn, |open| open.as_mut().filter(|_| !self.is_over.load(Ordering::Relaxed)))
-            .map_err(|_| Error::invalid("`cx` was used after its run had ended"))
+            .map_err(|_| run_has_ended())
+    }
+
+    /// Gives what the run has read. Any later read fails.
+    pub fn end(&self) -> Seen {
+        self.is_over.store(true, Ordering::Relaxed);
+        std::mem::take(&mut *self.seen.lock())
+    }
+
+    /// `None` if it reads a snapshot.
+    pub fn memory_to_read(&self) -> Result<Option<&FromMemory>> {
+        if self.is_over.load(Ordering::Relaxed) { Err(run_has_ended()) } else { Ok(self.from_memory.as_ref()) }
     }
 
     /// Does a read of ours for the function. A failure fails the run, whatever the function makes of it.

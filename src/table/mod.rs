@@ -7,7 +7,7 @@ mod recorder;
 mod transaction;
 
 pub use adopted::{Adopted, AdoptedStore};
-pub(crate) use adopted::{ensure_not_hidden, select_group};
+pub(crate) use adopted::{ensure_not_hidden, none_hidden, select_group};
 pub use managed::Managed;
 pub(crate) use managed::drop_managed_store;
 pub use open_store::SqlStore;

@@ -12,7 +12,7 @@ use crate::capture::ChangeLog;
 use crate::codec::format::Format;
 use crate::engine::{Dialect, Statements};
 use crate::hub::Receiver;
-use crate::store::{Backend, Inbox, Settings};
+use crate::store::{Backend, Inbox, KeyRead, Settings};
 use crate::{CacheLoader, Error, FlowStore, Key, Result};
 
 /// A store that a [`Database`](crate::Database) opened.
@@ -52,12 +52,9 @@ pub(crate) trait StoredRows<K, V, DB: Dialect>: Send + Sync {
     }
 
     fn get_in<'a>(&'a self, via: &'a dyn Statements, key: &'a K) -> BoxFuture<'a, Result<KeyRead<V>>>;
-}
 
-pub(crate) struct KeyRead<V> {
-    pub value: Option<Arc<V>>,
-    /// Every change that matters to this answer names the key, and not another spelling.
-    pub is_exact: bool,
+    /// The same for each key, in order, by as few statements as it can.
+    fn get_many_in<'a>(&'a self, via: &'a dyn Statements, keys: &'a [K]) -> BoxFuture<'a, Result<Vec<KeyRead<V>>>>;
 }
 
 /// Fails unless the store was opened from this database.

@@ -19,6 +19,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use moka::notification::RemovalCause;
+use tokio::time::Instant;
 
 use self::stripe::{Admission, Stripe};
 use super::Stats;
@@ -71,6 +72,8 @@ pub(crate) struct HotSet<K, V> {
     weigher: Option<Weigher<K, V>>,
     /// Rises before a clear begins; each stripe takes it on as it is cleared.
     epoch: AtomicU64,
+    /// When a load or an own commit last stored an entry. Those can be ahead of the feed.
+    ahead_at: parking_lot::Mutex<Option<Instant>>,
 }
 
 /// What a read may take in place of a load of its own.
@@ -119,7 +122,7 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
             residency = residency.time_to_live(max_age);
         }
         let residency = residency.build_with_hasher(Hasher::default());
-        Self { stripes, residency, hasher, weigher: bounds.weigher, epoch: AtomicU64::new(0) }
+        Self { stripes, residency, hasher, weigher: bounds.weigher, epoch: AtomicU64::new(0), ahead_at: None.into() }
     }
 
     #[inline]
@@ -183,6 +186,7 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
     /// Ends a load with the newer of its result and what happened meanwhile. `None` if the two
     /// cannot be ordered, so that the key must be loaded again.
     pub fn settle(&self, key: &K, flight: &Arc<Flight<V>>, loaded: Known<V>) -> Option<Known<V>> {
+        self.go_ahead();
         self.update(key, |stripe, hash| stripe.settle(hash, key, flight, loaded))
     }
 
@@ -215,6 +219,7 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
     /// Applies what a scan or other direct read found, so that no later read is older. Gives the
     /// newest state known, which differs only if the read may have lagged.
     pub fn observe(&self, key: &K, found: Known<V>, since: Epoch) -> Known<V> {
+        self.go_ahead();
         self.update(key, |stripe, hash| stripe.observe(hash, key, found, since))
     }
 
@@ -237,6 +242,16 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
         self.stripes.iter().for_each(|stripe| stripe.0.lock().tick = now);
     }
 
+    fn go_ahead(&self) {
+        let mut ahead_at = self.ahead_at.lock();
+        *ahead_at = Some(Instant::now());
+    }
+
+    /// Once the feed has passed this, no entry that was read before this call is ahead of it.
+    pub fn ahead_at(&self) -> Option<Instant> {
+        *self.ahead_at.lock()
+    }
+
     pub fn epoch(&self) -> Epoch {
         Epoch(self.epoch.load(Ordering::SeqCst))
     }
@@ -248,6 +263,7 @@ impl<K: Key, V: Send + Sync + 'static> HotSet<K, V> {
 
     /// Ends a pin, with the change if it committed. That enters the hot set.
     pub fn unpin(&self, key: &K, committed: Option<&Known<V>>) {
+        self.go_ahead();
         self.update(key, |stripe, hash| stripe.unpin(hash, key, committed));
     }
 

@@ -45,6 +45,11 @@ impl Dependency {
         Self::of(("any group", index))
     }
 
+    /// Hit by each change to a group that is kept up to date in memory.
+    pub fn live_group(id: u64) -> Self {
+        Self::of(("live group", id))
+    }
+
     /// Hit by a change to a view or function.
     pub fn catalog() -> Self {
         Self::of("catalog")
@@ -103,6 +108,8 @@ pub(crate) struct Dependencies {
     others: Vec<Dependency>,
     /// A source must outlive the results that need it, even if its store does not.
     pub sources: Vec<Arc<dyn HitFinder>>,
+    /// Whatever else must live for its hits to come.
+    pub held: Vec<Arc<dyn Send + Sync>>,
 }
 
 #[derive(Default)]

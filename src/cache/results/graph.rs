@@ -73,6 +73,7 @@ pub(crate) struct Registration {
     id: ResultId,
     outdated: Arc<Outdated>,
     _sources: Vec<Arc<dyn HitFinder>>,
+    _held: Vec<Arc<dyn Send + Sync>>,
 }
 
 impl Links {
@@ -91,6 +92,13 @@ impl Links {
             self.notes.extend(hits);
             self.drop_notes_before(self.next_note().saturating_sub(MOST_NOTES as u64));
         }
+    }
+
+    /// Takes sorted dependencies.
+    fn is_clean(&self, since: u64, dependencies: &[Dependency]) -> bool {
+        let place = since.checked_sub(self.first_note);
+        place
+            .is_some_and(|place| self.notes.range(place as usize..).all(|hit| dependencies.binary_search(hit).is_err()))
     }
 
     fn dependents(&self, hit: Dependency) -> impl Iterator<Item = ResultId> {
@@ -186,16 +194,19 @@ impl Notes {
         *self = self.graph.start_notes();
     }
 
+    /// Whether none of this was hit so far.
+    pub fn is_clean(&self, read: &Dependencies) -> bool {
+        let dependencies = read.list();
+        self.graph.0.lock().is_clean(self.since, &dependencies)
+    }
+
     /// Ends the run. Unless it was clean, its result is outdated from the start.
     pub fn register(self, read: Dependencies, evict: impl FnOnce() + Send + 'static) -> Registration {
         let (dependencies, outdated) = (read.list(), Arc::<Outdated>::default());
         let mut state = self.graph.0.lock();
         state.last_id += 1;
         let id = state.last_id;
-        let is_clean = self.since.checked_sub(state.first_note).is_some_and(|place| {
-            state.notes.range(place as usize..).all(|hit| dependencies.binary_search(hit).is_err())
-        });
-        if is_clean {
+        if state.is_clean(self.since, &dependencies) {
             dependencies.iter().for_each(|dependency| state.link(*dependency, id));
             state
                 .results
@@ -204,7 +215,14 @@ impl Notes {
             outdated.is_set.store(true, Ordering::Release);
         }
         drop(state);
-        Registration { graph: Arc::clone(&self.graph), id, outdated, _sources: read.sources }
+        Registration { graph: Arc::clone(&self.graph), id, outdated, _sources: read.sources, _held: read.held }
+    }
+}
+
+impl Clone for Notes {
+    fn clone(&self) -> Self {
+        *self.graph.0.lock().runs.entry(self.since).or_default() += 1;
+        Self { graph: Arc::clone(&self.graph), since: self.since }
     }
 }
 

@@ -33,15 +33,14 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use self::graph::{Notes, Registration};
 use self::unfollowed::Unfollowed;
 use super::hot_set::Trust;
 use super::{Cache, CacheSettings, Equality, Flight, Health, Known, Miss, Verification, WhenStale};
 use crate::model::Kind;
 use crate::task::{Runtime, StoreTasks};
 use crate::{Error, Key, Result};
-pub(crate) use dependency::{Dependencies, Dependency, HitFinder, KeyHits, MOST_PARTS};
-pub(crate) use graph::Graph;
+pub(crate) use dependency::{Dependencies, Dependency, HitFinder, KeyHits};
+pub(crate) use graph::{Graph, Notes, Registration};
 pub(crate) use watch::watch_result;
 
 /// Makes an index's or a derived value's results.
@@ -97,6 +96,12 @@ type Place = Option<OwnedSemaphorePermit>;
 pub(crate) struct Turn<'a> {
     /// Started before the run. Restart them after a long wait.
     pub notes: Notes,
+    /// The feed is up to date, so the run may read what other caches hold.
+    pub may_use_memory: bool,
+    /// Its result is only compared with the cached one.
+    pub is_verification: bool,
+    /// False if it only took what was in memory already, and so does not count.
+    pub is_load: bool,
     place: Place,
     places: &'a Arc<Semaphore>,
     readers: &'a Readers,
@@ -135,7 +140,7 @@ struct SharedRun<K: Key, V: Send + Sync + 'static> {
 impl<K: Key, V: Send + Sync + 'static> SharedRun<K, V> {
     async fn run(self, place: Place) {
         // A reader who comes just after the last one left is sent round again.
-        let ran = self.results.run(&self.key, &self.flight.readers, place).await;
+        let ran = self.results.run(&self.key, &self.flight.readers, place, false).await;
         let computed = ran.map(|ran| self.results.keep(&self.key, Some(&self.flight), ran));
         self.end(computed.map(|computed| Ok(Known { value: Some(computed), version: None })));
     }
@@ -244,7 +249,7 @@ impl<K: Key, V: Send + Sync + 'static> Results<K, V> {
         let (results, (reader, answer)) = (Arc::clone(self), oneshot::channel());
         let ((readers, _waiting), place) = (tokio::sync::watch::channel(()), self.free_place());
         self.start(async move {
-            if let Some(ran) = results.run(&key, &readers, place).await {
+            if let Some(ran) = results.run(&key, &readers, place, false).await {
                 let _ = reader.send(results.keep(&key, None, ran));
             }
         });
@@ -282,7 +287,13 @@ impl<K: Key, V: Send + Sync + 'static> Results<K, V> {
     /// One run, which leaves the hot set as it is. Also tells whether its result may be cached. `None` if its readers left.
     ///
     /// Its time limit starts when it leaves the queue, or under overload each would begin just before its deadline.
-    async fn run(self: &Arc<Self>, key: &K, readers: &Readers, place: Place) -> Option<(Computed<V>, bool)> {
+    async fn run(
+        self: &Arc<Self>,
+        key: &K,
+        readers: &Readers,
+        place: Place,
+        is_verification: bool,
+    ) -> Option<(Computed<V>, bool)> {
         let CacheSettings { name, load_timeout: limit, .. } = &self.cache.settings;
         let place = match place {
             Some(place) => Some(place),
@@ -292,8 +303,10 @@ impl<K: Key, V: Send + Sync + 'static> Results<K, V> {
                 place = tokio::time::timeout(*limit, Arc::clone(&self.places).acquire_owned()) => place.ok().and_then(Result::ok),
             },
         };
-        let (began, mut turn) =
-            (Instant::now(), Turn { notes: self.graph.start_notes(), place, places: &self.places, readers });
+        let (began, may_use_memory) = (Instant::now(), !is_verification && self.cache.is_trusted());
+        let notes = self.graph.start_notes();
+        let mut turn =
+            Turn { notes, may_use_memory, is_verification, is_load: true, place, places: &self.places, readers };
         let late = |how: &str| Err(Error::retryable(format!("the run timed out after {limit:?}{how}")));
         if turn.place.is_none() {
             return Some(self.conclude(key, began, turn.notes, late(" behind other runs")));
@@ -305,7 +318,9 @@ impl<K: Key, V: Send + Sync + 'static> Results<K, V> {
             Ok(Err(_)) => Ok(Ran::failed(Error::new(Kind::Other, "its function panicked"))),
             Err(_) => late(", counting its wait for a connection"),
         };
-        self.cache.telemetry.loaded_in(began.elapsed());
+        if turn.is_load {
+            self.cache.telemetry.loaded_in(began.elapsed());
+        }
         Some(self.conclude(key, began, turn.notes, ran))
     }
 
@@ -321,19 +336,48 @@ impl<K: Key, V: Send + Sync + 'static> Results<K, V> {
         if let Some(cause) = unfollowed.filter(|_| self.cache.settings.when_stale == WhenStale::Fail) {
             value = value.and(Err(cause));
         }
-        read.add(Dependency::entry(self.id, key));
-        read.add(Dependency::cache(self.id));
         if value.is_err() {
             self.cache.telemetry.load_errors.add(1);
             read.add(Dependency::any_commit());
         }
-        let (results, key, may_be_cached) =
-            (Arc::downgrade(self), key.clone(), may_be_cached && is_followed && value.is_ok());
-        let evict = move || {
-            results.upgrade().filter(|_| may_be_cached).iter().for_each(|results| results.evict_if_outdated(&key))
-        };
+        let may_be_cached = may_be_cached && is_followed && value.is_ok();
         let value = value.map(Arc::new).map_err(|error| error.in_store(&self.cache.settings.name));
-        (Computed { value, began, is_followed, registration: notes.register(read, evict) }, may_be_cached)
+        let registration = self.register(key, notes, read, self.evictor(key, may_be_cached));
+        (Computed { value, began, is_followed, registration }, may_be_cached)
+    }
+
+    /// Registers something that is known of a key, which `invalidate` outdates too.
+    pub fn register(
+        &self,
+        key: &K,
+        notes: Notes,
+        mut read: Dependencies,
+        outdated: impl FnOnce() + Send + 'static,
+    ) -> Registration {
+        read.add(Dependency::entry(self.id, key));
+        read.add(Dependency::cache(self.id));
+        notes.register(read, outdated)
+    }
+
+    fn evictor(self: &Arc<Self>, key: &K, is_cached: bool) -> impl FnOnce() + Send + use<K, V> {
+        let (results, key) = (Arc::downgrade(self), key.clone());
+        move || results.upgrade().filter(|_| is_cached).iter().for_each(|results| results.evict_if_outdated(&key))
+    }
+
+    /// Caches a result that no reader has asked for, unless the key has one or a run is making one.
+    pub fn offer(self: &Arc<Self>, key: &K, notes: Notes, value: V, read: Dependencies) {
+        let Miss::Lead(flight) = self.cache.hot_set.miss(key, Trust::All) else { return };
+        let run = SharedRun { results: Arc::clone(self), key: key.clone(), flight };
+        let registration = self.register(key, notes, read, self.evictor(key, true));
+        let computed = Computed { value: Ok(Arc::new(value)), began: Instant::now(), is_followed: true, registration };
+        self.keep(key, Some(&run.flight), (computed, true));
+        // Readers who joined meanwhile go round again.
+        run.end(None);
+    }
+
+    /// Whether a read would hit. It does not count as one.
+    pub fn has(&self, key: &K) -> bool {
+        current_result(self.cache.hot_set.settled_entry(key)).is_some()
     }
 
     /// A watch can keep an older result of the key registered, whose hit says nothing of this one.
@@ -349,7 +393,7 @@ impl<K: Key, V: Send + Sync + 'static> Results<K, V> {
         let (readers, _waiting) = tokio::sync::watch::channel(());
         for key in self.cache.hot_set.sample(sample) {
             let Some(cached) = current_result(self.cache.hot_set.settled_entry(&key)) else { continue };
-            let Some((again, _)) = self.run(&key, &readers, None).await else { continue };
+            let Some((again, _)) = self.run(&key, &readers, None, true).await else { continue };
             checked += 1;
             match (&cached.value, again.value) {
                 // A value with a NaN equals nothing, so it cannot be compared.

@@ -326,6 +326,10 @@ impl Capture for Postgres {
         Query::new(sql).bind(&*table.store).bind(keys).bind(versions)
     }
 
+    fn sorts_by_bytes(column: &Column) -> bool {
+        ["uuid", "bytea"].contains(&&*column.base_type)
+    }
+
     fn key_type_admits(column: &Column, json: &str) -> bool {
         let fits = |bits: u32| json.parse::<i128>().map_or(true, |number| matches!(number >> (bits - 1), 0 | -1));
         match &*column.base_type {

@@ -241,6 +241,10 @@ impl Capture for Sqlite {
         Query::new(sql).bind(changes.iter().map(|(_, version)| version.to_string()).collect::<Vec<_>>())
     }
 
+    fn sorts_by_bytes(column: &Column) -> bool {
+        column.is_exact && column.hashes_as.is_some()
+    }
+
     fn key_type_admits(_: &Column, _: &str) -> bool {
         true
     }

@@ -21,4 +21,4 @@ mod timestamps;
 mod unchanged;
 
 pub use store::{Adopted, AdoptedStore};
-pub(crate) use table::{ensure_not_hidden, select_group};
+pub(crate) use table::{ensure_not_hidden, none_hidden, select_group};

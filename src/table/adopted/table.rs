@@ -1,6 +1,6 @@
 //! Reading and writing an adopted table. Putting values is in `put`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use async_stream::stream;
@@ -21,8 +21,8 @@ use crate::engine::{
 };
 use crate::model::Kind;
 use crate::schema::{Fit, Plan, Sought, rows};
-use crate::store::{Backend, Expect, KeyTest};
-use crate::table::open_store::{KeyRead, StoredRows};
+use crate::store::{Backend, Expect, KeyRead, KeyTest};
+use crate::table::open_store::StoredRows;
 use crate::table::transaction::Enlistment;
 use crate::{CacheLoader, Error, Key, Loaded, Result, SavepointStep, Staged, Versioned};
 
@@ -417,6 +417,24 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> StoredRows<K, V,
             let Some(row) = rows.into_iter().next() else { return Ok(KeyRead { value: None, is_exact }) };
             let (stored, entry) = self.read_row(row).await?;
             Ok(KeyRead { value: Some(entry.value), is_exact: stored == *key })
+        })
+    }
+
+    fn get_many_in<'a>(&'a self, via: &'a dyn Statements, keys: &'a [K]) -> BoxFuture<'a, Result<Vec<KeyRead<V>>>> {
+        Box::pin(async move {
+            let plan = self.fit.plan()?;
+            let mut search = self.search(&plan, HashSet::<&K>::from_iter(keys))?;
+            while let Some(fields) = search.next_batch() {
+                search.take(StoredRow::by_key(Self::select(via, &plan, &fields).await?, &self.format)?);
+            }
+            let mut found = Vec::with_capacity(keys.len());
+            for key in keys {
+                found.push(match search.found.get(key) {
+                    Some(row) => KeyRead { value: Some(self.value_of(row).await?.value), is_exact: row.key == *key },
+                    None => KeyRead { value: None, is_exact: self.sought(&plan, key)?.is_exact },
+                });
+            }
+            Ok(found)
         })
     }
 }

@@ -4,7 +4,7 @@ mod drop_store;
 mod schemas;
 mod undone;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use async_stream::try_stream;
@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 
 use self::schemas::SchemaTable;
 use self::undone::Undoable;
-use super::open_store::{KeyRead, StoredRows};
+use super::open_store::StoredRows;
 use super::transaction::{Enlistment, LoggedAs};
 use super::{SqlStore, begin_to_write, open_store};
 use crate::capture::ChangeLog;
@@ -28,7 +28,7 @@ use crate::engine::{
 };
 use crate::listen::ToJson;
 use crate::model::{Entry, Kind, ParticipantId};
-use crate::store::{Backend, Expect};
+use crate::store::{Backend, Expect, KeyRead};
 use crate::{CacheLoader, Error, Key, Loaded, Result, Staged, StoreBuilder, Version, Versioned};
 pub(crate) use drop_store::drop_managed_store;
 
@@ -395,6 +395,20 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect, D: Codec<V>> Sto
             let key = Json::to_text(key)?;
             let loaded = self.read_one(&key, via.all(self.select_one(&key)).await?.pop()).await?;
             Ok(KeyRead { value: loaded.into_entry()?.map(|entry| entry.value), is_exact: true })
+        })
+    }
+
+    fn get_many_in<'a>(&'a self, via: &'a dyn Statements, keys: &'a [K]) -> BoxFuture<'a, Result<Vec<KeyRead<V>>>> {
+        Box::pin(async move {
+            let distinct = Vec::from_iter(HashSet::<&K>::from_iter(keys));
+            let texts = distinct.iter().map(Json::to_text).collect::<Result<Vec<_>>>()?;
+            let rows =
+                via.all(Query::new(DB::load_all(&self.log.runner.home)).bind(&*self.format.store).bind(texts.clone()));
+            let mut found = HashMap::with_capacity(keys.len());
+            for (key, loaded) in distinct.into_iter().zip(self.read_rows(rows.await?, &texts).await?) {
+                found.insert(key, loaded.into_entry()?.map(|entry| entry.value));
+            }
+            Ok(keys.iter().map(|key| KeyRead { value: found.get(key).cloned().flatten(), is_exact: true }).collect())
         })
     }
 }

@@ -15,7 +15,7 @@ on_each_database!(
     a_column_that_the_value_lacks_can_be_indexed,
     values_match_as_in_sql,
     bad_columns_and_types_are_refused_at_open,
-    capacity_counts_rows_and_a_huge_group_is_not_cached,
+    capacity_counts_rows_and_a_larger_group_is_not_cached,
     a_watch_gives_only_lists_that_differ,
     a_bad_row_fails_its_own_group,
 );
@@ -86,7 +86,7 @@ async fn a_column_that_the_value_lacks_can_be_indexed<DB: Engine>(place: Place<D
     assert_eq!((by_slug.get("a").await.unwrap().len(), by_slug.get("b").await.unwrap().len()), (2, 1));
     place.shell("UPDATE posts SET slug = 'b' WHERE id = 13");
     eventually(async || by_slug.get("b").await.unwrap().len() == 2).await;
-    assert_eq!(by_slug.stats().loads, 3);
+    assert_eq!(by_slug.stats().loads, 2);
 }
 
 async fn values_match_as_in_sql<DB: Engine>(place: Place<DB>) {
@@ -116,7 +116,7 @@ async fn bad_columns_and_types_are_refused_at_open<DB: Engine>(place: Place<DB>)
     assert_mentions(posts.index::<i64>("author").max_capacity(0).open().await, &["max_capacity"]);
 }
 
-async fn capacity_counts_rows_and_a_huge_group_is_not_cached<DB: Engine>(place: Place<DB>) {
+async fn capacity_counts_rows_and_a_larger_group_is_not_cached<DB: Engine>(place: Place<DB>) {
     place.shell(&format!(
         "{TABLES}; WITH RECURSIVE n (i) AS (SELECT 100 UNION ALL SELECT i + 1 FROM n WHERE i < 10300)
          INSERT INTO posts SELECT i, 2, 'x', CASE WHEN i < 300 THEN 100 + i % 10 ELSE 0 END FROM n"
@@ -128,8 +128,10 @@ async fn capacity_counts_rows_and_a_huge_group_is_not_cached<DB: Engine>(place: 
     }
     assert_eq!(by_score.stats().entries, 2);
 
-    let roomy = blog.posts.index::<i64>("score").max_capacity(1_000_000).open().await.unwrap();
-    assert_eq!((roomy.get(&0).await.unwrap().len(), roomy.stats().entries), (10_001, 0));
+    for (capacity, entries) in [(10_000, 0), (1_000_000, 1)] {
+        let by_score = blog.posts.index::<i64>("score").max_capacity(capacity).open().await.unwrap();
+        assert_eq!((by_score.get(&0).await.unwrap().len(), by_score.stats().entries), (10_001, entries));
+    }
 }
 
 async fn a_watch_gives_only_lists_that_differ<DB: Engine>(place: Place<DB>) {
@@ -138,7 +140,7 @@ async fn a_watch_gives_only_lists_that_differ<DB: Engine>(place: Place<DB>) {
     assert_eq!(next(&mut watch).await.unwrap().len(), 1);
     blog.commit("UPDATE posts SET score = score").await;
     let after_its_read = async {
-        eventually(async || blog.by_author.stats().loads > 1).await;
+        settle(&blog.db).await;
         place.shell("UPDATE posts SET author = 2 WHERE id = 10");
     };
     assert_eq!(tokio::join!(next(&mut watch), after_its_read).0.unwrap().len(), 2);

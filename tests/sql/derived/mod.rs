@@ -1,7 +1,9 @@
 //! Indexes and derived values.
 
 mod bad_input;
+mod from_memory;
 mod functions;
+mod in_place;
 mod indexes;
 mod model;
 mod overload;
