@@ -71,28 +71,26 @@ pub trait Service: Send + Sync + 'static {
     fn write(&self, post: i64, write: Write) -> impl Future<Output = i64> + Send;
 }
 
-fn read_post(row: PgRow) -> Post {
+pub const POST: &str = "SELECT * FROM posts WHERE id = $1";
+pub const POSTS_BY: &str = "SELECT * FROM posts WHERE author_id = $1 ORDER BY id";
+pub const PAGE: &str = "SELECT c.id, name, body, edits, ARRAY(SELECT user_id FROM likes WHERE post_id = $1)
+                        FROM comments c JOIN users u ON u.id = author_id WHERE post_id = $1 ORDER BY c.id";
+
+pub fn read_post(row: PgRow) -> Post {
     Post { id: row.get(0), author_id: row.get(1), title: row.get(2), edits: row.get(3) }
 }
 
 pub async fn post(pool: &PgPool, id: i64) -> Post {
-    read_post(sqlx::query("SELECT * FROM posts WHERE id = $1").bind(id).fetch_one(pool).await.unwrap())
+    read_post(sqlx::query(POST).bind(id).fetch_one(pool).await.unwrap())
 }
 
 pub async fn posts_by(pool: &PgPool, author: i64) -> Vec<Post> {
-    sqlx::query("SELECT * FROM posts WHERE author_id = $1 ORDER BY id")
-        .bind(author)
-        .map(read_post)
-        .fetch_all(pool)
-        .await
-        .unwrap()
+    sqlx::query(POSTS_BY).bind(author).map(read_post).fetch_all(pool).await.unwrap()
 }
 
 /// One statement.
 pub async fn page(executor: impl PgExecutor<'_>, post: i64) -> sqlx::Result<Page> {
-    let select = "SELECT c.id, name, body, edits, ARRAY(SELECT user_id FROM likes WHERE post_id = $1)
-                  FROM comments c JOIN users u ON u.id = author_id WHERE post_id = $1 ORDER BY c.id";
-    let rows = sqlx::query(select).bind(post).fetch_all(executor).await?;
+    let rows = sqlx::query(PAGE).bind(post).fetch_all(executor).await?;
     let comments =
         rows.iter().map(|row| Comment { id: row.get(0), author: row.get(1), body: row.get(2), edits: row.get(3) });
     Ok(Page { comments: comments.collect(), likers: rows[0].get(4) })

@@ -1,4 +1,4 @@
-//! The forum on flowstore, in three ways. Each writes with the same SQL as the peers.
+//! The forum on stores and indexes, with its page joined by a derived value. It writes with the same SQL as the peers.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,19 +7,8 @@ use flowstore::Database;
 use flowstore::sql::{AdoptedStore, Derived, Index};
 use flowstore::sqlx::{PgPool, Postgres};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use crate::forum::{self, Comment, Page, Post, ROOM, Service, Write};
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Style {
-    /// A page is the peers' query, as a derived value. A write runs in a `TxContext`.
-    Derived,
-    /// The same, but a write commits by itself, and `catch_up` follows.
-    CatchUp,
-    /// Each request joins its page from cached groups and rows, so a page is not one snapshot.
-    Indexes,
-}
 
 #[derive(Serialize, Deserialize)]
 struct User {
@@ -33,46 +22,44 @@ struct CommentRow {
     edits: i64,
 }
 
-type Likes = Index<i64, (i64, i64), Value>;
+/// Its key says all.
+#[derive(Serialize, Deserialize)]
+struct Like {}
 
-enum Pages {
-    Derived(Derived<i64, Page>),
-    Joined { users: AdoptedStore<i64, User, Postgres>, comments: Index<i64, i64, CommentRow>, likes: Likes },
-}
-
-pub struct Flowstore {
+pub struct Joined {
     db: Database<Postgres>,
-    style: Style,
+    in_transactions: bool,
     posts: AdoptedStore<i64, Post, Postgres>,
     by_author: Index<i64, i64, Post>,
-    pages: Pages,
+    pages: Derived<i64, Page>,
 }
 
-impl Flowstore {
-    pub async fn open(pool: PgPool, style: Style) -> flowstore::Result<Self> {
+impl Joined {
+    pub async fn open(pool: PgPool, in_transactions: bool) -> flowstore::Result<Self> {
         let db = Database::new(pool).await?;
         let posts = db.adopt::<i64, Post>("posts").max_capacity(ROOM).open().await?;
         let by_author = posts.index("author_id").max_capacity(ROOM).open().await?;
-        let users = db.adopt("users").max_capacity(ROOM).open().await?;
-        let likes: Likes = db.adopt("likes").open().await?.index("post_id").max_capacity(ROOM).open().await?;
-        let pages = if style == Style::Indexes {
-            let comments = db.adopt("comments").open().await?.index("post_id").max_capacity(ROOM).open().await?;
-            Pages::Joined { users, comments, likes }
-        } else {
-            let comments = db.adopt::<i64, Value>("comments").columns(["post_id"]).open().await?;
-            let comments = comments.index::<i64>("post_id").open().await?;
-            let pages = db.derive("pages", move |cx, post: i64| async move {
-                cx.narrow(&comments, &post).await?;
-                cx.narrow(&likes, &post).await?;
-                Ok(forum::page(&cx, post).await?)
+        let users = db.adopt::<i64, User>("users").max_capacity(ROOM).open().await?;
+        let likes = db.adopt::<(i64, i64), Like>("likes").open().await?;
+        let likes = likes.index::<i64>("post_id").max_capacity(ROOM).open().await?;
+        let comments = db.adopt::<i64, CommentRow>("comments").open().await?;
+        let comments = comments.index::<i64>("post_id").max_capacity(ROOM).open().await?;
+        let pages = db.derive("pages", move |cx, post: i64| async move {
+            let rows = cx.find(&comments, &post).await?;
+            let authors = cx.get_many(&users, rows.iter().map(|(_, row)| row.author_id)).await?;
+            let comments = rows.iter().zip(authors).filter_map(|((&id, row), author)| {
+                Some(Comment { id, author: author?.name.clone(), body: row.body.clone(), edits: row.edits })
             });
-            Pages::Derived(pages.max_capacity(ROOM).open().await?)
-        };
-        Ok(Self { db, style, posts, by_author, pages })
+            let comments = comments.collect();
+            let likers = cx.find(&likes, &post).await?.iter().map(|(&(_, user), _)| user).collect();
+            Ok(Page { comments, likers })
+        });
+        let pages = pages.max_capacity(ROOM).open().await?;
+        Ok(Self { db, in_transactions, posts, by_author, pages })
     }
 }
 
-impl Service for Flowstore {
+impl Service for Joined {
     async fn post(&self, id: i64) -> Arc<Post> {
         self.posts.get(&id).await.unwrap().unwrap()
     }
@@ -82,28 +69,22 @@ impl Service for Flowstore {
     }
 
     async fn page(&self, post: i64) -> Arc<Page> {
-        let (users, rows, likes) = match &self.pages {
-            Pages::Derived(pages) => return pages.get(&post).await.unwrap(),
-            Pages::Joined { users, comments, likes } => (users, comments.get(&post).await.unwrap(), likes),
-        };
-        let mut comments = Vec::new();
-        for (&id, row) in rows.iter() {
-            let author = users.get(&row.author_id).await.unwrap().unwrap().name.clone();
-            comments.push(Comment { id, author, body: row.body.clone(), edits: row.edits });
-        }
-        let likers = likes.get(&post).await.unwrap().iter().map(|(&(_, user), _)| user).collect();
-        Arc::new(Page { comments, likers })
+        self.pages.get(&post).await.unwrap()
     }
 
     async fn write(&self, post: i64, write: Write) -> i64 {
-        if self.style == Style::CatchUp {
-            let written = forum::write(self.db.pool(), post, write).await;
-            self.db.catch_up(Duration::from_secs(60)).await.unwrap();
-            return written;
+        if !self.in_transactions {
+            return write_and_catch_up(&self.db, post, write).await;
         }
         let mut tx = self.db.begin().await.unwrap();
         let written = forum::write(tx.connection(), post, write).await;
         tx.commit().await.unwrap();
         written
     }
+}
+
+pub async fn write_and_catch_up(db: &Database<Postgres>, post: i64, write: Write) -> i64 {
+    let written = forum::write(db.pool(), post, write).await;
+    db.catch_up(Duration::from_secs(60)).await.unwrap();
+    written
 }

@@ -33,11 +33,15 @@ impl Service for Sql {
 }
 
 /// Cache-aside, on one shared connection. Each write deletes what it outdates.
-pub struct Redis(pub PgPool, pub MultiplexedConnection);
+pub struct Redis {
+    pub pool: PgPool,
+    pub connection: MultiplexedConnection,
+    pub in_transactions: bool,
+}
 
 impl Redis {
     async fn cached<T: Serialize + DeserializeOwned>(&self, key: String, load: impl Future<Output = T>) -> T {
-        let mut redis = self.1.clone();
+        let mut redis = self.connection.clone();
         if let Some(json) = redis.get::<_, Option<Vec<u8>>>(&key).await.unwrap() {
             return serde_json::from_slice(&json).unwrap();
         }
@@ -49,24 +53,31 @@ impl Redis {
 
 impl Service for Redis {
     async fn post(&self, id: i64) -> Arc<Post> {
-        Arc::new(self.cached(format!("post:{id}"), forum::post(&self.0, id)).await)
+        Arc::new(self.cached(format!("post:{id}"), forum::post(&self.pool, id)).await)
     }
 
     async fn posts_by(&self, author: i64) -> usize {
-        self.cached(format!("by:{author}"), forum::posts_by(&self.0, author)).await.len()
+        self.cached(format!("by:{author}"), forum::posts_by(&self.pool, author)).await.len()
     }
 
     async fn page(&self, post: i64) -> Arc<Page> {
-        Arc::new(self.cached(format!("page:{post}"), async { forum::page(&self.0, post).await.unwrap() }).await)
+        Arc::new(self.cached(format!("page:{post}"), async { forum::page(&self.pool, post).await.unwrap() }).await)
     }
 
     async fn write(&self, post: i64, write: Write) -> i64 {
-        let written = forum::write(&self.0, post, write).await;
+        let written = if self.in_transactions {
+            let mut tx = self.pool.begin().await.unwrap();
+            let written = forum::write(&mut *tx, post, write).await;
+            tx.commit().await.unwrap();
+            written
+        } else {
+            forum::write(&self.pool, post, write).await
+        };
         let outdated = match write {
             Write::EditPost => vec![format!("post:{post}"), format!("by:{}", post % USERS)],
             _ => vec![format!("page:{post}")],
         };
-        let () = self.1.clone().del(outdated).await.unwrap();
+        let () = self.connection.clone().del(outdated).await.unwrap();
         written
     }
 }
@@ -80,22 +91,11 @@ pub struct InMemory {
 }
 
 impl InMemory {
-    pub fn new(pool: PgPool, time_to_live: Option<Duration>) -> Self {
-        fn cache<V: Clone + Send + Sync + 'static>(time_to_live: Option<Duration>) -> Cache<i64, V> {
-            let builder = Cache::builder().max_capacity(ROOM);
-            time_to_live.into_iter().fold(builder, |builder, time| builder.time_to_live(time)).build()
+    pub fn new(pool: PgPool, time_to_live: Duration) -> Self {
+        fn cache<V: Clone + Send + Sync + 'static>(time_to_live: Duration) -> Cache<i64, V> {
+            Cache::builder().max_capacity(ROOM).time_to_live(time_to_live).build()
         }
         Self { pool, posts: cache(time_to_live), by_author: cache(time_to_live), pages: cache(time_to_live) }
-    }
-
-    /// Drops what an edit of the post outdates, or else what a write to its page does.
-    pub fn forget(&self, post: i64, is_edit: bool) {
-        if is_edit {
-            self.posts.invalidate(&post);
-            self.by_author.invalidate(&(post % USERS));
-        } else {
-            self.pages.invalidate(&post);
-        }
     }
 
     async fn cached<T: Send + Sync + 'static>(
