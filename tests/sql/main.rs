@@ -34,6 +34,7 @@ mod cli_tables;
 mod column_types;
 #[cfg(feature = "postgres")]
 mod crashes;
+mod dashboard;
 #[cfg(feature = "postgres")]
 mod deadlines;
 mod derived;
