@@ -11,6 +11,7 @@
 //! | set capacity, staleness or a feed | [`StoreBuilder`] |
 //! | use another database or driver | [`CacheLoader`], [`CacheWriter`] and [`Transaction`] |
 //! | hear what a transaction changed | [`listen`] |
+//! | let a web client read its own writes | `tower::ReadYourWrites` |
 //! | test without a database | [`memory`] |
 //!
 //! ```
@@ -35,8 +36,26 @@
 //! # Ok(()) }
 //! ```
 //!
-//! The README and the pages under `docs/` are the manual, with the guarantees and limits.
+//! # The manual
+//!
+//! These pages are the API's reference. The manual comes with the crate, under `docs/`, and the [README] lists all of it.
+//!
+//! - [Adding it to a service][start]
+//! - [Caching queries][queries]
+//! - [Guarantees and limits][guarantees]
+//! - [Several instances][topologies]
+//! - [Operations][operations]
+//! - [Testing a service][testing]
+//!
+//! [README]: https://docs.rs/crate/flowstore/latest/source/README.md
+//! [start]: https://docs.rs/crate/flowstore/latest/source/docs/start.md
+//! [queries]: https://docs.rs/crate/flowstore/latest/source/docs/queries.md
+//! [guarantees]: https://docs.rs/crate/flowstore/latest/source/docs/guarantees.md
+//! [topologies]: https://docs.rs/crate/flowstore/latest/source/docs/topologies.md
+//! [operations]: https://docs.rs/crate/flowstore/latest/source/docs/operations.md
+//! [testing]: https://docs.rs/crate/flowstore/latest/source/docs/testing.md
 #![warn(missing_docs)]
+#![cfg_attr(docsrs, feature(doc_cfg))]
 #![cfg_attr(
     not(all(
         any(feature = "sqlite", feature = "postgres"),

@@ -64,3 +64,10 @@ fn every_module_is_a_layer_and_imports_only_those_below() {
         }
     }
 }
+
+#[test]
+fn the_rustdoc_leads_to_pages_that_exist() {
+    let links = include_str!("../../src/lib.rs").lines().filter_map(|line| line.split_once("/latest/source/"));
+    let pages = Vec::from_iter(links.map(|(_, page)| Path::new(SOURCE).join("..").join(page)));
+    assert!(!pages.is_empty() && pages.iter().all(|page| page.is_file()), "{pages:?}");
+}
