@@ -9,7 +9,7 @@ use crate::Result;
 use crate::codec::row;
 use crate::engine::adoption::object_name;
 use crate::engine::query::quote_name;
-use crate::engine::{Home, Logging, Query, Repair, Triggers, marker};
+use crate::engine::{Home, Logging, Query, Repair, Triggers};
 
 /// The bits of `pg_trigger.tgtype`.
 const ROW: i64 = 1;
@@ -64,9 +64,24 @@ REVOKE ALL ON FUNCTION {function} FROM PUBLIC;\n",
     match repair {
         Repair::Function => create_function,
         Repair::Whole | Repair::Firing | Repair::Lost => {
-            undo_sql(home, &table.store) + &create_function + &create_triggers
+            erase_if_replaced(table) + &undo_sql(home, &table.store) + &create_function + &create_triggers
         }
     }
+}
+
+/// The triggers open the store's log rows to the table's readers. So those of an earlier table of this name go first.
+fn erase_if_replaced(table: &PgTable) -> String {
+    let (home, store) = (&table.extra.home, literal(&table.store));
+    let [schema, target, log] = [&*home.schema, &table.quoted, &format!("{home}.flowstore_log")].map(literal);
+    let block = format!(
+        " BEGIN
+IF EXISTS (SELECT FROM {home}.flowstore_stores WHERE name = {store} AND kind IN ('adopted', 'tracked'))
+    AND {home}.flowstore_source({target}::regclass, {store}, {log}) IS NULL THEN
+    PERFORM {home}.flowstore_erase({schema}, {store}, '0');
+    DELETE FROM {home}.flowstore_entries WHERE store = {store};
+END IF; END "
+    );
+    format!("DO {};\n", dollar_quoted(&block))
 }
 
 pub(super) fn undo_sql(home: &Home, store: &str) -> String {
@@ -191,25 +206,11 @@ pub(super) async fn logs_keys(connection: &mut PgConnection, table: &PgTable, lo
     Ok(any_codec(&function::body(table, &as_made)) == any_codec(&source))
 }
 
-/// A row keeps its place and its token, since a cursor may name it. Deleting and inserting takes no right to update.
-///
 /// Most rows are erased before the table is locked, so that its writers wait only for the few that come meanwhile.
 pub(super) fn erase_sql(home: &Home, store: &str, locking: &str) -> String {
-    let store = literal(store);
-    let erase = |condition: &str| {
-        format!(
-            "WITH erased AS (
-    DELETE FROM {home}.flowstore_log l USING {home}.flowstore_changes c
-    WHERE (l.xid, l.version) = (c.xid, c.version) AND c.store = {store} AND (c.tags IS NOT NULL OR c.key IS NOT NULL AND c.codec LIKE 'row%'){condition}
-    RETURNING l.xid, l.version, l.token, c.codec)
-INSERT INTO {home}.flowstore_log (xid, version, token, store, codec)
-SELECT xid, version, token, {store}, CASE codec WHEN '{tags}' THEN codec ELSE '{lost}' END FROM erased;\n",
-            tags = marker::TAGS,
-            lost = marker::LOST,
-        )
-    };
-    let note = "DO 'BEGIN PERFORM set_config(''flowstore.since'', pg_snapshot_xmin(pg_current_snapshot())::text, true); END';\n";
-    [note, &erase(""), locking, &erase("\n        AND c.xid >= current_setting('flowstore.since')::xid8")].concat()
+    let erase = |since: &str| format!("{home}.flowstore_erase({}, {}, {since})", literal(&home.schema), literal(store));
+    let block = format!(" DECLARE rest xid8 := {};\nBEGIN\n{locking}PERFORM {};\nEND ", erase("'0'"), erase("rest"));
+    format!("DO {};\n", dollar_quoted(&block))
 }
 
 pub(super) fn reset_sql(home: &Home, store: &str, codec: &str) -> String {

@@ -143,3 +143,64 @@ async fn a_service_reads_no_rows_of_a_closed_schema_whatever_it_names_its_own_ta
     assert!(sees_secret(&as_service));
     assert_eq!(store.get(&1).await.unwrap().as_deref(), Some::<&Item>(&item("tea", 1)));
 }
+
+/// What a service whose role owns the log does each second.
+fn guard(place: &Place<Postgres>) {
+    place.shell("SELECT flowstore_guard('public')");
+}
+
+/// Adopts `private.items`, and leaves a secret in the log. No service is left running.
+async fn log_a_secret(place: &Place<Postgres>) {
+    let db = place.connect().await;
+    db.adopt::<String, Value>("private.items").install().await.unwrap();
+    db.shutdown().await;
+    place.shell(WRITE);
+}
+
+fn let_read(place: &Place<Postgres>, schemas: &str, role: &str) {
+    place.shell(&format!(
+        "GRANT USAGE ON SCHEMA {schemas} TO {role}; GRANT SELECT ON ALL TABLES IN SCHEMA {schemas} TO {role};
+         GRANT SELECT ON ALL SEQUENCES IN SCHEMA {schemas} TO {role}"
+    ));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_table_that_is_renamed_or_dropped_opens_the_log_to_nobody() {
+    for (ddl, is_kept) in [("ALTER TABLE private.items RENAME TO old", true), ("DROP TABLE private.items", false)] {
+        let place = Postgres::place();
+        let [(analyst, as_analyst), (backup, as_backup), (late, as_late)] = [(); 3].map(|()| new_role(&place));
+        place.shell(PRIVATE);
+        log_a_secret(&place).await;
+        let_read(&place, "public", &analyst);
+        let_read(&place, "public, private", &backup);
+        guard(&place);
+        place.shell(ddl);
+        let_read(&place, "public", &late);
+        guard(&place);
+        assert!(!sees_secret(&as_analyst) && can_dump(&as_backup), "{ddl}");
+        // Once the table is dropped, it reads all that is left, as a backup role does.
+        assert_eq!(sees_secret(&as_late), !is_kept);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_readers_of_a_table_that_takes_anothers_name_get_none_of_its_rows() {
+    for ddl in ["ALTER TABLE private.items RENAME TO old", "DROP TABLE private.items"] {
+        let place = Postgres::place();
+        place.shell(&format!("{ITEMS}; {PRIVATE}"));
+        log_a_secret(&place).await;
+        let [(service, as_service), (analyst, as_analyst)] = [service(&place, "SELECT"), new_role(&place)];
+        let_read(&place, "public", &analyst);
+        guard(&place);
+        place.shell(&format!(
+            "{ddl}; CREATE TABLE private.items (id text PRIMARY KEY, note text);
+             GRANT USAGE ON SCHEMA private TO {service}, {analyst}; GRANT SELECT ON private.items TO {service}, {analyst}"
+        ));
+        guard(&place);
+        assert!(!sees_secret(&as_service) && !sees_secret(&as_analyst), "{ddl}");
+        place.connect().await.adopt::<String, Value>("private.items").install().await.unwrap();
+        assert!(!sees_secret(&as_service) && !sees_secret(&as_analyst), "{ddl}");
+        place.shell(WRITE);
+        assert!(sees_secret(&as_service) && sees_secret(&as_analyst), "{ddl}");
+    }
+}

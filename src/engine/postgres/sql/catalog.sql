@@ -12,6 +12,26 @@ BEGIN
 END
 $$;
 
+-- The table, if it has the store's triggers. One that has only taken the name is not where the log's rows came from.
+CREATE OR REPLACE FUNCTION flowstore_source(relation oid, store text, log regclass) RETURNS oid LANGUAGE plpgsql STABLE
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    bytes bytea := convert_to(store, 'UTF8');
+    high bigint := 3421674724;
+    low bigint := 2216829733;
+BEGIN
+    -- The triggers' function is named by the FNV-1a hash of the store's name. In halves, since bigint does not wrap.
+    FOR place IN 0 .. length(bytes) - 1 LOOP
+        low := low # get_byte(bytes, place);
+        high := (high * 435 + low * 256 + low * 435 / 4294967296) % 4294967296;
+        low := low * 435 % 4294967296;
+    END LOOP;
+    RETURN (SELECT tgrelid FROM pg_trigger JOIN pg_proc f ON f.oid = tgfoid WHERE tgrelid = relation
+        AND proname = format('flowstore_%s_capture', lpad(to_hex(high << 32 | low), 16, '0'))::name
+        AND pronamespace = (SELECT relnamespace FROM pg_class WHERE oid = log) LIMIT 1);
+END
+$$;
+
 -- What a role may select from a table: 2 for all of it, 1 for at least its key, or 0. Null if there is no such table.
 CREATE OR REPLACE FUNCTION flowstore_access(reader name, relation oid) RETURNS int LANGUAGE plpgsql STABLE
 SET search_path = pg_catalog, pg_temp AS $$
@@ -23,6 +43,17 @@ BEGIN
         WHEN (SELECT bool_and(has_column_privilege(reader, relation, part, 'SELECT')) FROM pg_constraint, unnest(conkey) part
               WHERE conrelid = relation AND contype = 'p') THEN 1
         ELSE 0 END FROM pg_class WHERE oid = relation);
+END
+$$;
+
+-- Whether a role may read all of the user's tables, as it must to dump the database.
+CREATE OR REPLACE FUNCTION flowstore_reads_all(reader name) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN NOT EXISTS (SELECT FROM pg_class c WHERE relkind IN ('r', 'p') AND relpersistence <> 't' AND oid >= 16384
+        AND NOT starts_with(relname, 'flowstore_')
+        AND (NOT has_table_privilege(reader, oid, 'SELECT') OR NOT has_schema_privilege(reader, relnamespace, 'USAGE')
+             OR relrowsecurity AND flowstore_access(reader, oid) < 2)
+        AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = (c.tableoid, c.oid, 'e')));
 END
 $$;
 

@@ -3,6 +3,8 @@
 CREATE OR REPLACE FUNCTION flowstore_guard(home text) RETURNS void LANGUAGE plpgsql SET search_path = '' SET lock_timeout = 100 AS $$
 DECLARE
     log pg_catalog.pg_class;
+    tables oid[];
+    has_orphans boolean;
     barred name[];
     readers name[];
     role name;
@@ -11,11 +13,17 @@ BEGIN
     PERFORM set_config('search_path', home || ', pg_temp', true);
     SELECT * INTO log FROM pg_class WHERE oid = 'flowstore_log'::regclass;
     IF NOT pg_has_role(log.relowner, 'USAGE') THEN RETURN; END IF;
+    tables := ARRAY(SELECT flowstore_source(flowstore_table(name, log.oid), name, log.oid)
+        FROM flowstore_stores WHERE kind IN ('adopted', 'tracked'));
+    -- Nothing tells who may read the rows of a table that is gone. So only backup roles keep the log, and nobody gains it.
+    has_orphans := array_position(tables, NULL) IS NOT NULL;
     -- A grant on the column `store` marks a role that was barred here, and gets the log back once it may.
     SELECT coalesce(array_agg(name) FILTER (WHERE is_barred), '{}'), array_agg(name) FILTER (WHERE may_read AND NOT is_barred)
     INTO barred, readers FROM (
-        SELECT r.name, has_column_privilege(r.name, log.oid, 'store', 'SELECT') AS may_read, EXISTS (SELECT FROM flowstore_stores s
-            WHERE kind IN ('adopted', 'tracked') AND flowstore_access(r.name, flowstore_table(s.name, log.oid)) < 2) AS is_barred
+        SELECT r.name, CASE WHEN has_orphans THEN has_table_privilege(r.name, log.oid, 'SELECT')
+                            ELSE has_column_privilege(r.name, log.oid, 'store', 'SELECT') END AS may_read,
+            EXISTS (SELECT FROM unnest(tables) t WHERE flowstore_access(r.name, t) < 2)
+                OR has_orphans AND NOT flowstore_reads_all(r.name) AS is_barred
         FROM (SELECT rolname FROM pg_roles WHERE NOT pg_has_role(oid, log.relowner, 'USAGE')
                   AND (oid >= 16384 OR oid IN (SELECT roleid FROM pg_auth_members)) UNION ALL SELECT 'public') r (name)
         WHERE has_column_privilege(r.name, log.oid, 'store', 'SELECT') OR has_table_privilege(r.name, log.oid, 'UPDATE, TRIGGER')
@@ -36,14 +44,16 @@ BEGIN
     END LOOP;
 
     -- Nothing can be revoked from pg_read_all_data. Row security is the last resort, since it stops others' dumps.
-    hides_rows := EXISTS (SELECT FROM unnest(barred) r WHERE has_table_privilege(r, log.oid, 'SELECT'));
+    hides_rows := has_orphans AND log.relrowsecurity
+        OR EXISTS (SELECT FROM unnest(barred) r WHERE has_table_privilege(r, log.oid, 'SELECT'));
     IF hides_rows <> log.relrowsecurity THEN
         EXECUTE format('ALTER TABLE flowstore_log %1$s ROW LEVEL SECURITY; ALTER TABLE flowstore_secret %1$s ROW LEVEL SECURITY',
             CASE WHEN hides_rows THEN 'ENABLE' ELSE 'DISABLE' END);
         DROP POLICY IF EXISTS readable ON flowstore_log;
         CREATE POLICY readable ON flowstore_log USING (split_part(codec, ':', 1) NOT IN ('row', 'tags')
             OR NOT (SELECT has_table_privilege('flowstore_log'::regclass, 'SELECT'))
-            OR flowstore_access(current_user, flowstore_table(store, 'flowstore_log')) = 2) WITH CHECK (true);
+            OR flowstore_access(current_user, flowstore_source(flowstore_table(store, 'flowstore_log'), store, 'flowstore_log')) = 2)
+            WITH CHECK (true);
     END IF;
 END
 $$;

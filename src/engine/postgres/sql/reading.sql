@@ -21,7 +21,7 @@ SELECT xid, version, token, store, stamp,
 FROM flowstore_log l, LATERAL (
     SELECT CASE WHEN split_part(codec, ':', 1) NOT IN ('row', 'tags')
                 OR (SELECT has_table_privilege('flowstore_log'::regclass, 'SELECT') AND NOT row_security_active('flowstore_log'::regclass)) THEN 2
-                ELSE coalesce(flowstore_access(current_user, flowstore_table(store, 'flowstore_log')), 0) END AS access,
+                ELSE coalesce(flowstore_access(current_user, flowstore_source(flowstore_table(store, 'flowstore_log'), store, 'flowstore_log')), 0) END AS access,
         slot IS NOT NULL AND coalesce((SELECT (p.xid, p.stamp) = (l.xid, l.stamp) FROM flowstore_log p
             WHERE p.slot = l.slot AND p.version < l.version ORDER BY p.version DESC LIMIT 1), false) AS is_repeated
     -- Otherwise the planner copies these into every column that uses them.
@@ -36,13 +36,13 @@ SELECT slot, version, store, key, (
     CASE WHEN access = 2 THEN old_codec END AS old_codec, CASE WHEN access = 2 THEN old_value END AS old_value
 FROM flowstore_log l, LATERAL (SELECT
     CASE WHEN (SELECT has_table_privilege('flowstore_log'::regclass, 'SELECT') AND NOT row_security_active('flowstore_log'::regclass)) THEN 2
-    ELSE flowstore_access(current_user, flowstore_table(store, 'flowstore_log')) END AS access) facts
+    ELSE flowstore_access(current_user, flowstore_source(flowstore_table(store, 'flowstore_log'), store, 'flowstore_log')) END AS access) facts
 WHERE slot IS NOT NULL AND access > 0 AND has_column_privilege('flowstore_log'::regclass, 'version', 'SELECT')
 ORDER BY slot DESC, version DESC;
 
 CREATE OR REPLACE VIEW flowstore_salts AS
 SELECT name, CASE WHEN has_table_privilege('flowstore_log'::regclass, 'SELECT') AND NOT row_security_active('flowstore_log'::regclass)
-        OR flowstore_access(current_user, flowstore_table(name, 'flowstore_log')) > 0
+        OR flowstore_access(current_user, flowstore_source(flowstore_table(name, 'flowstore_log'), name, 'flowstore_log')) > 0
     THEN sha256((SELECT secret FROM flowstore_secret ORDER BY 1 LIMIT 1) || convert_to(name, 'UTF8')) END AS salt
 FROM flowstore_stores WHERE has_column_privilege('flowstore_log'::regclass, 'version', 'SELECT');
 GRANT SELECT ON flowstore_changes, flowstore_keys, flowstore_salts TO PUBLIC;
@@ -151,7 +151,7 @@ BEGIN
 END
 $$;
 
--- These two run in callers' transactions, with any search path: `home` is the schema of the log.
+-- These run in callers' transactions, with any search path: `home` is the schema of the log.
 -- There a scan of a small log would make SERIALIZABLE transactions conflict.
 
 -- The rows that this transaction has logged for these stores. With `others`, those of other tables too, without values.
@@ -165,6 +165,26 @@ BEGIN
         c.old_codec, CASE WHEN c.store = ANY (stores) THEN c.old_value END, c.tags
     FROM flowstore_changes c WHERE c.xid = pg_current_xact_id_if_assigned() AND c.version > above
         AND (c.store = ANY (stores) OR others AND split_part(c.codec, ':', 1) IN ('row', 'tags')) ORDER BY c.version;
+END
+$$;
+
+-- Turns a table's rows into resets, from the transaction `since` on. Gives the `since` for those that come meanwhile.
+-- A row keeps its place and its token, since a cursor may name it. Deleting and inserting takes no right to update.
+CREATE OR REPLACE FUNCTION flowstore_erase(home text, name text, since xid8) RETURNS xid8 LANGUAGE plpgsql STRICT
+SET search_path = '' AS $$
+DECLARE
+    rest xid8 := pg_snapshot_xmin(pg_current_snapshot());
+BEGIN
+    PERFORM set_config('search_path', home || ', pg_temp', true);
+    WITH erased AS (
+        DELETE FROM flowstore_log l USING flowstore_changes c
+        WHERE (l.xid, l.version) = (c.xid, c.version) AND c.xid >= since AND l.xid >= since AND c.store = name
+            -- The view may hide a row's key, and then calls it lost.
+            AND (c.codec = 'tags' OR c.codec LIKE 'row:%' OR c.codec = 'row' AND c.key IS NOT NULL)
+        RETURNING l.xid, l.version, l.token, c.codec)
+    INSERT INTO flowstore_log (xid, version, token, store, codec)
+    SELECT xid, version, token, name, CASE codec WHEN 'tags' THEN codec ELSE 'row:lost' END FROM erased;
+    RETURN rest;
 END
 $$;
 
