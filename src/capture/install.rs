@@ -47,6 +47,7 @@ impl Wish for Request {
             old_values: self.old_values || now.is_some_and(|now| now.old_values),
             wanted: self.needs.names(now.unwrap_or(&unset)).map(|names| names.into_iter().collect()),
             logged: now.map(|now| now.logged.clone()).unwrap_or_default(),
+            former: now.map(|now| now.former.clone()).unwrap_or_default(),
             cap: self.cap,
             sees_every_row: self.needs.sees_every_row,
         };
@@ -105,8 +106,9 @@ pub(super) fn first_capture_sql<DB: Dialect>(home: &Home, table: &TableInfo<DB::
 
 /// Whether a column whose values are in the log is to be logged no longer.
 fn is_narrowed<Extra>(table: &TableInfo<Extra>, before: &Logging, after: &Logging) -> bool {
-    let kept = table.logged_columns(after);
-    table.logged_columns(before).iter().any(|column| !kept.contains(column))
+    let is_key = |name: &String| table.key.iter().any(|column| column.name == *name);
+    let today = table.logged_columns(before).into_iter().map(|column| &column.name);
+    today.chain(before.in_log()).any(|name| before.wants(name) && !after.wants(name) && !is_key(name))
 }
 
 /// A script for a database in this one's state, or with no tables of flowstore's.

@@ -332,7 +332,7 @@ impl<Extra> TableInfo<Extra> {
         if !logging.is_adopted {
             return Vec::new();
         }
-        self.key_and(|name| logging.wanted.as_ref().is_none_or(|wanted| wanted.contains(name)))
+        self.key_and(|name| logging.wants(name))
     }
 
     /// The codec of a row with these columns.

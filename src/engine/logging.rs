@@ -22,6 +22,9 @@ pub struct Logging {
     pub wanted: Option<BTreeSet<String>>,
     /// The columns whose values the triggers were made to log.
     pub logged: Vec<String>,
+    /// Wanted columns that were logged until the table lost them. The log may still have their values.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub former: BTreeSet<String>,
     /// The most bytes of a value to log.
     pub cap: Option<u64>,
     /// The table was adopted in spite of row-level security.
@@ -54,11 +57,21 @@ impl Logging {
         if self.is_adopted { "flowstore adopt --repair" } else { "flowstore track --repair" }
     }
 
+    pub(crate) fn wants(&self, column: &str) -> bool {
+        self.wanted.as_ref().is_none_or(|wanted| wanted.contains(column))
+    }
+
+    /// The columns whose values the log may have.
+    pub(crate) fn in_log(&self) -> impl Iterator<Item = &String> {
+        self.logged.iter().chain(&self.former)
+    }
+
     /// As it is once the triggers have been made for this table.
     pub(crate) fn applied_to<Extra>(&self, table: &TableInfo<Extra>) -> Self {
-        let logged = table.logged_columns(self).into_iter().map(|column| column.name.clone()).collect();
+        let logged = Vec::from_iter(table.logged_columns(self).into_iter().map(|column| column.name.clone()));
+        let former = self.in_log().filter(|name| self.wants(name) && !logged.contains(name)).cloned().collect();
         let seed = self.generation.as_ref().map_or_else(|| fastrand::u32(1..), |generation| generation.seed);
-        Self { logged, generation: Some(Generation::of(table, seed)), ..self.clone() }
+        Self { logged, former, generation: Some(Generation::of(table, seed)), ..self.clone() }
     }
 
     /// Whether the triggers were made for the table's columns and indexes as they are now.

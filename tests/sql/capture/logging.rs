@@ -15,6 +15,7 @@ on_each_database!(
     a_value_with_named_columns_has_only_those,
     a_column_that_is_no_longer_logged_leaves_the_log,
     an_undone_adoption_leaves_nothing_in_the_log,
+    a_column_that_was_dropped_before_the_narrowing_leaves_the_log,
 );
 
 /// Logs through a `TxContext`, since SQLite logs the values of those alone.
@@ -121,4 +122,14 @@ async fn a_column_that_is_no_longer_logged_leaves_the_log<DB: Engine>(place: Pla
 
 async fn an_undone_adoption_leaves_nothing_in_the_log<DB: Engine>(place: Place<DB>) {
     stop_logging(&place, async |db| db.undo_adoption("items").await.unwrap()).await;
+}
+
+async fn a_column_that_was_dropped_before_the_narrowing_leaves_the_log<DB: Engine>(place: Place<DB>) {
+    stop_logging(&place, async |db| {
+        place.shell("ALTER TABLE items DROP COLUMN note");
+        // The triggers are made again for the columns that are left.
+        db.adopt::<i64, Value>("items").install().await.unwrap();
+        db.adopt::<i64, Item>("items").install().await.unwrap();
+    })
+    .await;
 }
