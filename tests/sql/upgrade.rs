@@ -8,7 +8,7 @@ use flowstore::sqlx::Postgres;
 use serde_json::Value;
 
 use crate::adopted::{Person, person};
-use crate::place::{Engine, get, put, with_numbers};
+use crate::place::{Engine, Place, get, put, with_numbers};
 use crate::streams::{assert_mentions, next_commit};
 use crate::tenants::new_role;
 
@@ -54,4 +54,27 @@ async fn an_upgrade_that_fails_changes_nothing() {
     assert_eq!(place.shell("SELECT format, to_regclass('flowstore_slots') FROM flowstore_meta"), "1|");
     let unchanged = place.connect_with(DatabaseOptions::new().set_up(false)).await;
     assert_mentions(unchanged.store::<String, i64>("numbers").open().await, &["older format"]);
+}
+
+/// Formats 1 and 2, each with a role that can make it.
+fn earlier_formats() -> [(Place<Postgres>, String); 2] {
+    [include_str!("../fixtures/format1/postgres.sql"), include_str!("../fixtures/format2/postgres.sql")].map(|dump| {
+        let place = Postgres::place();
+        let (owner, as_owner) = new_role(&place);
+        place.shell(&format!("GRANT ALL ON SCHEMA public TO {owner}"));
+        as_owner.shell(&dump.replace("UNLOGGED SEQUENCE", "SEQUENCE"));
+        (place, owner)
+    })
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_backup_role_goes_on_dumping() {
+    for (place, _) in earlier_formats() {
+        let (backup, as_backup) = new_role(&place);
+        place.shell(&format!(
+            "GRANT SELECT ON ALL TABLES IN SCHEMA public TO {backup}; GRANT SELECT ON ALL SEQUENCES IN SCHEMA public TO {backup}"
+        ));
+        place.shell(Database::<Postgres>::setup_sql());
+        Postgres::back_up(&as_backup);
+    }
 }

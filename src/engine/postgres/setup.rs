@@ -20,10 +20,12 @@ const CURRENT: &str = concat!(
     include_str!("sql/guard.sql"),
 );
 
+const HANDOVER: &str = include_str!("sql/handover.sql");
+
 pub(super) static SCRIPT: LazyLock<String> = LazyLock::new(|| {
     let fingerprint = Postgres::fingerprint_sql(&Home::default(), "name");
     format!(
-        "-- Creates flowstore's tables, or upgrades them. Run it in one transaction.\n\n{MIGRATIONS}{CURRENT}\n\
+        "-- Creates flowstore's tables, or upgrades them. Run it in one transaction.\n\n{MIGRATIONS}{CURRENT}\n{HANDOVER}\n\
          UPDATE flowstore_stores SET stamp = {fingerprint}\nWHERE kind = 'adopted' AND stamp IS NULL;\n\
          DO $$ BEGIN PERFORM flowstore_guard(relnamespace::regnamespace::text) FROM pg_class WHERE oid = 'flowstore_log'::regclass; END $$;\n"
     )
