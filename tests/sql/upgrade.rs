@@ -78,3 +78,13 @@ async fn a_backup_role_goes_on_dumping() {
         Postgres::back_up(&as_backup);
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_a_superusers_upgrade_makes_belongs_to_the_logs_owner() {
+    for (place, owner) in earlier_formats() {
+        place.shell(Database::<Postgres>::setup_sql());
+        let owners = "SELECT relowner::regrole FROM pg_class WHERE starts_with(relname, 'flowstore_')
+            UNION SELECT proowner::regrole FROM pg_proc WHERE starts_with(proname, 'flowstore_')";
+        assert_eq!(place.shell(owners), owner);
+    }
+}
