@@ -204,3 +204,26 @@ async fn the_readers_of_a_table_that_takes_anothers_name_get_none_of_its_rows() 
         assert!(sees_secret(&as_service) && sees_secret(&as_analyst), "{ddl}");
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn row_security_stays_off_while_every_member_of_pg_read_all_data_may_read() {
+    // Roles belong to the whole server.
+    let server = crate::servers::Server::postgres(false);
+    let place = crate::postgres::on(&server);
+    if place.is_postgres_before(14) {
+        return;
+    }
+    place.shell(&format!(
+        "{ITEMS}; ALTER TABLE items ENABLE ROW LEVEL SECURITY; CREATE ROLE backup BYPASSRLS IN ROLE pg_read_all_data"
+    ));
+    place.connect().await.track(["items"]).await.unwrap();
+    let is_on = || place.shell("SELECT relrowsecurity FROM pg_class WHERE relname = 'flowstore_log'") == "t";
+    assert!(!is_on());
+    // It could read the log after `SET ROLE`.
+    place.shell("CREATE ROLE reader NOINHERIT IN ROLE pg_read_all_data");
+    guard(&place);
+    assert!(is_on());
+    place.shell("DROP TABLE items");
+    guard(&place);
+    assert!(is_on(), "the table's rows are still in the log");
+}

@@ -9,6 +9,7 @@ DECLARE
     readers name[];
     role name;
     hides_rows boolean;
+    read_all oid := to_regrole('pg_read_all_data');
 BEGIN
     PERFORM set_config('search_path', home || ', pg_temp', true);
     SELECT * INTO log FROM pg_class WHERE oid = 'flowstore_log'::regclass;
@@ -24,9 +25,9 @@ BEGIN
                             ELSE has_column_privilege(r.name, log.oid, 'store', 'SELECT') END AS may_read,
             EXISTS (SELECT FROM unnest(tables) t WHERE flowstore_access(r.name, t) < 2)
                 OR has_orphans AND NOT flowstore_reads_all(r.name) AS is_barred
-        FROM (SELECT rolname FROM pg_roles WHERE NOT pg_has_role(oid, log.relowner, 'USAGE')
-                  AND (oid >= 16384 OR oid IN (SELECT roleid FROM pg_auth_members)) UNION ALL SELECT 'public') r (name)
-        WHERE has_column_privilege(r.name, log.oid, 'store', 'SELECT') OR has_table_privilege(r.name, log.oid, 'UPDATE, TRIGGER')
+        FROM (SELECT rolname, pg_has_role(oid, read_all, 'MEMBER') FROM pg_roles WHERE NOT pg_has_role(oid, log.relowner, 'USAGE')
+                  AND (oid >= 16384 OR oid IN (SELECT roleid FROM pg_auth_members)) UNION ALL SELECT 'public', false) r (name, is_member)
+        WHERE is_member OR has_column_privilege(r.name, log.oid, 'store', 'SELECT') OR has_table_privilege(r.name, log.oid, 'UPDATE, TRIGGER')
             OR has_table_privilege(r.name, 'flowstore_secret', 'SELECT') OFFSET 0) roles;
 
     FOR role IN SELECT DISTINCT CASE grantee WHEN 0 THEN 'public' ELSE pg_get_userbyid(grantee) END FROM pg_class, aclexplode(relacl)
@@ -44,8 +45,10 @@ BEGIN
     END LOOP;
 
     -- Nothing can be revoked from pg_read_all_data. Row security is the last resort, since it stops others' dumps.
+    -- It is its members that count, even those that must first take it with SET ROLE.
     hides_rows := has_orphans AND log.relrowsecurity
-        OR EXISTS (SELECT FROM unnest(barred) r WHERE has_table_privilege(r, log.oid, 'SELECT'));
+        OR EXISTS (SELECT FROM unnest(barred) r LEFT JOIN pg_roles ON rolname = r WHERE r <> 'pg_read_all_data'
+                   AND (has_table_privilege(r, log.oid, 'SELECT') OR pg_has_role(oid, read_all, 'MEMBER')));
     IF hides_rows <> log.relrowsecurity THEN
         EXECUTE format('ALTER TABLE flowstore_log %1$s ROW LEVEL SECURITY; ALTER TABLE flowstore_secret %1$s ROW LEVEL SECURITY',
             CASE WHEN hides_rows THEN 'ENABLE' ELSE 'DISABLE' END);
