@@ -227,3 +227,26 @@ async fn row_security_stays_off_while_every_member_of_pg_read_all_data_may_read(
     guard(&place);
     assert!(is_on(), "the table's rows are still in the log");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_groups_members_are_left_with_no_grants_of_their_own() {
+    let place = Postgres::place();
+    let [(staff, _), (trusted, _), (member, _), (backup, as_backup)] = [(); 4].map(|()| new_role(&place));
+    place.shell(&format!(
+        "{PRIVATE}; CREATE TABLE private.other (); GRANT {staff}, {trusted} TO {member}, {backup};
+         GRANT USAGE ON SCHEMA private TO {trusted}; GRANT SELECT ON private.items TO {trusted};
+         GRANT SELECT ON private.other TO {backup}"
+    ));
+    log_a_secret(&place).await;
+    let_read(&place, "public", &staff);
+    guard(&place);
+    place.shell(&format!("DROP ROLE {member}"));
+    assert!(can_dump(&as_backup));
+    place.shell(&format!("REVOKE {staff} FROM {backup}; REVOKE ALL ON private.other FROM {backup}"));
+    guard(&place);
+    place.shell(&format!("DROP ROLE {backup}; CREATE ROLE {member} IN ROLE {staff}"));
+    let_read(&place, "private", &staff);
+    guard(&place);
+    assert_eq!(place.shell(&format!("SELECT has_table_privilege('{member}', 'flowstore_log', 'SELECT')")), "t");
+    place.shell(&format!("DROP ROLE {member}"));
+}
