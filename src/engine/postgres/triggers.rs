@@ -28,7 +28,7 @@ pub(super) fn dollar_quoted(body: &str) -> String {
 pub(super) fn capture_sql(table: &PgTable, logging: &Logging, repair: Repair) -> String {
     let (home, target) = (&table.extra.home, &table.quoted);
     let function = format!("{home}.{}()", object_name(&table.store, "capture"));
-    let create_function = format!(
+    let mut create_function = format!(
         "-- It runs with its owner's rights, so that the table's writers need no new grants.
 CREATE OR REPLACE FUNCTION {function} RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER
     {}
@@ -37,6 +37,16 @@ REVOKE ALL ON FUNCTION {function} FROM PUBLIC;\n",
         function::settings(table, logging),
         dollar_quoted(&function::body(table, logging)),
     );
+    if table.extra.is_partitioned {
+        let grant = format!(
+            " BEGIN\n-- Whoever adds a partition copies the row trigger to it.\n\
+             EXECUTE {} || (SELECT string_agg(DISTINCT relowner::regrole::text, ', ')\n    \
+             FROM pg_partition_tree({}) JOIN pg_class ON oid = relid WHERE NOT isleaf);\nEND ",
+            literal(&format!("GRANT EXECUTE ON FUNCTION {function} TO ")),
+            literal(target),
+        );
+        create_function += &format!("DO {};\n", dollar_quoted(&grant));
+    }
     // A restore may be about to create the lost triggers under their old names.
     let suffix = if repair == Repair::Lost { format!("_{:08x}", fastrand::u32(..)) } else { String::new() };
     // Triggers fire in the order of their names, and these should see a change before others add to it.
@@ -103,6 +113,11 @@ const TRIGGERS: &str = "
     SELECT (id = to_regclass($1))::int, tgname::text, tgtype::int, tgenabled::text, (SELECT count(*) FROM tree)
     FROM tree JOIN pg_trigger ON tgrelid = id AND tgfoid = $2::oid ORDER BY tgtype";
 
+/// Gives a row if the owner of the table, or of a partition with partitions, may not use the function.
+const SHUTS_OWNER_OUT: &str = "
+    WITH RECURSIVE tree (id) AS (SELECT to_regclass($1)::oid UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = id)
+    SELECT 1 FROM tree JOIN pg_class ON oid = id WHERE relkind = 'p' AND NOT has_function_privilege(relowner, $2::oid, 'EXECUTE') LIMIT 1";
+
 /// Gives a row if logical replication writes the table or a partition.
 const IS_SUBSCRIBED: &str = "
     WITH RECURSIVE tree (id) AS (SELECT to_regclass($1)::oid UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = id)
@@ -156,11 +171,16 @@ pub(super) async fn examine(connection: &mut PgConnection, table: &PgTable, logg
     }
     let count = |tgtype: i64| found.iter().filter(|trigger| trigger.tgtype == tgtype && trigger.enabled == "A").count();
     let are_as_made = [count(EVERY_ROW), count(TRUNCATE), found.len()] == [tables, tables, 2 * tables];
+    let shuts_owner_out = table.extra.is_partitioned
+        && Query::new(SHUTS_OWNER_OUT).bind(&*table.quoted).bind(oid).optional::<Postgres>(connection).await?.is_some();
     Ok(if are_enabled_anew {
         Triggers::Outdated(Repair::Firing)
     } else if !are_as_made || logging.generation.is_none() {
         Triggers::Outdated(Repair::Whole)
-    } else if is_public || table.extra.lacks_lc_monetary || source != function::body(table, &logging.applied_to(table))
+    } else if is_public
+        || shuts_owner_out
+        || table.extra.lacks_lc_monetary
+        || source != function::body(table, &logging.applied_to(table))
     {
         Triggers::Outdated(Repair::Function)
     } else {

@@ -90,3 +90,20 @@ async fn a_partitions_rows_go_while_its_concurrent_detach_waits() {
         });
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_owner_adds_partitions_to_a_table_that_another_role_tracked() {
+    let place = Postgres::place();
+    let [(owner, as_owner), (heir, as_heir)] = [(); 2].map(|()| crate::tenants::new_role(&place));
+    place.shell(&format!("GRANT ALL ON SCHEMA public TO {owner}, {heir}"));
+    as_owner.shell("CREATE TABLE items (id int PRIMARY KEY, name text, qty int) PARTITION BY LIST (id)");
+    let db = place.connect().await;
+    let store = db.adopt::<i64, Item>("items").open().await.unwrap();
+    as_owner.shell("CREATE TABLE one PARTITION OF items FOR VALUES IN (1); INSERT INTO items VALUES (1, '', 1)");
+    until_qty(&store, 1, Some(1)).await;
+
+    db.adopt::<i64, Item>("items").install().await.unwrap();
+    place.shell(&format!("ALTER TABLE items OWNER TO {heir}"));
+    db.adopt::<i64, Item>("items").install().await.unwrap();
+    as_heir.shell("CREATE TABLE two (LIKE items); ALTER TABLE items ATTACH PARTITION two FOR VALUES IN (2)");
+}
