@@ -50,7 +50,9 @@ REVOKE ALL ON FUNCTION {function} FROM PUBLIC;\n",
     // A restore may be about to create the lost triggers under their old names.
     let suffix = if repair == Repair::Lost { format!("_{:08x}", fastrand::u32(..)) } else { String::new() };
     // Triggers fire in the order of their names, and these should see a change before others add to it.
-    let [rows, truncate] = ["rows", "truncate"].map(|role| quote_name(&format!("0_flowstore_{role}{suffix}")));
+    // A table may also have its parent's, and those of a name that it had before.
+    let [rows, truncate] =
+        ["rows", "truncate"].map(|role| quote_name(&format!("0_{}{suffix}", object_name(&table.store, role))));
     let create = |name: &str, events: &str, on: &str, each: &str| {
         format!(
             "CREATE TRIGGER {name} AFTER {events} ON {on} FOR EACH {each}\n    EXECUTE FUNCTION {function};\n\
@@ -60,10 +62,9 @@ REVOKE ALL ON FUNCTION {function} FROM PUBLIC;\n",
     let mut create_triggers = create(&rows, "INSERT OR UPDATE OR DELETE", target, "ROW")
         + &create(&truncate, "TRUNCATE", target, "STATEMENT");
     if table.extra.is_partitioned {
-        // A partition inherits only row triggers. It may be captured by itself too, so the name is this table's own.
-        let name = quote_name(&format!("0_{}{suffix}", object_name(&table.store, "truncate")));
+        // A partition inherits only row triggers.
         let template =
-            literal(&create(&name, "TRUNCATE", "\u{1}", "STATEMENT").replace('%', "%%").replace('\u{1}', "%1$s"));
+            literal(&create(&truncate, "TRUNCATE", "\u{1}", "STATEMENT").replace('%', "%%").replace('\u{1}', "%1$s"));
         let each = format!(
             " DECLARE part regclass; BEGIN\nFOR part IN SELECT relid FROM pg_partition_tree({}) WHERE level > 0 LOOP\n\
              EXECUTE format({template}, part);\nEND LOOP; END ",

@@ -107,3 +107,22 @@ async fn the_owner_adds_partitions_to_a_table_that_another_role_tracked() {
     db.adopt::<i64, Item>("items").install().await.unwrap();
     as_heir.shell("CREATE TABLE two (LIKE items); ALTER TABLE items ATTACH PARTITION two FOR VALUES IN (2)");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_table_can_have_the_triggers_of_several() {
+    let place = Postgres::place();
+    place.shell(
+        "CREATE TABLE items (id int) PARTITION BY LIST (id); CREATE TABLE one PARTITION OF items FOR VALUES IN (1);
+         CREATE TABLE staging (id int); CREATE TABLE old (id int)",
+    );
+    let db = place.connect().await;
+    db.track(["items", "staging", "old", "one"]).await.unwrap();
+    place.shell("ALTER TABLE items ATTACH PARTITION staging FOR VALUES IN (2); ALTER TABLE old RENAME TO new");
+    db.track(["new"]).await.unwrap();
+    for (table, id) in [("one", 1), ("staging", 2), ("new", 3), ("items", 1)] {
+        let count = super::cached(&db, &format!("SELECT count(*) FROM {table}")).await;
+        let before = *count.get(&()).await.unwrap();
+        place.shell(&format!("INSERT INTO {table} VALUES ({id})"));
+        eventually(async || *count.get(&()).await.unwrap() == before + 1).await;
+    }
+}
