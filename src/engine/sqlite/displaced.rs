@@ -36,13 +36,26 @@ fn source(table: &SqliteTable) -> String {
     format!("{}{}", table.quoted, if hides_row { " AS stored" } else { "" })
 }
 
-/// The part's value for `NEW`.
-fn of_new(table: &SqliteTable, part: &IndexPart) -> String {
+/// The part's value for `NEW`. An expression may fail for a row that is outside the index, so it is NULL there.
+fn of_new(table: &SqliteTable, index: &UniqueIndex, part: &IndexPart) -> String {
     if part.column.is_some() {
         return format!("NEW.{}", part.sql);
     }
-    let inputs = join(named_in(table, &part.sql), "", |column| format!(", NEW.{0} AS {0}", column.quoted()));
-    format!("(SELECT {} FROM (SELECT NULL{inputs}))", part.sql)
+    let condition = index.condition.as_ref().map(|partial| format!(" WHERE {partial}")).unwrap_or_default();
+    let both = format!("{}{condition}", part.sql);
+    let has_rowid = table.extra.unique.iter().any(|index| index.is_rowid);
+    let rowids = ROWID_NAMES.into_iter().filter(|name| has_rowid && may_name(&condition, name));
+    let names = named_in(table, &both).map(|column| &*column.name).chain(rowids);
+    let inputs = join(names, "", |name| format!(", NEW.{0} AS {0}", quote_name(name)));
+    format!("(SELECT {} FROM (SELECT NULL{inputs}){condition})", part.sql)
+}
+
+/// The same for a row of the table.
+fn of_stored(index: &UniqueIndex, part: &IndexPart) -> String {
+    match &index.condition {
+        Some(partial) if part.column.is_none() => format!("CASE WHEN {partial} THEN {} END", part.sql),
+        _ => part.sql.clone(),
+    }
 }
 
 /// A condition: the row is the trigger's `NEW` or `OLD`.
@@ -108,16 +121,16 @@ pub(super) fn log_row(
 /// The BEFORE trigger's statements. `but` is a further condition on the rows.
 pub(super) fn look_ups(table: &SqliteTable, logging: &Logging, generation: &Generation, but: &str) -> String {
     let look_up = |index: &UniqueIndex| {
-        let mut condition = join(&index.parts, " AND ", |part| {
-            format!("{} = {} COLLATE {}", part.sql, of_new(table, part), quote_name(&part.collation))
+        let same = join(&index.parts, " AND ", |part| {
+            format!("{} = {} COLLATE {}", part.sql, of_new(table, index, part), quote_name(&part.collation))
         });
-        condition.extend(index.condition.iter().map(|partial| format!(" AND ({partial})")));
+        let condition = join(&index.condition, "", |partial| format!("({partial}) AND ")) + &same;
         // A row with the very same key is logged by the write itself, but for its old value.
         let needs_key = logging.is_adopted && (logging.old_values || !index.is_exact_key);
         log_row(table, logging, generation, &(condition + but), if needs_key { Log::KeyAndTags } else { Log::Tags })
     };
     let mut statements = join(&table.extra.unique, "", look_up);
-    if let Some(mut values) = unique_values(table, |part| of_new(table, part)) {
+    if let Some(mut values) = unique_values(table, |index, part| of_new(table, index, part)) {
         if indexed_columns(table).any(|column| column.generated) {
             // A BEFORE trigger gets only the columns that it names, and a generated one is computed from those.
             values +=
@@ -134,7 +147,7 @@ pub(super) fn look_ups(table: &SqliteTable, logging: &Logging, generation: &Gene
 
 /// The AFTER trigger's condition and body, if the row can differ from what was expected.
 pub(super) fn verification(table: &SqliteTable, logging: &Logging, generation: &Generation) -> Option<String> {
-    let (values, store) = (unique_values(table, |part| part.sql.clone())?, literal(&table.store));
+    let (values, store) = (unique_values(table, of_stored)?, literal(&table.store));
     let stored = with_stand_ins(
         table,
         generation,
@@ -149,14 +162,17 @@ pub(super) fn verification(table: &SqliteTable, logging: &Logging, generation: &
 }
 
 /// An expression that prints them all. A new rowid displaces nothing, so it is left out.
-fn unique_values(table: &SqliteTable, value: impl Fn(&IndexPart) -> String) -> Option<String> {
-    let parts = table.extra.unique.iter().filter(|index| !index.is_rowid).flat_map(|index| &index.parts);
+fn unique_values(table: &SqliteTable, value: impl Fn(&UniqueIndex, &IndexPart) -> String) -> Option<String> {
+    let parts = table.extra.unique.iter().filter(|index| !index.is_rowid);
+    let parts = parts.flat_map(|index| index.parts.iter().map(move |part| (index, part)));
     // The key may be the rowid under another name. Then no two rows have the same values in that index anyway.
-    let is_rowid = |part: &&IndexPart| {
+    let is_rowid = |part: &IndexPart| {
         table.extra.unique.iter().any(|index| index.is_rowid && index.parts[0].column == part.column)
     };
-    Some(join(parts.filter(|part| !is_rowid(part)), " || ", |part| format!("quote({})", value(part))))
-        .filter(|sql| !sql.is_empty())
+    Some(join(parts.filter(|(_, part)| !is_rowid(part)), " || ", |(index, part)| {
+        format!("quote({})", value(index, part))
+    }))
+    .filter(|sql| !sql.is_empty())
 }
 
 fn indexed_columns(table: &SqliteTable) -> impl Iterator<Item = &Column> {

@@ -86,3 +86,14 @@ async fn a_row_with_a_null_key_reaches_queries() {
         assert_eq!(*sum.get(&()).await.unwrap(), expected, "{write}");
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_partial_indexs_expression_is_not_computed_for_rows_outside_it() {
+    let table = format!(
+        "{COLUMNS}, doc DEFAULT 'no JSON');
+         CREATE UNIQUE INDEX docs ON items (json_extract(doc, '$.a')) WHERE json_valid(doc) AND rowid <> 0"
+    );
+    let writes = r#"INSERT INTO items VALUES (3, 1, '', '{'); UPDATE items SET doc = '[' WHERE id = 2;
+        UPDATE items SET doc = '{"a": 1}' WHERE id = 1; REPLACE INTO items VALUES (4, 1, '', '{"a":1}')"#;
+    displaces(&table, writes).await;
+}
