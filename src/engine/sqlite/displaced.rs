@@ -20,14 +20,24 @@ fn named_in<'t>(table: &'t SqliteTable, sql: &'t str) -> impl Iterator<Item = &'
     table.columns.iter().filter(|column| may_name(sql, &column.name))
 }
 
+/// A subquery of one row, whose columns have these names. It has no more, since a table may have as many as SQLite allows.
+pub(super) fn one_row<'a>(names: impl Iterator<Item = &'a str>, value: impl Fn(&str) -> String) -> String {
+    let columns = join(names.map(quote_name), ", ", |name| format!("{} AS {name}", value(&name)));
+    format!("(SELECT {})", if columns.is_empty() { "NULL" } else { &columns })
+}
+
+/// In groups, to stay within SQLite's limit on the depth of an expression.
+fn concatenated(texts: impl Iterator<Item = String>) -> String {
+    join(Vec::from_iter(texts).chunks(32), " || ", |group| format!("({})", group.join(" || ")))
+}
+
 /// An expression: the subquery's value. A column that it names reads as NULL once it is dropped, so `DROP COLUMN` still works.
 fn with_stand_ins(table: &SqliteTable, generation: &Generation, subquery: &str) -> String {
     // By the generation, so that DDL on other columns leaves the trigger's text as it should be.
     let computed = table.columns.iter().filter(|column| column.is_virtual).map(|column| &column.name);
     let names = generation.columns.iter().map(|column| &column.name).chain(computed);
-    let stand_ins =
-        join(names.filter(|name| may_name(subquery, name)), "", |name| format!(", NULL AS {}", quote_name(name)));
-    format!("(SELECT ({subquery}) FROM (SELECT NULL{stand_ins}) AS NEW)")
+    let stand_ins = one_row(names.map(String::as_str).filter(|name| may_name(subquery, name)), |_| "NULL".into());
+    format!("(SELECT ({subquery}) FROM {stand_ins} AS NEW)")
 }
 
 /// For a FROM. A table of either name would hide the trigger's row.
@@ -46,8 +56,7 @@ fn of_new(table: &SqliteTable, index: &UniqueIndex, part: &IndexPart) -> String 
     let has_rowid = table.extra.unique.iter().any(|index| index.is_rowid);
     let rowids = ROWID_NAMES.into_iter().filter(|name| has_rowid && may_name(&condition, name));
     let names = named_in(table, &both).map(|column| &*column.name).chain(rowids);
-    let inputs = join(names, "", |name| format!(", NEW.{0} AS {0}", quote_name(name)));
-    format!("(SELECT {} FROM (SELECT NULL{inputs}){condition})", part.sql)
+    format!("(SELECT {} FROM {}{condition})", part.sql, one_row(names, |name| format!("NEW.{name}")))
 }
 
 /// The same for a row of the table.
@@ -133,8 +142,8 @@ pub(super) fn look_ups(table: &SqliteTable, logging: &Logging, generation: &Gene
     if let Some(mut values) = unique_values(table, |index, part| of_new(table, index, part)) {
         if indexed_columns(table).any(|column| column.generated) {
             // A BEFORE trigger gets only the columns that it names, and a generated one is computed from those.
-            values +=
-                &join(&generation.columns, "", |column| format!(" || iif(0, NEW.{}, '')", quote_name(&column.name)));
+            let named = generation.columns.iter().map(|column| format!("iif(0, NEW.{}, '')", quote_name(&column.name)));
+            values = concatenated([values].into_iter().chain(named));
         }
         statements += &format!(
             "    INSERT INTO flowstore_expected VALUES ({}, {})\n    ON CONFLICT (name) DO UPDATE SET expected = excluded.expected;\n",
@@ -169,10 +178,9 @@ fn unique_values(table: &SqliteTable, value: impl Fn(&UniqueIndex, &IndexPart) -
     let is_rowid = |part: &IndexPart| {
         table.extra.unique.iter().any(|index| index.is_rowid && index.parts[0].column == part.column)
     };
-    Some(join(parts.filter(|(_, part)| !is_rowid(part)), " || ", |(index, part)| {
-        format!("quote({})", value(index, part))
-    }))
-    .filter(|sql| !sql.is_empty())
+    let values =
+        parts.filter(|(_, part)| !is_rowid(part)).map(|(index, part)| format!("quote({})", value(index, part)));
+    Some(concatenated(values)).filter(|sql| !sql.is_empty())
 }
 
 fn indexed_columns(table: &SqliteTable) -> impl Iterator<Item = &Column> {

@@ -49,10 +49,10 @@ fn draw_with_tags(generation: &Generation, rows: &[&str]) -> String {
     if rows.is_empty() {
         return format!("UPDATE flowstore_meta SET version = version + 1, tags = {}", tags_sql(generation, rows));
     }
-    let stand_ins = join(&generation.columns, "", |column| format!(", NULL AS {}", quote_name(&column.name)));
+    let stand_ins = displaced::one_row(generation.columns.iter().map(|column| &*column.name), |_| "NULL".into());
     // Nested, since a join would make a temporary table for each row.
     let tags = rows.iter().fold(format!("(SELECT {})", tags_sql(generation, rows)), |tags, row| {
-        format!("(SELECT {tags}\n        FROM (SELECT NULL{stand_ins}) AS {})", row.trim_end_matches('.'))
+        format!("(SELECT {tags}\n        FROM {stand_ins} AS {})", row.trim_end_matches('.'))
     });
     format!(
         "INSERT INTO flowstore_meta VALUES (1, 0, -1, 0, '', NULL, 0, NULL) ON CONFLICT (database_id) DO NOTHING

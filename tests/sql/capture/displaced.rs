@@ -97,3 +97,17 @@ async fn a_partial_indexs_expression_is_not_computed_for_rows_outside_it() {
         UPDATE items SET doc = '{"a": 1}' WHERE id = 1; REPLACE INTO items VALUES (4, 1, '', '{"a":1}')"#;
     displaces(&table, writes).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_table_may_have_as_many_columns_as_sqlite_allows() {
+    for width in [400, 2000] {
+        let place = Sqlite::place();
+        let columns: String = (3..width).map(|n| format!(", c{n} INT")).collect();
+        place.shell(&format!("{COLUMNS} AS (qty) STORED UNIQUE{columns}); INSERT INTO items (id, qty) VALUES (1, 1)"));
+        let db = place.connect_with(crate::log::stopped()).await;
+        db.track(["items"]).await.unwrap();
+        let logged = || place.shell("SELECT count(*) FROM flowstore_log WHERE tags IS NOT NULL");
+        place.shell("REPLACE INTO items (id, qty) VALUES (2, 1); UPDATE items SET c3 = 1; DELETE FROM items");
+        assert_eq!(logged(), "4");
+    }
+}
