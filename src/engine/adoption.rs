@@ -154,6 +154,9 @@ pub trait Capture: Versions {
     /// Follows an expression, to test that it is in the list `$1`.
     const IS_LISTED: &str;
 
+    /// Begins a script that is printed for someone else to run.
+    const SCRIPT_HEAD: &str;
+
     /// Gives the name of a role that can read in the log what it may not in the table of the store `$1`.
     const WHO_READS_TOO_MUCH: Option<&str> = None;
 

@@ -154,6 +154,9 @@ impl Capture for Postgres {
             AND nspname <> 'information_schema' AND NOT starts_with(nspname, 'pg_') AND has_schema_privilege(n.oid, 'USAGE')
         ORDER BY 1";
 
+    const SCRIPT_HEAD: &str = "-- Run this in one transaction. It fails if a table stays locked, so that writers do not queue behind it.\n\
+                               SET LOCAL lock_timeout = '2s';\n";
+
     const WHO_READS_TOO_MUCH: Option<&str> = Some(
         "SELECT r.name::text FROM pg_class log, (SELECT rolname FROM pg_roles WHERE oid >= 16384 UNION ALL SELECT 'public') r (name)
          WHERE log.oid = 'flowstore_log'::regclass AND CASE

@@ -106,6 +106,8 @@ impl Capture for Sqlite {
     const TABLES: &str = "SELECT name FROM pragma_table_list WHERE schema = 'main' AND type IN ('table', 'virtual') \
                           AND name NOT GLOB 'sqlite_*' AND name NOT GLOB 'flowstore_*' ORDER BY name";
 
+    const SCRIPT_HEAD: &str = "/* Run this in one transaction. */\n";
+
     const WRITE_BACK: Option<WriteBack> = Some(WriteBack {
         fill: "
             UPDATE flowstore_log SET codec = filled.value ->> 1, value = CAST(filled.value ->> 2 AS BLOB), old_value = CAST(filled.value ->> 3 AS BLOB)

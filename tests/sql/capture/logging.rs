@@ -16,6 +16,7 @@ on_each_database!(
     a_column_that_is_no_longer_logged_leaves_the_log,
     an_undone_adoption_leaves_nothing_in_the_log,
     a_column_that_was_dropped_before_the_narrowing_leaves_the_log,
+    a_narrowing_script_works_outside_a_transaction,
 );
 
 /// Logs through a `TxContext`, since SQLite logs the values of those alone.
@@ -130,6 +131,24 @@ async fn a_column_that_was_dropped_before_the_narrowing_leaves_the_log<DB: Engin
         // The triggers are made again for the columns that are left.
         db.adopt::<i64, Value>("items").install().await.unwrap();
         db.adopt::<i64, Item>("items").install().await.unwrap();
+    })
+    .await;
+}
+
+/// The shell commits each statement of a file by itself.
+fn run_as_file<DB: Engine>(place: &Place<DB>, script: &str) {
+    std::fs::write(place.file("script.sql"), script).unwrap();
+    place.shell(&format!("{} {}", DB::pick(".read", "\\i"), place.file("script.sql")));
+}
+
+async fn a_narrowing_script_works_outside_a_transaction<DB: Engine>(place: Place<DB>) {
+    stop_logging(&place, async |db| {
+        let script = db.adopt::<i64, Item>("items").sql().await.unwrap();
+        for script in [&script, &db.undo_adoption_sql("items").await.unwrap()] {
+            assert!(script.lines().next().unwrap().contains("one transaction"));
+            assert_eq!(script.contains("SET LOCAL lock_timeout"), DB::pick(false, true));
+        }
+        run_as_file(&place, &script);
     })
     .await;
 }
