@@ -1,5 +1,7 @@
 //! Making a table's triggers, and changing what they log.
 
+use serde_json::json;
+
 use crate::codec::row;
 use crate::engine::{
     Dialect, Home, Logging, Repair, Runner, StoreKind, StoreRow, TableInfo, Triggers, Work, validate_name,
@@ -17,6 +19,9 @@ pub(crate) trait Wish: Sync {
 
     /// Whether to make them again even if someone has disabled them.
     fn insists(&self) -> bool;
+
+    /// Whether it says which values to log. Otherwise it leaves that as it is.
+    fn chooses_columns(&self) -> bool;
 }
 
 /// What a builder asks the triggers to log.
@@ -32,6 +37,10 @@ pub(crate) struct Request {
 impl Wish for Request {
     fn insists(&self) -> bool {
         self.replaces
+    }
+
+    fn chooses_columns(&self) -> bool {
+        true
     }
 
     fn logging<Extra>(&self, table: &TableInfo<Extra>, now: Option<&Logging>) -> Result<Logging> {
@@ -111,7 +120,28 @@ fn is_narrowed<Extra>(table: &TableInfo<Extra>, before: &Logging, after: &Loggin
     today.chain(before.in_log()).any(|name| before.wants(name) && !after.wants(name) && !is_key(name))
 }
 
-/// A script for a database in this one's state, or with no tables of flowstore's.
+/// A condition: the store is registered, and its row meets this one.
+fn is_registered_sql<DB: Dialect>(home: &Home, store: &str, condition: &str) -> String {
+    format!("EXISTS (SELECT 1 FROM {home}.flowstore_stores WHERE name = {}\n    AND ({condition}))", DB::literal(store))
+}
+
+/// Fails if the table is registered, and is not adopted just as `logging` has it.
+fn refuse_other_adoption_sql<DB: Dialect>(home: &Home, store: &str, logging: &Logging) -> String {
+    let wanted = DB::literal(&format!("\"wanted\":{}", json!(logging.wanted)));
+    let differs = match logging.is_adopted {
+        true => format!(
+            "kind <> 'adopted' OR old_values <> {} OR replace(settings, {wanted}, '') = settings",
+            u8::from(logging.old_values)
+        ),
+        false => "kind = 'adopted'".into(),
+    };
+    let message = format!("the adoption of {store} has changed since this script was printed: print it again");
+    DB::refuse_sql(&is_registered_sql::<DB>(home, store, &differs), &message)
+}
+
+/// A script for a database of this one's format, or with no tables of flowstore's.
+///
+/// It may run much later, or elsewhere. So it looks for itself at what the table logs by then.
 pub(crate) async fn script<DB: Dialect>(
     runner: &Runner<DB>,
     tables: &[TableInfo<DB::Extra>],
@@ -123,8 +153,19 @@ pub(crate) async fn script<DB: Dialect>(
         let now = logging_of(runner, &table.store).await?;
         let logging = wish.logging(table, now.as_ref()).map_err(|error| error.in_store(&table.store))?;
         let capture = first_capture_sql::<DB>(home, table, &logging);
-        let is_narrowed = now.is_some_and(|now| is_narrowed(table, &now, &logging));
-        script += &if is_narrowed { DB::erase_sql(home, &table.store, &capture) } else { capture };
+        let store = &*table.store;
+        script += &if !wish.chooses_columns() {
+            refuse_other_adoption_sql::<DB>(home, store, &logging) + &capture
+        } else if now.is_some_and(|now| now.logged.is_empty() && is_narrowed(table, &now, &logging)) {
+            // Format 1 did not record what it logged.
+            DB::erase_sql(home, store, "true", &capture)
+        } else if let Some(wanted) = &logging.wanted {
+            let kept = Vec::from_iter(table.key.iter().map(|column| &column.name).chain(wanted));
+            let logs_others = DB::logs_others_sql(&DB::literal(&json!(kept).to_string()));
+            DB::erase_sql(home, store, &is_registered_sql::<DB>(home, store, &logs_others), &capture)
+        } else {
+            capture
+        };
     }
     Ok(script + &DB::guard_sql(home))
 }
@@ -153,7 +194,7 @@ async fn still_needed<DB: Dialect>(
     }
     if is_narrowed(table, now, &logging) {
         let repair = repair_sql::<DB>(home, table, &logging, Some(Repair::Whole), true);
-        return Ok(Some(DB::erase_sql(home, store, &repair)));
+        return Ok(Some(DB::erase_sql(home, store, "true", &repair)));
     }
     let repair = match triggers {
         Triggers::Disabled(_) | Triggers::Obstructed(_) => Some(Repair::Whole),

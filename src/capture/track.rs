@@ -25,6 +25,10 @@ impl Wish for Tracking {
     fn insists(&self) -> bool {
         self.repairs
     }
+
+    fn chooses_columns(&self) -> bool {
+        false
+    }
 }
 
 /// Fails unless each can be tracked, or is captured already. Also tells which of those it is.

@@ -207,8 +207,15 @@ pub trait Capture: Versions {
     /// Drops what `capture_sql` made, erases what that logged, and runs `forget`. It works even if the table, or flowstore's own, are missing.
     fn undo_sql(home: &Home, store: &str, forget: &str) -> String;
 
-    /// Turns the table's log rows into resets, which have no key, value or tag. `locking` keeps its writers out from then on.
-    fn erase_sql(home: &Home, store: &str, locking: &str) -> String;
+    /// Turns the table's log rows into resets, which have no key, value or tag, if the SQL `condition` holds.
+    /// `locking` runs either way, and keeps the table's writers out from then on.
+    fn erase_sql(home: &Home, store: &str, condition: &str, locking: &str) -> String;
+
+    /// A condition on a row of `flowstore_stores`: `Logging::in_log` has a column that is not in this JSON array, which is SQL.
+    fn logs_others_sql(columns: &str) -> String;
+
+    /// Fails with this message if the SQL `condition` holds.
+    fn refuse_sql(condition: &str, message: &str) -> String;
 
     /// Logs that any of the store's keys may have changed.
     fn reset_sql(home: &Home, store: &str, codec: &str) -> String;

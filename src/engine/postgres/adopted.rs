@@ -216,14 +216,24 @@ impl Capture for Postgres {
         let block = format!(
             "\nBEGIN\nIF to_regclass({}) IS NULL THEN\n{drop}RETURN;\nEND IF;\n{}{forget}PERFORM {home}.flowstore_guard({});\nEND\n",
             literal(&format!("{home}.flowstore_log")),
-            triggers::erase_sql(home, store, &drop),
+            triggers::erase_sql(home, store, "true", &drop),
             literal(&home.schema),
         );
         format!("DO {};\n", triggers::dollar_quoted(&block))
     }
 
-    fn erase_sql(home: &Home, store: &str, locking: &str) -> String {
-        triggers::erase_sql(home, store, locking)
+    fn erase_sql(home: &Home, store: &str, condition: &str, locking: &str) -> String {
+        triggers::erase_sql(home, store, condition, locking)
+    }
+
+    fn logs_others_sql(columns: &str) -> String {
+        format!("NOT (settings::jsonb -> 'logged') || coalesce(settings::jsonb -> 'former', '[]') <@ {columns}")
+    }
+
+    fn refuse_sql(condition: &str, message: &str) -> String {
+        let block =
+            format!(" BEGIN IF {condition} THEN\n    RAISE USING MESSAGE = {};\nEND IF; END ", literal(message));
+        format!("DO {};\n", triggers::dollar_quoted(&block))
     }
 
     fn reset_sql(home: &Home, store: &str, codec: &str) -> String {

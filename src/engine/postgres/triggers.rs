@@ -228,9 +228,13 @@ pub(super) async fn logs_keys(connection: &mut PgConnection, table: &PgTable, lo
 }
 
 /// Most rows are erased before the table is locked, so that its writers wait only for the few that come meanwhile.
-pub(super) fn erase_sql(home: &Home, store: &str, locking: &str) -> String {
+pub(super) fn erase_sql(home: &Home, store: &str, condition: &str, locking: &str) -> String {
     let erase = |since: &str| format!("{home}.flowstore_erase({}, {}, {since})", literal(&home.schema), literal(store));
-    let block = format!(" DECLARE rest xid8 := {};\nBEGIN\n{locking}PERFORM {};\nEND ", erase("'0'"), erase("rest"));
+    let block = format!(
+        " DECLARE rest xid8 := {};\nBEGIN\n{locking}PERFORM {};\nEND ",
+        erase(&format!("CASE WHEN {condition} THEN xid8 '0' END")),
+        erase("rest")
+    );
     format!("DO {};\n", dollar_quoted(&block))
 }
 

@@ -160,11 +160,27 @@ impl Capture for Sqlite {
 
     fn undo_sql(_: &Home, store: &str, forget: &str) -> String {
         // SQLite has no way to skip a statement whose table is missing.
-        format!("{}\n{}{}{forget}", setup::CURRENT, triggers::drop_all(store), triggers::erase_sql(store))
+        format!("{}\n{}{}{forget}", setup::CURRENT, triggers::drop_all(store), triggers::erase_sql(store, "true"))
     }
 
-    fn erase_sql(_: &Home, store: &str, locking: &str) -> String {
-        triggers::erase_sql(store) + locking
+    fn erase_sql(_: &Home, store: &str, condition: &str, locking: &str) -> String {
+        triggers::erase_sql(store, condition) + locking
+    }
+
+    fn logs_others_sql(columns: &str) -> String {
+        format!(
+            "EXISTS (SELECT value FROM json_each(settings, '$.logged') UNION SELECT value FROM json_each(settings, '$.former')
+        EXCEPT SELECT value FROM json_each({columns}))"
+        )
+    }
+
+    fn refuse_sql(condition: &str, message: &str) -> String {
+        // Only a trigger can raise an error, but a constraint that fails gives its name.
+        format!(
+            "CREATE TEMP TABLE flowstore_refusal (never CONSTRAINT {} CHECK (0));\n\
+             INSERT INTO flowstore_refusal SELECT 1 WHERE {condition};\nDROP TABLE flowstore_refusal;\n",
+            quote_name(message)
+        )
     }
 
     fn reset_sql(_: &Home, store: &str, codec: &str) -> String {

@@ -128,10 +128,10 @@ pub(super) fn drop_all(store: &str) -> String {
     join(objects, "", |(kind, role)| format!("DROP {kind} IF EXISTS {};\n", object_name(store, role)))
 }
 
-pub(super) fn erase_sql(store: &str) -> String {
+pub(super) fn erase_sql(store: &str, condition: &str) -> String {
     format!(
         "UPDATE flowstore_log SET codec = iif(codec = '{tags}', codec, '{lost}'), key = NULL, value = NULL, old_codec = NULL, old_value = NULL, tags = NULL
-WHERE store = {store} AND (tags IS NOT NULL OR key IS NOT NULL AND codec GLOB 'row*');
+WHERE store = {store} AND (tags IS NOT NULL OR key IS NOT NULL AND codec GLOB 'row*') AND {condition};
 UPDATE flowstore_meta SET tags = NULL;
 DELETE FROM flowstore_expected WHERE name = {store};\n",
         tags = marker::TAGS,

@@ -17,6 +17,8 @@ on_each_database!(
     an_undone_adoption_leaves_nothing_in_the_log,
     a_column_that_was_dropped_before_the_narrowing_leaves_the_log,
     a_narrowing_script_works_outside_a_transaction,
+    a_script_that_was_printed_earlier_erases_what_it_stops_logging,
+    a_tracking_script_that_was_printed_earlier_leaves_an_adoption_alone,
 );
 
 /// Logs through a `TxContext`, since SQLite logs the values of those alone.
@@ -151,4 +153,33 @@ async fn a_narrowing_script_works_outside_a_transaction<DB: Engine>(place: Place
         run_as_file(&place, &script);
     })
     .await;
+}
+
+async fn a_script_that_was_printed_earlier_erases_what_it_stops_logging<DB: Engine>(place: Place<DB>) {
+    let elsewhere = DB::place();
+    elsewhere.shell(ITEMS);
+    let script = elsewhere.connect().await.adopt::<i64, Item>("items").sql().await.unwrap();
+    let script = format!("{}; {script} COMMIT", DB::pick("BEGIN IMMEDIATE", "BEGIN"));
+    stop_logging(&place, async |db| {
+        place.shell(&script);
+        assert!(!logged(&place).contains("secret"));
+        update(db, "UPDATE items SET name = 'kept'").await;
+        place.shell(&script);
+        assert!(logged(&place).contains("kept"), "the second run narrows nothing");
+    })
+    .await;
+}
+
+async fn a_tracking_script_that_was_printed_earlier_leaves_an_adoption_alone<DB: Engine>(place: Place<DB>) {
+    place.shell(ITEMS);
+    let db = place.connect().await;
+    for columns in [&["name"][..], &["name", "qty"]] {
+        let script = db.track_sql(["items"]).await.unwrap();
+        let script = format!("{}; {script} COMMIT", DB::pick("BEGIN IMMEDIATE", "BEGIN"));
+        place.shell(&script);
+        db.adopt::<i64, Value>("items").columns(columns.iter().copied()).install().await.unwrap();
+        let refusal = DB::shell(&place).arg(script).output().unwrap().stderr;
+        assert!(String::from_utf8_lossy(&refusal).contains("print it again"));
+        assert_eq!(db.check(&["items"]).await.unwrap()[0].logged[1..], *columns);
+    }
 }
