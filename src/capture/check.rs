@@ -135,15 +135,15 @@ async fn check_captured<DB: Dialect>(runner: &Runner<DB>, store: &str) -> Result
             Ok((table, Triggers::Outdated(_))) => DB::logs_keys(look, table, &logging).await?,
             _ => true,
         };
-        let reader = match DB::WHO_READS_TOO_MUCH.filter(|_| runner.is_set_up) {
+        let wrong_grant = match DB::WRONG_GRANT.filter(|_| runner.is_set_up) {
             Some(sql) => {
-                Query::new(sql).bind(store).optional::<DB>(look).await?.map(|mut role| role.text()).transpose()?
+                Query::new(sql).bind(store).optional::<DB>(look).await?.map(|mut row| row.text()).transpose()?
             }
             None => None,
         };
-        Ok((found, logs_keys, reader))
+        Ok((found, logs_keys, wrong_grant))
     };
-    let (found, logs_keys, reader) = runner.transaction(Work::Quick, look).await?;
+    let (found, logs_keys, wrong_grant) = runner.transaction(Work::Quick, look).await?;
     let logged = match &found {
         // Values that are written back are fetched as the table is now.
         Ok((table, _)) if logging.logged.is_empty() || DB::WRITE_BACK.is_some() => logging.applied_to(table).logged,
@@ -156,14 +156,10 @@ async fn check_captured<DB: Dialect>(runner: &Runner<DB>, store: &str) -> Result
         .map(|column| column.name.clone())
         .collect();
     let trackable = found.as_ref().is_ok_and(|(table, _)| table.obstacle.is_none());
-    let leak = reader.map(|role| {
-        let repair = logging.repair_command();
-        Error::invalid(format!(
-            "the role {role} can read more of it in flowstore_log than in the table: the log's owner can run `{repair}`"
-        ))
-    });
+    let wrong_grant =
+        wrong_grant.map(|why| Error::invalid(format!("{why}: the log's owner can run `{}`", logging.repair_command())));
     let verdict = found.and_then(|(table, triggers)| check_capture(&table, &triggers, &logging, logs_keys));
-    let problem = problem_of(verdict.and(leak.map_or(Ok(()), Err)))?;
+    let problem = problem_of(verdict.and(wrong_grant.map_or(Ok(()), Err)))?;
     Ok(TableCheck {
         in_home_schema: DB::table_of(&runner.home, store) != store,
         table: store.to_owned(),

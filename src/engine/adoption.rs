@@ -157,8 +157,8 @@ pub trait Capture: Versions {
     /// Begins a script that is printed for someone else to run.
     const SCRIPT_HEAD: &str;
 
-    /// Gives the name of a role that can read in the log what it may not in the table of the store `$1`.
-    const WHO_READS_TOO_MUCH: Option<&str> = None;
+    /// Gives a row that says what is wrong, if the grants on flowstore's objects do not suit the table of the store `$1`.
+    const WRONG_GRANT: Option<&str> = None;
 
     /// Where the triggers log only keys, how a transaction of ours adds the values before it commits.
     const WRITE_BACK: Option<WriteBack> = None;

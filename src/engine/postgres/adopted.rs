@@ -157,12 +157,16 @@ impl Capture for Postgres {
     const SCRIPT_HEAD: &str = "-- Run this in one transaction. It fails if a table stays locked, so that writers do not queue behind it.\n\
                                SET LOCAL lock_timeout = '2s';\n";
 
-    const WHO_READS_TOO_MUCH: Option<&str> = Some(
-        "SELECT r.name::text FROM pg_class log, (SELECT rolname FROM pg_roles WHERE oid >= 16384 UNION ALL SELECT 'public') r (name)
+    const WRONG_GRANT: Option<&str> = Some(
+        "SELECT format('the role %s can read more of it in flowstore_log than in the table', r.name)
+         FROM pg_class log, (SELECT rolname FROM pg_roles WHERE oid >= 16384 UNION ALL SELECT 'public') r (name)
          WHERE log.oid = 'flowstore_log'::regclass AND CASE
              WHEN NOT has_table_privilege(r.name, log.oid, CASE WHEN relrowsecurity THEN 'TRIGGER' ELSE 'SELECT, UPDATE, TRIGGER' END) THEN false
              WHEN r.name = 'public' OR r.name NOT IN (SELECT rolname FROM pg_roles WHERE pg_has_role(oid, relowner, 'USAGE'))
                  THEN flowstore_access(r.name, flowstore_table($1, log.oid)) < 2 END
+         UNION ALL SELECT format('PUBLIC has lost its grant on %s', name)
+         FROM unnest('{flowstore_changes, flowstore_keys, flowstore_salts, flowstore_lastval}'::text[]) name
+         WHERE NOT has_table_privilege('public', name, CASE name WHEN 'flowstore_lastval' THEN 'UPDATE' ELSE 'SELECT' END)
          LIMIT 1",
     );
 

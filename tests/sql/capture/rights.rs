@@ -160,3 +160,21 @@ async fn serializable_transactions_of_a_role_with_column_grants_do_not_conflict_
     store.put_if(&mut tx, &10, seen, item("tea", 2)).await.unwrap();
     assert!(store.put_if(&mut tx, &10, seen, item("tea", 3)).await.unwrap_err().is_conflict(), "it sees its own write");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_lost_grant_to_public_is_reported_and_made_again() {
+    let place = Postgres::place();
+    items(&place).await.0.shutdown().await;
+    let (_, as_service) = service(&place, "SELECT");
+    let looker = place.connect_with(flowstore::sql::DatabaseOptions::new().set_up(false)).await;
+    let problem = async || looker.check(&["items"]).await.unwrap().remove(0).problem;
+    for objects in ["TABLES", "SEQUENCES"] {
+        place.shell(&format!("REVOKE ALL ON ALL {objects} IN SCHEMA public FROM PUBLIC"));
+        assert!(problem().await.is_some_and(|problem| problem.contains("PUBLIC")), "{objects}");
+        let db = place.connect().await;
+        db.adopt::<i64, Item>("items").install().await.unwrap();
+        db.shutdown().await;
+        assert_eq!(problem().await, None);
+    }
+    until_qty(&as_service.connect().await.adopt("items").open().await.unwrap(), 1, Some(1)).await;
+}

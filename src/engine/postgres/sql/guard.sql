@@ -17,6 +17,14 @@ BEGIN
     PERFORM set_config('search_path', home || ', pg_temp', true);
     SELECT * INTO log FROM pg_class WHERE oid = 'flowstore_log'::regclass;
     IF NOT pg_has_role(log.relowner, 'USAGE') THEN RETURN; END IF;
+    -- As after a restore with --no-acl, or a REVOKE on all tables.
+    IF NOT has_sequence_privilege('public', 'flowstore_lastval', 'UPDATE') OR EXISTS (
+        SELECT FROM unnest('{flowstore_changes, flowstore_keys, flowstore_salts}'::text[]) v WHERE NOT has_table_privilege('public', v, 'SELECT'))
+    THEN
+        GRANT SELECT ON flowstore_changes, flowstore_keys, flowstore_salts TO PUBLIC;
+        GRANT USAGE, UPDATE ON SEQUENCE flowstore_lastval TO PUBLIC;
+    END IF;
+
     tables := ARRAY(SELECT flowstore_source(flowstore_table(name, log.oid), name, log.oid)
         FROM flowstore_stores WHERE kind IN ('adopted', 'tracked'));
     -- Nothing tells who may read the rows of a table that is gone. So only backup roles keep the log, and nobody gains it.
