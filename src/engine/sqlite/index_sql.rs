@@ -4,6 +4,7 @@
 pub(super) struct IndexSql {
     /// With no comments, and no `ASC` or `DESC`.
     pub parts: Vec<String>,
+    /// Its columns are not qualified, since the triggers read the table under other names too.
     pub condition: Option<String>,
 }
 
@@ -30,6 +31,36 @@ fn without_order(part: &str) -> String {
     if is_order { expression.trim_end() } else { part }.to_owned()
 }
 
+/// Leaves out each `table.` and `schema.`.
+fn unqualified(sql: &str) -> String {
+    let (mut kept, mut word_start, mut is_in_word) = (String::new(), 0, false);
+    let mut pieces = pieces(sql).peekable();
+    while let Some(piece) = pieces.next() {
+        let is_point = pieces.peek().is_some_and(|next| next.starts_with(|first: char| first.is_ascii_digit()));
+        if piece == "." && !is_point && kept[word_start..].starts_with(|first: char| !first.is_ascii_digit()) {
+            kept.truncate(word_start);
+            is_in_word = false;
+            // Or what follows could join the word before.
+            if !kept.is_empty() && !kept.ends_with(' ') {
+                kept.push(' ');
+                word_start += 1;
+            }
+            continue;
+        }
+        let is_quoted = piece.starts_with(['\'', '"', '`', '[']);
+        let is_word = is_quoted
+            || piece.starts_with(|char: char| !char.is_ascii() || char.is_alphanumeric() || "_$".contains(char));
+        // A quoted name goes on only after a doubled quote.
+        let goes_on = is_in_word && is_quoted == kept.ends_with(['\'', '"', '`', ']']);
+        if is_word && !goes_on {
+            word_start = kept.len();
+        }
+        kept += piece;
+        is_in_word = is_word;
+    }
+    kept
+}
+
 impl IndexSql {
     pub fn split(sql: &str) -> Self {
         let mut pieces = pieces(sql).skip_while(|piece| *piece != "(").skip(1);
@@ -46,13 +77,19 @@ impl IndexSql {
             }
         }
         let rest: String = pieces.collect();
-        Self { parts, condition: rest.trim().get("WHERE".len()..).map(|condition| condition.trim().to_owned()) }
+        Self { parts, condition: rest.trim().get("WHERE".len()..).map(|condition| unqualified(condition.trim())) }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn qualifiers_go_and_numbers_stay() {
+        let sql = r#"t.a > 1. AND .5 < main."t""2".b OR"t"."c" = 't.d' + 1.e2"#;
+        assert_eq!(unqualified(sql), r#"a > 1. AND .5 < b OR "c" = 't.d' + 1.e2"#);
+    }
 
     #[test]
     fn quotes_and_comments_hide_punctuation() {

@@ -111,3 +111,13 @@ async fn a_table_may_have_as_many_columns_as_sqlite_allows() {
         assert_eq!(logged(), "4");
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_column_that_a_partial_index_named_with_its_table_can_be_dropped() {
+    let table = format!(
+        "{COLUMNS} UNIQUE, a, b); CREATE UNIQUE INDEX part ON items (qty) WHERE items.a > 1.5 AND main . \"items\".b"
+    );
+    let writes = "BEGIN IMMEDIATE; DROP INDEX part; ALTER TABLE items DROP COLUMN a; ALTER TABLE items DROP COLUMN b;
+        REPLACE INTO items VALUES (3, 1, 'tea'); COMMIT";
+    displaces(&table, writes).await;
+}
