@@ -8,7 +8,9 @@ use crate::model::{Footprint, Tag};
 
 /// The collation is named, since a session that has run the trigger would otherwise keep the one that it saw first.
 pub(super) fn tag_sql(seed: u32, hashes_as: &str, value: &str) -> String {
-    let collation = hashes_as.rfind(" COLLATE ").map_or("", |start| &hashes_as[start..]);
+    let is_unquoted = |start: &usize| hashes_as[..*start].matches('"').count().is_multiple_of(2);
+    let start = hashes_as.match_indices(" COLLATE ").map(|(start, _)| start).find(is_unquoted);
+    let collation = start.map_or("", |start| &hashes_as[start..]);
     format!("pg_catalog.hash_array_extended(ARRAY[({value}){collation}], {seed})")
 }
 

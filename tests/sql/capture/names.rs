@@ -33,3 +33,16 @@ async fn a_name_of_the_triggers_own_is_followed<DB: Engine>(place: Place<DB>) {
         assert_eq!(Vec::from_iter(keys), [(2, false), (3, true)], "{table}");
     }
 }
+
+#[cfg(feature = "postgres")]
+#[tokio::test(flavor = "multi_thread")]
+async fn a_collations_name_may_hold_the_word_collate() {
+    let place = flowstore::sqlx::Postgres::place();
+    place.shell(
+        r#"CREATE COLLATION "a COLLATE b" (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
+           CREATE TABLE t (name text COLLATE "a COLLATE b" UNIQUE)"#,
+    );
+    place.connect().await.track(["t"]).await.unwrap();
+    place.shell("INSERT INTO t VALUES ('a'); DELETE FROM t; INSERT INTO t VALUES ('A')");
+    assert_eq!(place.shell("SELECT count(tags), count(DISTINCT tags) FROM flowstore_log"), "3|1");
+}
