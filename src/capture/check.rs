@@ -196,6 +196,11 @@ fn check_capture<Extra>(
     let is_named = logging.wanted.is_some() || !matches!(triggers, Triggers::Current);
     match logging.logged.iter().find(|name| is_named && table.columns.iter().all(|column| column.name != **name)) {
         None if logs_keys => Ok(()),
+        None if logging.generation.as_ref().is_some_and(|generation| generation.columns.is_empty()) => {
+            Err(Error::invalid(
+                "an earlier release made its triggers, and it was restored or altered since, so `put_if` conflicts: run `flowstore adopt --repair`",
+            ))
+        }
         None => Err(Error::invalid(
             "a logged column has changed, so writes may be logged as resets, and `put_if` conflicts: run `flowstore adopt --repair`",
         )),

@@ -88,3 +88,18 @@ async fn what_a_superusers_upgrade_makes_belongs_to_the_logs_owner() {
         assert_eq!(place.shell(owners), owner);
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn check_tells_of_a_restored_formats_triggers_that_the_service_may_not_replace() {
+    let [_, (place, _)] = earlier_formats();
+    place.shell(Database::<Postgres>::setup_sql());
+    let (role, as_service) = new_role(&place);
+    place.shell(&format!(
+        "GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO {role}; GRANT USAGE ON flowstore_version TO {role}"
+    ));
+    let db = as_service.connect().await;
+    let _people = db.adopt::<i64, Person>("people").open().await.unwrap();
+    let problem = async || db.check(&["people"]).await.unwrap().remove(0).problem;
+    crate::streams::eventually(async || problem().await.is_some()).await;
+    assert!(problem().await.unwrap().contains("earlier release"));
+}
