@@ -76,9 +76,9 @@ async fn a_role_from_which_a_policy_hides_rows_finds_none_in_the_log() {
     grants.extend((!place.is_postgres_before(14)).then_some("GRANT pg_read_all_data TO"));
     for grant in grants {
         place.shell(&format!("{grant} {reader}, {backup}; GRANT SELECT ON ALL SEQUENCES IN SCHEMA public TO {backup}"));
-        eventually(async || !sees_secret(&as_reader)).await;
+        eventually(async || db.check(&["items"]).await.unwrap()[0].state == TableState::Whole).await;
+        assert!(!sees_secret(&as_reader));
         assert!(sees_secret(&as_backup) && can_dump(&as_backup));
-        assert_eq!(db.check(&["items"]).await.unwrap()[0].state, TableState::Whole);
     }
     place.shell("UPDATE items SET qty = 2");
     eventually(async || store.get(&1).await.unwrap().is_some_and(|row| row["qty"] == 2)).await;
