@@ -8,6 +8,7 @@
 //! curl -N localhost:3000/posts/hello/thread  # a live thread, as server-sent events
 //! curl localhost:3000/comments --json '{"post_id": 1, "author_id": 1, "body": "Thanks"}'
 //! curl localhost:3000/likes --json '{"post_id": 2, "user_id": 1}'
+//! curl localhost:3000/statements             # each query's hits, and what dropped its results
 //! sqlite3 forum.db "UPDATE users SET name = 'robert' WHERE id = 2"
 //! ```
 //!

@@ -1,7 +1,5 @@
 //! The forum's HTTP routes, which answer in JSON.
 
-use std::sync::Arc;
-
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::response::sse::{Event, KeepAlive, Sse};
@@ -10,8 +8,9 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use flowstore::sqlx;
 use futures::StreamExt;
+use serde::Deserialize;
 
-use super::queries::{Comment, Forum, Like, Post};
+use super::queries::Forum;
 
 pub fn routes(forum: Forum) -> Router {
     Router::new()
@@ -22,6 +21,7 @@ pub fn routes(forum: Forum) -> Router {
         .route("/comments", post(comment))
         .route("/likes", post(like))
         .route("/health", get(async |State(forum): State<Forum>| Json(forum.db.status())))
+        .route("/statements", get(async |State(forum): State<Forum>| Json(forum.cache.statements())))
         .with_state(forum)
 }
 
@@ -33,6 +33,12 @@ enum Refusal {
 impl From<flowstore::Error> for Refusal {
     fn from(error: flowstore::Error) -> Self {
         Self::Failed(error)
+    }
+}
+
+impl From<sqlx::Error> for Refusal {
+    fn from(error: sqlx::Error) -> Self {
+        if matches!(error, sqlx::Error::RowNotFound) { Self::NotFound } else { Self::Failed(error.into()) }
     }
 }
 
@@ -51,20 +57,19 @@ impl IntoResponse for Refusal {
 }
 
 async fn front_page(State(forum): State<Forum>) -> Result<impl IntoResponse, Refusal> {
-    Ok(Json(forum.front_page.get(&()).await?))
+    Ok(Json(forum.front_page().await?))
 }
 
-async fn show_post(State(forum): State<Forum>, Path(slug): Path<String>) -> Result<Json<Arc<Post>>, Refusal> {
-    forum.by_slug.get_one(&slug).await?.map(Json).ok_or(Refusal::NotFound)
+async fn show_post(State(forum): State<Forum>, Path(slug): Path<String>) -> Result<impl IntoResponse, Refusal> {
+    Ok(Json(forum.post(&slug).await?))
 }
 
 async fn profile(State(forum): State<Forum>, Path(id): Path<i64>) -> Result<impl IntoResponse, Refusal> {
-    let profile = forum.profiles.get(&id).await?;
-    if profile.is_some() { Ok(Json(profile)) } else { Err(Refusal::NotFound) }
+    Ok(Json(forum.profile(id).await?))
 }
 
 async fn live_thread(State(forum): State<Forum>, Path(slug): Path<String>) -> Result<impl IntoResponse, Refusal> {
-    let post = forum.by_slug.get_one(&slug).await?.ok_or(Refusal::NotFound)?;
+    let post = forum.post(&slug).await?;
     let events = forum.threads.watch(&post.id).map(|thread| match thread {
         Ok(replies) => Event::default().json_data(replies),
         Err(error) => Event::default().event("failure").json_data(error.to_string()),
@@ -72,17 +77,32 @@ async fn live_thread(State(forum): State<Forum>, Path(slug): Path<String>) -> Re
     Ok(Sse::new(events).keep_alive(KeepAlive::default()))
 }
 
-/// A write through a store.
+#[derive(Deserialize)]
+struct Comment {
+    post_id: i64,
+    author_id: i64,
+    body: String,
+}
+
+#[derive(Deserialize)]
+struct Like {
+    post_id: i64,
+    user_id: i64,
+}
+
+/// A write on the pool. The caches hear of it from the log, and `catch_up` waits for that.
 async fn comment(State(forum): State<Forum>, Json(comment): Json<Comment>) -> Result<StatusCode, Refusal> {
-    forum.db.transact(async |tx| forum.comments.insert(tx, &comment).await).await?;
+    let insert = sqlx::query("INSERT INTO comments (post_id, author_id, body) VALUES ($1, $2, $3)");
+    insert.bind(comment.post_id).bind(comment.author_id).bind(comment.body).execute(forum.db.pool()).await?;
+    forum.db.catch_up(std::time::Duration::from_secs(5)).await?;
     Ok(StatusCode::CREATED)
 }
 
-/// A write in plain SQL.
+/// A write in a transaction of flowstore's. The caches have it once `commit` returns.
 async fn like(State(forum): State<Forum>, Json(like): Json<Like>) -> Result<StatusCode, Refusal> {
     let mut tx = forum.db.begin().await?;
     let insert = sqlx::query("INSERT OR IGNORE INTO likes VALUES ($1, $2)").bind(like.post_id).bind(like.user_id);
-    insert.execute(tx.connection()).await.map_err(flowstore::Error::from)?;
+    insert.execute(tx.connection()).await?;
     tx.commit().await?;
     Ok(StatusCode::CREATED)
 }

@@ -1,12 +1,16 @@
-//! Two more adopted tables, whose numbers always add up to 0, read through an index, a derived value and a mirror.
+//! Two more adopted tables, whose numbers always add up to 0, read through an index, a derived value, a query cache
+//! and a mirror.
 //!
 //! Teams pay their members, members change teams, and a team that is dissolved takes its members with it. Each such
 //! transaction first raises the stamp of team 0. So a result's stamp tells how old its state is.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 
-use flowstore::sql::{AdoptedStore, Derived, Index, Mirror, MirrorIndex, MirrorSnapshot, MirrorTable, SqlTx};
+use flowstore::sql::{
+    AdoptedStore, Derived, Index, Mirror, MirrorIndex, MirrorSnapshot, MirrorTable, QueryCache, SqlTx,
+};
 use flowstore::{Database, Error, Result};
 use serde::{Deserialize, Serialize};
 
@@ -78,6 +82,7 @@ pub struct Ledger<DB: PlainSql> {
     by_team: Index<i64, i64, Member>,
     /// The stamp and the total. The key is the team that is read by `cx.get` and `cx.find`, and not by SQL.
     totals: Derived<i64, (i64, i64)>,
+    queries: QueryCache<DB>,
     mirror: Mirror,
     mirrored: Mirrored,
     /// The newest stamp that this process has committed, and those that each derived key and the mirror have shown.
@@ -104,9 +109,6 @@ impl<DB: PlainSql> Ledger<DB> {
             let mut total = DB::number(&cx, &sum(format!("{team_table} WHERE id <> {team}"))).await?;
             total += cx.get(&stamped, &team).await?.map_or(0, |team| team.n);
             total += cx.find(&index, &team).await?.iter().map(|(_, member)| member.n).sum::<i64>();
-            for other in (0..TEAMS).filter(|other| *other != team) {
-                cx.narrow(&index, &other).await?;
-            }
             total += DB::number(&cx, &sum(format!("{member_table} WHERE team <> {team}"))).await?;
             Ok((cx.get(&stamped, &0).await?.map_or(0, |team| team.stamp), total))
         });
@@ -120,12 +122,27 @@ impl<DB: PlainSql> Ledger<DB> {
             members,
             by_team,
             totals,
+            queries: db.query_cache().max_age(None).open().await?,
             mirror,
             mirrored,
             committed,
             shown,
             round,
         })
+    }
+
+    /// A member's stamp, with those of their team and their team's members. The query cache follows it by two joins.
+    fn teammates_sql(&self, member: i64) -> String {
+        let [teams, members] = table_names(&self.settings);
+        format!(
+            "SELECT m.stamp, t.n, mate.id, mate.stamp FROM {members} m JOIN {teams} t ON t.id = m.team
+             JOIN {members} mate ON mate.team = t.id WHERE m.id = {member} ORDER BY mate.id"
+        )
+    }
+
+    async fn query(&self, sql: &str) -> Option<Arc<[Vec<i64>]>> {
+        let rows = self.round.answer(DB::run_cached(&self.queries, sql).await.map_err(Error::from));
+        rows.inspect(|_| report("query reads", 1))
     }
 
     async fn first_row(tx: &mut SqlTx<'_, DB>, sql: &str) -> Result<Vec<i64>> {
@@ -178,6 +195,10 @@ impl<DB: PlainSql> Ledger<DB> {
                 self.report_missed_commit(rows.iter().any(|(key, row)| changed.contains(key) && row.stamp < stamp));
             }
         }
+        for member in changed {
+            let rows = self.query(&self.teammates_sql(member)).await;
+            self.report_missed_commit(rows.iter().flat_map(|rows| rows.iter()).any(|row| row[0] < stamp));
+        }
         Ok(())
     }
 
@@ -203,6 +224,15 @@ impl<DB: PlainSql> Ledger<DB> {
             shown.fetch_max(stamp, SeqCst);
         }
         self.round.answer(self.by_team.get(&team).await);
+        let [teams, members] = table_names(&self.settings);
+        let whole = format!(
+            "SELECT stamp, CAST((SELECT sum(n) FROM {teams}) + (SELECT coalesce(sum(n), 0) FROM {members}) AS bigint) FROM {teams} WHERE id = 0"
+        );
+        if let Some([row]) = self.query(&whole).await.as_deref() {
+            self.report("wrong totals", row[1] != 0);
+            self.report_missed_commit(row[0] < committed);
+        }
+        self.query(&self.teammates_sql(fastrand::i64(0..MEMBERS))).await;
         let before = self.shown[TEAMS as usize].load(SeqCst);
         if let Ok(now) = self.mirror.snapshot() {
             self.check_mirror(&now, before);
@@ -237,13 +267,17 @@ impl<DB: PlainSql> Ledger<DB> {
         Ok((stamp, rows.iter().map(|row| (row[0], Member { team: row[1], n: row[2], stamp: row[3] })).collect()))
     }
 
-    /// Of the index and the derived value, at rest.
+    /// Of the index, the derived value and the query cache, at rest.
     pub async fn stale_keys(&self) -> Result<u64, Failure> {
         let ((stamp, truth), mut stale) = (self.truth().await?, 0);
         for team in 0..TEAMS {
             let group = retry(async || self.by_team.get(&team).await).await?;
             stale += u64::from(!group.iter().eq(truth.iter().filter(|(_, member)| member.team == team)));
             stale += u64::from(*retry(async || self.totals.get(&team).await).await? != (stamp, 0));
+        }
+        for sql in (0..MEMBERS).map(|member| self.teammates_sql(member)) {
+            let truth = retry(async || DB::run(&mut *self.db.pool().acquire().await?, &sql).await).await?;
+            stale += u64::from(*retry(async || DB::run_cached(&self.queries, &sql).await).await? != truth);
         }
         Ok(stale)
     }

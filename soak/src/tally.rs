@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use crate::faults::{Fault, round_label};
 
-const MUST_HAPPEN: [&str; 12] = [
+const MUST_HAPPEN: [&str; 13] = [
     "commits",
     "outside commits",
     "reads",
@@ -16,6 +16,7 @@ const MUST_HAPPEN: [&str; 12] = [
     "cut connections",
     "transfers",
     "derived reads",
+    "query reads",
     "mirror reads",
     "snapshots",
 ];

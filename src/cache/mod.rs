@@ -32,13 +32,15 @@ pub(crate) use load_health::POOL_ADVICE;
 pub(crate) use progress::Progress;
 pub(crate) use reading::Cache;
 pub(crate) use results::{
-    Compute, Computed, Dependencies, Dependency, Graph, HitFinder, KeyHits, Notes, Ran, Registration, Results, Turn,
-    current_result, watch_result,
+    Claim, Compute, Computed, Dependencies, Dependency, Graph, HitFinder, KeyHits, Lead, Notes, Outline, Ran,
+    Registration, Results, Shape, Turn, current_result, watch_result,
 };
+pub use results::{Explanation, Scope, TableDependency};
 pub(crate) use run_scope::RunScope;
 pub(crate) use settings::{CacheSettings, DEFAULT_MAX_STALENESS, validate_count, validate_time};
 pub(crate) use status::Monitored;
 pub use status::{CacheKind, CacheStatus, Health, Status, WhenStale};
+pub(crate) use telemetry::Drops;
 pub use telemetry::Stats;
 pub(crate) use verify::Equality;
 pub use verify::Verification;

@@ -97,7 +97,7 @@ impl Status {
     }
 }
 
-/// The kinds of cache. It serializes in lower case.
+/// The kinds of cache. It serializes in snake case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -110,6 +110,8 @@ pub enum CacheKind {
     Derived,
     /// A `Mirror`.
     Mirror,
+    /// A `QueryCache`.
+    QueryCache,
 }
 
 /// One open store, index, derived value or mirror.

@@ -1,7 +1,10 @@
 //! One store's counters: for `stats`, and for the `metrics` crate.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
+
+use parking_lot::Mutex;
 
 /// A store's counts since it was opened.
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
@@ -27,6 +30,26 @@ pub struct Stats {
     pub resets: u64,
     /// Stale entries that `verify` found and dropped.
     pub repairs: u64,
+    /// How many results each table's changes have dropped. A store has none.
+    pub drops: BTreeMap<String, u64>,
+}
+
+/// Counts dropped results by the table that changed.
+#[derive(Default)]
+pub(crate) struct Drops(Mutex<BTreeMap<String, u64>>);
+
+impl Drops {
+    pub fn add(&self, table: &str) {
+        let mut counts = self.0.lock();
+        match counts.get_mut(table) {
+            Some(count) => *count += 1,
+            None => _ = counts.insert(table.to_owned(), 1),
+        }
+    }
+
+    pub fn counts(&self) -> BTreeMap<String, u64> {
+        self.0.lock().clone()
+    }
 }
 
 pub(crate) struct Telemetry {
@@ -37,6 +60,9 @@ pub(crate) struct Telemetry {
     pub subscriber_lags: Counter,
     pub resets: Counter,
     pub repairs: Counter,
+    drops: Drops,
+    #[cfg(feature = "metrics")]
+    store: std::sync::Arc<str>,
     #[cfg(feature = "metrics")]
     hits: metrics::Counter,
     #[cfg(feature = "metrics")]
@@ -79,6 +105,9 @@ impl Telemetry {
             subscriber_lags: Counter::new("flowstore_subscriber_lags_total", store),
             resets: Counter::new("flowstore_resets_total", store),
             repairs: Counter::new("flowstore_repairs_total", store),
+            drops: Drops::default(),
+            #[cfg(feature = "metrics")]
+            store: store.into(),
             #[cfg(feature = "metrics")]
             hits: metrics::counter!("flowstore_hits_total", "store" => store.to_owned()),
             #[cfg(feature = "metrics")]
@@ -93,6 +122,13 @@ impl Telemetry {
     pub fn hit(&self) {
         #[cfg(feature = "metrics")]
         self.hits.increment(1);
+    }
+
+    pub fn dropped_by(&self, table: &str) {
+        self.drops.add(table);
+        #[cfg(feature = "metrics")]
+        metrics::counter!("flowstore_drops_total", "store" => self.store.clone(), "table" => table.to_owned())
+            .increment(1);
     }
 
     pub fn loaded_in(&self, time: Duration) {
@@ -115,6 +151,7 @@ impl Telemetry {
             subscriber_lags: self.subscriber_lags.count.load(Relaxed),
             resets: self.resets.count.load(Relaxed),
             repairs: self.repairs.count.load(Relaxed),
+            drops: self.drops.counts(),
             ..Stats::default()
         }
     }

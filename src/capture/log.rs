@@ -79,5 +79,5 @@ async fn carry_wakeups_until_closed<DB: Dialect>(runner: Arc<Runner<DB>>) {
     let carry = DB::carry_wakeups(move || side_pool(&pool), Arc::clone(&runner.wakeups), runner.options.patience);
     let _ = runner.pool.close_event().do_until(carry).await;
     runner.pool.close_event().await;
-    runner.close_second_connection().await;
+    runner.close_side_connections().await;
 }

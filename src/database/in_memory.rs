@@ -60,6 +60,10 @@ impl Groups<i64, u8, Value> for OneRow {
         row::decode(json.as_bytes())
     }
 
+    fn columns(&self) -> &[String] {
+        &[]
+    }
+
     fn value_reader(&self) -> ValueReader<i64> {
         Box::new(|json| Ok(row::decode::<Value>(json)?["tag"].as_i64()))
     }

@@ -22,7 +22,7 @@ use crate::copy::{Changes, MirrorBuilder};
 use crate::engine::{DatabaseOptions, Dialect, Query, Runner, SqlTx, StoreInfo, StoreKind, TempFolder, connect_pool};
 use crate::hub::Hub;
 use crate::model::ParticipantId;
-use crate::query::{Derived, DerivedBuilder, Reads, derive};
+use crate::query::{Derived, DerivedBuilder, QueryCacheBuilder, Reads, derive};
 use crate::schema::Inspector;
 use crate::table::{Adopted, Managed, begin_to_write, begin_with_current_caches, drop_managed_store};
 use crate::{AutoCommitTxContext, Key, Result, StoreBuilder};
@@ -121,6 +121,11 @@ impl<DB: Dialect> Database<DB> {
         table: &str,
     ) -> StoreBuilder<K, V, DB::Connection, Adopted<DB>> {
         StoreBuilder::new(table, Adopted::new(Arc::clone(&self.0)))
+    }
+
+    /// Starts to open a [cache of sqlx queries](crate::sql::QueryCache). It caches those whose tables are [tracked](Self::track).
+    pub fn query_cache(&self) -> QueryCacheBuilder<DB> {
+        QueryCacheBuilder::new(Arc::clone(&self.0))
     }
 
     /// Starts to open a cached function of the database. Whatever the function reads through its

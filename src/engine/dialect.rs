@@ -8,8 +8,7 @@ use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use sqlx::{Connection, Pool};
 
-use super::read_tracking::ReadTracking;
-use super::{Capture, DatabaseOptions, Query, Row, Wakeups};
+use super::{Capture, DatabaseOptions, Planning, Query, Row, Wakeups};
 use crate::Result;
 
 /// A database that flowstore supports: `sqlx::Sqlite` or `sqlx::Postgres`. Sealed.
@@ -17,9 +16,9 @@ pub trait Dialect: sqlx::Database + Sealed {}
 
 /// All that a database implements. None of it is public API.
 #[doc(hidden)]
-pub trait Sealed: Sql + Capture + ReadTracking {}
+pub trait Sealed: Sql + Capture + Planning {}
 
-impl<DB: Sql + Capture + ReadTracking> Sealed for DB {}
+impl<DB: Sql + Capture + Planning> Sealed for DB {}
 
 pub type ConnectOptions<DB> = <<DB as sqlx::Database>::Connection as Connection>::Options;
 

@@ -2,7 +2,7 @@
 //!
 //! | Job | Files |
 //! |---|---|
-//! | What `postgres/` and `sqlite/` implement | `dialect`, `adoption`, `versions`, `read_tracking` |
+//! | What `postgres/` and `sqlite/` implement | `dialect`, `adoption`, `versions`, `planning`, `reading` |
 //! | Running our statements, with deadlines | `runner`, `side`, `loads`, `options` |
 //! | Building statements, and reading in pages | `query`, `patterns`, `paging` |
 //! | Waking the log's readers | `wakeups` |
@@ -23,11 +23,12 @@ mod meta;
 mod options;
 mod paging;
 pub(crate) mod patterns;
+mod planning;
 mod pool;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod query;
-mod read_tracking;
+mod reading;
 mod runner;
 mod side;
 #[cfg(feature = "sqlite")]
@@ -56,11 +57,14 @@ pub use meta::StoreInfo;
 pub(crate) use meta::{StoreKind, StoreRow, identify, is_not_dropped, refuse_to_stop_replication, validate_name};
 pub use options::DatabaseOptions;
 pub(crate) use paging::{PAGE, Paging};
+pub(crate) use planning::{
+    Calls, Gap, GapKind, Grammar, Inventory, Planning, Relation, Verdict, is_time_type, may_mean_now,
+};
 pub(crate) use pool::{
     NoAnswer, Pooled, close_silent, connect_pool, dedicated_connection, no_answer, side_pool, within,
 };
-pub(crate) use query::{Cell, Param, Query, Row, Statements};
-pub(crate) use read_tracking::{Catalog, OurRead, TableRead};
+pub(crate) use query::{Cell, Param, Query, Row, Statements, quote_name};
+pub(crate) use reading::{Carrier, Fetched, Fetching, Reading, Sent, SideAnswer, SideQuery, Take};
 pub(crate) use runner::{LONGEST_LOCK_WAIT, Runner, Work, attempt, read_and_let_go};
 pub(crate) use side::SideConnection;
 pub(crate) use versions::{Apart, Sequence, Versions, floor_sql};

@@ -87,17 +87,17 @@ pub(crate) fn close_silent<DB: Dialect>(pool: &Pool<DB>) {
     }
 }
 
-pub(crate) async fn acquire<DB: Dialect>(pool: &Pool<DB>) -> Result<PoolConnection<DB>> {
+pub(crate) async fn acquire<DB: Dialect>(pool: &Pool<DB>) -> sqlx::Result<PoolConnection<DB>> {
     if !DB::CAN_GO_SILENT {
-        return Ok(pool.acquire().await?);
+        return pool.acquire().await;
     }
     let mut first = pin!(pool.acquire());
     if let Ok(acquired) = task::timeout(PING, &mut first).await {
-        return Ok(acquired?);
+        return acquired;
     }
     // The pool may be pinging a silent connection. The first try stays, to keep its place in the queue.
     close_silent(pool);
-    Ok(futures::future::select(first, pin!(pool.acquire())).await.factor_first().0?)
+    futures::future::select(first, pin!(pool.acquire())).await.factor_first().0
 }
 
 /// A connection of the pool, for statements of ours.
@@ -115,6 +115,11 @@ pub(crate) struct Pooled<DB: Dialect> {
 
 impl<DB: Dialect> Pooled<DB> {
     pub async fn acquire(pool: &Pool<DB>) -> Result<Self> {
+        Ok(Self::for_caller(pool).await?)
+    }
+
+    /// The same, with the error that the caller would have had from the pool.
+    pub async fn for_caller(pool: &Pool<DB>) -> sqlx::Result<Self> {
         let connection = acquire(pool).await?;
         Ok(Self {
             connection,

@@ -59,6 +59,8 @@ pub(crate) struct Runner<DB: Dialect> {
     /// Queues this process's writers fairly.
     writers: Option<Arc<Semaphore>>,
     second_connection: tokio::sync::Mutex<SideConnection<DB>>,
+    /// For planning a query whose own connection is in a transaction.
+    pub planning_connection: tokio::sync::Mutex<SideConnection<DB>>,
     /// For each address seen so far, whether it is this database's.
     pub addresses: parking_lot::Mutex<foldhash::HashMap<String, bool>>,
     _temp_folder: TempFolder,
@@ -69,6 +71,7 @@ impl<DB: Dialect> Runner<DB> {
         Self {
             participant,
             second_connection: SideConnection::new(&pool).into(),
+            planning_connection: SideConnection::new(&pool).into(),
             pool,
             options,
             home: Home::default(),
@@ -158,8 +161,9 @@ impl<DB: Dialect> Runner<DB> {
     }
 
     /// Closes the connection that `beside` keeps.
-    pub async fn close_second_connection(&self) {
+    pub async fn close_side_connections(&self) {
         self.second_connection.lock().await.take();
+        self.planning_connection.lock().await.take();
     }
 
     /// Runs DDL, and tries again while a table's lock is held.

@@ -1,4 +1,4 @@
-//! A database's indexes and derived values, as one receiver on the route of commits.
+//! A database's indexes, derived values and query caches, as one receiver on the route of commits.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::Delivery;
 use crate::Version;
-use crate::cache::{Dependency, Graph, HitFinder, LARGEST_FOLLOWED_COMMIT};
+use crate::cache::{Dependency, Graph, HitFinder, LARGEST_FOLLOWED_COMMIT, Outline, Shape};
 use crate::model::{Entry, RawDelta, by_store, last_of_each_key, split_at_reset};
 
 pub(crate) struct Dependents {
@@ -20,6 +20,8 @@ pub(crate) struct Dependents {
     patchers: RwLock<Vec<Weak<dyn Patcher>>>,
     /// How many commits and rounds are being applied, so that some caches have them and others do not.
     applying: watch::Sender<usize>,
+    /// By table. A commit holds the lock until its hits are applied, so a shape that is added later has missed none since.
+    shapes: RwLock<HashMap<String, Vec<Weak<Shape>>>>,
     /// How many indexes and derived values are open, and how many ever were.
     open: AtomicUsize,
     opened: AtomicU64,
@@ -62,6 +64,7 @@ impl Dependents {
             sources: RwLock::default(),
             patchers: RwLock::default(),
             applying: watch::Sender::new(0),
+            shapes: RwLock::default(),
             open: AtomicUsize::new(0),
             opened: AtomicU64::new(0),
             functions: Mutex::default(),
@@ -136,19 +139,29 @@ impl Dependents {
         drop(self.applying.subscribe().wait_for(|count| *count == 0).await);
     }
 
+    /// Changes are matched with it until the last holder drops it.
+    pub fn shape(&self, outline: Outline) -> Arc<Shape> {
+        let mut shapes = self.shapes.write();
+        if shapes.len() == shapes.capacity() {
+            shapes.retain(|_, shapes| shapes.iter().any(|shape| shape.strong_count() > 0));
+        }
+        let of_table = shapes.entry(outline.table.clone()).or_default();
+        of_table.retain(|shape| shape.strong_count() > 0);
+        of_table.iter().filter_map(Weak::upgrade).find(|shape| shape.outline == outline).unwrap_or_else(|| {
+            let shape = Arc::new(Shape::new(outline));
+            of_table.push(Arc::downgrade(&shape));
+            shape
+        })
+    }
+
     /// Rises with each index or derived value that is opened.
     pub fn opened(&self) -> u64 {
         self.opened.load(Ordering::SeqCst)
     }
 
-    /// A view or a function has changed.
-    pub fn reset_catalog(&self) {
-        self.graph.hit(&[Dependency::catalog(), Dependency::any_commit()]);
-    }
-
     /// DDL has changed the table, or whether it is captured.
     pub fn reset_table(&self, table: &str) {
-        self.graph.hit(&[Dependency::reset(table), Dependency::any_commit()]);
+        self.graph.hit_by_tables(&[(Some(table), [Dependency::reset(table), Dependency::any_commit()])]);
     }
 
     /// The log has a gap, after which versions may come again.
@@ -170,26 +183,30 @@ impl Dependents {
 
     /// Takes the entries of each store that one commit changed.
     fn apply<'a>(&self, commit: impl Iterator<Item = &'a [Entry]>) {
-        let mut hits = Vec::new();
-        for entries in commit {
-            hits.push(Dependency::any_commit());
+        let shapes = self.shapes.read();
+        let share = |entries: &'a [Entry]| {
             let table = entries[0].store();
-            if !self.graph.cares_about(table) {
-                continue;
-            }
-            let (is_reset, changes) = split_at_reset(entries);
-            if is_reset || changes.len() > LARGEST_FOLLOWED_COMMIT {
-                hits.push(Dependency::reset(table));
-                continue;
-            }
-            hits.push(Dependency::table(table));
-            let sources: Vec<_> =
-                self.sources.read().get(table).into_iter().flatten().filter_map(Weak::upgrade).collect();
-            for change in last_of_each_key(changes) {
-                hits.extend(sources.iter().filter_map(|source| source.hit_by(change)));
-            }
+            let hits =
+                if self.graph.cares_about(table) { self.hits_of(entries, shapes.get(table)) } else { Vec::new() };
+            (Some(table), [hits, vec![Dependency::any_commit()]].concat())
+        };
+        self.graph.hit_by_tables(&Vec::from_iter(commit.map(share)));
+    }
+
+    fn hits_of(&self, entries: &[Entry], shapes: Option<&Vec<Weak<Shape>>>) -> Vec<Dependency> {
+        let (table, (is_reset, changes)) = (entries[0].store(), split_at_reset(entries));
+        if is_reset || entries.len() > LARGEST_FOLLOWED_COMMIT {
+            return vec![Dependency::reset(table)];
         }
-        self.graph.hit(&hits);
+        let mut hits = vec![Dependency::table(table)];
+        let sources: Vec<_> = self.sources.read().get(table).into_iter().flatten().filter_map(Weak::upgrade).collect();
+        for change in last_of_each_key(changes) {
+            hits.extend(sources.iter().filter_map(|source| source.hit_by(change)));
+        }
+        // Every change counts, since only a key's first tells which rows it left.
+        let footprints = Vec::from_iter(shapes.iter().flat_map(|_| entries).map(Entry::footprint));
+        shapes.into_iter().flatten().filter_map(Weak::upgrade).for_each(|shape| shape.add_hits(&footprints, &mut hits));
+        hits
     }
 }
 
@@ -305,8 +322,8 @@ mod tests {
         // The caller's own `ROLLBACK TO` has undone the first two.
         own.add([entry("ours", 1), entry("ours", 2), entry("ours", 1)]);
         own.take_delivery(true).apply();
-        ["ours", "theirs"].into_iter().for_each(|table| read.add_read_by_sql(table));
-        let result = dependents.graph.start_notes().register(read, || {});
+        ["ours", "theirs"].into_iter().for_each(|table| read.add_table(table));
+        let result = dependents.graph.start_notes().register(read, |_| {});
         let outdates = |entry: Entry| {
             dependents.take(vec![Arc::from([entry])]).apply();
             result.is_outdated()

@@ -71,7 +71,7 @@ impl<T> DerivedBuilder<T> {
     }
 
     /// How long a result is served, or with `None`, for as long as nothing that it read changes. Set it if the function
-    /// reads the clock, or anything outside the database.
+    /// reads anything outside the database. It also lets SQL be cached that cannot be followed, such as that of the clock.
     ///
     /// By default, a read runs a function again after about a minute, and loads an index's group again after about 5.
     pub fn max_age(mut self, age: impl Into<Option<Duration>>) -> Self {

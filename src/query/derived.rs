@@ -11,8 +11,8 @@ use futures::Stream;
 
 use super::builder::{DerivedSettings, Weigh};
 use crate::cache::{
-    Cache, CacheKind, CacheStatus, Compute, Computed, Equality, Freshness, Monitored, Progress, Results, RunScope,
-    Weigher, current_result, watch_result,
+    Cache, CacheKind, CacheStatus, Compute, Computed, Equality, Explanation, Freshness, Monitored, Progress, Results,
+    RunScope, Weigher, current_result, watch_result,
 };
 use crate::capture::ChangeLog;
 use crate::engine::Dialect;
@@ -72,7 +72,7 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
         });
         let freshness = Freshness::of_log(Arc::clone(&hub.progress), settings.staleness_bound());
         let (cache, graph) = (Cache::new(settings, weigher, Some(freshness)), Arc::clone(&hub.dependents.graph));
-        let results = Results::new(Arc::clone(&cache), graph, Arc::downgrade(&compute), connections);
+        let results = Results::new(Arc::clone(&cache), graph, Some(Arc::downgrade(&compute)), connections);
         let equal = equal.and_then(|equal| equal.downcast_ref::<Equality<V>>().copied()).unwrap_or(|_, _| true);
         let verified = Arc::clone(&results);
         let _tasks =
@@ -171,9 +171,10 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
     /// counts only if it outlasts the changes in flight.
     ///
     #[doc = with_posts!()]
-    /// let now = db.derive("now", |_, (): ()| async { Ok(std::time::Instant::now()) }).open().await?;
+    /// let now = db.derive("now", |_, (): ()| async { Ok(std::time::Instant::now()) });
+    /// let now = now.max_age(std::time::Duration::from_secs(3600)).open().await?;
     /// now.get(&()).await?;
-    /// assert_eq!(now.verify(100).await?.stale().len(), 1); // It needs a `max_age`.
+    /// assert_eq!(now.verify(100).await?.stale().len(), 1); // It has changed, unseen.
     /// # Ok(()) }
     /// ```
     ///
@@ -188,13 +189,25 @@ impl<K: Key, V: Send + Sync + 'static> Derived<K, V> {
             .map_err(|error| error.in_store(self.name()))
     }
 
+    /// Runs the function for a key, and tells whether its result would be cached, why not, and what would drop it.
+    ///
+    /// # Errors
+    /// As for [`get`](Self::get).
+    pub async fn explain<Q>(&self, key: &Q) -> Result<Explanation>
+    where
+        K: Borrow<Q>,
+        Q: ToOwned<Owned = K> + ?Sized,
+    {
+        task::in_runtime(self.0.results.explain(&key.to_owned())).await.map_err(|error| error.in_store(self.name()))
+    }
+
     /// Its counts so far. A run counts as a load.
     pub fn stats(&self) -> Stats {
         self.0.results.cache.stats()
     }
 
     /// The health of the change log, and of its runs. An error of the function's own does not count.
-    /// It is [`Uncached`](Health::Uncached) while runs read a table that is not adopted, or whose capture is damaged.
+    /// It is [`Uncached`](Health::Uncached) while runs read what cannot be followed, such as a table that is not tracked.
     pub fn status(&self) -> Status {
         self.0.status()
     }

@@ -11,15 +11,16 @@ use tokio::time::Instant;
 
 use super::derived::until_followed;
 use super::memory::{self, Attempted, FromMemory};
+use super::plan::Planner;
 use super::session::{RunSession, RunTransaction};
 use super::{Derived, DerivedBuilder, Reads};
-use crate::cache::{CacheKind, Compute, Dependencies, Dependency, Ran, RunScope, Turn};
+use crate::cache::{CacheKind, Compute, Ran, RunScope, Turn};
 use crate::capture::ChangeLog;
-use crate::engine::{Dialect, Pooled, TableRead, validate_name, within};
+use crate::engine::{Dialect, Pooled, validate_name, within};
 use crate::model::Kind;
 use crate::task::Runtime;
 use crate::tx::observers;
-use crate::{Error, Key, Result};
+use crate::{Error, Health, Key, Result};
 
 /// Shorter than that of rows, since a function may read anything.
 const DEFAULT_MAX_AGE: Duration = Duration::from_secs(60);
@@ -51,7 +52,8 @@ where
                 Box::pin(async move { function(cx, key).await })
             }),
             time_limit: settings.cache.load_timeout,
-            memory: Arc::default(),
+            has_max_age: settings.cache.max_age.exact().is_some(),
+            planner: Arc::new(Planner::new(log.clone())),
             uses_sql: false.into(),
             served_until: Mutex::default(),
         };
@@ -67,7 +69,8 @@ struct Function<DB: Dialect, K, V> {
     log: Arc<ChangeLog<DB>>,
     call: Call<DB, K, V>,
     time_limit: Duration,
-    memory: Arc<DB::Memory>,
+    has_max_age: bool,
+    planner: Arc<Planner<DB>>,
     /// Its last run did, so the next begins in a snapshot.
     uses_sql: AtomicBool,
     /// When its last run in a snapshot ended.
@@ -108,6 +111,7 @@ impl<DB: Dialect, K: Key, V: Send + Sync + 'static> Compute<K, V> for Function<D
                         // The same connection, since each of the others may have outdated statements too.
                         (connection, attempts) = (open.end().await?, attempts + 1);
                         connection.clear_cached_statements().await?;
+                        self.planner.forget_all();
                     }
                     // Whoever holds that lock may need a table that this run has read. Waiting would end them in a deadlock.
                     Conclusion::Locked => {
@@ -121,9 +125,14 @@ impl<DB: Dialect, K: Key, V: Send + Sync + 'static> Compute<K, V> for Function<D
             }
         })
     }
+
+    fn bypass(&self) -> Option<(Health, Error)> {
+        self.planner.stopped().map(|cause| (Health::Uncached, cause.clone()))
+    }
 }
 
 /// How one attempt at a run ended.
+#[expect(clippy::large_enum_variant, reason = "there is one at a time, and it is nearly always the large one")]
 enum Conclusion<V> {
     Ran(Ran<V>),
     /// DDL came in between.
@@ -134,19 +143,20 @@ enum Conclusion<V> {
 
 impl<DB: Dialect, K, V> Function<DB, K, V> {
     async fn begin(&self, mut connection: Pooled<DB>) -> Result<OpenRun<DB>> {
-        let log = &self.log;
         connection.close_unless_ended();
-        let run = DB::begin_run(&mut connection, log.inspector.catalog(), self.time_limit).await?;
+        let run = DB::begin_run(&mut connection, self.time_limit).await?;
         Ok(OpenRun(self.session(None, Some(RunTransaction { connection, run })), Runtime::current()))
     }
 
     fn session(&self, from_memory: Option<FromMemory>, transaction: Option<RunTransaction<DB>>) -> Arc<RunSession<DB>> {
         Arc::new(RunSession {
             log: self.log.clone(),
-            memory: Arc::clone(&self.memory),
+            planner: Arc::clone(&self.planner),
+            has_max_age: self.has_max_age,
             scope: RunScope::new(self.log.runner.participant),
             seen: Default::default(),
             is_over: false.into(),
+            streaming: None.into(),
             from_memory,
             transaction: transaction.into(),
         })
@@ -159,9 +169,9 @@ struct OpenRun<DB: Dialect>(Arc<RunSession<DB>>, Runtime);
 impl<DB: Dialect> OpenRun<DB> {
     async fn conclude<V>(&self, value: Result<V>, is_last: bool) -> Result<Conclusion<V>> {
         let (session, log) = (&*self.0, &self.0.log);
-        // Held to the end, so that no clone of `cx` reads after the tables have been listed.
-        let RunTransaction { connection, run } = &mut *session.take_turn().await?;
-        let seen = session.end();
+        // Held to the end, so that no clone of `cx` reads after the dependencies have been listed.
+        let connection = &mut session.take_turn().await?.connection;
+        let mut seen = session.end();
         if let Some(failure) = session.scope.failure() {
             // The function's own copy of a query's error has its cause.
             let is_copy = |error: &Error| !failure.is_invalid() && error.downcast_ref::<sqlx::Error>().is_some();
@@ -173,29 +183,18 @@ impl<DB: Dialect> OpenRun<DB> {
                 error => Ok(Conclusion::Ran(Ran::failed(error))),
             };
         }
-        let Some(tables) = DB::tables_read(connection, run, &log.runner.home, seen.maybe_rewritten).await? else {
-            return Ok(Conclusion::Overtaken);
-        };
-        let (mut read, mut unfollowed): (Dependencies, _) = (seen.read, None);
-        for table in tables {
-            let captured = match table {
-                TableRead::Named(names) => log.inspector.captured_one_of(connection, &names).await?,
-                TableRead::Uncapturable(what) => {
-                    Err(Error::invalid(format!("it reads {what}, whose changes cannot be followed")))
-                }
-            };
-            match captured {
-                Ok(store) => read.add_read_by_sql(&store),
-                Err(cause) => unfollowed = Some(cause),
+        let stores = std::mem::take(&mut seen.maybe_rewritten);
+        for check in
+            [DB::any_rewritten(&log.runner.home, stores), DB::any_rewritten_of(&seen.relations)].into_iter().flatten()
+        {
+            if check.optional::<DB>(connection).await?.is_some() {
+                return Ok(Conclusion::Overtaken);
             }
         }
-        for store in seen.adopted {
-            unfollowed = log.inspector.captured_one_of(connection, &[store]).await?.err().or(unfollowed);
+        for store in std::mem::take(&mut seen.adopted) {
+            seen.unfollowed = log.inspector.captured_one_of(connection, &[store]).await?.err().or(seen.unfollowed);
         }
-        if seen.has_queries {
-            read.add(Dependency::catalog());
-        }
-        Ok(Conclusion::Ran(Ran { value, read, may_be_cached: true, unfollowed }))
+        Ok(Conclusion::Ran(session.ran(value, seen)))
     }
 
     async fn end(&self) -> Result<Pooled<DB>> {
@@ -205,7 +204,7 @@ impl<DB: Dialect> OpenRun<DB> {
 
 async fn end<DB: Dialect>(session: &RunSession<DB>) -> Result<Pooled<DB>> {
     let ended = || Error::invalid("the run has ended");
-    let RunTransaction { mut connection, run } = session.transaction.lock().await.take().ok_or_else(ended)?;
+    let RunTransaction { mut connection, run } = session.close().await.ok_or_else(ended)?;
     // A statement that was given up on may never answer. The connection is then closed.
     within(session.log.runner.options.patience / 10, DB::end_run(&mut connection, run)).await?;
     connection.transaction_ended();

@@ -43,6 +43,8 @@ pub(crate) trait Groups<I, K, V>: Send + Sync {
 
     fn key(&self, json: &str) -> Result<K>;
 
+    fn columns(&self) -> &[String];
+
     fn value_reader(&self) -> ValueReader<I>;
 
     /// Reads a row that may have other columns too, as it would have been loaded.
@@ -248,6 +250,10 @@ impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync +
 
     fn key(&self, json: &str) -> Result<K> {
         self.store.table.format.key(json, row::NAME)
+    }
+
+    fn columns(&self) -> &[String] {
+        &self.names
     }
 
     fn value_reader(&self) -> ValueReader<I> {

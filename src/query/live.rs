@@ -254,7 +254,8 @@ impl<I: Key, K: Key, V: Send + Sync + 'static> LiveGroups<I, K, V> {
     /// Keeps a group that was just loaded up to date from now on, if it can be. Also tells whether it has changed already.
     pub fn admit(&self, loading: &Loading<'_, I, K, V>, value: &I, group: &Group<K, V>) -> Option<(Group<K, V>, bool)> {
         let (id, graph, results) = (new_id(), Arc::downgrade(&self.graph), self.results.get()?.upgrade()?);
-        let ended = move || graph.upgrade().iter().for_each(|graph| graph.hit(&[Dependency::live_group(id)]));
+        let ended =
+            move |_: Option<&str>| graph.upgrade().iter().for_each(|graph| graph.hit(&[Dependency::live_group(id)]));
         let registration = results.register(value, loading.notes.clone(), self.dependencies(None), ended);
         let lease = Arc::new(Lease { id, released: Arc::clone(&self.released) });
 

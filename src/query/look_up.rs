@@ -47,8 +47,12 @@ impl<I: Key, K: Key, V: Send + Sync + 'static> LookUp<I, K, V> {
         keys: Arc<dyn HitFinder>,
     ) -> Arc<Self> {
         let (name, dependents) = (Arc::clone(&settings.name), Arc::clone(&hub.dependents));
-        let values: Arc<dyn HitFinder> =
-            Arc::new(GroupHits { table: keys.table().into(), index: Arc::clone(&name), read: rows.value_reader() });
+        let values: Arc<dyn HitFinder> = Arc::new(GroupHits {
+            table: keys.table().into(),
+            index: Arc::clone(&name),
+            columns: rows.columns().to_vec(),
+            read: rows.value_reader(),
+        });
         let max_age = settings.max_age.exact().or(settings.max_age.backstop());
         let live = Arc::new(LiveGroups::new(keys.table(), &name, Arc::clone(&rows), &dependents.graph, max_age));
         dependents.add_source(&values);
@@ -74,7 +78,7 @@ impl<I: Key, K: Key, V: Send + Sync + 'static> LookUp<I, K, V> {
         read.add_parts(&self.values, [Dependency::group(&self.name, value), Dependency::any_group(&self.name)]);
         if let Some(lease) = group.filter(|group| group.len() > MOST_KEYS).and_then(|group| group.lease.as_ref()) {
             read.add(lease.dependency());
-            return read.held.push(Arc::clone(lease) as _);
+            return read.keep(Arc::clone(lease) as _);
         }
         let keys = group.into_iter().flat_map(Group::iter).map(|(key, _)| Dependency::key(self.table(), key));
         read.add_parts(&self.keys, keys);
@@ -177,12 +181,17 @@ impl<I: Key, K: Key, V: Send + Sync + 'static> Compute<I, Group<K, V>> for LookU
 struct GroupHits<I> {
     table: Box<str>,
     index: Arc<str>,
+    columns: Vec<String>,
     read: ValueReader<I>,
 }
 
 impl<I: Key> HitFinder for GroupHits<I> {
     fn table(&self) -> &str {
         &self.table
+    }
+
+    fn columns(&self) -> &[String] {
+        &self.columns
     }
 
     fn hit_by(&self, change: &RawDelta) -> Option<Dependency> {

@@ -132,7 +132,7 @@ pub(super) async fn run<DB: Dialect, V>(
         }
         if turn.notes.is_clean(&seen.read) {
             let value = value.unwrap_or_else(|panic| resume_unwind(panic));
-            return Attempted::Ran(Ran { value, read: seen.read, may_be_cached: true, unfollowed: None });
+            return Attempted::Ran(session.ran(value, seen));
         }
     }
     Attempted::NeedsSnapshot

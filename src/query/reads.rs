@@ -6,22 +6,21 @@ use std::sync::Arc;
 use derive_where::derive_where;
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
-use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
+use futures::{FutureExt, TryStreamExt};
 use sqlx::{Either, Execute, Executor, SqlStr};
-use tokio::sync::MappedMutexGuard;
 
-use super::session::{Ours, RunSession, RunTransaction};
+use super::session::RunSession;
 use super::{Group, Index};
 use crate::cache::Dependency;
-use crate::engine::{Dialect, LOCK_TIMEOUT, OurRead, UNSUPPORTED, kind_of};
+use crate::engine::{Dialect, Sent, Take};
 use crate::table::{attachment_of, table_of};
 use crate::{Error, FlowStore, Key, Result};
 
 /// One state of the database, given to a [derived value](crate::Database::derive)'s function.
 /// The result depends on whatever is read through it.
 ///
-/// `&Reads` is an [`sqlx::Executor`]. A query on it depends on every table that it reads. The result is cached
-/// only if each is adopted. Any failure fails the run, even if the function goes on.
+/// `&Reads` is an [`sqlx::Executor`]. A query on it depends on the rows that its SQL picks, as in a
+/// [`QueryCache`](crate::sql::QueryCache). The result is cached only if its tables are tracked. Any failure fails the run, even if the function goes on.
 #[derive_where(Clone, Debug)]
 #[derive_where(skip_inner(Debug))]
 pub struct Reads<DB: Dialect>(pub(crate) Arc<RunSession<DB>>);
@@ -79,11 +78,11 @@ impl<DB: Dialect> Reads<DB> {
     ) -> Result<Vec<Option<Arc<V>>>> {
         let (session, name) = (&*self.0, store.name());
         let read = async {
-            let (table, snapshot) = (table_of(store, &session.log)?, Ours(session, OurRead::MustNotCount));
+            let table = table_of(store, &session.log)?;
             let found = match (session.memory_to_read()?, keys) {
                 (Some(memory), _) => memory.get_many(store, keys).await,
-                (None, [key]) => table.get_in(&snapshot, key).await.map(|found| vec![found]),
-                (None, _) => table.get_many_in(&snapshot, keys).await,
+                (None, [key]) => table.get_in(session, key).await.map(|found| vec![found]),
+                (None, _) => table.get_many_in(session, keys).await,
             };
             let (found, source) = (found.map_err(|error| error.in_store(name))?, &attachment_of(store)?.key_source);
             session.seen.lock().read.add_parts(source, keys.iter().map(|key| Dependency::key(name, key)));
@@ -149,7 +148,7 @@ impl<DB: Dialect> Reads<DB> {
                 None => {
                     session.has_read_adopted(look_up.table());
                     session.may_have_missed_rows_of(look_up.table());
-                    look_up.find_in(&Ours(session, OurRead::MustNotCount), values).await?
+                    look_up.find_in(session, values).await?
                 }
             };
             let read = &mut session.seen.lock().read;
@@ -159,128 +158,11 @@ impl<DB: Dialect> Reads<DB> {
         session.on_behalf(read).await
     }
 
-    /// Gives your word that this run's SQL reads only this group of the index's table. The result then
-    /// depends on the group, and not on the whole table. Call it once for each group.
-    ///
-    /// If the SQL reads other rows, changes to those are missed. [`verify`](super::Derived::verify) finds that.
-    ///
-    #[doc = with_posts!()]
-    /// # let posts = db.adopt::<i64, Post>("posts").open().await?;
-    /// # let by_slug = posts.index::<String>("slug").open().await?;
-    /// let uses = db.derive("uses", move |cx, slug: String| async move {
-    ///     cx.narrow(&by_slug, &slug).await?;
-    ///     Ok(sqlx::query_scalar::<_, i64>("SELECT count(*) FROM posts WHERE slug = $1").bind(slug).fetch_one(&cx).await?)
-    /// }).open().await?;
-    /// uses.get("tea").await?;
-    /// db.auto_commit().put(&posts, &2, Post { slug: "coffee".into() }).await?;
-    /// assert_eq!((*uses.get("tea").await?, uses.stats().loads), (1, 1));
-    /// # Ok(()) }
-    /// ```
-    ///
-    /// # Errors
-    /// As for [`get`](Self::get).
-    pub async fn narrow<I, K, V, Q>(&self, index: &Index<I, K, V>, value: &Q) -> Result<()>
-    where
-        I: Key + Borrow<Q>,
-        K: Key,
-        V: Send + Sync + 'static,
-        Q: ToOwned<Owned = I> + ?Sized,
-    {
-        let (session, look_up, value) = (&*self.0, &index.look_up, value.to_owned());
-        let read = async {
-            self.admit(index)?;
-            let group =
-                look_up.find_in(&Ours(session, OurRead::MayCount), std::slice::from_ref(&value)).await?.remove(0);
-            let read = &mut session.seen.lock().read;
-            look_up.depend_on(read, &value, Some(&group));
-            read.narrow(look_up.table());
-            Ok(())
-        };
-        session.on_behalf(read).await
-    }
-
     fn admit<I: Key, K: Key, V: Send + Sync + 'static>(&self, index: &Index<I, K, V>) -> Result<()> {
         if !Arc::ptr_eq(&index.look_up.dependents, &self.0.log.hub.dependents) {
             return Err(Error::invalid("the index was opened from another `Database`").in_store(index.look_up.table()));
         }
         Ok(())
-    }
-
-    fn refuse(&self, refusal: Error) -> sqlx::Error {
-        sqlx::Error::Configuration(self.0.scope.fail(refusal).into())
-    }
-
-    fn note_failure(&self, error: sqlx::Error) -> sqlx::Error {
-        match error.as_database_error().and_then(|refusal| refusal.code()).as_deref() {
-            Some(UNSUPPORTED) => self.0.seen.lock().has_outdated_statement = true,
-            Some(LOCK_TIMEOUT) => self.0.seen.lock().has_met_lock = true,
-            _ => {}
-        }
-        self.0.scope.fail(Error::new(kind_of(&error), error.to_string()));
-        error
-    }
-
-    /// Takes the connection, and has the dialect look at the query.
-    async fn begin<'q>(
-        &self,
-        mut query: impl Execute<'q, DB>,
-    ) -> sqlx::Result<(MappedMutexGuard<'_, RunTransaction<DB>>, Checked<DB>)> {
-        let arguments = query.take_arguments().map_err(|error| self.note_failure(sqlx::Error::Encode(error)))?;
-        let (persistent, sql) = (query.persistent() && arguments.is_some(), query.sql());
-        let checked = async {
-            ensure_only_reads(sql.as_str())?;
-            let mut turn = self.0.take_turn().await?;
-            self.0.seen.lock().has_queries = true;
-            let RunTransaction { connection, run } = &mut *turn;
-            let sql = DB::before_theirs(connection, run, &self.0.memory, sql).await?;
-            Ok((turn, Checked { sql, arguments: arguments.unwrap_or_default(), persistent }))
-        };
-        checked.await.map_err(|refusal| self.refuse(refusal))
-    }
-}
-
-/// Keeps out what would end the snapshot or hide a read, such as COMMIT, and names a write before the database does.
-fn ensure_only_reads(sql: &str) -> Result<()> {
-    let mut rest = sql;
-    loop {
-        rest = rest.trim_start_matches(|char: char| char.is_whitespace() || char == '(');
-        let comment = [("--", "\n"), ("/*", "*/")]
-            .into_iter()
-            .find_map(|(open, close)| rest.strip_prefix(open)?.split_once(close));
-        let Some((_, after)) = comment else { break };
-        rest = after;
-    }
-    let word = rest.split(|char: char| !char.is_ascii_alphabetic()).next().unwrap_or_default();
-    match ["SELECT", "WITH", "VALUES", "TABLE"].iter().any(|query| word.eq_ignore_ascii_case(query)) {
-        true => Ok(()),
-        false => Err(Error::invalid(format!(
-            "a derived value's function is read-only, and may not write or run this: {sql:.200}"
-        ))),
-    }
-}
-
-/// It always has arguments, so that it is prepared. PostgreSQL then refuses a second statement in it.
-struct Checked<DB: sqlx::Database> {
-    sql: SqlStr,
-    arguments: DB::Arguments,
-    persistent: bool,
-}
-
-impl<DB: sqlx::Database> Execute<'_, DB> for Checked<DB> {
-    fn sql(self) -> SqlStr {
-        self.sql
-    }
-
-    fn statement(&self) -> Option<&DB::Statement> {
-        None
-    }
-
-    fn take_arguments(&mut self) -> Result<Option<DB::Arguments>, sqlx::error::BoxDynError> {
-        Ok(Some(std::mem::take(&mut self.arguments)))
-    }
-
-    fn persistent(&self) -> bool {
-        self.persistent
     }
 }
 
@@ -295,13 +177,7 @@ where
         'c: 'e,
         E: 'q + Execute<'q, DB>,
     {
-        // All rows are read first. Otherwise a query inside a loop over them would wait for itself.
-        let all = async move {
-            let (mut turn, query) = self.begin(query).await?;
-            let all: sqlx::Result<Vec<_>> = (&mut *turn.connection).fetch_many(query).try_collect().await;
-            all.map_err(|error| self.note_failure(error))
-        };
-        all.map_ok(|all| stream::iter(all).map(Ok)).try_flatten_stream().boxed()
+        self.0.run_sql(Sent::of(query), Take::All)
     }
 
     fn fetch_optional<'e, 'q: 'e, E>(self, query: E) -> BoxFuture<'e, sqlx::Result<Option<DB::Row>>>
@@ -309,10 +185,8 @@ where
         'c: 'e,
         E: 'q + Execute<'q, DB>,
     {
-        Box::pin(async move {
-            let (mut turn, query) = self.begin(query).await?;
-            (&mut *turn.connection).fetch_optional(query).await.map_err(|error| self.note_failure(error))
-        })
+        let rows = self.0.run_sql(Sent::of(query), Take::First);
+        Box::pin(rows.try_fold(None, async |first, fetched| Ok(first.or(fetched.right()))))
     }
 
     fn prepare_with<'e>(self, sql: SqlStr, parameters: &'e [DB::TypeInfo]) -> BoxFuture<'e, sqlx::Result<DB::Statement>>
@@ -320,8 +194,8 @@ where
         'c: 'e,
     {
         let prepared = async move {
-            let mut turn = self.0.take_turn().await.map_err(|ended| self.refuse(ended))?;
-            (&mut *turn.connection).prepare_with(sql, parameters).await.map_err(|error| self.note_failure(error))
+            let mut turn = self.0.take_turn().await.map_err(|ended| self.0.refuse(ended))?;
+            (&mut *turn.connection).prepare_with(sql, parameters).await.map_err(|error| self.0.note_failure(error))
         };
         prepared.boxed()
     }
@@ -331,8 +205,8 @@ where
         'c: 'e,
     {
         Box::pin(async move {
-            let mut turn = self.0.take_turn().await.map_err(|ended| self.refuse(ended))?;
-            (&mut *turn.connection).describe(sql).await.map_err(|error| self.note_failure(error))
+            let mut turn = self.0.take_turn().await.map_err(|ended| self.0.refuse(ended))?;
+            (&mut *turn.connection).describe(sql).await.map_err(|error| self.0.note_failure(error))
         })
     }
 }

@@ -2,15 +2,18 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::definitions::WatchedDefinitions;
 use super::inspect::{Found, keyed, not_adopted};
 use super::repairs::Repairs;
 use super::{Inspection, TableStamp};
-use crate::engine::{Catalog, Dialect, Runner};
+use crate::cache::Dependency;
+use crate::engine::{Dialect, Runner};
 use crate::hub::{Hub, TableNews};
 use crate::model::Kind;
 use crate::{Error, Result};
@@ -20,11 +23,12 @@ pub(crate) struct Inspector<DB: Dialect> {
     pub runner: Arc<Runner<DB>>,
     pub hub: Arc<Hub>,
     pub repairs: Repairs,
+    pub definitions: WatchedDefinitions,
     latest: Mutex<HashMap<String, Arc<Inspection<DB>>>>,
     /// What stores, indexes and derived values were last told.
     announced: Mutex<HashMap<String, Arc<Inspection<DB>>>>,
-    /// With how many dependents had been opened when it was read.
-    catalog: Mutex<Option<(Catalog, u64)>>,
+    /// How many dependents had been opened when the catalog was last read.
+    read_for: AtomicU64,
 }
 
 impl<DB: Dialect> Inspector<DB> {
@@ -35,24 +39,20 @@ impl<DB: Dialect> Inspector<DB> {
             repairs: Repairs::default(),
             latest: Mutex::default(),
             announced: Mutex::default(),
-            catalog: Mutex::default(),
+            definitions: WatchedDefinitions::default(),
+            read_for: AtomicU64::new(0),
         })
-    }
-
-    pub fn catalog(&self) -> Catalog {
-        self.catalog.lock().clone().unwrap_or_default().0
     }
 
     /// False if a derived value may have been opened since it was read, before which nobody kept it up to date.
     pub fn knows_catalog(&self) -> bool {
-        self.catalog.lock().as_ref().is_some_and(|(_, opened)| *opened == self.hub.dependents.opened())
+        self.read_for.load(Ordering::Relaxed) == self.hub.dependents.opened()
     }
 
     pub async fn read_catalog(&self, connection: &mut DB::Connection) -> Result<()> {
-        let (opened, catalog) = (self.hub.dependents.opened(), Catalog::read::<DB>(connection).await?);
-        if self.catalog.lock().replace((catalog.clone(), opened)).is_none_or(|(before, _)| before != catalog) {
-            self.hub.dependents.reset_catalog();
-        }
+        let opened = self.hub.dependents.opened();
+        self.definitions.check::<DB>(connection, &self.hub.dependents.graph).await?;
+        self.read_for.store(opened, Ordering::Relaxed);
         Ok(())
     }
 
@@ -103,6 +103,9 @@ impl<DB: Dialect> Inspector<DB> {
             others.remove(store);
             self.remember(now);
             let before = self.announced.lock().insert(store.clone(), Arc::clone(now));
+            if before.as_ref().is_some_and(|before| before.state.logging.generation != now.state.logging.generation) {
+                hub.dependents.graph.hit(&[Dependency::generation(store)]);
+            }
             let has_changed = before.is_none_or(|before| !before.state.reads_like(&now.state));
             hub.table_seen(&TableNews { store, looked_at, description: &Found::of(now), has_changed });
         }
@@ -129,7 +132,7 @@ impl<DB: Dialect> Inspector<DB> {
         &self,
         connection: &mut DB::Connection,
         stores: &[String],
-    ) -> Result<Result<String>> {
+    ) -> Result<Result<Arc<Inspection<DB>>>> {
         // If that is out of date, the next announcement outdates the run's result.
         let mut found = stores.iter().find_map(|store| self.announced.lock().get(store).cloned());
         for store in stores {
@@ -144,10 +147,9 @@ impl<DB: Dialect> Inspector<DB> {
              run `flowstore track {table}`, or call `Database::track`"
             ))));
         };
-        let store = found.state.store.clone();
-        Ok(found
-            .ensure_captured()
-            .map_err(|error| error.context(format_args!("it reads the table {store}")))
-            .map(|()| store))
+        let is_captured = found.ensure_captured();
+        Ok(is_captured
+            .map_err(|error| error.context(format_args!("it reads the table {}", found.state.store)))
+            .map(|()| found))
     }
 }

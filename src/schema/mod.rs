@@ -3,11 +3,12 @@
 //! | Job | Files |
 //! |---|---|
 //! | Reading a table's catalog and fingerprint | `inspect`, for the process through `inspector` |
-//! | Looking for DDL between reads of the log | `watcher` |
+//! | Looking for DDL between reads of the log | `watcher`, and for the views and functions of queries, `definitions` |
 //! | What state its capture is in, and repairing that | `life`, `repairs`, `mend`, `versions` |
 //! | Whether it fits one store's types | `plan`, kept in step by `fit` |
 //! | Keys and values as columns | `keys`, `rows`, `spellings` |
 
+mod definitions;
 mod fit;
 mod inspect;
 mod inspector;
@@ -21,6 +22,7 @@ mod spellings;
 mod versions;
 mod watcher;
 
+pub(crate) use definitions::Definitions;
 pub(crate) use fit::Fit;
 pub(crate) use inspect::{Inspection, TableStamp, check_triggers, examine, logging_of};
 pub(crate) use inspector::Inspector;

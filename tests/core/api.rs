@@ -236,7 +236,8 @@ async fn queries_and_copies<DB: sql::Dialect>(
     let derived = db.derive("", move |cx, BareKey| async move {
         let _: Option<Arc<BareValue>> = cx.get(&store, &0).await?;
         let _: Arc<Group<u8, BareValue>> = cx.find(&index, &0).await?;
-        cx.narrow(&index, &0).await.map(|()| BareValue)
+        // Upgrade to 0.2: delete calls of `narrow`.
+        Ok(BareValue)
     });
     let derived: Derived<BareKey, BareValue> = sendable(derived.open()).await?;
     let _: Arc<BareValue> = sendable(derived.get(&BareKey)).await?;

@@ -48,5 +48,13 @@ async fn every_page_follows_its_own_writes_and_a_shells() {
     place.shell("UPDATE users SET name = 'robert' WHERE id = 2; UPDATE posts SET slug = 'coffee' WHERE id = 2");
     thread_says("robert").await;
     eventually(async || says("GET /posts/coffee", "", "On tea").await && says("GET /", "", "robert").await).await;
-    assert!(says("GET /health", "", r#"{"health":"live""#).await && forum.by_slug.stats().loads < 10);
+    assert!(says("GET /health", "", r#"{"health":"live""#).await);
+
+    // Alice's profile does not show Bob's likes.
+    assert!(
+        says("GET /users/1", "", "alice").await && says("POST /likes", r#"{"post_id": 1, "user_id": 2}"#, "201").await
+    );
+    let loads = forum.cache.stats().loads;
+    assert!(says("GET /users/1", "", "alice").await && forum.cache.stats().loads == loads);
+    assert!(says("GET /statements", "", r#""drops":{"likes":1"#).await);
 }

@@ -67,6 +67,7 @@ mod postgres_tables;
 #[cfg(any(feature = "postgres", feature = "nats"))]
 #[path = "../support/proxy.rs"]
 mod proxy;
+mod queries;
 #[cfg(any(feature = "nats", feature = "kafka"))]
 mod relay;
 #[cfg(feature = "avro")]

@@ -75,7 +75,10 @@ async fn runs_that_wait_for_a_locked_table_hold_up_no_other() {
         db.derive(table, read).load_timeout(2 * PATIENCE).open().await.unwrap()
     };
     let (of_a, of_b, owner) = (open("a").await, open("b").await, place.connect().await);
-    let (of_b_too, mut lock) = (open("b").await, owner.pool().begin().await.unwrap());
+    let (of_b_too, unplanned) = (open("b").await, open("b").await);
+    // The third meets the lock as it plans its query, and the others as they run theirs.
+    tokio::try_join!(of_b.get(&9), of_b_too.get(&9)).unwrap();
+    let mut lock = owner.pool().begin().await.unwrap();
     Postgres::run(&mut lock, "LOCK TABLE b").await.unwrap();
     let meanwhile = async {
         let waiting = "SELECT count(*) FROM pg_locks WHERE relation = 'b'::regclass AND NOT granted";
@@ -83,7 +86,8 @@ async fn runs_that_wait_for_a_locked_table_hold_up_no_other() {
         assert_eq!(*tokio::time::timeout(PATIENCE, of_a.get(&0)).await.unwrap().unwrap(), 1);
         lock.rollback().await.unwrap();
     };
-    let reads = [&of_b, &of_b_too].into_iter().flat_map(|of_b| [0, 1, 2, 3].iter().map(|key| of_b.get(key)));
+    let reads =
+        [&of_b, &of_b_too, &unplanned].into_iter().flat_map(|of_b| [0, 1, 2, 3].iter().map(|key| of_b.get(key)));
     assert!(tokio::join!(join_all(reads), meanwhile).0.into_iter().all(|read| *read.unwrap() == 2));
 }
 

@@ -1,13 +1,15 @@
 //! What a result can depend on, and which of those a change hits.
 
-use std::hash::{BuildHasher, Hash};
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use foldhash::quality::FixedState;
 use foldhash::{HashMap, HashSet};
 
-use crate::model::RawDelta;
-use crate::{Key, Result};
+use super::{Explanation, Scope, Shape, TableDependency};
+use crate::model::{RawDelta, Tag};
+use crate::{Error, Key, Result};
 
 /// A result that reads more keys and groups of one table depends on the whole table instead.
 pub(crate) const MOST_PARTS: usize = 10_000;
@@ -50,12 +52,25 @@ impl Dependency {
         Self::of(("live group", id))
     }
 
-    /// Hit by a change to a view or function.
-    pub fn catalog() -> Self {
-        Self::of("catalog")
+    /// Hit by a change to the rows of a shape that have these tags.
+    pub(super) fn rows(shape: u64, tags: impl IntoIterator<Item = Tag>) -> Self {
+        let mut hasher = FixedState::with_seed(shape).build_hasher();
+        hasher.write_u64(shape);
+        tags.into_iter().for_each(|tag| hasher.write_i64(tag));
+        Self(hasher.finish())
     }
 
-    /// For a run that failed, so that what it read is unknown.
+    /// Hit once these views and functions have changed.
+    pub fn definitions(definitions: &impl Hash) -> Self {
+        Self::of(("definitions", definitions))
+    }
+
+    /// Hit when the table's trigger is made for other columns. Plans have it, and results need not.
+    pub fn generation(table: &str) -> Self {
+        Self::of(("generation", table))
+    }
+
+    /// For a run whose reads are unknown, as those of one that failed are.
     pub fn any_commit() -> Self {
         Self::of("any commit")
     }
@@ -76,6 +91,11 @@ pub(crate) trait HitFinder: Send + Sync {
     fn table(&self) -> &str;
 
     fn hit_by(&self, change: &RawDelta) -> Option<Dependency>;
+
+    /// The columns that it goes by, if those are not the key.
+    fn columns(&self) -> &[String] {
+        &[]
+    }
 }
 
 pub(crate) struct KeyHits<K> {
@@ -106,18 +126,39 @@ impl<K: Key> HitFinder for KeyHits<K> {
 pub(crate) struct Dependencies {
     tables: HashMap<String, OnTable>,
     others: Vec<Dependency>,
-    /// A source must outlive the results that need it, even if its store does not.
-    pub sources: Vec<Arc<dyn HitFinder>>,
-    /// Whatever else must live for its hits to come.
-    pub held: Vec<Arc<dyn Send + Sync>>,
+    notes: Vec<String>,
+    pub(super) held: Held,
+}
+
+/// What finds a result's hits. It must outlive the result, even if the store or the plan that it came from does not.
+#[derive(Default)]
+pub(super) struct Held {
+    sources: Vec<Arc<dyn HitFinder>>,
+    pub shapes: Vec<Arc<Shape>>,
+    others: Vec<Arc<dyn Send + Sync>>,
 }
 
 #[derive(Default)]
 struct OnTable {
     is_whole: bool,
-    /// The caller has said which groups its SQL reads.
-    is_narrowed: bool,
     parts: HashSet<Dependency>,
+}
+
+impl OnTable {
+    fn add(&mut self, parts: impl IntoIterator<Item = Dependency>) {
+        if !self.is_whole {
+            self.parts.extend(parts.into_iter().take(MOST_PARTS + 1));
+        }
+        if self.parts.len() > MOST_PARTS {
+            (self.is_whole, self.parts) = (true, HashSet::default());
+        }
+    }
+}
+
+fn hold<T: ?Sized>(held: &mut Vec<Arc<T>>, one: &Arc<T>) {
+    if !held.iter().any(|known| Arc::ptr_eq(known, one)) {
+        held.push(Arc::clone(one));
+    }
 }
 
 impl Dependencies {
@@ -129,28 +170,67 @@ impl Dependencies {
         self.others.push(dependency);
     }
 
+    /// Keeps something for as long as the result.
+    pub fn keep(&mut self, what: Arc<dyn Send + Sync>) {
+        hold(&mut self.held.others, &what);
+    }
+
+    /// Adds to its explanation.
+    pub fn note(&mut self, note: &str) {
+        if !self.notes.iter().any(|known| known == note) {
+            self.notes.push(note.to_owned());
+        }
+    }
+
     /// Adds keys or groups, which `source` gives for changes.
     pub fn add_parts(&mut self, source: &Arc<dyn HitFinder>, parts: impl IntoIterator<Item = Dependency>) {
-        if !self.sources.iter().any(|known| Arc::ptr_eq(known, source)) {
-            self.sources.push(Arc::clone(source));
-        }
-        let on = self.on(source.table());
-        if !on.is_whole {
-            on.parts.extend(parts.into_iter().take(MOST_PARTS + 1));
-        }
-        if on.parts.len() > MOST_PARTS {
-            (on.is_whole, on.parts) = (true, HashSet::default());
-        }
+        hold(&mut self.held.sources, source);
+        self.on(source.table()).add(parts);
     }
 
-    pub fn narrow(&mut self, table: &str) {
-        self.on(table).is_narrowed = true;
+    /// Adds the rows that have one of these tags in each bound column.
+    pub fn add_rows(&mut self, shape: &Arc<Shape>, sets: &[&[Tag]]) {
+        hold(&mut self.held.shapes, shape);
+        let rows = (0..sets.iter().map(|set| set.len()).product()).map(|mut number: usize| {
+            shape.rows(sets.iter().map(|set| {
+                let place = number % set.len();
+                number /= set.len();
+                set[place]
+            }))
+        });
+        self.on(&shape.outline.table).add(rows.chain([shape.any_row()]));
     }
 
-    /// Call it once the run is over, since `narrow` may come after the SQL.
-    pub fn add_read_by_sql(&mut self, table: &str) {
-        let on = self.on(table);
-        on.is_whole |= !on.is_narrowed;
+    /// Any change to the table outdates the result.
+    pub fn add_table(&mut self, table: &str) {
+        self.on(table).is_whole = true;
+    }
+
+    /// About how many it has.
+    pub fn count(&self) -> usize {
+        self.others.len() + self.tables.values().map(|on| on.parts.len() + 1).sum::<usize>()
+    }
+
+    /// Takes why the result is not cached, if it is not.
+    pub fn explain(&self, unfollowed: Option<&Error>) -> Explanation {
+        let mut tables = Vec::from_iter(self.tables.iter().map(|(table, on)| self.explain_table(table, on)));
+        tables.sort_by(|a, b| a.table.cmp(&b.table));
+        let reason = unfollowed.map(Error::to_string);
+        Explanation { cached: reason.is_none(), reason, tables, notes: self.notes.clone() }
+    }
+
+    fn explain_table(&self, table: &str, on: &OnTable) -> TableDependency {
+        let outlines = || self.held.shapes.iter().map(|shape| &shape.outline).filter(|outline| outline.table == table);
+        let sources = Vec::from_iter(self.held.sources.iter().filter(|source| source.table() == table));
+        let mut by = BTreeSet::from_iter(outlines().flat_map(|it| &it.bound).map(|(name, _)| name.clone()));
+        by.extend(sources.iter().flat_map(|source| source.columns()).cloned());
+        by.extend(sources.iter().any(|source| source.columns().is_empty()).then(|| "its key".to_owned()));
+        let mentioned = || outlines().flat_map(|outline| &outline.mentioned);
+        let reads_any = on.is_whole || !sources.is_empty() || mentioned().any(|(_, place)| place.is_none());
+        let columns = (!reads_any).then(|| mentioned().map(|(name, _)| name.clone()).collect());
+        let is_whole = on.is_whole || outlines().any(|outline| outline.bound.is_empty());
+        let (scope, by) = if is_whole { (Scope::Table, BTreeSet::new()) } else { (Scope::Rows, by) };
+        TableDependency { table: table.to_owned(), scope, by, columns }
     }
 
     /// Sorted, each once.

@@ -13,8 +13,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use foldhash::HashMap;
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
-use super::{Dependencies, Dependency, HitFinder};
+use super::dependency::Held;
+use super::{Dependencies, Dependency};
 use crate::sync::Mutex;
 
 /// A run during which more was hit is not clean.
@@ -52,8 +54,11 @@ enum ResultIds {
 struct Registered {
     dependencies: Box<[Dependency]>,
     outdated: Arc<Outdated>,
-    evict: Box<dyn FnOnce() + Send>,
+    evict: Evict,
 }
+
+/// Takes the table whose change outdated the result, if one's did.
+type Evict = Box<dyn FnOnce(Option<&str>) + Send>;
 
 #[derive(Default)]
 struct Outdated {
@@ -65,6 +70,7 @@ struct Outdated {
 pub(crate) struct Notes {
     graph: Arc<Graph>,
     since: u64,
+    began: Instant,
 }
 
 /// A result's place in the graph. Dropping it leaves no dependency behind.
@@ -72,8 +78,7 @@ pub(crate) struct Registration {
     graph: Arc<Graph>,
     id: ResultId,
     outdated: Arc<Outdated>,
-    _sources: Vec<Arc<dyn HitFinder>>,
-    _held: Vec<Arc<dyn Send + Sync>>,
+    _held: Held,
 }
 
 impl Links {
@@ -137,7 +142,7 @@ impl Graph {
         let mut state = self.0.lock();
         let since = state.next_note();
         *state.runs.entry(since).or_default() += 1;
-        Notes { graph: Arc::clone(self), since }
+        Notes { graph: Arc::clone(self), since, began: Instant::now() }
     }
 
     /// False if a change to the table can hit nothing. A run that begins later has it in its snapshot.
@@ -152,10 +157,21 @@ impl Graph {
     }
 
     pub fn hit(&self, hits: &[Dependency]) {
+        self.hit_by_tables(&[(None, hits)]);
+    }
+
+    /// Takes each table's share of one commit.
+    pub fn hit_by_tables(&self, shares: &[(Option<&str>, impl AsRef<[Dependency]>)]) {
         self.outdate(|state| {
-            state.note(hits);
-            let ids: Vec<ResultId> = hits.iter().flat_map(|hit| state.dependents(*hit)).collect();
-            ids.into_iter().filter_map(|id| state.remove(id)).collect()
+            let mut results = Vec::new();
+            for (table, hits) in shares {
+                state.note(hits.as_ref());
+                for hit in hits.as_ref() {
+                    let ids: Vec<ResultId> = state.dependents(*hit).collect();
+                    results.extend(ids.into_iter().filter_map(|id| Some((state.remove(id)?, *table))));
+                }
+            }
+            results
         });
     }
 
@@ -164,19 +180,19 @@ impl Graph {
             // To every run that is going, this looks like a note that was dropped.
             (state.first_note, state.notes, state.dependents) =
                 (state.next_note() + 1, VecDeque::new(), HashMap::default());
-            state.results.drain().map(|(_, result)| result).collect()
+            state.results.drain().map(|(_, result)| (result, None)).collect()
         });
     }
 
-    fn outdate(&self, take: impl FnOnce(&mut Links) -> Vec<Registered>) {
+    fn outdate<'a>(&self, take: impl FnOnce(&mut Links) -> Vec<(Registered, Option<&'a str>)>) {
         let mut state = self.0.lock();
         let results = take(&mut state);
         // Under the lock: another thread that applies the same commit finds them gone, and announces it at once.
-        results.iter().for_each(|result| result.outdated.is_set.store(true, Ordering::Release));
+        results.iter().for_each(|(result, _)| result.outdated.is_set.store(true, Ordering::Release));
         drop(state);
         // Outside it, since an evicted result drops its registration.
-        for result in results {
-            (result.evict)();
+        for (result, table) in results {
+            (result.evict)(table);
             result.outdated.wakes.notify_waiters();
         }
     }
@@ -201,12 +217,16 @@ impl Notes {
     }
 
     /// Ends the run. Unless it was clean, its result is outdated from the start.
-    pub fn register(self, read: Dependencies, evict: impl FnOnce() + Send + 'static) -> Registration {
+    pub fn register(self, read: Dependencies, evict: impl FnOnce(Option<&str>) + Send + 'static) -> Registration {
         let (dependencies, outdated) = (read.list(), Arc::<Outdated>::default());
+        // A shape that is newer than the run has missed some of its commits, so any to that table counts.
+        let late = read.held.shapes.iter().filter(|shape| shape.since >= self.began);
+        let mut late: Vec<Dependency> = late.map(|shape| Dependency::table(&shape.outline.table)).collect();
+        late.sort_unstable();
         let mut state = self.graph.0.lock();
         state.last_id += 1;
         let id = state.last_id;
-        if state.is_clean(self.since, &dependencies) {
+        if state.is_clean(self.since, &dependencies) && (late.is_empty() || state.is_clean(self.since, &late)) {
             dependencies.iter().for_each(|dependency| state.link(*dependency, id));
             state
                 .results
@@ -215,14 +235,14 @@ impl Notes {
             outdated.is_set.store(true, Ordering::Release);
         }
         drop(state);
-        Registration { graph: Arc::clone(&self.graph), id, outdated, _sources: read.sources, _held: read.held }
+        Registration { graph: Arc::clone(&self.graph), id, outdated, _held: read.held }
     }
 }
 
 impl Clone for Notes {
     fn clone(&self) -> Self {
         *self.graph.0.lock().runs.entry(self.since).or_default() += 1;
-        Self { graph: Arc::clone(&self.graph), since: self.since }
+        Self { graph: Arc::clone(&self.graph), since: self.since, began: self.began }
     }
 }
 
@@ -263,10 +283,11 @@ impl Drop for Registration {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cache::{Outline, Shape};
 
     fn reading(table: &str) -> Dependencies {
         let mut read = Dependencies::default();
-        read.add_read_by_sql(table);
+        read.add_table(table);
         read
     }
 
@@ -277,10 +298,21 @@ mod tests {
         graph.hit(&[Dependency::table("a")]);
         let (late, other) = (graph.start_notes(), graph.start_notes());
         graph.hit(&[Dependency::table("b")]);
-        let results = [early, late].map(|notes| notes.register(reading("a"), || {}));
+        let results = [early, late].map(|notes| notes.register(reading("a"), |_| {}));
         assert_eq!(results.each_ref().map(Registration::is_outdated), [true, false]);
         graph.hit_everything();
-        assert!(results[1].is_outdated() && other.register(reading("c"), || {}).is_outdated());
+        assert!(results[1].is_outdated() && other.register(reading("c"), |_| {}).is_outdated());
+    }
+
+    #[test]
+    fn a_shape_that_is_newer_than_its_run_takes_any_commit_to_its_table_for_a_hit() {
+        let graph = Arc::<Graph>::default();
+        let (notes, outline) =
+            (graph.start_notes(), Outline { table: "a".into(), generation: 0, bound: vec![], mentioned: vec![] });
+        graph.hit(&[Dependency::table("a")]);
+        let mut read = Dependencies::default();
+        read.add_rows(&Arc::new(Shape::new(outline)), &[]);
+        assert!(notes.register(read, |_| {}).is_outdated());
     }
 
     #[test]
@@ -289,9 +321,9 @@ mod tests {
         let slow = graph.start_notes();
         graph.hit(&vec![Dependency::table("b"); MOST_NOTES + 1]);
         assert_eq!(graph.size(), (0, MOST_NOTES));
-        assert!(slow.register(reading("a"), || {}).is_outdated());
+        assert!(slow.register(reading("a"), |_| {}).is_outdated());
 
-        let kept = graph.start_notes().register(reading("a"), || {});
+        let kept = graph.start_notes().register(reading("a"), |_| {});
         assert_eq!(graph.size(), (2, 0));
         drop(kept);
         assert_eq!(graph.size(), (0, 0));

@@ -1,6 +1,6 @@
-//! Cached results that know what they read: an index's groups, and derived values.
+//! Cached results that know what they read: an index's groups, derived values and the query cache's rows.
 //!
-//! A *run* computes a result in one database snapshot, and lists its *dependencies*: keys, groups and tables. Each commit
+//! A *run* computes a result in one database snapshot, and lists its *dependencies*: keys, groups, rows and tables. Each commit
 //! is turned into the dependencies that it *hits*. A result is served until one of its own is hit.
 //!
 //! A reader that finds a run going must not take a result that is older than the reader's own
@@ -13,9 +13,12 @@
 //! has a run of its own.
 
 mod dependency;
+mod explanation;
 mod graph;
+mod inline;
 #[cfg(test)]
 mod races;
+mod shape;
 #[cfg(test)]
 mod sharing;
 mod unfollowed;
@@ -35,12 +38,15 @@ use tracing::Instrument;
 
 use self::unfollowed::Unfollowed;
 use super::hot_set::Trust;
-use super::{Cache, CacheSettings, Equality, Flight, Health, Known, Miss, Verification, WhenStale};
+use super::{Cache, CacheSettings, Drops, Equality, Flight, Health, Known, Miss, Verification, WhenStale};
 use crate::model::Kind;
 use crate::task::{Runtime, StoreTasks};
 use crate::{Error, Key, Result};
 pub(crate) use dependency::{Dependencies, Dependency, HitFinder, KeyHits};
+pub use explanation::{Explanation, Scope, TableDependency};
 pub(crate) use graph::{Graph, Notes, Registration};
+pub(crate) use inline::{Claim, Lead};
+pub(crate) use shape::{Outline, Shape};
 pub(crate) use watch::watch_result;
 
 /// Makes an index's or a derived value's results.
@@ -123,7 +129,8 @@ pub(crate) struct Results<K, V> {
     id: u64,
     graph: Arc<Graph>,
     /// The handles own it. Watches hold the results, and must not keep a database running.
-    compute: Weak<dyn Compute<K, V>>,
+    /// `None` if its readers make the runs.
+    compute: Option<Weak<dyn Compute<K, V>>>,
     /// As many runs may go at once as the pool has connections, and the rest queue.
     places: Arc<Semaphore>,
     /// Watches take half of the places at most, and never queue for more. So a `get` goes first.
@@ -163,7 +170,7 @@ impl<K: Key, V: Send + Sync + 'static> Results<K, V> {
     pub fn new(
         cache: Arc<Cache<K, Computed<V>>>,
         graph: Arc<Graph>,
-        compute: Weak<dyn Compute<K, V>>,
+        compute: Option<Weak<dyn Compute<K, V>>>,
         connections: u32,
     ) -> Arc<Self> {
         let places = (connections as usize).min(Semaphore::MAX_PERMITS);
@@ -309,9 +316,9 @@ impl<K: Key, V: Send + Sync + 'static> Results<K, V> {
             Turn { notes, may_use_memory, is_verification, is_load: true, place, places: &self.places, readers };
         let late = |how: &str| Err(Error::retryable(format!("the run timed out after {limit:?}{how}")));
         if turn.place.is_none() {
-            return Some(self.conclude(key, began, turn.notes, late(" behind other runs")));
+            return Some(self.conclude(key, began, turn.notes, late(" behind other runs"), None));
         }
-        let run = async { self.compute.upgrade().ok_or_else(StoreTasks::stopped_error)?.run(key, &mut turn).await };
+        let run = async { self.compute()?.run(key, &mut turn).await };
         let run = AssertUnwindSafe(run).catch_unwind().instrument(tracing::debug_span!("run", store = &**name));
         let ran = match tokio::time::timeout(*limit, run).await {
             Ok(Ok(ran)) => ran.transpose()?,
@@ -321,11 +328,41 @@ impl<K: Key, V: Send + Sync + 'static> Results<K, V> {
         if turn.is_load {
             self.cache.telemetry.loaded_in(began.elapsed());
         }
-        Some(self.conclude(key, began, turn.notes, ran))
+        Some(self.conclude(key, began, turn.notes, ran, None))
     }
 
-    /// Registers what a run has read.
-    fn conclude(self: &Arc<Self>, key: &K, began: Instant, notes: Notes, ran: Result<Ran<V>>) -> (Computed<V>, bool) {
+    fn compute(&self) -> Result<Arc<dyn Compute<K, V>>> {
+        self.compute.as_ref().and_then(Weak::upgrade).ok_or_else(StoreTasks::stopped_error)
+    }
+
+    /// Makes a run, and tells what it read. Nothing is cached.
+    pub async fn explain(&self, key: &K) -> Result<Explanation> {
+        let ((readers, _waiting), limit) = (tokio::sync::watch::channel(()), self.cache.settings.load_timeout);
+        let mut turn = Turn {
+            notes: self.graph.start_notes(),
+            may_use_memory: false,
+            is_verification: true,
+            is_load: true,
+            place: None,
+            places: &self.places,
+            readers: &readers,
+        };
+        let ran = tokio::time::timeout(limit, self.compute()?.run(key, &mut turn)).await;
+        let ran = ran.map_err(|_| Error::retryable(format!("the run timed out after {limit:?}")))??;
+        let Ran { value, read, may_be_cached, unfollowed } = ran.ok_or_else(StoreTasks::stopped_error)?;
+        let too_large = (!may_be_cached).then(|| Error::invalid("it has too many rows"));
+        value.map(|_| read.explain(unfollowed.or(too_large).as_ref()))
+    }
+
+    /// Registers what a run has read. The result's drop is counted in `drops` too.
+    fn conclude(
+        self: &Arc<Self>,
+        key: &K,
+        began: Instant,
+        notes: Notes,
+        ran: Result<Ran<V>>,
+        drops: Option<Arc<Drops>>,
+    ) -> (Computed<V>, bool) {
         self.cache.load_health.record(ran.as_ref().err());
 
         let Ran { mut value, mut read, may_be_cached, unfollowed } = ran.unwrap_or_else(Ran::failed);
@@ -342,7 +379,7 @@ impl<K: Key, V: Send + Sync + 'static> Results<K, V> {
         }
         let may_be_cached = may_be_cached && is_followed && value.is_ok();
         let value = value.map(Arc::new).map_err(|error| error.in_store(&self.cache.settings.name));
-        let registration = self.register(key, notes, read, self.evictor(key, may_be_cached));
+        let registration = self.register(key, notes, read, self.evictor(key, may_be_cached, drops));
         (Computed { value, began, is_followed, registration }, may_be_cached)
     }
 
@@ -352,23 +389,35 @@ impl<K: Key, V: Send + Sync + 'static> Results<K, V> {
         key: &K,
         notes: Notes,
         mut read: Dependencies,
-        outdated: impl FnOnce() + Send + 'static,
+        outdated: impl FnOnce(Option<&str>) + Send + 'static,
     ) -> Registration {
         read.add(Dependency::entry(self.id, key));
         read.add(Dependency::cache(self.id));
         notes.register(read, outdated)
     }
 
-    fn evictor(self: &Arc<Self>, key: &K, is_cached: bool) -> impl FnOnce() + Send + use<K, V> {
+    fn evictor(
+        self: &Arc<Self>,
+        key: &K,
+        is_cached: bool,
+        drops: Option<Arc<Drops>>,
+    ) -> impl FnOnce(Option<&str>) + Send + use<K, V> {
         let (results, key) = (Arc::downgrade(self), key.clone());
-        move || results.upgrade().filter(|_| is_cached).iter().for_each(|results| results.evict_if_outdated(&key))
+        move |table| {
+            let Some(results) = results.upgrade().filter(|_| is_cached) else { return };
+            results.evict_if_outdated(&key);
+            if let Some(table) = table {
+                results.cache.telemetry.dropped_by(table);
+                drops.inspect(|drops| drops.add(table));
+            }
+        }
     }
 
     /// Caches a result that no reader has asked for, unless the key has one or a run is making one.
     pub fn offer(self: &Arc<Self>, key: &K, notes: Notes, value: V, read: Dependencies) {
         let Miss::Lead(flight) = self.cache.hot_set.miss(key, Trust::All) else { return };
         let run = SharedRun { results: Arc::clone(self), key: key.clone(), flight };
-        let registration = self.register(key, notes, read, self.evictor(key, true));
+        let registration = self.register(key, notes, read, self.evictor(key, true, None));
         let computed = Computed { value: Ok(Arc::new(value)), began: Instant::now(), is_followed: true, registration };
         self.keep(key, Some(&run.flight), (computed, true));
         // Readers who joined meanwhile go round again.

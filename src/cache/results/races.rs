@@ -22,7 +22,7 @@ impl Compute<(), u64> for Counter {
         Box::pin(async {
             let (value, mut read) = (Ok(self.0.load(SeqCst)), Dependencies::default());
             shuttle::future::yield_now().await;
-            read.add_read_by_sql("counter");
+            read.add_table("counter");
             Ok(Some(Ran { value, read, may_be_cached: true, unfollowed: None }))
         })
     }
@@ -33,7 +33,7 @@ fn no_result_is_served_that_is_older_than_a_commit_that_has_been_applied() {
     explore(500, || {
         let (table, graph) = (Arc::<Counter>::default(), Arc::<Graph>::default());
         let cache = Cache::new(CacheSettings::new("counter", DEFAULT_MAX_AGE), None, None);
-        let results = Results::new(cache, Arc::clone(&graph), Arc::downgrade(&table) as _, 4);
+        let results = Results::new(cache, Arc::clone(&graph), Some(Arc::downgrade(&table) as _), 4);
         let runners = [(); 2].map(|()| {
             let results = Arc::clone(&results);
             // As a miss does, but on this thread.

@@ -22,7 +22,7 @@ impl Compute<u32, u64> for Slow {
     fn run<'a>(&'a self, _: &'a u32, _: &'a mut Turn<'_>) -> BoxFuture<'a, Result<Option<Ran<u64>>>> {
         Box::pin(async {
             let (value, mut read) = (Ok(self.0.fetch_add(1, SeqCst) + 1), Dependencies::default());
-            read.add_read_by_sql("table");
+            read.add_table("table");
             sleep(RUN).await;
             Ok(Some(Ran { value, read, may_be_cached: true, unfollowed: None }))
         })
@@ -31,7 +31,7 @@ impl Compute<u32, u64> for Slow {
 
 fn open(connections: u32) -> (Arc<Slow>, Arc<Results<u32, u64>>) {
     let (slow, cache) = (Arc::<Slow>::default(), Cache::new(CacheSettings::new("slow", DEFAULT_MAX_AGE), None, None));
-    let results = Results::new(cache, Arc::<Graph>::default(), Arc::downgrade(&slow) as _, connections);
+    let results = Results::new(cache, Arc::<Graph>::default(), Some(Arc::downgrade(&slow) as _), connections);
     (slow, results)
 }
 

@@ -1,12 +1,15 @@
 //! PostgreSQL. Writers run side by side, so the log is read by the difference of two snapshots.
 
 mod adopted;
+mod calls;
 mod catalog;
 mod function;
 mod log;
+mod planning;
 mod reads;
 mod roles;
 mod setup;
+mod side;
 mod spellings;
 mod tags;
 mod triggers;

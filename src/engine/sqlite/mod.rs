@@ -7,6 +7,7 @@ mod fingerprint;
 mod index_sql;
 mod json;
 mod numbers;
+mod planning;
 mod reads;
 mod setup;
 mod tags;

@@ -1,29 +1,21 @@
-//! Learns which tables a query reads from the program that SQLite compiles it to, before it runs.
-//!
-//! `EXPLAIN` shows each table and index that the program opens, behind any views. It is asked about
-//! the query as a subquery, which also refuses writes, pragmas and a second statement.
+//! Runs a caller's queries on SQLite.
 
-use std::collections::BTreeSet;
+use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use futures::future::BoxFuture;
-use sqlx::{AssertSqlSafe, Executor, SqlSafeStr, SqlStr, Sqlite, SqliteConnection};
+use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
+use sqlx::sqlite::{SqliteArguments, SqliteRow};
+use sqlx::{AssertSqlSafe, Either, Executor, Row, SqlSafeStr, Sqlite, SqliteConnection, TypeInfo, ValueRef};
 
 use crate::Result;
 use crate::engine::dialect::Sql;
-use crate::engine::read_tracking::ReadTracking;
-use crate::engine::{Catalog, Home, OurRead, Query, TableRead};
-
-pub struct Run {
-    schema_version: i64,
-    tables: BTreeSet<TableRead>,
-    _running: Running,
-}
+use crate::engine::{Carrier, Fetching, Reading, Sent, SideAnswer, SideQuery, Take, join};
 
 /// Dropping it interrupts the connection's statement, which would otherwise run to its end on its own thread.
-struct Running(Arc<AtomicBool>);
+pub struct Running(Arc<AtomicBool>);
 
 impl Drop for Running {
     fn drop(&mut self) {
@@ -31,139 +23,106 @@ impl Drop for Running {
     }
 }
 
-/// Each query's tables, by its text with the schema's version.
-pub struct Explained(moka::sync::Cache<Arc<str>, Arc<[TableRead]>>);
+impl Reading for Sqlite {
+    type Run = Running;
 
-impl Default for Explained {
-    fn default() -> Self {
-        Self(
-            moka::sync::Cache::builder()
-                .weigher(|sql: &Arc<str>, _| sql.len().min(1 << 20) as u32 + 100)
-                .max_capacity(4 << 20)
-                .build(),
-        )
-    }
-}
-
-/// One instruction that opens a table or an index.
-enum Open {
-    Stored {
-        root_page: i64,
-        is_main: bool,
-    },
-    /// It is named only by its address.
-    Virtual(String),
-}
-
-async fn explain(connection: &mut SqliteConnection, query: &str) -> Result<Vec<Open>> {
-    let explain = format!(
-        "EXPLAIN SELECT * FROM (\n{}\n)",
-        query.trim_end_matches(|char: char| char == ';' || char.is_whitespace())
-    );
-    let mut opens = Vec::new();
-    // Not kept prepared, since SQLite does not compile an EXPLAIN again after DDL.
-    for row in connection.fetch_all(sqlx::raw_sql(AssertSqlSafe(explain))).await? {
-        use sqlx::Row;
-        match row.try_get::<&str, _>("opcode")? {
-            "OpenRead" | "ReopenIdx" => {
-                opens.push(Open::Stored { root_page: row.try_get("p2")?, is_main: row.try_get::<i64, _>("p3")? == 0 })
-            }
-            "VOpen" => opens.push(Open::Virtual(row.try_get("p4")?)),
-            _ => {}
-        }
-    }
-    Ok(opens)
-}
-
-async fn tables_of(connection: &mut SqliteConnection, query: &str) -> Result<Arc<[TableRead]>> {
-    let opens = explain(connection, query).await;
-    let mut tables = Vec::new();
-    for open in
-        opens.map_err(|error| error.context(format_args!("{query:.200} must be one read-only query, with no write")))?
-    {
-        match open {
-            Open::Stored { is_main: false, .. } => {
-                tables.push(TableRead::Uncapturable("a temporary or attached table"))
-            }
-            Open::Stored { root_page, .. } => {
-                let owner = Query::new("SELECT tbl_name FROM main.sqlite_schema WHERE rootpage = $1").bind(root_page);
-                tables.push(match owner.optional::<Sqlite>(connection).await? {
-                    Some(mut owner) => TableRead::Named(vec![owner.text()?]),
-                    None => TableRead::Uncapturable("sqlite_schema"),
-                });
-            }
-            Open::Virtual(address) => {
-                let harmless = explain(connection, "SELECT 1 FROM json_each('1'), json_tree('1')").await?;
-                if !harmless.iter().any(|open| matches!(open, Open::Virtual(known) if *known == address)) {
-                    tables.push(TableRead::Uncapturable("a virtual table"));
-                }
-            }
-        }
-    }
-    Ok(tables.into())
-}
-
-impl ReadTracking for Sqlite {
-    type Run = Run;
-    type Memory = Explained;
-
-    // A table's own DDL shows in its fingerprint.
-    const CATALOG: &str = "SELECT coalesce(group_concat(sql), ''), 0, 0 FROM sqlite_schema WHERE type = 'view'";
-
-    fn begin_run(connection: &mut SqliteConnection, _: Catalog, limit: Duration) -> BoxFuture<'_, Result<Run>> {
+    fn begin_run(connection: &mut SqliteConnection, limit: Duration) -> BoxFuture<'_, Result<Running>> {
         Box::pin(async move {
             let is_running = Arc::new(AtomicBool::new(true));
-            let _running = Running(Arc::clone(&is_running));
+            let running = Running(Arc::clone(&is_running));
             // The run's own deadline comes first. This one is for a task that the function has left behind.
             let (began, limit) = (Instant::now(), limit + Duration::from_secs(1));
             let may_go_on = move || is_running.load(Ordering::Relaxed) && began.elapsed() < limit;
             connection.lock_handle().await?.set_progress_handler(10_000, may_go_on);
-            // Reading a table takes the snapshot, and brings the connection's copy of the schema up to date.
-            let begin = Query::new("BEGIN; SELECT schema_version FROM main.flowstore_meta, pragma_schema_version");
-            Ok(Run { schema_version: begin.one::<Self>(connection).await?.int()?, tables: BTreeSet::new(), _running })
+            // Reading a table takes the snapshot.
+            connection.execute(sqlx::query("BEGIN; SELECT 1 FROM main.flowstore_meta")).await?;
+            Ok(running)
         })
     }
 
-    fn before_ours<'a>(_: &'a mut SqliteConnection, _: &'a mut Run, _: OurRead) -> BoxFuture<'a, Result<()>> {
-        Box::pin(async { Ok(()) })
-    }
-
-    fn before_theirs<'a>(
-        connection: &'a mut SqliteConnection,
-        run: &'a mut Run,
-        explained: &'a Explained,
-        sql: SqlStr,
-    ) -> BoxFuture<'a, Result<SqlStr>> {
-        Box::pin(async move {
-            // With the version in its text, sqlx does not use a `SELECT *` that it prepared before a column was added.
-            let versioned: Arc<str> = format!("/* schema {} */ {}", run.schema_version, sql.as_str()).into();
-            let tables = match explained.0.get(&versioned) {
-                Some(tables) => tables,
-                None => {
-                    let tables = tables_of(connection, sql.as_str()).await?;
-                    explained.0.insert(Arc::clone(&versioned), Arc::clone(&tables));
-                    tables
-                }
-            };
-            run.tables.extend(tables.iter().cloned());
-            Ok(AssertSqlSafe(versioned).into_sql_str())
-        })
-    }
-
-    fn tables_read<'a>(
-        _: &'a mut SqliteConnection,
-        run: &'a mut Run,
-        _: &'a Home,
-        _: Vec<String>,
-    ) -> BoxFuture<'a, Result<Option<Vec<TableRead>>>> {
-        Box::pin(async { Ok(Some(run.tables.iter().cloned().collect())) })
-    }
-
-    fn end_run(connection: &mut SqliteConnection, run: Run) -> BoxFuture<'_, Result<()>> {
+    fn end_run(connection: &mut SqliteConnection, run: Running) -> BoxFuture<'_, Result<()>> {
         drop(run);
         Box::pin(async move {
             connection.lock_handle().await?.remove_progress_handler();
             Self::script(connection, "ROLLBACK".into()).await
+        })
+    }
+
+    // A query's program shows any write, so none gets this far.
+    fn begin_read(_: &[&str]) -> String {
+        "BEGIN".into()
+    }
+
+    fn send_script(connection: &mut SqliteConnection, sql: String) -> BoxFuture<'_, sqlx::Result<()>> {
+        Box::pin(connection.execute(sqlx::query(AssertSqlSafe(sql))).map_ok(drop))
+    }
+
+    fn fetch(connection: &mut SqliteConnection, query: Sent<Self>, take: Take) -> Fetching<'_, Self> {
+        match take {
+            Take::All => connection.fetch_many(query),
+            Take::First => {
+                let first = connection.fetch_optional(query);
+                first.map_ok(|row| stream::iter(row.map(Either::Right).map(Ok))).try_flatten_stream().boxed()
+            }
+        }
+    }
+
+    // sqlx shows them in no other way. Each value has its type with it, and no plan depends on that.
+    fn write_arguments(arguments: &mut SqliteArguments, to: &mut Vec<u8>) -> usize {
+        let _never_fails = write!(to, "{arguments:?}");
+        0
+    }
+
+    fn are_null<'a>(
+        connection: &'a mut SqliteConnection,
+        query: &'a Sent<Self>,
+        numbers: Vec<usize>,
+    ) -> BoxFuture<'a, sqlx::Result<Vec<bool>>> {
+        Box::pin(async move {
+            let sql = format!("SELECT {}", join(&numbers, ", ", |number| format!("${number} IS NULL")));
+            let row = connection.fetch_one(query.with_sql(AssertSqlSafe(sql).into_sql_str())).await?;
+            (0..numbers.len()).map(|place| row.try_get(place)).collect()
+        })
+    }
+
+    fn show_values(row: &SqliteRow, see: &mut dyn FnMut(Option<&[u8]>)) {
+        // Each is read as what it is, and not borrowed. Otherwise sqlx could no longer convert it for the caller.
+        let bytes = |place: usize| match row.try_get_raw(place).ok().filter(|it| !it.is_null())?.type_info().name() {
+            "INTEGER" => row.try_get_unchecked(place).ok().map(|number: i64| number.to_le_bytes().to_vec()),
+            "REAL" => row.try_get_unchecked(place).ok().map(|number: f64| number.to_le_bytes().to_vec()),
+            _ => row.try_get_unchecked::<Vec<u8>, _>(place).ok(),
+        };
+        (0..row.len()).for_each(|place| see(bytes(place).as_deref()));
+    }
+
+    /// Each row has the number of a scalar or a list, and a value.
+    fn side_sql(side: &SideQuery, _: Option<(&Carrier, &str)>) -> String {
+        let with = if side.steps.is_empty() { String::new() } else { format!("WITH {} ", side.steps.join(", ")) };
+        let scalars = join(side.scalars.iter().enumerate(), ", ", |(place, sql)| format!("({place}, {sql})"));
+        let lists = join(side.lists.iter().zip(side.scalars.len()..), "", |(sql, place)| {
+            format!(" UNION ALL SELECT {place}, * FROM ({sql})")
+        });
+        format!("{with}SELECT * FROM (VALUES {scalars}){lists}")
+    }
+
+    fn read_side<'a>(
+        rows: &'a mut Fetching<'_, Self>,
+        side: &'a SideQuery,
+        _: Option<&'a Carrier>,
+    ) -> BoxFuture<'a, sqlx::Result<Option<SideAnswer>>> {
+        Box::pin(async move {
+            let mut answer =
+                SideAnswer { scalars: vec![None; side.scalars.len()], lists: vec![Vec::new(); side.lists.len()] };
+            while let Some(fetched) = rows.try_next().await? {
+                let Either::Right(row) = fetched else { continue };
+                let (place, bytes): (u32, Option<Vec<u8>>) = (row.try_get(0)?, row.try_get_unchecked(1)?);
+                let text = bytes.map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+                match (place as usize).checked_sub(side.scalars.len()) {
+                    None => answer.scalars[place as usize] = text,
+                    Some(list) => answer.lists[list].push(text),
+                }
+            }
+            Ok(Some(answer))
         })
     }
 }

@@ -14,7 +14,7 @@ on_each_database!(
     sql_depends_on_the_tables_behind_it,
     a_table_need_not_be_open_and_any_column_counts,
     managed_stores_are_read_by_key,
-    verify_finds_a_broken_promise,
+    verify_finds_a_read_that_went_around_cx,
     a_watch_is_a_live_query,
     invalidate_and_max_age_cover_what_is_outside,
     a_stale_feed_is_handled_as_for_stores,
@@ -38,11 +38,8 @@ async fn a_result_is_dropped_only_for_what_it_read<DB: Engine>(place: Place<DB>)
     let profiles = blog.db.derive("profiles", move |cx, id: i64| async move {
         Ok((cx.get(&users, &id).await?.map(|user| user.name.clone()), cx.find(&by_author, &id).await?.len()))
     });
-    let by_author = blog.by_author.clone();
     let counts = blog.db.derive("counts", move |cx, id: i64| async move {
-        let count = DB::number(&cx, &format!("SELECT count(*) FROM posts WHERE author = {id}")).await?;
-        cx.narrow(&by_author, &id).await?;
-        Ok(count)
+        Ok(DB::number(&cx, &format!("SELECT count(*) FROM posts WHERE author = {id}")).await?)
     });
     let (profiles, counts) = (profiles.open().await.unwrap(), counts.open().await.unwrap());
 
@@ -132,12 +129,12 @@ async fn managed_stores_are_read_by_key<DB: Engine>(place: Place<DB>) {
     assert_mentions(foreign.open().await.unwrap().get(&()).await, &["another `Database`"]);
 }
 
-async fn verify_finds_a_broken_promise<DB: Engine>(place: Place<DB>) {
+async fn verify_finds_a_read_that_went_around_cx<DB: Engine>(place: Place<DB>) {
     let blog = Blog::create(&place).await;
-    let by_author = blog.by_author.clone();
+    let (users, pool) = (blog.users.clone(), place.connect().await.pool().clone());
     let totals = blog.db.derive("totals", move |cx, id: i64| async move {
-        cx.narrow(&by_author, &id).await?;
-        Ok(DB::number(&cx, TOTAL).await?)
+        cx.get(&users, &id).await?;
+        Ok(DB::run(&mut *pool.acquire().await?, TOTAL).await?[0][0])
     });
     let totals = totals.open().await.unwrap();
     assert_eq!(*totals.get(&1).await.unwrap(), 15);
@@ -158,7 +155,7 @@ async fn a_watch_is_a_live_query<DB: Engine>(place: Place<DB>) {
     let totals = totals.max_capacity(1).open().await.unwrap();
     let mut watch = totals.watch(&());
     assert_eq!(*next(&mut watch).await.unwrap(), 15);
-    place.shell("UPDATE posts SET slug = 'the same total'");
+    place.shell("UPDATE posts SET score = 3 - score WHERE id IN (10, 11)");
     let after_its_run = async {
         eventually(async || totals.stats().loads > 1).await;
         place.shell("UPDATE posts SET score = -1");
@@ -172,7 +169,7 @@ async fn a_watch_is_a_live_query<DB: Engine>(place: Place<DB>) {
 async fn invalidate_and_max_age_cover_what_is_outside<DB: Engine>(place: Place<DB>) {
     let (db, outside) = (place.connect().await, Arc::new(AtomicI64::new(0)));
     let read = move |_, _: u8| async move { Ok(outside.fetch_add(1, SeqCst)) };
-    let kept = db.derive("kept", read.clone()).open().await.unwrap();
+    let kept = db.derive("kept", read.clone()).max_age(60 * PATIENCE).open().await.unwrap();
     let both = async || (*kept.get(&0).await.unwrap(), *kept.get(&1).await.unwrap());
     assert_eq!((both().await, both().await), ((0, 1), (0, 1)));
     kept.invalidate(&1);
@@ -209,8 +206,9 @@ async fn a_result_of_many_keys_depends_on_their_table<DB: Engine>(place: Place<D
         "{TABLES}; WITH RECURSIVE n (i) AS (SELECT 100 UNION ALL SELECT i + 1 FROM n WHERE i < 10100) INSERT INTO posts SELECT i, 1, '', 0 FROM n"
     ));
     let blog = Blog::open(place.connect().await).await;
-    let by_author = blog.by_author.clone();
-    let sizes = blog.db.derive("sizes", move |cx, id: i64| async move { cx.narrow(&by_author, &id).await });
+    let posts = blog.posts.clone();
+    let sizes =
+        blog.db.derive("sizes", move |cx, _: i64| async move { Ok(cx.get_many(&posts, 100..=10_100).await?.len()) });
     let sizes = sizes.open().await.unwrap();
     assert!(reruns(&blog, &sizes, "UPDATE posts SET score = 5 WHERE id = 12").await);
     assert!(!reruns(&blog, &sizes, "UPDATE users SET name = ''").await);

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use flowstore::sql::{AdoptedStore, Derived, Index};
+use flowstore::sql::{AdoptedStore, Derived, Index, QueryCache};
 use flowstore::{Database, Receipt};
 use futures::FutureExt;
 use parking_lot::Mutex;
@@ -14,7 +14,8 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 use super::settle;
-use crate::place::{Engine, Place, sql};
+use crate::place::{Place, sql};
+use crate::queries::{Argument, Asks};
 use crate::streams::PATIENCE;
 
 on_each_database!(every_result_is_a_state_that_the_reader_may_see);
@@ -46,10 +47,14 @@ enum Question {
     Members(i64),
     /// By `cx.get` and `cx.find`.
     Worth(i64),
-    /// By narrowed SQL.
+    /// By SQL on one group.
     Points(i64),
     /// By SQL on each table.
     Totals,
+    /// A team's points, by the query cache.
+    Queried(i64),
+    /// The fund of a member's team, by a join in the query cache.
+    Backing(i64),
 }
 
 impl State {
@@ -59,7 +64,8 @@ impl State {
         match question {
             Question::Members(team) => of(team).flat_map(|(id, member)| [*id, member.points]).collect(),
             Question::Worth(team) => vec![self.funds[team as usize], points(team)],
-            Question::Points(team) => vec![points(team)],
+            Question::Points(team) | Question::Queried(team) => vec![points(team)],
+            Question::Backing(id) => vec![self.members.get(&id).map_or(0, |member| self.funds[member.team as usize])],
             Question::Totals => vec![self.funds.iter().sum(), (0..TEAMS).map(points).sum()],
         }
     }
@@ -72,6 +78,8 @@ struct OwnCommit {
     team: i64,
     /// The members that it wrote or deleted.
     members: Vec<i64>,
+    /// The teams that they were in just before.
+    left: Vec<i64>,
     is_dissolution: bool,
 }
 
@@ -81,8 +89,14 @@ impl OwnCommit {
     fn is_missed_by(&self, earlier: &State, question: Question) -> bool {
         let had_member = |team| self.members.iter().filter_map(|id| earlier.members.get(id)).any(|m| m.team == team);
         match question {
-            Question::Members(team) | Question::Points(team) => {
-                had_member(team) || self.team == team && !self.is_dissolution
+            Question::Members(team) => had_member(team) || self.team == team && !self.is_dissolution,
+            // SQL's results go by the rows as the commit found them.
+            Question::Points(team) | Question::Queried(team) => {
+                self.left.contains(&team) || self.team == team && !self.is_dissolution
+            }
+            Question::Backing(id) => {
+                let has_moved = self.members.contains(&id) && (self.is_dissolution || self.left != [self.team]);
+                has_moved || earlier.members.get(&id).is_some_and(|member| member.team == self.team)
             }
             Question::Worth(team) => had_member(team) || self.team == team,
             Question::Totals => true,
@@ -112,24 +126,33 @@ async fn pause(held: &Held) {
     let _ = released.await;
 }
 
-#[derive(Clone)]
-struct Caches {
+#[derive_where::derive_where(Clone)]
+struct Caches<DB: Asks> {
     by_team: Index<i64, i64, Member>,
     answers: Derived<Question, Vec<i64>>,
+    queries: QueryCache<DB>,
 }
 
-impl Caches {
+impl<DB: Asks> Caches<DB> {
     async fn ask(self, question: Question) -> Vec<i64> {
-        let Question::Members(team) = question else { return self.answers.get(&question).await.unwrap().to_vec() };
-        self.by_team.get(&team).await.unwrap().iter().flat_map(|(id, member)| [*id, member.points]).collect()
+        let (sql, argument) = match question {
+            Question::Members(team) => {
+                let group = self.by_team.get(&team).await.unwrap();
+                return group.iter().flat_map(|(id, member)| [*id, member.points]).collect();
+            }
+            Question::Queried(team) => (sum("points", "members WHERE team = $1"), team),
+            Question::Backing(id) => (sum("fund", "members JOIN teams ON teams.id = team WHERE members.id = $1"), id),
+            _ => return self.answers.get(&question).await.unwrap().to_vec(),
+        };
+        vec![DB::cached(&self.queries, &sql, &[Argument::Int(argument)]).await.unwrap()[0].parse().unwrap()]
     }
 }
 
-struct Process<DB: Engine> {
+struct Process<DB: Asks> {
     db: Database<DB>,
     teams: AdoptedStore<i64, Team, DB>,
     members: AdoptedStore<i64, Member, DB>,
-    caches: Caches,
+    caches: Caches<DB>,
     /// The last state that it waited for.
     floor: usize,
     commits: Vec<OwnCommit>,
@@ -137,7 +160,7 @@ struct Process<DB: Engine> {
     answered: HashMap<Question, usize>,
 }
 
-impl<DB: Engine> Process<DB> {
+impl<DB: Asks> Process<DB> {
     async fn open(place: &Place<DB>, held: Held) -> Self {
         let db = place.connect().await;
         let teams = db.adopt::<i64, Team>("teams").open().await.unwrap();
@@ -152,11 +175,11 @@ impl<DB: Engine> Process<DB> {
                     vec![fund, cx.find(&index, &team).await?.iter().map(|(_, member)| member.points).sum()]
                 }
                 Question::Points(team) => {
-                    cx.narrow(&index, &team).await?;
+                    let points = DB::number(&cx, &sum("points", &format!("members WHERE team = {team}"))).await?;
                     pause(&held).await;
-                    vec![DB::number(&cx, &sum("points", &format!("members WHERE team = {team}"))).await?]
+                    vec![points]
                 }
-                Question::Totals => {
+                _ => {
                     let funds = DB::number(&cx, &sum("fund", "teams")).await?;
                     pause(&held).await;
                     vec![funds, DB::number(&cx, &sum("points", "members")).await?]
@@ -164,11 +187,12 @@ impl<DB: Engine> Process<DB> {
             })
         });
         let answers = answers.max_capacity(7).load_timeout(PATIENCE).open().await.unwrap();
+        let queries = db.query_cache().max_bytes(10_000).open().await.unwrap();
         Self {
             db,
             teams,
             members,
-            caches: Caches { by_team, answers },
+            caches: Caches { by_team, answers, queries },
             floor: 0,
             commits: Vec::new(),
             answered: HashMap::new(),
@@ -180,7 +204,7 @@ fn sum(column: &str, rows: &str) -> String {
     format!("SELECT CAST(coalesce(sum({column}), 0) AS bigint) FROM {rows}")
 }
 
-struct Model<DB: Engine> {
+struct Model<DB: Asks> {
     random: fastrand::Rng,
     processes: [Process<DB>; 2],
     states: Vec<State>,
@@ -191,7 +215,7 @@ struct Model<DB: Engine> {
     overtaken_runs: usize,
 }
 
-impl<DB: Engine> Model<DB> {
+impl<DB: Asks> Model<DB> {
     /// Moves a member to a team and has that pay them, or dissolves a team and founds it again.
     async fn write(&mut self) {
         let (mut state, random) = (self.states[self.states.len() - 1].clone(), &mut self.random);
@@ -199,7 +223,7 @@ impl<DB: Engine> Model<DB> {
         let (made, process) = (self.states.len(), &mut self.processes[random.usize(..2)]);
         let fund = &mut state.funds[team as usize];
         let points = state.members.get(&id).map_or(0, |member| member.points) + pay;
-        let mut own = OwnCommit { state: made, team, members: vec![id], is_dissolution: way < 2 };
+        let mut own = OwnCommit { state: made, team, members: vec![id], left: Vec::new(), is_dissolution: way < 2 };
         let plain = if own.is_dissolution {
             let gone: BTreeMap<_, _> = state.members.extract_if(.., |_, member| member.team == team).collect();
             *fund += gone.values().map(|member| member.points).sum::<i64>();
@@ -213,6 +237,7 @@ impl<DB: Engine> Model<DB> {
                  INSERT INTO members VALUES ({id}, {team}, {points}) ON CONFLICT (id) DO UPDATE SET team = {team}, points = {points}"
             )
         };
+        own.left = own.members.iter().filter_map(|id| Some(self.states[made - 1].members.get(id)?.team)).collect();
         if way % 4 == 0 {
             sql(&process.db, &format!("{}; {plain}; COMMIT", DB::pick("BEGIN IMMEDIATE", "BEGIN"))).await;
         } else {
@@ -251,9 +276,10 @@ impl<DB: Engine> Model<DB> {
     }
 
     fn questions() -> Vec<Question> {
-        let of_teams =
-            (0..TEAMS).flat_map(|team| [Question::Members(team), Question::Worth(team), Question::Points(team)]);
-        of_teams.chain([Question::Totals]).collect()
+        let of_teams = (0..TEAMS).flat_map(|team| {
+            [Question::Members(team), Question::Worth(team), Question::Points(team), Question::Queried(team)]
+        });
+        of_teams.chain((0..MEMBERS).map(Question::Backing)).chain([Question::Totals]).collect()
     }
 
     async fn step(&mut self) {
@@ -305,7 +331,7 @@ impl<DB: Engine> Model<DB> {
     }
 }
 
-async fn every_result_is_a_state_that_the_reader_may_see<DB: Engine>(place: Place<DB>) {
+async fn every_result_is_a_state_that_the_reader_may_see<DB: Asks>(place: Place<DB>) {
     place.shell(
         "CREATE TABLE teams (id bigint PRIMARY KEY, fund bigint); INSERT INTO teams VALUES (0, 0), (1, 0), (2, 0), (3, 0);
          CREATE TABLE members (id bigint PRIMARY KEY, team bigint REFERENCES teams ON DELETE CASCADE, points bigint)",
@@ -322,12 +348,19 @@ async fn every_result_is_a_state_that_the_reader_may_see<DB: Engine>(place: Plac
     };
     for _ in 0..20 {
         model.come_to_rest().await;
-        for _ in 0..100 {
+        for _ in 0..150 {
             model.step().await;
         }
     }
     model.come_to_rest().await;
-    let Caches { by_team, answers } = &model.processes[0].caches;
-    let seen = [model.overtaken_runs as u64, by_team.stats().hits, answers.stats().hits, answers.stats().loads];
+    let Caches { by_team, answers, queries } = &model.processes[0].caches;
+    let seen = [
+        model.overtaken_runs as u64,
+        by_team.stats().hits,
+        answers.stats().hits,
+        answers.stats().loads,
+        queries.stats().hits,
+        queries.stats().loads,
+    ];
     assert!(seen.iter().all(|count| *count > 20), "too little happened to prove anything: {seen:?}");
 }

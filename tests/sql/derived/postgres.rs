@@ -13,7 +13,7 @@ use crate::plain_sql::PlainSql;
 use crate::servers::Server;
 
 #[tokio::test(flavor = "multi_thread")]
-async fn tables_are_found_behind_functions() {
+async fn a_function_that_reads_a_table_is_not_cached() {
     let bodies = [
         "LANGUAGE sql STABLE AS 'SELECT count(*) FROM posts'",
         "LANGUAGE plpgsql AS $$ DECLARE n bigint; BEGIN EXECUTE 'SELECT count(*) FROM ' || 'posts' INTO n; RETURN n; END $$",
@@ -34,12 +34,11 @@ async fn tables_are_found_behind_functions() {
         let blog = Blog::open(Database::new(pool).await.unwrap()).await;
         let queries = queries(&blog.db).await;
         for size in 4..12 {
-            until_cached(&queries, "SELECT size()", size).await;
-            blog.commit(&format!("INSERT INTO posts (id) VALUES ({})", 100 + size)).await;
+            place.shell(&format!("INSERT INTO posts (id) VALUES ({})", 100 + size));
             assert_eq!(number(&queries, "SELECT size()").await, size + 1, "{body}");
         }
         place.shell("CREATE OR REPLACE FUNCTION size() RETURNS bigint LANGUAGE sql AS 'SELECT -1::bigint'");
-        until_cached(&queries, "SELECT size()", -1).await;
+        assert_eq!((number(&queries, "SELECT size()").await, queries.stats().entries), (-1, 0));
     }
 }
 
@@ -79,10 +78,7 @@ async fn a_run_starts_again_if_a_table_is_rewritten_under_it() {
                 0 => Postgres::number(&cx, TOTAL).await? > 0,
                 1 => cx.get(&posts, &10).await?.is_some(),
                 2 => !cx.find(&by_author, &1).await?.is_empty(),
-                _ => {
-                    cx.narrow(&by_author, &1).await?;
-                    Postgres::number(&cx, "SELECT count(*) FROM posts WHERE author = 1").await? > 0
-                }
+                _ => Postgres::number(&cx, "SELECT count(*) FROM posts WHERE author = 1").await? > 0,
             })
         });
         let found = found.open().await.unwrap();

@@ -10,11 +10,14 @@ use crate::place::Engine;
 use crate::snapshots::items;
 use crate::streams::{assert_mentions, eventually};
 
+/// These functions read nothing through `cx`, so only a maximum age has them cached.
+const HOUR: Duration = Duration::from_secs(3600);
+
 #[tokio::test]
 async fn results_and_groups_are_bounded_by_weight() {
     let place = Sqlite::place();
     let (db, store) = items(&place, 3).await;
-    let texts = || db.derive("texts", |_, length: usize| async move { Ok("x".repeat(length)) });
+    let texts = || db.derive("texts", |_, length: usize| async move { Ok("x".repeat(length)) }).max_age(HOUR);
     assert_mentions(texts().max_weight(0, |_, _| 1).open().await, &["max_weight"]);
     let texts = texts().max_weight(100, |_, text| text.len() as u32).open().await.unwrap();
     let by_n =
@@ -32,7 +35,7 @@ async fn verification_in_the_background_drops_a_stale_result() {
     let (place, outside) = (Sqlite::place(), Arc::new(AtomicI64::new(1)));
     let (db, read) = (place.connect().await, Arc::clone(&outside));
     let derived = db.derive("outside", move |_, (): ()| async move { Ok(read.load(Ordering::SeqCst)) });
-    let derived = derived.max_age(None).verify_every(Duration::from_millis(20), 10).open().await.unwrap();
+    let derived = derived.max_age(HOUR).verify_every(Duration::from_millis(20), 10).open().await.unwrap();
     assert_eq!(*derived.get(&()).await.unwrap(), 1);
     outside.store(2, Ordering::SeqCst);
     eventually(async || derived.stats().repairs == 1).await;
@@ -44,7 +47,7 @@ async fn verification_in_the_background_drops_a_stale_result() {
 async fn a_loop_of_hits_lets_other_tasks_run() {
     let (db, store) = items(&Sqlite::place(), 1).await;
     let by_note = store.index::<String>("note").open().await.unwrap();
-    let constant = db.derive("constant", |_, (): ()| async { Ok(1) }).open().await.unwrap();
+    let constant = db.derive("constant", |_, (): ()| async { Ok(1) }).max_age(HOUR).open().await.unwrap();
     let read = async |way| match way {
         0 => store.get(&1).await.is_ok(),
         1 => store.get_versioned(&1).await.is_ok(),
