@@ -10,6 +10,7 @@ on_each_database!(
     check_tells_what_can_be_adopted_and_what_is_logged,
     check_finds_damage_and_repair_keeps_the_columns,
     track_takes_every_table_that_it_can,
+    explain_tells_what_would_drop_a_querys_result,
     looking_sets_nothing_up,
     looking_does_not_upgrade,
     printed_scripts_suit_a_migration_file,
@@ -121,6 +122,19 @@ async fn track_takes_every_table_that_it_can<DB: Engine>(place: Place<DB>) {
     assert_says(run(url, &["track", "users", "hard", "--undo"]), 2, "not a tracked table");
     assert_prints(run(url, &["track", "--all", "--undo"]), json!({"untracked": ["keyless", "users"]}));
     assert_prints(run(url, &["status"]), json!({"tracked": []}));
+}
+
+async fn explain_tells_what_would_drop_a_querys_result<DB: Engine>(place: Place<DB>) {
+    let (url, sql) = (&place.url, "SELECT name FROM users WHERE id = $1");
+    place.shell(&format!("{USERS}; CREATE TABLE loose (n bigint)"));
+    assert_eq!(run(url, &["track", "users"]).0, 0);
+    let by_id = json!({"table": "users", "scope": "rows", "by": ["id"]});
+    assert_prints(run(url, &["explain", sql]), json!({"cached": true, "reason": null, "tables": [by_id]}));
+    let whole = json!({"table": "users", "scope": "table", "by": []});
+    assert_prints(run(url, &["explain", "SELECT count(*) FROM users"]), json!({"cached": true, "tables": [whole]}));
+    assert_says(run(url, &["explain", "SELECT n FROM loose"]), 0, "flowstore track loose");
+    assert_prints(run(url, &["explain", "DELETE FROM users"]), json!({"cached": false, "tables": []}));
+    assert_says(run(url, &["explain", "SELECT nothing FROM users"]), 2, "nothing");
 }
 
 async fn looking_does_not_upgrade<DB: Engine>(place: Place<DB>) {

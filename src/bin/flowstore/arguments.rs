@@ -53,6 +53,12 @@ pub enum DatabaseCommand {
         /// By default, every table
         tables: Vec<String>,
     },
+    /// Tell whether a query would be cached, why not, and which changes would drop it
+    Explain {
+        /// With its parameters as they are, such as $1
+        #[arg(allow_hyphen_values = true)]
+        sql: String,
+    },
     /// Publish the change log to a broker until interrupted
     Relay(RelaySettings),
 }
@@ -99,6 +105,7 @@ impl DatabaseCommand {
             self,
             Self::Status
                 | Self::Check { .. }
+                | Self::Explain { .. }
                 | Self::Adopt(AdoptSettings { print: true, .. })
                 | Self::Track(TrackSettings { print: true, .. })
         )

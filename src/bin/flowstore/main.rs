@@ -2,6 +2,7 @@
 
 mod arguments;
 mod entries;
+mod explain;
 mod import;
 mod input;
 mod output;
@@ -97,6 +98,7 @@ async fn dispatch<DB: Dialect>(db: &Database<DB>, command: DatabaseCommand) -> O
         DatabaseCommand::Track(settings) => track::run(db, settings).await?,
         DatabaseCommand::Adopt(settings) => tables::adopt(db, settings).await?,
         DatabaseCommand::Check { tables } => return tables::check(db, &tables).await,
+        DatabaseCommand::Explain { sql } => explain::run(db, sql).await?,
         DatabaseCommand::Relay(settings) => relay::run(db, settings).await?,
         DatabaseCommand::Sql => {}
     }
