@@ -4,13 +4,14 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use flowstore::TxContext;
-use flowstore::sqlx::Sqlite;
+use flowstore::sqlx::{self, AssertSqlSafe, Sqlite};
 
 use crate::adopted::{Product, run, tables};
 use crate::cache::zipf;
 use crate::{compare, is_wanted, median, nanos_each, sqlite};
 
 const ROWS: i64 = 100_000;
+const SHAPES: i64 = 50;
 
 async fn time_each<T>(keys: &[i64], get: impl AsyncFn(&i64) -> flowstore::Result<T>) -> f64 {
     let started = Instant::now();
@@ -41,24 +42,29 @@ pub async fn hits() {
 }
 
 /// Times only `committed`, which applies a commit that the database has made. The cached values depend on other
-/// keys of the same store.
+/// rows of the same table, by 50 queries that each read another column.
 pub async fn commits() {
     if !is_wanted("commit_with_100k_derived") {
         return;
     }
     let open = async |cached: i64| {
         let (folder, db) = sqlite().await;
-        let store = db.store::<i64, i64>("numbers").open().await.unwrap();
-        let numbers = store.clone();
-        let derived = db.derive("numbers", move |cx, key: i64| async move { cx.get(&numbers, &key).await });
-        let derived = derived.max_capacity(2 * ROWS as u64).open().await.unwrap();
+        let columns = String::from_iter((0..SHAPES).map(|column| format!(", c{column} text")));
+        run(&db, &format!("CREATE TABLE numbers (id INTEGER PRIMARY KEY{columns})")).await;
+        db.track(["numbers"]).await.unwrap();
+        let derived = db.derive("numbers", |cx, key: i64| async move {
+            let sql = AssertSqlSafe(format!("SELECT count(c{}) FROM numbers WHERE id = $1", key % SHAPES));
+            Ok(sqlx::query_scalar::<_, i64>(sql).bind(key).fetch_one(&cx).await?)
+        });
+        let derived = derived.max_capacity(2 * ROWS as u64).max_age(None).open().await.unwrap();
         time_each(&Vec::from_iter(0..cached), async |key| derived.get(key).await).await;
         async move || {
             let (_kept, mut samples) = (&folder, Vec::new());
             for _ in 0..101 {
                 let mut transaction = db.pool().begin().await.unwrap();
                 let mut tx = TxContext::<<Sqlite as flowstore::sqlx::Database>::Connection>::borrowed(&mut transaction);
-                store.put(&mut tx, &fastrand::i64(-100..0), 0).await.unwrap();
+                let insert = sqlx::query("INSERT INTO numbers (id) VALUES ($1)").bind(fastrand::i64(..0));
+                insert.execute(tx.connection()).await.unwrap();
                 let pending = tx.prepare().await.unwrap();
                 transaction.commit().await.unwrap();
                 let started = Instant::now();
@@ -75,7 +81,7 @@ pub async fn commits() {
 
 pub async fn postgres() {
     use flowstore::Database;
-    use flowstore::sqlx::{self, PgExecutor, Postgres};
+    use flowstore::sqlx::{PgExecutor, Postgres};
 
     const QUERIES: [&str; 3] = [
         "SELECT price FROM captured WHERE id = $1::int",

@@ -12,6 +12,7 @@ mod postgres;
 mod relay;
 #[path = "../../tests/support/servers.rs"]
 mod servers;
+mod social;
 mod streams;
 #[path = "../support/zipf.rs"]
 mod zipf;
@@ -35,7 +36,8 @@ fn print(name: &str, unit: &str, rounds: &[(f64, f64)]) {
     let ratios: Vec<f64> = rounds.iter().map(|(ours, peer)| ours / peer).collect();
     let (low, high) = ratios.iter().fold((f64::MAX, 0.0_f64), |(low, high), ratio| (low.min(*ratio), high.max(*ratio)));
     let (ours, peer): (Vec<f64>, Vec<f64>) = rounds.iter().copied().unzip();
-    println!("{name} {:.2}", median(ratios));
+    let ratio = median(ratios);
+    println!("{name} {ratio:.*}", if ratio < 0.1 { 4 } else { 2 });
     eprintln!("    {:.1} against {:.1} {unit}; rounds from {low:.2} to {high:.2}", median(ours), median(peer));
 }
 
@@ -85,6 +87,8 @@ async fn main() {
     derived::hits().await;
     derived::commits().await;
     derived::postgres().await;
+    social::site().await;
+    social::statements().await;
     overload::derived().await;
     mirrors::all().await;
     streams::watchers().await;
