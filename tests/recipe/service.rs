@@ -8,11 +8,9 @@ use tower::ServiceExt;
 async fn app(pool: PgPool) -> flowstore::Result<Router> {
     let db = Database::new(pool.clone()).await?;
     db.track(["visits"]).await?;
-    let count = db.derive("count", |cx, (): ()| async move {
-        Ok(sqlx::query_scalar::<_, i64>("SELECT count(*) FROM visits").fetch_one(&cx).await?)
-    });
-    let count = count.open().await?;
-    let read = async move || count.get(&()).await.unwrap().to_string();
+    let cache = db.query_cache().open().await?;
+    let count = || sqlx::query_scalar::<_, i64>("SELECT count(*) FROM visits");
+    let read = async move || cache.fetch_one(count()).await.unwrap().to_string();
     let write = async move || _ = sqlx::query("INSERT INTO visits DEFAULT VALUES").execute(&pool).await.unwrap();
     Ok(Router::new().route("/visits", get(read).post(write)).layer(ReadYourWrites::new(&db)))
 }

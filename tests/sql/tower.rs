@@ -47,11 +47,13 @@ impl<DB: Engine> Instance<DB> {
         let by_note = store.index::<String>("note").max_staleness(bound).open().await.unwrap();
         let sum = db.derive("sum", |cx, (): ()| async move { Ok(DB::number(&cx, "SELECT n FROM items").await?) });
         let sum = sum.max_staleness(bound).open().await.unwrap();
+        let queries = db.query_cache().max_staleness(bound).open().await.unwrap();
         let read = async move || {
+            let queried = DB::run_cached(&queries, "SELECT n FROM items WHERE id = 1").await.unwrap()[0][0];
             let (row, grouped) = (store.get(&1).await.unwrap().unwrap(), by_note.get_one("").await.unwrap().unwrap());
             // On a task of its own, which knows nothing of the request.
             let derived = tokio::spawn(async move { *sum.get(&()).await.unwrap() }).await.unwrap();
-            serde_json::to_string(&[row.n, grouped.n, derived]).unwrap()
+            serde_json::to_string(&[row.n, grouped.n, derived, queried]).unwrap()
         };
         let (app, has_written) = writer(place).await;
         let app = app.route("/", get(read)).layer(ReadYourWrites::new(&db).timeout(timeout));
