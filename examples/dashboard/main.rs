@@ -4,6 +4,7 @@
 //! `PORT` picks the port, and `DATABASE_URL` the database (PostgreSQL needs `--features postgres`).
 
 mod routes;
+mod summary;
 
 use std::error::Error;
 use std::process::ExitCode;

@@ -9,7 +9,7 @@ use axum::response::sse::{Event, Sse};
 use axum::routing::get;
 use axum::{Json, Router};
 use flowstore::sql::{AdoptedStore, Dialect};
-use flowstore::sqlx::Executor;
+use flowstore::sqlx::{Encode, Executor, FromRow, IntoArguments, Type};
 use flowstore::{Database, ViewEvent};
 use futures::{Stream, StreamExt, stream};
 use serde::{Deserialize, Serialize};
@@ -36,6 +36,11 @@ pub fn failed(error: impl ToString) -> Refusal {
 pub async fn open<DB: Dialect>(url: &str) -> flowstore::Result<Router>
 where
     for<'c> &'c mut DB::Connection: Executor<'c, Database = DB>,
+    DB::Arguments: IntoArguments<DB>,
+    String: Type<DB> + for<'q> Encode<'q, DB>,
+    (i32,): for<'r> FromRow<'r, DB::Row>,
+    (i64,): for<'r> FromRow<'r, DB::Row>,
+    (String,): for<'r> FromRow<'r, DB::Row>,
 {
     let db = Database::<DB>::connect(url).await?;
     db.pool().execute("CREATE TABLE IF NOT EXISTS items (name text PRIMARY KEY, quantity integer NOT NULL)").await?;
@@ -43,6 +48,7 @@ where
     items.warm().await?;
     let routes = Router::new()
         .route("/", get(Html(include_str!("page.html"))))
+        .route_service("/summary", super::summary::open(&db).await?)
         .route("/events", get(events::<DB>))
         .route("/items", get(look_up::<DB>).post(adjust::<DB>));
     Ok(routes.with_state((db, items)))

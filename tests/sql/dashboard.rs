@@ -13,9 +13,9 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::TcpStream;
 
 use crate::place::{Engine, Place};
-use crate::streams::PATIENCE;
+use crate::streams::{PATIENCE, eventually_sees};
 
-on_each_database!(two_dashboards_follow_each_other_and_a_shell);
+on_each_database!(two_dashboards_follow_each_other_and_a_shell, it_shows_what_the_query_cache_does);
 
 struct Dashboard(SocketAddr);
 
@@ -71,6 +71,24 @@ async fn two_dashboards_follow_each_other_and_a_shell<DB: Engine>(place: Place<D
     assert_eq!(here.adjust("<b>tea", -5).await.0, 200);
     until(&mut events, |event| event["type"] == "removed").await;
     until(&mut events, |event| event["health"] == "live").await;
+}
+
+async fn it_shows_what_the_query_cache_does<DB: Engine>(place: Place<DB>) {
+    let dashboard = Dashboard::start(&place.url).await;
+    let summary = async || serde_json::from_str::<Value>(&dashboard.ask("GET /summary?name=tea", "").await.1).unwrap();
+    let of = |summary: &Value, words: &str| {
+        let mut statements = summary["statements"].as_array().unwrap().iter();
+        statements.find(|statement| statement["sql"].as_str().unwrap().contains(words)).unwrap().clone()
+    };
+    dashboard.adjust("tea", 3).await;
+    eventually_sees(summary, |summary| of(summary, "name =")["hits"] != 0 && of(summary, "sum")["hits"] != 0).await;
+    dashboard.adjust("rice", 4).await;
+    let summary = summary().await;
+    assert_eq!((&summary["total"], &summary["held"]), (&json!(7), &json!(3)));
+    assert!(of(&summary, "sum")["drops"]["items"].as_u64() >= Some(1), "{summary}");
+    assert!(summary["dropped_by"].to_string().contains("items: rows by name"), "{summary}");
+    let clock = of(&summary, "TIMESTAMP");
+    assert!(clock["hits"] == 0 && clock["reason"].is_string(), "{summary}");
 }
 
 #[tokio::test(flavor = "multi_thread")]
