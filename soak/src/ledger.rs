@@ -82,12 +82,14 @@ pub struct Ledger<DB: PlainSql> {
     by_team: Index<i64, i64, Member>,
     /// The stamp and the total. The key is the team that is read by `cx.get` and `cx.find`, and not by SQL.
     totals: Derived<i64, (i64, i64)>,
+    /// The same with no SQL, and so from memory.
+    joined: Derived<(), (i64, i64)>,
     queries: QueryCache<DB>,
     mirror: Mirror,
     mirrored: Mirrored,
-    /// The newest stamp that this process has committed, and those that each derived key and the mirror have shown.
+    /// The newest stamp that this process has committed, and those that each key of `totals`, the mirror and `joined` have shown.
     committed: AtomicI64,
-    shown: [AtomicI64; TEAMS as usize + 1],
+    shown: [AtomicI64; TEAMS as usize + 2],
     round: Round,
 }
 
@@ -102,6 +104,17 @@ impl<DB: PlainSql> Ledger<DB> {
         let mut builder = db.mirror();
         let tables = (builder.table(&stamped), builder.table(&members));
         let mirrored = (tables.0, tables.1, builder.index(&tables.1, |member| member.team));
+
+        let (store, index) = (stamped.clone(), by_team.clone());
+        let joined = db.derive("joined", move |cx, (): ()| async move {
+            let teams = cx.get_many(&store, 0..TEAMS).await?;
+            let mut total = teams.iter().flatten().map(|team| team.n).sum();
+            for team in 0..TEAMS {
+                total += cx.find(&index, &team).await?.iter().map(|(_, member)| member.n).sum::<i64>();
+            }
+            Ok((teams[0].as_ref().map_or(0, |team| team.stamp), total))
+        });
+        let joined = joined.max_age(None).open().await?;
 
         let index = by_team.clone();
         let totals = db.derive("totals", move |cx, team: i64| async move {
@@ -122,6 +135,7 @@ impl<DB: PlainSql> Ledger<DB> {
             members,
             by_team,
             totals,
+            joined,
             queries: db.query_cache().max_age(None).open().await?,
             mirror,
             mirrored,
@@ -212,22 +226,27 @@ impl<DB: PlainSql> Ledger<DB> {
         self.report("missed own commits", is_so && !self.round.is(|fault| fault == Fault::DisableTriggers));
     }
 
-    /// Reads fail during some faults. Those that succeed must be right.
-    pub async fn read(&self, team: i64) {
-        let shown = &self.shown[team as usize];
+    async fn read_total(&self, shown: &AtomicI64, read: impl Future<Output = Result<Arc<(i64, i64)>>>) {
         let (committed, before) = (self.committed.load(SeqCst), shown.load(SeqCst));
-        if let Some(&(stamp, total)) = self.round.answer(self.totals.get(&team).await).as_deref() {
+        if let Some(&(stamp, total)) = self.round.answer(read.await).as_deref() {
             report("derived reads", 1);
             self.report("wrong totals", total != 0);
             self.report_missed_commit(stamp < committed);
             self.report("backwards reads", stamp < before);
             shown.fetch_max(stamp, SeqCst);
         }
+    }
+
+    /// Reads fail during some faults. Those that succeed must be right.
+    pub async fn read(&self, team: i64) {
+        self.read_total(&self.shown[team as usize], self.totals.get(&team)).await;
+        self.read_total(&self.shown[TEAMS as usize + 1], self.joined.get(&())).await;
         self.round.answer(self.by_team.get(&team).await);
         let [teams, members] = table_names(&self.settings);
         let whole = format!(
             "SELECT stamp, CAST((SELECT sum(n) FROM {teams}) + (SELECT coalesce(sum(n), 0) FROM {members}) AS bigint) FROM {teams} WHERE id = 0"
         );
+        let committed = self.committed.load(SeqCst);
         if let Some([row]) = self.query(&whole).await.as_deref() {
             self.report("wrong totals", row[1] != 0);
             self.report_missed_commit(row[0] < committed);
@@ -267,7 +286,7 @@ impl<DB: PlainSql> Ledger<DB> {
         Ok((stamp, rows.iter().map(|row| (row[0], Member { team: row[1], n: row[2], stamp: row[3] })).collect()))
     }
 
-    /// Of the index, the derived value and the query cache, at rest.
+    /// Of the index, the derived values and the query cache, at rest.
     pub async fn stale_keys(&self) -> Result<u64, Failure> {
         let ((stamp, truth), mut stale) = (self.truth().await?, 0);
         for team in 0..TEAMS {
@@ -279,7 +298,7 @@ impl<DB: PlainSql> Ledger<DB> {
             let truth = retry(async || DB::run(&mut *self.db.pool().acquire().await?, &sql).await).await?;
             stale += u64::from(*retry(async || DB::run_cached(&self.queries, &sql).await).await? != truth);
         }
-        Ok(stale)
+        Ok(stale + u64::from(*retry(async || self.joined.get(&()).await).await? != (stamp, 0)))
     }
 
     /// At rest.

@@ -45,8 +45,10 @@ struct State {
 enum Question {
     /// The index's group.
     Members(i64),
-    /// By `cx.get` and `cx.find`.
+    /// By `cx.get` and `cx.find`, from memory.
     Worth(i64),
+    /// The same for every team.
+    Sums,
     /// By SQL on one group.
     Points(i64),
     /// By SQL on each table.
@@ -66,7 +68,7 @@ impl State {
             Question::Worth(team) => vec![self.funds[team as usize], points(team)],
             Question::Points(team) | Question::Queried(team) => vec![points(team)],
             Question::Backing(id) => vec![self.members.get(&id).map_or(0, |member| self.funds[member.team as usize])],
-            Question::Totals => vec![self.funds.iter().sum(), (0..TEAMS).map(points).sum()],
+            Question::Sums | Question::Totals => vec![self.funds.iter().sum(), (0..TEAMS).map(points).sum()],
         }
     }
 }
@@ -99,7 +101,7 @@ impl OwnCommit {
                 has_moved || earlier.members.get(&id).is_some_and(|member| member.team == self.team)
             }
             Question::Worth(team) => had_member(team) || self.team == team,
-            Question::Totals => true,
+            Question::Sums | Question::Totals => true,
         }
     }
 }
@@ -129,6 +131,8 @@ async fn pause(held: &Held) {
 #[derive_where::derive_where(Clone)]
 struct Caches<DB: Asks> {
     by_team: Index<i64, i64, Member>,
+    /// Apart from `answers`, whose SQL has its runs begin in a snapshot.
+    joined: Derived<Question, Vec<i64>>,
     answers: Derived<Question, Vec<i64>>,
     queries: QueryCache<DB>,
 }
@@ -142,6 +146,7 @@ impl<DB: Asks> Caches<DB> {
             }
             Question::Queried(team) => (sum("points", "members WHERE team = $1"), team),
             Question::Backing(id) => (sum("fund", "members JOIN teams ON teams.id = team WHERE members.id = $1"), id),
+            Question::Worth(_) | Question::Sums => return self.joined.get(&question).await.unwrap().to_vec(),
             _ => return self.answers.get(&question).await.unwrap().to_vec(),
         };
         vec![DB::cached(&self.queries, &sql, &[Argument::Int(argument)]).await.unwrap()[0].parse().unwrap()]
@@ -166,14 +171,17 @@ impl<DB: Asks> Process<DB> {
         let teams = db.adopt::<i64, Team>("teams").open().await.unwrap();
         let members = db.adopt::<i64, Member>("members").open().await.unwrap();
         let by_team = members.index("team").max_capacity(6).open().await.unwrap();
-        let (store, index) = (teams.clone(), by_team.clone());
+        let (store, index, gate) = (teams.clone(), by_team.clone(), held.clone());
+        let joined = db.derive("joined", move |cx, question| async move {
+            let teams = if let Question::Worth(team) = question { team..team + 1 } else { 0..TEAMS };
+            let funds = cx.get_many(&store, teams.clone()).await?.iter().flatten().map(|team| team.fund).sum();
+            pause(&gate).await;
+            let groups = cx.find_many(&index, teams).await?;
+            Ok(vec![funds, groups.iter().flat_map(|group| group.iter()).map(|(_, member)| member.points).sum()])
+        });
+        let joined = joined.max_capacity(4).load_timeout(PATIENCE).open().await.unwrap();
         let answers = db.derive("answers", move |cx, question| async move {
             Ok(match question {
-                Question::Worth(team) | Question::Members(team) => {
-                    let fund = cx.get(&store, &team).await?.unwrap().fund;
-                    pause(&held).await;
-                    vec![fund, cx.find(&index, &team).await?.iter().map(|(_, member)| member.points).sum()]
-                }
                 Question::Points(team) => {
                     let points = DB::number(&cx, &sum("points", &format!("members WHERE team = {team}"))).await?;
                     pause(&held).await;
@@ -192,7 +200,7 @@ impl<DB: Asks> Process<DB> {
             db,
             teams,
             members,
-            caches: Caches { by_team, answers, queries },
+            caches: Caches { by_team, joined, answers, queries },
             floor: 0,
             commits: Vec::new(),
             answered: HashMap::new(),
@@ -279,7 +287,7 @@ impl<DB: Asks> Model<DB> {
         let of_teams = (0..TEAMS).flat_map(|team| {
             [Question::Members(team), Question::Worth(team), Question::Points(team), Question::Queried(team)]
         });
-        of_teams.chain((0..MEMBERS).map(Question::Backing)).chain([Question::Totals]).collect()
+        of_teams.chain((0..MEMBERS).map(Question::Backing)).chain([Question::Sums, Question::Totals]).collect()
     }
 
     async fn step(&mut self) {
@@ -288,7 +296,7 @@ impl<DB: Asks> Model<DB> {
             0..12 => self.write().await,
             12..16 => {
                 if let Some((receipt, state)) = self.receipts.pop() {
-                    self.processes[place].caches.answers.wait_for(&receipt, PATIENCE).await.unwrap();
+                    self.processes[place].db.wait_for(&receipt, PATIENCE).await.unwrap();
                     self.processes[place].floor = state.max(self.processes[place].floor);
                 }
             }
@@ -353,10 +361,12 @@ async fn every_result_is_a_state_that_the_reader_may_see<DB: Asks>(place: Place<
         }
     }
     model.come_to_rest().await;
-    let Caches { by_team, answers, queries } = &model.processes[0].caches;
+    let Caches { by_team, joined, answers, queries } = &model.processes[0].caches;
     let seen = [
         model.overtaken_runs as u64,
         by_team.stats().hits,
+        joined.stats().hits,
+        joined.stats().loads,
         answers.stats().hits,
         answers.stats().loads,
         queries.stats().hits,
