@@ -99,6 +99,11 @@ impl Progress {
         Self { ended, wanted_at, parent: Some(Arc::clone(self)), ..Self::new(true) }
     }
 
+    /// Whether it is that feed, or a share of it.
+    pub fn is_part_of(&self, feed: &Self) -> bool {
+        std::ptr::eq(self.parent.as_deref().unwrap_or(self), feed)
+    }
+
     /// Whether the feed is broken now, and its latest error. A present cause goes before a past one.
     fn trouble(&self) -> (bool, Option<Error>) {
         let (parent_broken, parents) = self.parent.as_ref().map_or((false, None), |parent| parent.trouble());

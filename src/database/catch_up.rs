@@ -1,9 +1,10 @@
 //! Reading commits that were made without a `TxContext`, such as an ORM's.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use futures::future::try_join_all;
+use futures::future::{try_join, try_join_all};
 use tokio::time::Instant;
 
 use super::Database;
@@ -18,6 +19,34 @@ async fn unless_refused(cache: &dyn Monitored, wait: impl Future<Output = Result
         waited = wait => waited.map_err(|error| error.in_store(&cache.report().name)),
         () = cache.until_refused() => Ok(()),
     }
+}
+
+/// Waits until a cache has all that had committed when it was `asked`, for which a receipt may stand.
+async fn until_passed(
+    cache: Arc<dyn Monitored>,
+    asked: Instant,
+    receipt: Option<&Receipt>,
+    timeout: Duration,
+) -> Result<()> {
+    let Some(progress) = cache.progress().filter(|it| receipt.is_some() || it.as_of() <= Some(asked)) else {
+        return Ok(());
+    };
+    let left = timeout.saturating_sub(asked.elapsed());
+    let late = |_| {
+        let why = format!("it did not catch up within {timeout:?}");
+        let cause = cache.report().status.last_error;
+        Err(cause
+            .map_or_else(|| Error::new(Kind::Retryable, &why), |cause| cause.context(&why).with_kind(Kind::Retryable)))
+    };
+    let caught_up = async {
+        match receipt {
+            Some(receipt) => progress.wait_for_receipt(receipt, left).await,
+            None => {
+                task::timeout(left, progress.wait_until(|at| at.as_of > asked)).await.unwrap_or_else(late).map(drop)
+            }
+        }
+    };
+    unless_refused(&*cache, caught_up).await
 }
 
 impl<DB: Dialect> Database<DB> {
@@ -49,31 +78,21 @@ impl<DB: Dialect> Database<DB> {
             true => Some(task::timeout(timeout, self.receipt()).await.map_err(|_| no_answer(timeout))??),
             false => None,
         };
-        let waits = caches.iter().filter_map(|cache| {
-            let (progress, left) = (cache.progress()?, timeout.saturating_sub(asked.elapsed()));
+        let wait = |cache: &Arc<dyn Monitored>| {
             let receipt = receipt.as_ref().filter(|_| cache.has_own_feed());
-            Some(async move {
-                let late = |_| {
-                    let why = format!("it did not catch up within {timeout:?}");
-                    let cause = cache.report().status.last_error;
-                    Err(cause.map_or_else(
-                        || Error::new(Kind::Retryable, &why),
-                        |cause| cause.context(&why).with_kind(Kind::Retryable),
-                    ))
-                };
-                let caught_up = async {
-                    match receipt {
-                        Some(receipt) => progress.wait_for_receipt(receipt, left).await,
-                        None => task::timeout(left, progress.wait_until(|at| at.as_of > asked))
-                            .await
-                            .unwrap_or_else(late)
-                            .map(drop),
-                    }
-                };
-                unless_refused(&**cache, caught_up).await
-            })
-        });
-        try_join_all(waits.collect::<Vec<_>>()).await.map(drop)
+            until_passed(Arc::clone(cache), asked, receipt, timeout)
+        };
+        let (shared, apart): (Vec<_>, Vec<_>) =
+            caches.iter().partition(|cache| cache.progress().is_some_and(|it| it.is_part_of(&self.0.hub.progress)));
+        // One round brings all of these, so as a rule only the first waits.
+        let shared = Vec::from_iter(shared.into_iter().map(wait));
+        let in_turn = async {
+            for wait in shared {
+                wait.await?;
+            }
+            Ok(())
+        };
+        try_join(in_turn, try_join_all(Vec::from_iter(apart.into_iter().map(wait)))).await.map(drop)
     }
 
     /// Waits until every cache of this `Database` has the commit that a receipt stands for, which another process may have made.
@@ -114,7 +133,7 @@ impl<DB: Dialect> Database<DB> {
     pub async fn receipt(&self) -> Result<Receipt> {
         let runner = &self.0.runner;
         runner.ensure_change_log()?;
-        let mut rows = runner.run(Query::new(format!("SELECT {}, {}", DB::ALL_COMMITTED, DB::NOW))).await?;
+        let mut rows = runner.run_alone(Query::new(format!("SELECT {}, {}", DB::ALL_COMMITTED, DB::NOW))).await?;
         let mut row = rows.pop().ok_or_else(|| Error::invalid("the database gave no answer"))?;
         let position = LogPosition {
             database: runner.database_id.load(Ordering::Relaxed),

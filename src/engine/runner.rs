@@ -193,6 +193,16 @@ impl<DB: Dialect> Runner<DB> {
         self.transaction(Work::Quick, async |connection| query.all::<DB>(connection).await).await
     }
 
+    /// The same with no BEGIN, for an instant one that needs neither our timeouts nor our search path.
+    pub(crate) async fn run_alone(&self, query: Query) -> Result<Vec<Row>> {
+        if self.options.transaction_pooler {
+            // sqlx prepares and executes in two exchanges, which only a transaction keeps on one server.
+            return self.run(query).await;
+        }
+        let mut connection = Pooled::acquire(&self.pool).await?;
+        within(self.options.patience, query.all::<DB>(&mut connection)).await
+    }
+
     /// Runs one writing statement, in turn with this process's transactions.
     pub(crate) async fn run_write(&self, query: Query) -> Result<Vec<Row>> {
         let _turn = self.turn_to_write().await?;
