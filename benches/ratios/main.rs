@@ -3,7 +3,9 @@
 
 mod adopted;
 mod cache;
+mod codecs;
 mod derived;
+mod features;
 mod mirrors;
 mod overload;
 #[path = "../../tests/support/plain_sql.rs"]
@@ -68,6 +70,14 @@ fn nanos_each(started: Instant, count: usize) -> f64 {
     started.elapsed().as_nanos() as f64 / count as f64
 }
 
+async fn micros_each(count: usize, mut job: impl AsyncFnMut()) -> f64 {
+    let started = Instant::now();
+    for _ in 0..count {
+        job().await;
+    }
+    nanos_each(started, count) / 1000.0
+}
+
 async fn sqlite() -> (tempfile::TempDir, Database<Sqlite>) {
     let folder = tempfile::tempdir().unwrap();
     let db = Database::connect(&format!("sqlite:{}", folder.path().join("bench.db").display())).await.unwrap();
@@ -97,4 +107,6 @@ async fn main() {
     adopted::sqlite().await;
     adopted::postgres().await;
     relay::backlog().await;
+    features::all().await;
+    codecs::all().await;
 }

@@ -9,16 +9,11 @@ use flowstore::sql::DatabaseOptions;
 use flowstore::sqlx::postgres::PgPoolOptions;
 use flowstore::sqlx::{self, Postgres};
 
-use crate::cpu_time;
+use crate::cpu::server_time;
 use crate::servers::Server;
 
 const SECONDS: u32 = 4;
 const COMMITS_A_SECOND: u32 = 50;
-
-fn server_cpu(server: &Server) -> Duration {
-    let backends = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", server.pid())).unwrap();
-    backends.split_whitespace().map(cpu_time).sum()
-}
 
 async fn broker(server: &Server) -> Broker {
     Broker::nats(async_nats::jetstream::new(async_nats::connect(server.nats_url()).await.unwrap()))
@@ -52,7 +47,7 @@ pub async fn measure() {
             tokio::time::sleep(Duration::from_secs(2)).await;
             let mut shares = Vec::new();
             for writes in [false, true] {
-                let (started, before) = (Instant::now(), server_cpu(&postgres));
+                let (started, before) = (Instant::now(), server_time(postgres.pid()));
                 let mut ticks = tokio::time::interval(Duration::from_secs(1) / COMMITS_A_SECOND);
                 for tick in 0..SECONDS * COMMITS_A_SECOND {
                     ticks.tick().await;
@@ -61,7 +56,7 @@ pub async fn measure() {
                     }
                 }
                 shares.push(
-                    100.0 * server_cpu(&postgres).saturating_sub(before).as_secs_f64()
+                    100.0 * server_time(postgres.pid()).saturating_sub(before).as_secs_f64()
                         / started.elapsed().as_secs_f64(),
                 );
             }

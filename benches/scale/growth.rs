@@ -7,7 +7,7 @@ use flowstore::sqlx::{self, AssertSqlSafe, Postgres, Sqlite};
 use flowstore::{Database, ViewEvent};
 use futures::StreamExt;
 
-use crate::cpu_time;
+use crate::cpu::cpu_time;
 use crate::servers::Server;
 
 const PATIENCE: Duration = Duration::from_secs(300);

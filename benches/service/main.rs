@@ -3,6 +3,8 @@
 //! It prints a table for each case, and `NAME RATIO` lines. Arguments choose cases by name.
 
 mod clients;
+#[path = "../support/cpu.rs"]
+mod cpu;
 mod forum;
 mod ours;
 mod peers;
@@ -83,18 +85,28 @@ struct Measured {
     details: String,
 }
 
-async fn measure(running: &mut Running, admin: &PgPool, percent_writes: u32) -> Measured {
+async fn measure(running: &mut Running, admin: &PgPool, servers: [&Server; 2], percent_writes: u32) -> Measured {
     let write_share = f64::from(percent_writes) / 100.0;
     running.run(Run { write_share, time: WARM_UP }).await;
     sqlx::raw_sql("SELECT pg_stat_statements_reset()").execute(admin).await.unwrap();
+    let cpu =
+        |running: &Running| [running.cpu_time(), servers.iter().map(|server| cpu::server_time(server.pid())).sum()];
+    let before = cpu(running);
     let Counts { reads, missed, mut times } = running.run(Run { write_share, time: TIME }).await;
+    let (after, writes) = (cpu(running), (times.len() as u64 - reads).max(1));
+    let [service, servers] =
+        [0, 1].map(|part| after[part].saturating_sub(before[part]).as_micros() / u128::from(writes));
     let statements: f64 =
         sqlx::query_scalar("SELECT sum(calls)::float8 FROM pg_stat_statements").fetch_one(admin).await.unwrap();
     times.sort_unstable();
     let (requests, micros) =
         (times.len() as f64, |percentile: usize| times[times.len() * percentile / 100] as f64 / 1000.0);
     let (statements, share_missed) = (statements / requests, 100.0 * missed as f64 / reads as f64);
-    let details = format!("{:>9.1} {:>9.0} {statements:>10.3} {share_missed:>9.2}%", micros(50), micros(99));
+    let details = format!(
+        "{:>9.1} {:>9.0} {statements:>10.3} {share_missed:>9.2}% {service:>8} {servers:>8}",
+        micros(50),
+        micros(99)
+    );
     Measured { requests_a_second: requests / TIME.as_secs_f64(), missed, details }
 }
 
@@ -119,12 +131,14 @@ async fn run_case(case: &Case) {
     // They take turns, so that a slow minute of the machine's falls on all.
     for _ in 0..ROUNDS {
         for (running, rounds) in designs.values_mut() {
-            rounds.push(measure(running, &admin, case.percent_writes).await);
+            rounds.push(measure(running, &admin, [&postgres, &redis], case.percent_writes).await);
         }
     }
 
     println!("\n# {}% writes, {} processes", case.percent_writes, case.processes);
-    println!("#           requests/s    p50 µs    p99 µs statements missed own");
+    println!(
+        "#           requests/s    p50 µs    p99 µs statements missed own  service  servers (processor µs, over the writes)"
+    );
     for (design, (_, rounds)) in &mut designs {
         rounds.sort_by(|a, b| a.requests_a_second.total_cmp(&b.requests_a_second));
         let (median, all) =

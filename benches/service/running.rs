@@ -1,11 +1,13 @@
 //! A service's processes, which are this program run again.
 
 use std::process::Stdio;
+use std::time::Duration;
 
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 
 use crate::clients::{Counts, Run};
+use crate::cpu::cpu_time;
 
 /// Holds the design's name, its process's number and its servers' URLs, in a child.
 pub const CHILD: &str = "FLOWSTORE_BENCH_SERVICE";
@@ -30,6 +32,10 @@ impl Running {
             answers.next_line().await.unwrap().unwrap();
         }
         running
+    }
+
+    pub fn cpu_time(&self) -> Duration {
+        self.0.iter().filter_map(|(child, _)| child.id()).map(|pid| cpu_time(&pid.to_string())).sum()
     }
 
     pub async fn run(&mut self, run: Run) -> Counts {
