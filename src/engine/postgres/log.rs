@@ -5,8 +5,8 @@ use crate::engine::{LogFilter, LogPage, LogRange, Query, Span};
 /// Holds the planner to the log's indexes after a bulk load.
 const BY_INDEX: &str = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off";
 
-/// The parameters `$1` to `$3` are a `LogFilter`.
-const IS_WANTED: &str = "($1 = '{}' OR store = ANY ($1)) AND ($3 = 1 OR codec <> 'tags')";
+/// The parameters `$1` to `$3` are a `LogFilter`. It avoids the view's `codec`, which costs a look-up for each row.
+const IS_WANTED: &str = "($1 = '{}' OR store = ANY ($1)) AND ($3 = 1 OR NOT is_tags)";
 const HAS_VALUES: &str = "($3 = 0 OR store = ANY ($2))";
 
 fn filtered(sql: impl Into<String>, filter: LogFilter) -> Query {
@@ -27,7 +27,7 @@ pub(super) fn list(LogRange { since, until, after, filter }: LogRange, limit: u6
                 max(version) AS last, count(*) FILTER (WHERE {IS_WANTED}) AS rows,
                 coalesce(sum(bytes) FILTER (WHERE {HAS_VALUES}), 0) AS bytes
             FROM flowstore_ranges($4::pg_snapshot, $5::pg_snapshot),
-                LATERAL (SELECT xid, version, store, codec, bytes FROM flowstore_changes WHERE xid >= low AND xid < high OFFSET 0) c
+                LATERAL (SELECT xid, version, store, is_tags, bytes FROM flowstore_changes WHERE xid >= low AND xid < high OFFSET 0) c
             GROUP BY xid, store
         ) shares WHERE last_version > $6 AND rows > 0 ORDER BY last_version LIMIT $7"
     );

@@ -67,7 +67,7 @@ const NO_TRANSACTION_TIMEOUT: &str = "SELECT set_config('transaction_timeout', '
                                       WHERE current_setting('transaction_timeout', true) <> '0'";
 
 impl Sql for Postgres {
-    const FUNCTIONS_ARE_CURRENT: &str = "SELECT 1 WHERE flowstore_revision() >= 1";
+    const FUNCTIONS_ARE_CURRENT: &str = "SELECT 1 WHERE flowstore_revision() >= 2";
     const HAS_META: &str = "SELECT 1 WHERE has_table_privilege(to_regclass('flowstore_meta'), 'SELECT')";
     const HOME: &str = "SELECT coalesce((SELECT relnamespace::regnamespace::text FROM pg_class \
                         WHERE oid = to_regclass('flowstore_meta')), quote_ident(current_schema()), 'public'), current_user::text";

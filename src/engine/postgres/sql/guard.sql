@@ -95,4 +95,4 @@ END
 $$;
 
 -- Rises when a function or a view above changes. That is no new format.
-CREATE OR REPLACE FUNCTION flowstore_revision() RETURNS int LANGUAGE sql AS 'SELECT 1';
+CREATE OR REPLACE FUNCTION flowstore_revision() RETURNS int LANGUAGE sql AS 'SELECT 2';

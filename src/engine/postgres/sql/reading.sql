@@ -17,7 +17,8 @@ SELECT xid, version, token, store, stamp,
     CASE WHEN access = 2 THEN coalesce(octet_length(value), 0) + coalesce(octet_length(old_value), 0) ELSE 0 END AS bytes,
     CASE WHEN slot IS NOT NULL THEN encode(sha256(sha256((SELECT secret FROM flowstore_secret ORDER BY 1 LIMIT 1)
         || convert_to(store, 'UTF8')) || sha256(convert_to(key, getdatabaseencoding()))), 'hex') END AS digest,
-    value IS NULL AND NOT is_repeated AS is_removal
+    value IS NULL AND NOT is_repeated AS is_removal,
+    codec = 'tags' AS is_tags
 FROM flowstore_log l, LATERAL (
     SELECT CASE WHEN split_part(codec, ':', 1) NOT IN ('row', 'tags')
                 OR (SELECT has_table_privilege('flowstore_log'::regclass, 'SELECT') AND NOT row_security_active('flowstore_log'::regclass)) THEN 2
