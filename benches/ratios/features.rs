@@ -28,7 +28,7 @@ async fn restock(db: &Database<Postgres>, table: &str) {
 async fn groups(db: &Database<Postgres>, rows: i64) {
     let store = tables(db, rows).await;
     run(db, "UPDATE captured SET price = 0; UPDATE plain SET price = 0").await;
-    let by_price = store.index::<i64>("price").open().await.unwrap();
+    let by_price = store.index::<i64>("price").watch_interval(Duration::ZERO).open().await.unwrap();
     let plain = async || {
         micros_each(50, async || {
             restock(db, "plain").await;
