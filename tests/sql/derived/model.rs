@@ -194,7 +194,7 @@ impl<DB: Asks> Process<DB> {
                 }
             })
         });
-        let answers = answers.max_capacity(7).load_timeout(PATIENCE).open().await.unwrap();
+        let answers = answers.max_capacity(4).load_timeout(PATIENCE).open().await.unwrap();
         let queries = db.query_cache().max_bytes(10_000).open().await.unwrap();
         Self {
             db,
