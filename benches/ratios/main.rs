@@ -15,6 +15,7 @@ mod relay;
 #[path = "../../tests/support/servers.rs"]
 mod servers;
 mod social;
+mod sqlite_queries;
 mod streams;
 #[path = "../support/zipf.rs"]
 mod zipf;
@@ -109,4 +110,5 @@ async fn main() {
     relay::backlog().await;
     features::all().await;
     codecs::all().await;
+    sqlite_queries::all().await;
 }

@@ -8,6 +8,7 @@ mod cpu;
 mod forum;
 mod ours;
 mod peers;
+mod queries;
 mod running;
 #[path = "../../tests/support/servers.rs"]
 mod servers;
@@ -44,12 +45,15 @@ const CASES: [Case; 5] = [
         ("service_vs_redis", "derive", "redis", Some(1.5)),
         ("service_vs_sql", "derive", "sql", Some(4.0)),
         ("service_vs_ttl", "derive", "ttl", Some(0.6)),
+        ("query_cache_vs_redis", "queries", "redis", Some(1.0)),
     ] },
     Case { name: "few_writes", percent_writes: 1, processes: 2, ratios: &[
         ("service_vs_redis_at_1", "derive", "redis", Some(3.5)),
+        ("query_cache_vs_redis_at_1", "queries", "redis", None),
     ] },
     Case { name: "many_writes", percent_writes: 20, processes: 2, ratios: &[
         ("service_vs_redis_at_20", "derive", "redis", Some(1.1)),
+        ("query_cache_vs_redis_at_20", "queries", "redis", None),
     ] },
     Case { name: "transactions", percent_writes: 5, processes: 2, ratios: &[
         ("service_vs_redis_in_transactions", "derive_tx", "redis_tx", None),
@@ -67,6 +71,7 @@ async fn be_child(settings: &str) {
     let (process, in_transactions) = (process.parse().unwrap(), design.ends_with("_tx"));
     match design.trim_end_matches("_tx") {
         "derive" => clients::serve(ours::Joined::open(pool, in_transactions).await.unwrap(), process).await,
+        "queries" => clients::serve(queries::Queries::open(pool).await.unwrap(), process).await,
         "sql" => clients::serve(peers::Sql(pool), process).await,
         "ttl" => clients::serve(peers::InMemory::new(pool, TIME_TO_LIVE), process).await,
         _ => {
