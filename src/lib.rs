@@ -135,8 +135,8 @@ mod manual {
     struct Names;
     #[doc = include_str!("../docs/guarantees.md")]
     struct Guarantees;
-    #[doc = include_str!("../docs/tables.md")]
-    struct Tables;
+    #[doc = include_str!("../docs/stores.md")]
+    struct Stores;
     #[doc = include_str!("../docs/listeners.md")]
     struct Listeners;
     #[cfg(feature = "avro")]

@@ -285,7 +285,7 @@ mod postgres {
     /// A role with the manual's grants, which may neither adopt `items` nor mend its triggers.
     fn service(place: &Place<Postgres>) -> Place<Postgres> {
         let (role, as_role) = new_role(place);
-        let grants = include_str!("../../docs/tables.md").split("```sql").nth(1).unwrap().split("```").next().unwrap();
+        let grants = include_str!("../../docs/setup.md").split("```sql").nth(1).unwrap().split("```").next().unwrap();
         place.shell(&format!("{}; GRANT SELECT, INSERT, UPDATE ON items TO {role}", grants.replace("service", &role)));
         as_role
     }

@@ -12,7 +12,7 @@ use crate::tenants::new_role;
 /// A role with the manual's grants, and these on `items`.
 pub fn service(place: &Place<Postgres>, on_items: &str) -> (String, Place<Postgres>) {
     let (role, as_role) = new_role(place);
-    let manual = include_str!("../../../docs/tables.md");
+    let manual = include_str!("../../../docs/setup.md");
     let grants = manual.split("```sql").nth(1).unwrap().split("```").next().unwrap();
     place.shell(&format!("{}; GRANT {on_items} ON items TO {role}", grants.replace("service", &role)));
     (role, as_role)
