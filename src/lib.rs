@@ -1,5 +1,5 @@
-//! A versioned, reactive map backed by a database. Write inside your own transaction, read at
-//! memory speed, and subscribe to every change. The cache does not stay wrong.
+//! A versioned, reactive map backed by your database, and a cache for sqlx queries that does not stay wrong. It follows
+//! every client's commits to PostgreSQL or SQLite, so you write no invalidation.
 //!
 //! | To | Start at |
 //! |---|---|
@@ -41,14 +41,18 @@
 //! These pages are the API's reference. The manual comes with the crate, under `docs/`, and the [README] lists all of it.
 //!
 //! - [Adding it to a service][start]
+//! - [Which cache to use][choosing]
 //! - [Caching queries][queries]
 //! - [Guarantees and limits][guarantees]
 //! - [Several instances][topologies]
 //! - [Operations][operations]
 //! - [Testing a service][testing]
+//! - [Troubleshooting][troubleshooting]
 //!
 //! [README]: https://docs.rs/crate/flowstore/latest/source/README.md
 //! [start]: https://docs.rs/crate/flowstore/latest/source/docs/start.md
+//! [choosing]: https://docs.rs/crate/flowstore/latest/source/docs/choosing.md
+//! [troubleshooting]: https://docs.rs/crate/flowstore/latest/source/docs/troubleshooting.md
 //! [queries]: https://docs.rs/crate/flowstore/latest/source/docs/queries.md
 //! [guarantees]: https://docs.rs/crate/flowstore/latest/source/docs/guarantees.md
 //! [topologies]: https://docs.rs/crate/flowstore/latest/source/docs/topologies.md
@@ -125,8 +129,6 @@ pub use tx::{Outcome, PendingCommit, SavepointStep, Transaction, TxContext};
 mod manual {
     #[doc = include_str!("../README.md")]
     struct Readme;
-    #[doc = include_str!("../docs/start.md")]
-    struct Start;
     #[doc = include_str!("../docs/queries.md")]
     struct Queries;
     #[doc = include_str!("../docs/copies.md")]
