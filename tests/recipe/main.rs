@@ -4,6 +4,7 @@
 #[path = "../support/servers.rs"]
 mod servers;
 mod service;
+mod walk_through;
 
 use std::process::Command;
 
