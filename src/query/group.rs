@@ -39,6 +39,9 @@ pub(crate) enum KeyPart {
     Bytes(String),
 }
 
+/// The group of each value that was asked for, in order.
+pub(super) type GroupList<K, V> = Vec<Arc<Group<K, V>>>;
+
 /// Each changed key's row, or `None` if it has left the group.
 pub(super) type Patch<K, V> = HashMap<K, Option<Arc<GroupRow<K, V>>>>;
 

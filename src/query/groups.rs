@@ -25,6 +25,8 @@ use crate::schema::{Fit, Needs, Plan, Selection, Sought, keys};
 use crate::table::{AdoptedStore, none_hidden, select_group};
 use crate::{Error, Health, Key, Result, WhenStale};
 
+pub(crate) type ByValue<I, K, V> = Vec<(I, Group<K, V>)>;
+
 /// Gives a row's value for an index, or `None` if a part is NULL.
 pub(crate) type ValueReader<I> = Box<dyn Fn(&[u8]) -> Result<Option<I>> + Send + Sync>;
 
@@ -39,7 +41,7 @@ pub(crate) trait Groups<I, K, V>: Send + Sync {
         &'a self,
         snapshot: Option<&'a dyn Statements>,
         values: &'a [I],
-    ) -> BoxFuture<'a, Result<Vec<(I, Group<K, V>)>>>;
+    ) -> BoxFuture<'a, Result<ByValue<I, K, V>>>;
 
     fn key(&self, json: &str) -> Result<K>;
 
@@ -165,12 +167,7 @@ impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync +
         Ok(Group::new(rows.into_iter().map(decode).collect::<Result<_>>()?, is_exact))
     }
 
-    async fn read_many(
-        &self,
-        via: &dyn Statements,
-        plan: &Plan<DB::Extra>,
-        values: &[I],
-    ) -> Result<Vec<(I, Group<K, V>)>> {
+    async fn read_many(&self, via: &dyn Statements, plan: &Plan<DB::Extra>, values: &[I]) -> Result<ByValue<I, K, V>> {
         self.fit.plan()?;
         let (mut groups, mut spellings) = (HashMap::default(), Vec::new());
         for value in values {
@@ -238,7 +235,7 @@ impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync +
         &'a self,
         snapshot: Option<&'a dyn Statements>,
         values: &'a [I],
-    ) -> BoxFuture<'a, Result<Vec<(I, Group<K, V>)>>> {
+    ) -> BoxFuture<'a, Result<ByValue<I, K, V>>> {
         let table = &self.store.table;
         match snapshot {
             Some(snapshot) => Box::pin(async move { self.read_many(snapshot, &*table.fit.plan()?, values).await }),

@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 
 use super::builder::DerivedSettings;
 use super::derived::until_followed;
+use super::group::GroupList;
 use super::groups::Groups;
 use super::look_up::{LookUp, VALUES_AT_ONCE};
 use super::{Derived, DerivedBuilder, Group};
@@ -137,10 +138,7 @@ impl<I: Key, K: Key, V: Send + Sync + 'static> Index<I, K, V> {
     ///
     /// # Errors
     /// As for `get`.
-    pub fn get_many(
-        &self,
-        values: impl IntoIterator<Item = impl Borrow<I>>,
-    ) -> BoxFuture<'_, Result<Vec<Arc<Group<K, V>>>>> {
+    pub fn get_many(&self, values: impl IntoIterator<Item = impl Borrow<I>>) -> BoxFuture<'_, Result<GroupList<K, V>>> {
         let values: Vec<I> = values.into_iter().map(|value| value.borrow().clone()).collect();
         Box::pin(async move {
             RunScope::refuse_read_of(|| self.name().into())?;

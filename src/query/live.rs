@@ -169,9 +169,8 @@ impl<I: Key, K: Key, V> Followed<I, K, V> {
         self.mark_changed(id, self.committed.get(key).copied())
     }
 
-    fn usable(&self, id: Id) -> Option<(&LiveGroup<I, K, V>, Arc<Lease>)> {
-        let live = self.groups.get(&id).filter(|live| !live.registration.is_outdated())?;
-        Some((live, live.lease.upgrade()?))
+    fn usable(&self, id: Id) -> Option<&LiveGroup<I, K, V>> {
+        self.groups.get(&id).filter(|live| !live.registration.is_outdated())
     }
 }
 
@@ -295,7 +294,8 @@ impl<I: Key, K: Key, V: Send + Sync + 'static> LiveGroups<I, K, V> {
     /// Holds a value's live group, if it has one that is not about to expire. Also tells what the log must pass before it is read.
     pub fn find(&self, value: &I) -> Option<(Arc<Lease>, Option<Instant>)> {
         let followed = self.followed.lock();
-        let (live, lease) = followed.usable(*followed.by_value.get(value)?)?;
+        let live = followed.usable(*followed.by_value.get(value)?)?;
+        let lease = live.lease.upgrade()?;
         if followed.changed.contains_key(&lease.id) {
             // Any own commit, since the next round may bring an older change of its row into this group.
             return Some((lease, followed.last_committed.max(Some(live.loaded.max(followed.as_of)))));
@@ -307,7 +307,8 @@ impl<I: Key, K: Key, V: Send + Sync + 'static> LiveGroups<I, K, V> {
     /// The group as of the last round, and whether it has changed since.
     pub fn read(&self, lease: &Lease) -> Option<(Group<K, V>, bool)> {
         let followed = &mut *self.followed.lock();
-        let (live, lease) = followed.usable(lease.id)?;
+        let live = followed.usable(lease.id)?;
+        let lease = live.lease.upgrade()?;
         let (is_changed, age) = (followed.changed.contains_key(&lease.id), (live.began, lease.id));
         let group = live.group.with_lease(Some(lease));
         followed.renewed.insert(age);

@@ -9,6 +9,7 @@ use futures::stream::BoxStream;
 use futures::{FutureExt, TryStreamExt};
 use sqlx::{Either, Execute, Executor, SqlStr};
 
+use super::group::GroupList;
 use super::session::RunSession;
 use super::{Group, Index};
 use crate::cache::Dependency;
@@ -130,7 +131,7 @@ impl<DB: Dialect> Reads<DB> {
         &'a self,
         index: &'a Index<I, K, V>,
         values: impl IntoIterator<Item = impl Borrow<I>>,
-    ) -> BoxFuture<'a, Result<Vec<Arc<Group<K, V>>>>> {
+    ) -> BoxFuture<'a, Result<GroupList<K, V>>> {
         let values: Vec<I> = values.into_iter().map(|value| value.borrow().clone()).collect();
         Box::pin(async move { self.read_groups(index, &values).await })
     }
