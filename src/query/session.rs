@@ -137,7 +137,7 @@ impl<DB: Dialect> RunSession<DB> {
     pub fn ran<V>(&self, value: Result<V>, Seen { mut read, mut unfollowed, has_read, .. }: Seen) -> Ran<V> {
         // It has most likely used a pool, or read a store on another task.
         if !has_read {
-            let why = "its function read nothing through `cx`; with a `max_age` it is cached for that long";
+            let why = "its function read nothing through `cx`; to cache it anyway, give it a `max_age`";
             unfollowed = (!self.has_max_age).then(|| Error::invalid(why));
             read.add(Dependency::any_commit());
         }

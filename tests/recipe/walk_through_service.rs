@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::sync::Arc;                                                                 // new
 
 use axum::extract::{Path, State};
 use axum::{Json, Router, http::StatusCode, routing::get};
@@ -21,6 +21,7 @@ struct Comment {
 const COMMENTS: &str = "SELECT u.name AS author, c.body FROM comments c JOIN users u ON u.id = c.user_id
                         WHERE c.post_id = $1 ORDER BY c.id";
 
+// It gave `Json<Vec<Comment>>`.
 async fn comments(State(app): State<App>, Path(post): Path<i64>) -> Result<Json<Arc<[Comment]>>, StatusCode> {
     let query = sqlx::query_as(COMMENTS).bind(post);
     let rows = app.cache.fetch_all(query).await;                                    // was query.fetch_all(&app.pool)
@@ -40,6 +41,6 @@ async fn service(pool: PgPool) -> flowstore::Result<(Router, QueryCache<Postgres
     let router = Router::new()
         .route("/posts/{post}/comments", get(comments).post(add_comment))
         .layer(ReadYourWrites::new(&db))                                            // new
-        .with_state(App { pool, cache: cache.clone() });
+        .with_state(App { pool, cache: cache.clone() });                            // changed
     Ok((router, cache))
 }

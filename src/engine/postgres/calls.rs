@@ -106,7 +106,7 @@ fn of_built_in(name: &str) -> Vec<Gap> {
     if is_json || is_among(name, FORMATTERS) {
         Vec::new()
     } else if is_among(name, CLOCK_OR_RANDOM) {
-        vec![GapKind::Unfollowed.because(format!("it reads the clock or a random number, by {name}"))]
+        vec![GapKind::Unfollowed.because(format!("it calls `{name}`, which reads the clock or a random number"))]
     } else if name.contains("_advisory_") || is_among(name, "nextval setval pg_notify") {
         vec![GapKind::Writes.because(format!("it writes or locks, by {name}"))]
     } else if name.starts_with("has_") || is_among(name, SESSION) {

@@ -152,7 +152,7 @@ pub(super) fn unfollowed_by(gap: Gap, has_max_age: bool) -> Option<Error> {
     match gap.kind {
         GapKind::Unfollowed | GapKind::Opaque if has_max_age => None,
         GapKind::Unfollowed | GapKind::Opaque => {
-            Some(Error::invalid(format!("{}; with a `max_age` it is cached for that long", gap.why)))
+            Some(Error::invalid(format!("{}; to cache it anyway, give it a `max_age`", gap.why)))
         }
         GapKind::Private => Some(Error::invalid(format!("{}, so its result may depend on who asks", gap.why))),
         GapKind::Writes => Some(Error::invalid(gap.why)),
