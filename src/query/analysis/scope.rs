@@ -222,6 +222,10 @@ impl<'c> Walk<'c> {
             if found.is_some() {
                 return found.map(|column| if is_in_doubt { Column::default() } else { column });
             }
+            // SQLite tries a table's rowid before an alias or an outer column, and no field stands for that.
+            if self.is_sqlite() && ["rowid", "_rowid_", "oid"].contains(&name) {
+                return None;
+            }
             is_in_doubt |= has_unnamed || self.levels[level].aliases.iter().any(|alias| alias == name);
         }
         // PostgreSQL takes an item's name for its whole row.

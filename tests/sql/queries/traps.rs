@@ -1,8 +1,10 @@
 //! Queries for which a plausible rule keeps a stale result, and writes that must drop nothing.
 
+use flowstore::sqlx::Sqlite;
+
 use super::Argument::{Float, Int, Ints, Null};
 use super::{Argument, Asks, Site, sorted, text};
-use crate::place::Place;
+use crate::place::{Engine, Place};
 
 on_each_database!(
     each_trap_gives_the_new_result,
@@ -218,4 +220,18 @@ async fn every_change_of_a_commit_counts<DB: Asks>(place: Place<DB>) {
     site.until_cached(sql, &["1"]).await;
     site.commit_outside("UPDATE b SET a_id = 7 WHERE id = 1; UPDATE b SET a_id = 8 WHERE id = 1").await;
     assert!(site.get(sql, &[]).await.is_empty());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_rowid_is_not_taken_for_an_alias_or_a_column_with_no_name() {
+    let place = Sqlite::place();
+    let site = Site::create(&place).await;
+    for sql in [
+        "SELECT rowid, x FROM a, (SELECT count(*) FROM b)",
+        "SELECT (SELECT x FROM a WHERE rowid = value) FROM json_each('[1]')",
+        "SELECT x AS oid FROM a WHERE oid = 1",
+    ] {
+        assert!(site.drops(sql, &[], "UPDATE a SET rowid = 9 WHERE id = 1").await, "{sql}");
+        site.commit(RESTORE).await;
+    }
 }
