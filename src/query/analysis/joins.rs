@@ -44,6 +44,13 @@ impl Walk<'_> {
                 all.never_null.extend(next.never_null);
             }
         }
+        // SQLite lets an ON, or a function's arguments, name a column of a table that comes later.
+        if self.is_sqlite() {
+            let is_in_doubt = |name: &String| self.names_in_doubt.contains(name);
+            let meant =
+                Vec::from_iter(all.visible.columns.iter().filter(|it| it.name.as_ref().is_some_and(is_in_doubt)));
+            self.mention(meant);
+        }
         Ok(all)
     }
 

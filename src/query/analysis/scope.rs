@@ -1,5 +1,7 @@
 //! The state of a walk over a query's tree, and how it finds what a name means.
 
+use std::collections::BTreeSet;
+
 use foldhash::HashMap;
 use sqlparser::ast::{Ident, Query};
 
@@ -61,6 +63,8 @@ pub(super) struct Walk<'c> {
     pub ctes: Vec<Cte>,
     /// The walk is inside the arguments of so many aggregates.
     pub open_aggregates: usize,
+    /// The names that may have meant an alias, or a column whose name is unknown.
+    pub names_in_doubt: BTreeSet<String>,
     value_places: HashMap<Value, usize>,
     steps: usize,
     depth: usize,
@@ -85,8 +89,8 @@ impl Visible {
 
 impl<'c> Walk<'c> {
     pub fn new(catalog: &'c Catalog) -> Self {
-        let (found, levels, ctes, value_places) = Default::default();
-        Self { catalog, found, levels, ctes, open_aggregates: 0, value_places, steps: 0, depth: 0 }
+        let (found, levels, ctes, names_in_doubt, value_places) = Default::default();
+        Self { catalog, found, levels, ctes, open_aggregates: 0, names_in_doubt, value_places, steps: 0, depth: 0 }
     }
 
     pub fn is_sqlite(&self) -> bool {
@@ -227,6 +231,9 @@ impl<'c> Walk<'c> {
                 return None;
             }
             is_in_doubt |= has_unnamed || self.levels[level].aliases.iter().any(|alias| alias == name);
+            if is_in_doubt {
+                self.names_in_doubt.insert(name.to_owned());
+            }
         }
         // PostgreSQL takes an item's name for its whole row.
         let row = self.item(name);

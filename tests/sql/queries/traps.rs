@@ -235,3 +235,17 @@ async fn a_rowid_is_not_taken_for_an_alias_or_a_column_with_no_name() {
         site.commit(RESTORE).await;
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_column_that_is_named_before_its_table_is_followed() {
+    let place = Sqlite::place();
+    let site = Site::create(&place).await;
+    for sql in [
+        "SELECT e.value FROM json_each('[0]') z, json_each(y) e, a",
+        "SELECT count(*) FROM json_each('[1]') e JOIN c ON value = y JOIN a",
+        "SELECT count(*) FROM (SELECT count(*) FROM b) e JOIN c ON y = 2 JOIN a",
+    ] {
+        assert!(site.drops(sql, &[], "UPDATE a SET y = 7").await, "{sql}");
+        site.commit(RESTORE).await;
+    }
+}
