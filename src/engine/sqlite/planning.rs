@@ -23,6 +23,13 @@ const FUNCTIONS: &str = "
     SELECT lower(name), min(flags & 2048 <> 0 OR builtin AND type <> 's'), max(type <> 's') FROM pragma_function_list
     WHERE lower(name) IN (SELECT value FROM json_each($1)) GROUP BY 1";
 
+/// Gives a row if one of the names `$2` is the rowid of one of the tables `$1`, and is not its key. VACUUM renumbers those.
+const LOOSE_ROWID: &str = "
+    SELECT 1 FROM json_each($1) t, json_each($2) word
+    WHERE NOT EXISTS (SELECT 1 FROM pragma_table_xinfo(t.value, 'main') WHERE lower(name) = word.value)
+        AND (NOT EXISTS (SELECT 1 FROM pragma_table_xinfo(t.value, 'main') WHERE pk)
+             OR EXISTS (SELECT 1 FROM pragma_index_list(t.value, 'main') WHERE origin = 'pk'))";
+
 #[derive(Debug)]
 struct Instruction {
     opcode: String,
@@ -162,7 +169,7 @@ impl Planning for Sqlite {
 
     fn judge<'a>(
         connection: &'a mut SqliteConnection,
-        _: &'a Inventory,
+        inventory: &'a Inventory,
         calls: &'a Calls,
     ) -> BoxFuture<'a, Result<Verdict>> {
         Box::pin(async move {
@@ -182,6 +189,13 @@ impl Planning for Sqlite {
                     let is_known = is_pure || is_among(&name, "like glob");
                     (!is_known).then(|| GapKind::Opaque.because(format!("it calls {name}, which may read anything")))
                 });
+            }
+            let rowids = Vec::from_iter(calls.names.iter().filter(|name| is_among(name, "rowid _rowid_ oid")).cloned());
+            let tables = Vec::from_iter(inventory.relations.iter().flat_map(|relation| relation.stores.clone()));
+            if !Query::new(LOOSE_ROWID).bind(tables).bind(rowids).all::<Self>(connection).await?.is_empty() {
+                verdict
+                    .gaps
+                    .push(GapKind::Unfollowed.because("it may read a rowid that is no key, which VACUUM changes"));
             }
             Ok(verdict)
         })

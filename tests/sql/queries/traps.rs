@@ -225,14 +225,16 @@ async fn every_change_of_a_commit_counts<DB: Asks>(place: Place<DB>) {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_rowid_is_not_taken_for_an_alias_or_a_column_with_no_name() {
     let place = Sqlite::place();
-    let site = Site::create(&place).await;
+    place.shell("CREATE TABLE a (id INTEGER PRIMARY KEY, x bigint); INSERT INTO a VALUES (1, 1)");
+    let site = Site::open(place.connect().await, &["a"]).await;
     for sql in [
-        "SELECT rowid, x FROM a, (SELECT count(*) FROM b)",
+        "SELECT count(*) FROM a WHERE rowid < 5",
+        "SELECT rowid, x FROM a, (SELECT count(*) FROM a)",
         "SELECT (SELECT x FROM a WHERE rowid = value) FROM json_each('[1]')",
         "SELECT x AS oid FROM a WHERE oid = 1",
     ] {
-        assert!(site.drops(sql, &[], "UPDATE a SET rowid = 9 WHERE id = 1").await, "{sql}");
-        site.commit(RESTORE).await;
+        assert!(site.drops(sql, &[], "UPDATE a SET id = 9").await, "{sql}");
+        site.commit("UPDATE a SET id = 1").await;
     }
 }
 
@@ -248,4 +250,14 @@ async fn a_column_that_is_named_before_its_table_is_followed() {
         assert!(site.drops(sql, &[], "UPDATE a SET y = 7").await, "{sql}");
         site.commit(RESTORE).await;
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_rowid_that_vacuum_renumbers_is_not_cached() {
+    let place = Sqlite::place();
+    place.shell("CREATE TABLE t (n); INSERT INTO t VALUES (1), (2), (3); DELETE FROM t WHERE n = 1");
+    let (site, sql) = (Site::open(place.connect().await, &["t"]).await, "SELECT min(rowid) FROM t");
+    assert_eq!(*site.get(sql, &[]).await, ["2"]);
+    site.commit_outside("VACUUM").await;
+    assert_eq!(*site.get(sql, &[]).await, ["1"]);
 }

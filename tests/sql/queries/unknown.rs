@@ -140,11 +140,7 @@ async fn odd_queries_are_cached<DB: Asks>(place: Place<DB>) {
         "VALUES ((SELECT count(*) FROM c))",
     ];
     queries.extend(DB::pick(
-        &[
-            "SELECT count(*) FROM c, jsonb_each('[1]')",
-            "SELECT count(*) FROM c WHERE rowid > 0",
-            "SELECT count(*) FROM c WHERE id IN c",
-        ][..],
+        &["SELECT count(*) FROM c, jsonb_each('[1]')", "SELECT count(*) FROM c WHERE id IN c"][..],
         &[
             "SELECT count(*) FROM c, jsonb_each('{\"a\": 1}')",
             "SELECT count(*) FROM (TABLE c) c WHERE id BETWEEN SYMMETRIC 99 AND 0",
