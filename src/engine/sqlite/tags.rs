@@ -62,8 +62,8 @@ pub(super) fn read_tag(quoted: &str) -> Tag {
     let text = quoted.strip_prefix('\'').and_then(|text| text.strip_suffix('\'')).unwrap_or(quoted);
     let hashes = FixedState::default();
     let hash = match text.trim_matches(|char: char| char.is_ascii_whitespace() || char == '\x0b').parse::<f64>() {
-        // Adding 0 makes -0 positive.
-        Ok(number) if number.fract() == 0.0 => hashes.hash_one((number + 0.0).to_bits()),
+        // SQLite may round a long fraction to a whole number where Rust does not. Adding 0 makes -0 positive.
+        Ok(number) if (number - number.round()).abs() < 1e-7 => hashes.hash_one((number.round() + 0.0).to_bits()),
         // SQLite may round a fraction otherwise than Rust does, so they all have one tag.
         Ok(_) => 0,
         Err(_) => hashes.hash_one(text.trim_end_matches(' ').to_ascii_lowercase()),
@@ -115,7 +115,7 @@ mod tests {
             (0..random.usize(..3)).map(|_| random.choice(['a', 'B', '1', ';', ',', 'é', ' ']).unwrap()).collect();
         let (upper, fraction) = (word.to_ascii_uppercase(), random.f64());
         format!(
-            "({number}), ({number}.0), ('{number}'), (' {number}.0 '), ('{number}e0'), (CAST({number} AS REAL)), (-0.0), (x'31'),
+            "({number}), ({number}.0), ('{number}'), (' {number}.0 '), ('{number}e0'), ('{number}.00000000000000011102230246251566'), (CAST({number} AS REAL)), (-0.0), (x'31'),
              ({fraction}), ('{fraction}'), (9e999), ('9e999'), ('{word}'), ('{upper}'), ('{word}  '), ('''{word}')"
         )
     }
