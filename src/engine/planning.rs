@@ -32,6 +32,8 @@ pub struct Calls {
     /// The words with no quotes that stand where an expression could.
     pub keywords: BTreeSet<String>,
     pub names: BTreeSet<String>,
+    /// The names that stand where a cast's type could.
+    pub cast_to: BTreeSet<String>,
     pub literals: Vec<String>,
     /// Its operators, run together.
     pub symbols: String,
@@ -42,6 +44,7 @@ impl Calls {
         self.functions.extend(other.functions);
         self.keywords.extend(other.keywords);
         self.names.extend(other.names);
+        self.cast_to.extend(other.cast_to);
         self.literals.extend(other.literals);
         self.symbols += &other.symbols;
     }

@@ -62,6 +62,37 @@ const CALLED: &str = "
     FROM called JOIN pg_proc ON pg_proc.oid = code
     WHERE is_sure OR 16384 > ALL (operands) OR operands && ARRAY(SELECT id FROM types WHERE id >= 16384) ORDER BY 1";
 
+/// Gives the built-in types that are inside the columns of the relations `$1`, or with a 1, inside the types that are cast to: by
+/// the names `$2`, or by calling the domains `$3`.
+const TYPES_WITHIN: &str = "
+    WITH RECURSIVE types (id, is_named) AS (
+        (SELECT atttypid, 0 FROM pg_attribute WHERE attrelid = ANY ($1::oid[]) AND attnum > 0
+         UNION SELECT oid, 1 FROM pg_type WHERE typname = ANY ($2::name[]) AND (oid >= 16384 OR typtype <> 'b' OR typelem <> 0)
+             OR typname = ANY ($3::name[]) AND typtype = 'd')
+        UNION
+        SELECT part, is_named FROM types JOIN pg_type t ON t.oid = id, unnest(ARRAY[typelem, typbasetype]
+            || ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0)
+            || ARRAY(SELECT rngsubtype FROM pg_range r WHERE id::text IN (rngtypid::text, to_jsonb(r) ->> 'rngmultitypid'))) part
+    )
+    SELECT typname::text, is_named FROM types JOIN pg_type t ON t.oid = id WHERE id < 16384";
+
+/// A domain, an array, a range or a record can hide a type that reads the clock or the catalog.
+async fn hidden_in_types(connection: &mut PgConnection, inventory: &Inventory, calls: &Calls) -> Result<Vec<Gap>> {
+    let relations = Vec::from_iter(inventory.relations.iter().map(|relation| relation.id.to_string()));
+    let [named, called] = [&calls.cast_to, &calls.functions].map(|names| Vec::from_iter(names.iter().cloned()));
+    let mut gaps = Vec::new();
+    for mut row in Query::new(TYPES_WITHIN).bind(relations).bind(named).bind(called).all::<Postgres>(connection).await?
+    {
+        let (name, is_named) = (row.text()?, row.flag()?);
+        if is_among(&name, CATALOG_WORDS) {
+            gaps.push(GapKind::Unfollowed.because(format!("it may read the catalog, by a value of type {name}")));
+        } else if is_named && is_among(&name, "date time timetz timestamp timestamptz") {
+            gaps.push(GapKind::Unfollowed.because("it may cast text to a time, which reads the clock for 'now'"));
+        }
+    }
+    Ok(gaps)
+}
+
 pub(super) async fn judge(connection: &mut PgConnection, inventory: &Inventory, calls: &Calls) -> Result<Verdict> {
     let mut verdict = Verdict::default();
     let called = [&calls.functions, &calls.fields, &calls.names]
@@ -80,6 +111,7 @@ pub(super) async fn judge(connection: &mut PgConnection, inventory: &Inventory, 
             false => verdict.gaps.push(unknown(&name)),
         }
     }
+    verdict.gaps.extend(hidden_in_types(connection, inventory, calls).await?);
     let kinds = [(CLOCK_WORDS, GapKind::Unfollowed, "the clock"), (SESSION_WORDS, GapKind::Private, "the session")];
     for (words, kind, what) in kinds {
         let used = calls.keywords.iter().filter(|word| is_among(word, words));

@@ -167,7 +167,10 @@ impl Planning for Postgres {
     const CASTS_READ_THE_CLOCK: bool = true;
     // Not `current_schemas`, which would keep a query from using parallel workers.
     const SESSION: &str = "concat('the role ', current_user, ', the search path ', current_setting('search_path'), \
-                           ' and the time zone ', current_setting('TimeZone'))";
+                           ', the time zone ', current_setting('TimeZone'), ' and the formats ', concat_ws('; ', \
+                           current_setting('DateStyle'), current_setting('IntervalStyle'), current_setting('bytea_output'), \
+                           current_setting('lc_monetary'), current_setting('lc_numeric'), current_setting('lc_time'), \
+                           current_setting('default_text_search_config')))";
 
     fn inventory<'a>(
         connection: &'a mut PgConnection,

@@ -146,6 +146,8 @@ impl Words {
     fn of(tokens: &[TokenWithSpan], length: usize, grammar: Grammar) -> Self {
         let mut words = Self { length, calls: Calls::default(), dotted: BTreeSet::new(), parameters: 0 };
         let at = |place: usize| tokens.get(place).map(|token| &token.token);
+        // For each open parenthesis, whether it is a CAST's.
+        let mut are_casts = Vec::new();
         for (place, token) in tokens.iter().enumerate() {
             let (before, calls) = (at(place.wrapping_sub(1)), &mut words.calls);
             match &token.token {
@@ -154,7 +156,14 @@ impl Words {
                     let follows_as = matches!(before, Some(Token::Word(it)) if it.value.eq_ignore_ascii_case("as"));
                     let is_called = at(place + 1) == Some(&Token::LParen);
                     let is_dotted = before == Some(&Token::Period);
+                    // A schema's name may come between.
+                    let lead = if is_dotted { at(place.wrapping_sub(3)) } else { before };
+                    let is_type = match lead {
+                        Some(Token::Word(it)) => it.value.eq_ignore_ascii_case("as") && are_casts.last() == Some(&true),
+                        lead => lead == Some(&Token::DoubleColon),
+                    };
                     let kinds = [
+                        (is_type, &mut calls.cast_to),
                         (is_called, &mut calls.functions),
                         (is_dotted, &mut words.dotted),
                         (true, &mut calls.names),
@@ -172,7 +181,11 @@ impl Words {
                 Token::Placeholder(name) => {
                     words.parameters = words.parameters.max(parameter_of(name).unwrap_or(words.parameters + 1));
                 }
-                Token::Number(..) | Token::Comma | Token::LParen | Token::RParen | Token::Period => {}
+                Token::LParen => {
+                    are_casts.push(matches!(before, Some(Token::Word(it)) if it.value.eq_ignore_ascii_case("cast")))
+                }
+                Token::RParen => _ = are_casts.pop(),
+                Token::Number(..) | Token::Comma | Token::Period => {}
                 symbol => calls.symbols.push_str(&symbol.to_string()),
             }
         }

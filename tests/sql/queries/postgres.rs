@@ -53,7 +53,7 @@ async fn a_mapper_sees_the_pools_columns_and_a_miss_is_one_statement() {
         site.db.catch_up(crate::streams::PATIENCE).await.unwrap();
         let second = site.cache.fetch_all(query()).await.unwrap();
         let last = place.shell(
-            "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query LIKE '(WITH flowstore%UNION ALL%'",
+            "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query LIKE '(WITH flowstore%'",
         );
         assert_eq!(last == "1", carried.contains(&columns), "{sql}");
         assert_eq!(*second, query().fetch_all(site.db.pool()).await.unwrap());
@@ -188,4 +188,21 @@ async fn a_miss_scans_no_catalog() {
             |sql: &String| ["pg_locks", "pg_lock_status", "pg_proc", "pg_stat"].iter().any(|name| sql.contains(name));
         assert!(repeated.len() == 3 && !repeated.iter().any(scans), "{repeated:#?}");
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_type_does_not_hide_the_clock_or_the_catalog() {
+    let place = Postgres::place();
+    place.shell(
+        "CREATE DOMAIN moment AS timestamptz; CREATE TYPE stamped AS (at date); CREATE DOMAIN tables AS regclass[];
+         CREATE TABLE t (s text, at moment); CREATE TABLE r (names tables)",
+    );
+    let site = Site::open(place.connect().await, &["t", "r"]).await;
+    let casts = ["s::moment", "CAST((s) AS public.moment)", "moment(s)", "s::stamped", "s::tstzrange", "s::t"];
+    let clocks = casts.map(|cast| (format!("SELECT ({cast})::text FROM t"), "clock"));
+    for (sql, cause) in clocks.into_iter().chain([("SELECT names::text FROM r".into(), "regclass")]) {
+        site.get(&sql, &[]).await;
+        assert!(site.reason(&sql).contains(cause), "{sql}: {:?}", site.reason(&sql));
+    }
+    site.cached("SELECT CAST(count(at) AS bigint) AS t FROM t", &[]).await;
 }
