@@ -248,12 +248,17 @@ impl Progress {
     }
 
     /// Waits for a checkpoint that passes `test`.
-    pub async fn wait_until(&self, mut test: impl FnMut(&Checkpoint) -> bool) -> Result<Checkpoint> {
+    pub async fn wait_until(&self, test: impl FnMut(&Checkpoint) -> bool) -> Result<Checkpoint> {
+        self.wait_since(Instant::now(), test).await
+    }
+
+    /// The same, where any read that began after `asked` will do. So one that is under way spares another.
+    pub async fn wait_since(&self, asked: Instant, mut test: impl FnMut(&Checkpoint) -> bool) -> Result<Checkpoint> {
         let no_checkpoints = || Error::invalid("a feed of plain deltas cannot tell which commits it has passed");
         let mut checkpoints = self.checkpoints().ok_or_else(no_checkpoints)?;
         let _waiting = Arc::clone(&self.waiters);
         if self.latest().is_none_or(|latest| !test(&latest)) {
-            self.wanted_at.send_modify(|at| *at = Some(Instant::now()));
+            self.wanted_at.send_modify(|at| *at = Some(asked).max(*at));
         }
         let passed = checkpoints.wait_for(|latest| latest.as_ref().is_some_and(&mut test));
         let passed = self.ended.run_until_cancelled(async { passed.await.ok()?.clone() }).await;
@@ -267,7 +272,7 @@ impl Progress {
 
     /// Waits until the feed has brought every commit made before this instant. False if the database would answer sooner.
     pub async fn has_passed_soon(&self, instant: Instant) -> bool {
-        let passed = || task::timeout(LONGEST_ROUND, self.wait_until(move |at| at.as_of > instant));
+        let passed = || task::timeout(LONGEST_ROUND, self.wait_since(instant, move |at| at.as_of > instant));
         self.as_of() > Some(instant) || !self.is_broken() && matches!(passed().await, Ok(Ok(_)))
     }
 

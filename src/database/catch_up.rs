@@ -41,9 +41,10 @@ async fn until_passed(
     let caught_up = async {
         match receipt {
             Some(receipt) => progress.wait_for_receipt(receipt, left).await,
-            None => {
-                task::timeout(left, progress.wait_until(|at| at.as_of > asked)).await.unwrap_or_else(late).map(drop)
-            }
+            None => task::timeout(left, progress.wait_since(asked, |at| at.as_of > asked))
+                .await
+                .unwrap_or_else(late)
+                .map(drop),
         }
     };
     unless_refused(&*cache, caught_up).await

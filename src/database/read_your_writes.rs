@@ -19,10 +19,15 @@ use crate::model::LogPosition;
 use crate::{Checkpoint, Receipt, task};
 
 /// `None` if no such checkpoint came in time. It does not wait for a feed that is known to be down.
-async fn reach(progress: &Progress, test: impl Fn(&Checkpoint) -> bool, timeout: Duration) -> Option<Checkpoint> {
+async fn reach(
+    progress: &Progress,
+    asked: Instant,
+    test: impl Fn(&Checkpoint) -> bool,
+    timeout: Duration,
+) -> Option<Checkpoint> {
     match progress.latest().filter(&test) {
         None if progress.is_broken() || progress.is_stalled() => None,
-        None => task::timeout(timeout, progress.wait_until(test)).await.ok()?.ok(),
+        None => task::timeout(timeout, progress.wait_since(asked, test)).await.ok()?.ok(),
         passed => passed,
     }
 }
@@ -37,7 +42,7 @@ async fn catch_up_or_go_stale(cache: &dyn Monitored, asked: Instant, receipts: &
     };
     tokio::select! {
         biased;
-        reached = reach(progress, has_commits, timeout) => if reached.is_none() && cache.can_read_through() {
+        reached = reach(progress, asked, has_commits, timeout) => if reached.is_none() && cache.can_read_through() {
             progress.stale_until_past(asked);
         },
         () = cache.until_refused() => {}
@@ -73,7 +78,7 @@ impl<DB: Dialect> Database<DB> {
         let left = || timeout.saturating_sub(asked.elapsed());
         self.0.runner.wakeups.wake_other_processes();
         let receipt = match feed.latest() {
-            Some(_) => reach(feed, |at| at.as_of > asked, timeout).await.as_ref().map(Receipt::up_to),
+            Some(_) => reach(feed, asked, |at| at.as_of > asked, timeout).await.as_ref().map(Receipt::up_to),
             None => task::timeout(timeout, self.receipt()).await.ok().and_then(Result::ok),
         };
         let position = receipt.as_ref().and_then(|receipt| receipt.position);
