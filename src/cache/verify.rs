@@ -41,8 +41,9 @@ impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
             suspects.retain(is_unchanged);
             return Ok(());
         }
-        // The first checkpoint brings the commits so far. The second comes after a look for DDL.
-        for pause in [Duration::ZERO, LONGEST_DDL_DELAY.min(*max_staleness / 2)] {
+        // The first checkpoint brings the commits so far. The second may end a slow round, whose look for DDL was too early.
+        // The third's round begins after the pause, and so has a look that is not.
+        for pause in [Duration::ZERO, LONGEST_DDL_DELAY.min(*max_staleness / 2), Duration::ZERO] {
             if !suspects.is_empty() {
                 tokio::time::sleep(pause).await;
                 let (now, behind) =
