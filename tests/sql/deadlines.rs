@@ -84,8 +84,13 @@ async fn a_statement_of_ours_that_gets_no_answer_fails() {
     let db = through(&Postgres::place(), port).connect_with(options).await;
     let (_, receipt) =
         tokio::join!(proxy.silence_after("pg_current_xact_id()"), tokio::time::timeout(PATIENCE, db.receipt()));
-    assert!(assert_mentions(receipt.unwrap(), &["did not answer within 10s"]).is_retryable());
+    assert!(assert_mentions(receipt.unwrap(), &["did not answer within 4s"]).is_retryable());
     db.receipt().await.unwrap();
+    // This one runs in a transaction.
+    let (_, overview) =
+        tokio::join!(proxy.silence_after("count(*) FROM flowstore_log"), tokio::time::timeout(PATIENCE, db.overview()));
+    assert!(assert_mentions(overview.unwrap(), &["did not answer within 10s"]).is_retryable());
+    db.overview().await.unwrap();
 }
 
 async fn listening_resumes() {

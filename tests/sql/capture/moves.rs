@@ -48,7 +48,7 @@ async fn the_manuals_steps_keep_a_subscriber_going_and_it_can_take_over() {
     target.shell(&format!("CREATE SUBSCRIPTION copy CONNECTION '{}' PUBLICATION everything", source.url));
 
     let manual = include_str!("../../../docs/setup.md");
-    let steps = manual.split("### Logical replication").nth(1).expect("the manual has no such section");
+    let steps = manual.split("## Logical replication").nth(1).expect("the manual has no such section");
     let mut statements = steps.split("```sql").skip(1).map(|block| block.split("```").next().unwrap());
     let (empty, refresh) = (statements.next().unwrap(), statements.next().unwrap());
     assert_mentions(Database::<Postgres>::connect(&source.url).await, &["everything", "DELETE FROM flowstore_meta"]);
