@@ -42,8 +42,11 @@ async fn a_write_is_refused<DB: Asks>(place: Place<DB>) {
     ));
     for sql in refused {
         let refusal = DB::cached(&site.cache, sql, &[]).await;
+        // PostgreSQL 13 cannot prepare a SELECT INTO, so there the refusal is the server's.
+        let is_servers =
+            matches!(&refusal, Err(sqlx::Error::Database(error)) if error.message().contains("INTO in a read-only"));
         assert!(
-            matches!(&refusal, Err(sqlx::Error::InvalidArgument(why)) if why.contains("read-only")),
+            is_servers || matches!(&refusal, Err(sqlx::Error::InvalidArgument(why)) if why.contains("read-only")),
             "{sql}: {refusal:?}"
         );
     }
