@@ -155,7 +155,9 @@ impl Capture for Postgres {
         ORDER BY 1";
 
     const SCRIPT_HEAD: &str = "-- Run this in one transaction. It fails if a table stays locked, so that writers do not queue behind it.\n\
-                               SET LOCAL lock_timeout = '2s';\n";
+                               SET LOCAL lock_timeout = '2s';\n\
+                               -- The upkeep lock. A repair that is under way would otherwise write over what this does.\n\
+                               DO 'BEGIN PERFORM pg_advisory_xact_lock(7380396448181088114); END';\n";
 
     const WRONG_GRANT: Option<&str> = Some(
         "SELECT format('the role %s can read more of it in flowstore_log than in the table', r.name)

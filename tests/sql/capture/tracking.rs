@@ -148,7 +148,11 @@ async fn the_script_tracks_a_new_database_and_can_run_twice<DB: Engine>(place: P
         db.catch_up(PATIENCE).await.unwrap();
         assert_eq!(*count.get(&()).await.unwrap(), expected);
     }
-    place.shell(&format!("BEGIN; {} COMMIT", db.undo_tracking_sql("parts").await.unwrap()));
+    let undo = db.undo_tracking_sql("parts").await.unwrap();
+    let keeps_repairs_out =
+        DB::pick("SELECT 1", "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()");
+    let script = format!("{}{undo}{}{keeps_repairs_out}", DB::pick("BEGIN;", ""), DB::pick("COMMIT;", ""));
+    assert_eq!(place.shell(&script).lines().last(), Some("1"));
     assert_eq!(db.overview().await.unwrap().tracked, ["items"]);
 }
 
