@@ -13,7 +13,8 @@ use crate::{Failure, retry};
 /// the locks that it has, and ends the sessions that hold the next, as an administrator would.
 const LOCK_EVERY_TABLE: &str = "
     DO $$ DECLARE next regclass; BEGIN
-        FOR next IN SELECT tablename FROM pg_tables WHERE schemaname = 'public' ORDER BY tablename <> '{first}' LOOP
+        FOR next IN SELECT oid FROM pg_class WHERE relnamespace = 'public'::regnamespace AND relkind IN ('r', 'v')
+                    ORDER BY relname <> '{first}', relkind LOOP
             LOOP
                 BEGIN
                     EXECUTE 'LOCK TABLE ' || next;
