@@ -25,6 +25,45 @@ use std::time::Instant;
 use flowstore::Database;
 use flowstore::sqlx::Sqlite;
 
+/// What a ratio must be. Release 0.1's figures are taken on the same machine, at the same time.
+const TARGETS: &[(&str, &str)] = &[
+    ("hit_vs_moka", "at most 0.5"),
+    ("index_hit_vs_get", "at most 2"),
+    ("derived_hit_vs_get", "at most 2"),
+    ("derived_miss_vs_bare", "at most 1.8"),
+    ("overload_vs_pool", "at least 0.8"),
+    ("commit_with_100k_derived", "at most 2"),
+    ("useful_drops", "at least 0.4"),
+    ("social_vs_sql", "at least 1"),
+    ("query_hit_vs_select", "at most 0.03"),
+    ("query_miss_vs_bare", "at most 1.5"),
+    ("never_hit_vs_bare", "at most 1.15"),
+    ("write_vs_bare", "at least 0.8"),
+    ("hit_vs_quick_cache", "at most 1.5"),
+    ("hot_key_vs_quick_cache", "at most 1.5"),
+    ("mixed_vs_moka", "at most 0.8"),
+    ("hit_ratio_vs_moka", "at least 0.97"),
+    ("miss_vs_bare", "at most 1.2"),
+    ("memory_vs_moka", "at most 1.34"),
+    ("mirror_get_vs_btree", "at most 2"),
+    ("mirror_commit_1m_vs_10k", "at most 3"),
+    ("mirror_load_vs_select", "at most 3"),
+    ("sqlite_mirror_load_vs_select", "at most 3"),
+    ("write_vs_autocommit", "at least 0.6"),
+    ("tx_write_vs_bare", "at least 0.75"),
+    ("adopted_write_vs_bare", "at least 0.5"),
+    ("batch_vs_single", "at least 5"),
+    ("fanout_vs_broadcast", "at least 5"),
+    ("watchers_10k_vs_1", "at most 1.3"),
+    ("follow_vs_notify", "at most 2.2"),
+    ("catch_up_vs_select", "at most 5"),
+    ("relay_vs_bare", "at least 0.5"),
+    ("plain_write_vs_bare", "no lower than 0.1's"),
+    ("tracked_write_vs_bare", "at least 1.1 times 0.1's plain_write_vs_bare"),
+    ("bulk_vs_bare", "at most twice 0.1's"),
+    ("sqlite_bulk_vs_bare", "at most 1.5 times 0.1's"),
+];
+
 fn is_wanted(name: &str) -> bool {
     let filters: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     filters.is_empty() || filters.iter().any(|filter| name.starts_with(filter))
@@ -42,6 +81,7 @@ fn print(name: &str, unit: &str, rounds: &[(f64, f64)]) {
     let ratio = median(ratios);
     println!("{name} {ratio:.*}", if ratio < 0.1 { 4 } else { 2 });
     eprintln!("    {:.1} against {:.1} {unit}; rounds from {low:.2} to {high:.2}", median(ours), median(peer));
+    TARGETS.iter().filter(|(of, _)| *of == name).for_each(|(_, target)| eprintln!("    it must be {target}"));
 }
 
 /// Runs one round of each to warm up, then takes turns going first.
