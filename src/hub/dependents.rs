@@ -28,6 +28,7 @@ pub(crate) struct Dependents {
     /// The `max_staleness` of each open derived value.
     functions: Mutex<Vec<Duration>>,
     /// Own commits' changes that the log has yet to bring again, with when they were applied.
+    /// It is held while a commit's hits are applied, so that an echo either comes before its commit or is known.
     echoes: Mutex<HashMap<Version, Instant>>,
 }
 
@@ -240,7 +241,6 @@ impl Delivery for FollowedHits {
             let (is_reset, changes) = split_at_reset(entries.iter());
             is_reset || final_versions(entries, changes).any(|version| !echoes.contains_key(&version))
         });
-        drop(echoes);
         self.dependents.apply(self.commit.iter().map(|entries| &**entries));
     }
 }
@@ -297,11 +297,11 @@ impl Delivery for OwnHits {
             return;
         }
         self.dependents.patch(self.commit.iter().map(|entries| &**entries), false);
+        let mut echoes = self.dependents.echoes.lock();
         self.dependents.apply(self.commit.iter().map(|entries| &**entries));
         // A commit of unknown outcome may land later, so its echo counts.
         if self.is_sure {
-            let (mut echoes, now) = (self.dependents.echoes.lock(), Instant::now());
-            let room = LARGEST_FOLLOWED_COMMIT.saturating_sub(echoes.len());
+            let (room, now) = (LARGEST_FOLLOWED_COMMIT.saturating_sub(echoes.len()), Instant::now());
             // Only each key's last write is known to have stayed. SQLite gives an undone one's version to another commit.
             let versions = self.commit.iter().flat_map(|entries| final_versions(entries, split_at_reset(entries).1));
             echoes.extend(versions.take(room).map(|version| (version, now)));

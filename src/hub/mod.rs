@@ -15,18 +15,18 @@ mod dependents;
 mod registry;
 mod source;
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
 
 use self::delivery::deliver;
 use self::registry::Registry;
-use crate::Result;
 use crate::cache::{DEFAULT_MAX_STALENESS, Monitored, Progress};
 use crate::model::{Entry, Event, by_store};
+use crate::{Checkpoint, Result};
 pub(crate) use delivery::Delivery;
 pub(crate) use dependents::{Dependents, Interest, OwnChanges, Patcher};
 pub(crate) use registry::{Receiver, Share, TableNews, of_type};
@@ -38,8 +38,8 @@ pub(crate) struct Hub {
     pub progress: Arc<Progress>,
     /// A cache was opened without waiting for the source. If that had no place yet, it starts after the cache's loads.
     has_opened_unfollowed: AtomicBool,
-    /// The last version that `drop_ahead` has dealt with.
-    dropped_up_to: AtomicU64,
+    /// Where there is a single writer, the last version that the source or `drop_ahead` has dealt with.
+    dropped_up_to: Mutex<u64>,
 }
 
 /// What is open.
@@ -113,8 +113,7 @@ impl Hub {
                     if last_end.replace(at.as_of).is_none() && self.has_opened_unfollowed.load(Ordering::SeqCst) {
                         self.reset();
                     }
-                    self.dependents.reach(at.as_of);
-                    self.followers().for_each(|receiver| receiver.checkpoint(&at));
+                    self.checkpoint(&at);
                     round = None;
                     self.progress.reach(at);
                 }
@@ -140,9 +139,18 @@ impl Hub {
         deliver(&mut commit);
     }
 
+    fn checkpoint(&self, at: &Checkpoint) {
+        // First, since the dependents then forget which of these commits were this process's own.
+        let mut dropped_up_to = self.dropped_up_to.lock();
+        *dropped_up_to = at.cursor.position().read.next.saturating_sub(1).max(*dropped_up_to);
+        drop(dropped_up_to);
+        self.dependents.reach(at.as_of);
+        self.followers().for_each(|receiver| receiver.checkpoint(at));
+    }
+
     fn reset(&self) {
         let _applying = self.dependents.applying();
-        self.dropped_up_to.store(0, Ordering::Release);
+        *self.dropped_up_to.lock() = 0;
         self.dependents.reset();
         self.followers().for_each(|receiver| receiver.reset());
     }
@@ -170,21 +178,24 @@ impl Hub {
     /// Drops from every cache the keys that the source has yet to bring, or with `None`, every key.
     pub fn drop_ahead(&self, entries: Option<Vec<Entry>>) {
         let _applying = self.dependents.applying();
-        let Some(entries) = entries else {
+        let Some(mut entries) = entries else {
             self.dependents.reset();
             return self.all().iter().for_each(|receiver| receiver.drop_ahead(None));
         };
+        // The source may have brought some since they were listed.
+        let mut dropped_up_to = self.dropped_up_to.lock();
+        entries.retain(|entry| entry.version().get().cast_unsigned() > *dropped_up_to);
         let Some(last) = entries.last().map(Entry::version) else { return };
         let shares: Vec<Arc<[Entry]>> = by_store(entries).into_iter().map(Arc::from).collect();
         self.dependents.take(shares.clone()).apply();
         for entries in &shares {
             self.of_store(entries[0].store()).iter().for_each(|receiver| receiver.drop_ahead(Some(entries)));
         }
-        self.dropped_up_to.store(last.get().cast_unsigned(), Ordering::Release);
+        *dropped_up_to = last.get().cast_unsigned();
     }
 
     pub fn dropped_up_to(&self) -> u64 {
-        self.dropped_up_to.load(Ordering::Acquire)
+        *self.dropped_up_to.lock()
     }
 
     /// Waits for a read of the source that began after now. An earlier one may leave out what has just been opened.
@@ -215,5 +226,25 @@ struct EndsOnDrop<'a>(&'a Hub);
 impl Drop for EndsOnDrop<'_> {
     fn drop(&mut self) {
         self.0.end();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Version;
+    use crate::cache::Dependencies;
+
+    #[test]
+    fn a_change_that_the_source_has_brought_is_not_dropped_again() {
+        let (hub, mut read) = (Hub::new(), Dependencies::default());
+        read.add_table("likes");
+        let result = hub.dependents.graph.start_notes().register(read, |_| {});
+        let outdates = |version| {
+            hub.drop_ahead(Some(vec![Entry::key_only("likes", "1".into(), "json", Version::new(version))]));
+            result.is_outdated()
+        };
+        hub.checkpoint(&Checkpoint { cursor: "c1.1.1.20.19.19.6".parse().unwrap(), ..Checkpoint::now() });
+        assert!(!outdates(19) && outdates(20));
     }
 }

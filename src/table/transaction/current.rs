@@ -30,9 +30,10 @@ pub(crate) async fn begin_with_current_caches<DB: Dialect>(log: &Arc<ChangeLog<D
 
 async fn drop_outdated<DB: Dialect>(log: &ChangeLog<DB>, tx: &mut SqlTx<'_, DB>) -> Result<()> {
     let Some(keys) = DB::KEYS_LOGGED_SINCE else { return Ok(()) };
-    let Some(followed) = log.hub.progress.latest() else { return Ok(()) };
-    let after = (followed.cursor.position().read.next - 1).max(log.hub.dropped_up_to());
-    let rows = Query::new(keys).bind(after).bind(MOST_CHANGES as u64).all::<DB>(tx.statement()).await;
+    if log.hub.progress.as_of().is_none() {
+        return Ok(());
+    }
+    let rows = Query::new(keys).bind(log.hub.dropped_up_to()).bind(MOST_CHANGES as u64).all::<DB>(tx.statement()).await;
     let mut entries = tx.end_statement(rows)?.iter_mut().map(read_entry::<DB>).collect::<Result<Vec<_>>>()?;
     entries.iter_mut().for_each(Entry::withhold_values);
     log.hub.drop_ahead(Some(entries).filter(|entries| entries.len() < MOST_CHANGES));
