@@ -50,6 +50,16 @@ trait Twin: Engine {
     /// The names of the key's columns, and the rows that meet the condition.
     async fn read(connection: &mut Self::Connection, condition: &str) -> (Vec<String>, Vec<Value>);
 
+    /// What makes a store refuse the table, if `check` has named only a lesser problem.
+    async fn refusal(_connection: &mut Self::Connection) -> Option<String> {
+        None
+    }
+
+    /// A number as SQL that takes the type of the column that it is compared with.
+    fn number_literal(number: &Value) -> String {
+        number.to_string()
+    }
+
     /// Whether the adopted table's error is one that `docs/owner.md` lists as unavoidable.
     fn is_unavoidable(history: &[String], error: &str) -> bool;
 }
@@ -77,7 +87,11 @@ async fn truth<DB: Twin>(bare: &Database<DB>) -> Result<Rows, String> {
     if let Some(problem) = check.problem.filter(|problem| !READ_UNCACHED.iter().any(|why| problem.contains(why))) {
         return Err(problem);
     }
-    let (key, rows) = DB::read(&mut *bare.pool().acquire().await.unwrap(), "true").await;
+    let mut connection = bare.pool().acquire().await.unwrap();
+    if let Some(refusal) = DB::refusal(&mut connection).await {
+        return Err(refusal);
+    }
+    let (key, rows) = DB::read(&mut connection, "true").await;
     let key_of = |row: &Value| match &key[..] {
         [only] => row[only].clone(),
         several => several.iter().map(|column| row[column].clone()).collect(),
@@ -90,7 +104,7 @@ async fn truth<DB: Twin>(bare: &Database<DB>) -> Result<Rows, String> {
 async fn found_by_sql<DB: Twin>(bare: &Database<DB>, key: &Value) -> Option<Value> {
     let mut connection = bare.pool().acquire().await.unwrap();
     let literal =
-        |part: &Value| part.as_str().map_or(part.to_string(), |text| format!("'{}'", text.replace('\'', "''")));
+        |part: &Value| part.as_str().map_or(DB::number_literal(part), |text| format!("'{}'", text.replace('\'', "''")));
     let parts = key.as_array().map_or(vec![literal(key)], |parts| parts.iter().map(literal).collect());
     let condition = format!("({}) = ({})", DB::read(&mut connection, "false").await.0.join(", "), parts.join(", "));
     // An answer from before the last step may be for a key that the column now refuses.

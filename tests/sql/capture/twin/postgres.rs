@@ -11,6 +11,14 @@ async fn a_captured_table_behaves_as_its_bare_twin() {
     super::run_seeds::<Postgres>().await;
 }
 
+/// A constraint's trigger is named by its OID, which differs between the twins.
+fn without_oid(message: &str) -> String {
+    match message.split_once("ConstraintTrigger_") {
+        Some((before, after)) => before.to_owned() + &after.replace(|char: char| char.is_ascii_digit(), ""),
+        None => message.to_owned(),
+    }
+}
+
 impl Twin for Postgres {
     // Two built-in roles stand in for other users.
     const PRELUDE: &str = "CREATE EXTENSION citext; CREATE EXTENSION hstore; CREATE SCHEMA other;
@@ -211,7 +219,7 @@ impl Twin for Postgres {
     async fn outcome(connection: &mut PgConnection, sql: &str) -> Outcome {
         let answers: Result<Vec<_>, _> = connection.fetch_many(sqlx::raw_sql(AssertSqlSafe(sql))).try_collect().await;
         let (mut rows, mut changed) = (Vec::new(), 0);
-        for answer in answers.map_err(|error| error.as_database_error().unwrap().message().to_owned())? {
+        for answer in answers.map_err(|error| without_oid(error.as_database_error().unwrap().message()))? {
             match answer {
                 Either::Left(done) => changed += done.rows_affected(),
                 Either::Right(row) => rows.push((0..row.len()).map(|column| row.get_unchecked(column)).collect()),
@@ -226,6 +234,16 @@ impl Twin for Postgres {
         let rows = &format!("SET intervalstyle = iso_8601; SELECT to_json(t.*) FROM t WHERE {condition}");
         let mut texts = async |sql| Self::outcome(connection, sql).await.unwrap().0.into_iter().flatten().flatten();
         (texts(key).await.collect(), texts(rows).await.map(|row| row.parse().unwrap()).collect())
+    }
+
+    async fn refusal(connection: &mut PgConnection) -> Option<String> {
+        let why = "SELECT CASE WHEN NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = c.oid AND contype = 'p')
+                   THEN 'no primary key' WHEN relrowsecurity THEN 'row-level security' END FROM pg_class c WHERE oid = 't'::regclass";
+        sqlx::query_scalar(why).fetch_one(connection).await.unwrap()
+    }
+
+    fn number_literal(number: &Value) -> String {
+        format!("'{number}'")
     }
 
     fn is_unavoidable(_: &[String], _: &str) -> bool {
