@@ -35,8 +35,7 @@ pub(crate) struct GroupRow<K, V> {
 pub(crate) enum KeyPart {
     Integer(i64),
     Text(String),
-    /// In hex.
-    Bytes(String),
+    Bytes(Vec<u8>),
 }
 
 /// The group of each value that was asked for, in order.
@@ -75,7 +74,15 @@ impl<K: Key, V> Group<K, V> {
     /// `None` if a row joins it at a place that only the database knows.
     pub(super) fn patched(&self, mut patch: Patch<K, V>) -> Option<Self> {
         let mut rows = Vec::with_capacity(self.len() + patch.len());
-        rows.extend(self.rows.iter().filter_map(|row| patch.remove(&row.key).unwrap_or_else(|| Some(Arc::clone(row)))));
+        for row in self.rows.iter() {
+            // A key that is now spelled another way joins anew.
+            let has_moved = |new: &Option<Arc<GroupRow<K, V>>>| new.as_ref().is_some_and(|new| new.order != row.order);
+            match patch.get(&row.key) {
+                None => rows.push(Arc::clone(row)),
+                Some(new) if has_moved(new) => {}
+                Some(_) => rows.extend(patch.remove(&row.key).flatten()),
+            }
+        }
         let kept = rows.len();
         rows.extend(patch.into_values().flatten());
         if rows.len() > kept.max(1) {

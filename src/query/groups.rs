@@ -1,5 +1,6 @@
 //! Reads an adopted table's rows by other columns than its key.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::marker::PhantomData;
@@ -18,8 +19,8 @@ use serde_json::value::RawValue;
 use super::Group;
 use super::group::{GroupRow, KeyPart};
 use crate::capture::{Request, install};
-use crate::codec::{Stored, row};
-use crate::engine::{Column, Dialect, Row, RowSecurity, Statements, TableInfo, code_of, join};
+use crate::codec::{Json, Stored, row};
+use crate::engine::{Column, Dialect, Fields, Row, RowSecurity, Statements, TableInfo, code_of, join};
 use crate::model::Kind;
 use crate::schema::{Fit, Needs, Plan, Selection, Sought, keys};
 use crate::table::{AdoptedStore, none_hidden, select_group};
@@ -50,6 +51,8 @@ pub(crate) trait Groups<I, K, V>: Send + Sync {
     fn value_reader(&self) -> ValueReader<I>;
 
     /// Reads a row that may have other columns too, as it would have been loaded.
+    ///
+    /// Fails if a load of the value that it reads as might not find it.
     fn row(&self, key: &str, json: &[u8]) -> Result<Arc<GroupRow<K, V>>>;
 
     /// Why groups cannot be cached for now: the table does not fit, or is not captured.
@@ -58,13 +61,18 @@ pub(crate) trait Groups<I, K, V>: Send + Sync {
 
 /// A row's value for these columns, or `None` if one is NULL.
 fn value_in<I: DeserializeOwned>(row: &[u8], columns: &[String]) -> Result<Option<I>> {
+    value_json(row, columns)?.map(|json| row::decode(json.as_bytes())).transpose()
+}
+
+/// The same as it is stored: one column's JSON, or an array of several.
+fn value_json<'r>(row: &'r [u8], columns: &[String]) -> Result<Option<Cow<'r, str>>> {
     let row: BTreeMap<String, &RawValue> = serde_json::from_slice(row).map_err(Error::undecodable)?;
     let part =
-        |name: &String| row.get(name).map(|part| part.get()).ok_or_else(|| Error::undecodable("a column is missing"));
+        |name: &String| row.get(name).map(|&part| part.get()).ok_or_else(|| Error::undecodable("a column is missing"));
     match &columns.iter().map(part).collect::<Result<Vec<_>>>()?[..] {
         parts if parts.contains(&"null") => Ok(None),
-        [only] => row::decode(only.as_bytes()).map(Some),
-        several => row::decode(format!("[{}]", several.join(",")).as_bytes()).map(Some),
+        [only] => Ok(Some(Cow::Borrowed(only))),
+        several => Ok(Some(format!("[{}]", several.join(",")).into())),
     }
 }
 
@@ -158,6 +166,21 @@ impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync +
         })
     }
 
+    /// A type may read more than SQL finds by it, as an enum does an alias, or an integer its digits in quotes.
+    fn is_found_by_its_value(&self, plan: &Plan<DB::Extra>, json: &[u8]) -> Result<bool> {
+        let Some(stored) = value_json(json, &self.names)? else { return Ok(false) };
+        let value: I = row::decode(stored.as_bytes())?;
+        if Json::to_text(&value)? == stored {
+            return Ok(true);
+        }
+        let by = columns_named(&plan.table.columns, &self.names)?;
+        let stored = keys::fields_of(&by, &stored)?;
+        let finds = |spelling: &Fields, column: &Column| {
+            DB::only_match(column, spelling[&column.name].get()).is_some_and(|only| only == stored[&column.name].get())
+        };
+        Ok(self.sought(plan, &value)?.spellings.iter().any(|spelling| by.iter().all(|column| finds(spelling, column))))
+    }
+
     async fn read(&self, via: &dyn Statements, plan: &Plan<DB::Extra>, value: &I) -> Result<Group<K, V>> {
         self.fit.plan()?;
         let (by, Sought { spellings, is_exact }) =
@@ -208,9 +231,11 @@ fn order_of<DB: Dialect>(key: &[Column], json: &str) -> Option<Box<[KeyPart]>> {
         only => vec![only],
     };
     let part = |(column, part): (&Column, Value)| match part {
-        Value::String(text) if DB::sorts_by_bytes(column) => {
-            Some(if column.binary && text.starts_with("\\x") { KeyPart::Bytes(text) } else { KeyPart::Text(text) })
-        }
+        Value::String(text) if DB::sorts_by_bytes(column) => match text.strip_prefix("\\x").map(hex::decode) {
+            // In a column that is not meant for bytes, this may be either.
+            Some(Ok(bytes)) => column.binary.then_some(KeyPart::Bytes(bytes)),
+            _ => Some(KeyPart::Text(text)),
+        },
         other => other.as_i64().map(KeyPart::Integer),
     };
     key.iter().zip(parts).map(part).collect()
@@ -260,6 +285,9 @@ impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync +
 
     fn row(&self, key: &str, json: &[u8]) -> Result<Arc<GroupRow<K, V>>> {
         let plan = self.store.table.fit.plan()?;
+        if !self.is_found_by_its_value(&plan, json)? {
+            return Err(Error::undecodable("the row spells the index's value in its own way"));
+        }
         self.decode(&plan, key, &only_columns(json, &plan.columns)?)
     }
 

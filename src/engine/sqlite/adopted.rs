@@ -109,8 +109,11 @@ impl Capture for Sqlite {
     const SCRIPT_HEAD: &str = "/* Run this in one transaction. */\n";
 
     const WRITE_BACK: Option<WriteBack> = Some(WriteBack {
+        // A cast gives the file's encoding, and readers expect UTF-8. So a file in UTF-16 keeps the text.
         fill: "
-            UPDATE flowstore_log SET codec = filled.value ->> 1, value = CAST(filled.value ->> 2 AS BLOB), old_value = CAST(filled.value ->> 3 AS BLOB)
+            UPDATE flowstore_log SET codec = filled.value ->> 1,
+                value = iif(octet_length('a') = 1, CAST(filled.value ->> 2 AS BLOB), filled.value ->> 2),
+                old_value = iif(octet_length('a') = 1, CAST(filled.value ->> 3 AS BLOB), filled.value ->> 3)
             FROM json_each($1) AS filled WHERE version = filled.value ->> 0 AND (filled.value ->> 2 IS NULL OR NOT EXISTS (
                 SELECT 1 FROM flowstore_stores AS st
                 WHERE st.name = flowstore_log.store AND NOT st.old_values AND st.settings ->> 'cap' < octet_length(filled.value ->> 2)))",
@@ -260,7 +263,7 @@ impl Capture for Sqlite {
     }
 
     fn sorts_by_bytes(column: &Column) -> bool {
-        column.is_exact && column.hashes_as.is_some()
+        column.is_exact && column.hashes_as.as_deref() == Some(catalog::IN_UTF_8)
     }
 
     fn key_type_admits(_: &Column, _: &str) -> bool {

@@ -8,6 +8,11 @@ use crate::engine::adoption::{Printing, cannot_follow};
 use crate::engine::query::quote_name;
 use crate::engine::{Column, Query, RowSecurity, TableIndex, TableInfo};
 
+/// The `hashes_as` of every tagged column of a file. Text compares by its bytes in the file's encoding, so only in
+/// UTF-8 does it sort as it does in Rust.
+pub(super) const IN_UTF_8: &str = "any";
+const IN_UTF_16: &str = "any in UTF-16";
+
 /// What the triggers go by.
 pub struct Layout {
     pub unique: Vec<UniqueIndex>,
@@ -58,6 +63,7 @@ pub(super) async fn describe(connection: &mut SqliteConnection, name: &str) -> R
     let quoted = quote_name(&store);
 
     let has_tags = Query::new(OWN_COLLATION).bind(&*store).optional::<Sqlite>(connection).await?.is_none();
+    let is_utf_8 = Query::new("SELECT 1 WHERE octet_length('a') = 1").optional::<Sqlite>(connection).await?.is_some();
     let (mut columns, mut key, mut unkeyed) = (Vec::new(), Vec::new(), None);
     let list = Query::new("SELECT name, upper(type), pk, hidden, \"notnull\" FROM pragma_table_xinfo($1) ORDER BY cid")
         .bind(&*store);
@@ -76,7 +82,7 @@ pub(super) async fn describe(connection: &mut SqliteConnection, name: &str) -> R
             readable: true,
             is_canonical: false,
             printing: Printing::Json,
-            hashes_as: has_tags.then(|| "any".into()),
+            hashes_as: has_tags.then(|| if is_utf_8 { IN_UTF_8 } else { IN_UTF_16 }.into()),
         };
         if place_in_key > 0 {
             if ["REAL", "FLOA", "DOUB"].iter().any(|float| column.sql_type.contains(float)) {

@@ -1,5 +1,6 @@
 //! Indexes and derived values.
 
+mod as_loaded;
 mod bad_input;
 mod from_memory;
 mod functions;
