@@ -56,10 +56,6 @@ impl Groups<i64, u8, Value> for OneRow {
         unreachable!("each group is read alone")
     }
 
-    fn key(&self, json: &str) -> Result<u8> {
-        row::decode(json.as_bytes())
-    }
-
     fn columns(&self) -> &[String] {
         &[]
     }
@@ -69,7 +65,8 @@ impl Groups<i64, u8, Value> for OneRow {
     }
 
     fn row(&self, key: &str, json: &[u8]) -> Result<Arc<GroupRow<u8, Value>>> {
-        Ok(Arc::new(GroupRow { key: self.key(key)?, value: Arc::new(row::decode(json)?), digest: 0, order: None }))
+        let (stored_key, key, value) = (key.into(), row::decode(key.as_bytes())?, Arc::new(row::decode(json)?));
+        Ok(Arc::new(GroupRow { stored_key, key, value, digest: 0, order: None }))
     }
 
     fn load_in<'a>(&'a self, _: &'a dyn Statements, _: &'a i64) -> BoxFuture<'a, Result<Group<u8, Value>>> {

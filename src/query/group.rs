@@ -6,7 +6,6 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::live::Lease;
-use crate::Key;
 
 /// The rows that have one value of an [`Index`](super::Index), in the order of their keys.
 ///
@@ -22,7 +21,11 @@ pub struct Group<K, V> {
     pub(super) lease: Option<Arc<Lease>>,
 }
 
+/// A row's key as it is stored. Two rows can have one key in Rust, as a UUID's text in two cases does.
+pub(super) type StoredKey = Arc<str>;
+
 pub(crate) struct GroupRow<K, V> {
+    pub stored_key: StoredKey,
     pub key: K,
     pub value: Arc<V>,
     /// A hash of the row as it is stored.
@@ -42,7 +45,7 @@ pub(crate) enum KeyPart {
 pub(super) type GroupList<K, V> = Vec<Arc<Group<K, V>>>;
 
 /// Each changed key's row, or `None` if it has left the group.
-pub(super) type Patch<K, V> = HashMap<K, Option<Arc<GroupRow<K, V>>>>;
+pub(super) type Patch<K, V> = HashMap<StoredKey, Option<Arc<GroupRow<K, V>>>>;
 
 impl<K, V> Group<K, V> {
     pub(crate) fn new(rows: Vec<Arc<GroupRow<K, V>>>, is_exact: bool) -> Self {
@@ -68,21 +71,13 @@ impl<K, V> Group<K, V> {
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = (&K, &V)> + ExactSizeIterator + Clone {
         self.rows.iter().map(|row| (&row.key, &*row.value))
     }
-}
 
-impl<K: Key, V> Group<K, V> {
     /// `None` if a row joins it at a place that only the database knows.
     pub(super) fn patched(&self, mut patch: Patch<K, V>) -> Option<Self> {
         let mut rows = Vec::with_capacity(self.len() + patch.len());
-        for row in self.rows.iter() {
-            // A key that is now spelled another way joins anew.
-            let has_moved = |new: &Option<Arc<GroupRow<K, V>>>| new.as_ref().is_some_and(|new| new.order != row.order);
-            match patch.get(&row.key) {
-                None => rows.push(Arc::clone(row)),
-                Some(new) if has_moved(new) => {}
-                Some(_) => rows.extend(patch.remove(&row.key).flatten()),
-            }
-        }
+        let patched =
+            |row: &Arc<GroupRow<K, V>>| patch.remove(&row.stored_key).unwrap_or_else(|| Some(Arc::clone(row)));
+        rows.extend(self.rows.iter().filter_map(patched));
         let kept = rows.len();
         rows.extend(patch.into_values().flatten());
         if rows.len() > kept.max(1) {

@@ -44,8 +44,6 @@ pub(crate) trait Groups<I, K, V>: Send + Sync {
         values: &'a [I],
     ) -> BoxFuture<'a, Result<ByValue<I, K, V>>>;
 
-    fn key(&self, json: &str) -> Result<K>;
-
     fn columns(&self) -> &[String];
 
     fn value_reader(&self) -> ValueReader<I>;
@@ -157,7 +155,7 @@ impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync +
         let value = format.value(key, Stored::new(row::NAME, json)).now_or_never();
         let value = Arc::new(value.unwrap_or_else(|| Err(Error::invalid("a row's codec must not wait")))?);
         let (digest, order) = (DIGESTS.hash_one(json), order_of::<DB>(&plan.table.key, key));
-        Ok(Arc::new(GroupRow { key: format.key(key, row::NAME)?, value, digest, order }))
+        Ok(Arc::new(GroupRow { stored_key: key.into(), key: format.key(key, row::NAME)?, value, digest, order }))
     }
 
     fn sought(&self, plan: &Plan<DB::Extra>, value: &I) -> Result<Sought> {
@@ -268,10 +266,6 @@ impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync +
                 Box::pin(table.with_plan(move |plan| async move { self.read_many(&*table.loads, &plan, values).await }))
             }
         }
-    }
-
-    fn key(&self, json: &str) -> Result<K> {
-        self.store.table.format.key(json, row::NAME)
     }
 
     fn columns(&self) -> &[String] {

@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::Group;
-use super::group::{GroupRow, Patch};
+use super::group::{GroupRow, Patch, StoredKey};
 use super::groups::{Groups, ValueReader};
 use crate::Key;
 use crate::cache::{Dependencies, Dependency, Graph, Notes, Registration, Results};
@@ -63,9 +63,10 @@ struct LiveGroup<I, K, V> {
     value: I,
     group: Group<K, V>,
     patch: Patch<K, V>,
-    /// When its load began and ended.
-    began: Instant,
-    loaded: Instant,
+    /// Its age counts from here.
+    load_began: Instant,
+    /// Until the log has passed this, its rows may be newer than a patch.
+    load_ended: Instant,
     /// When the last commit of this process that concerns it was applied.
     committed: Option<Instant>,
     lease: Weak<Lease>,
@@ -77,10 +78,10 @@ struct Followed<I, K, V> {
     groups: HashMap<Id, LiveGroup<I, K, V>>,
     by_value: HashMap<I, Id>,
     /// The group that each row is in once the patches are applied, and the row's digest.
-    members: HashMap<K, (Id, u64)>,
+    members: HashMap<StoredKey, (Id, u64)>,
     changed: HashMap<Id, Arc<Lease>>,
     /// The keys that this process has committed, until the log has passed that. An older change may yet put one in any group.
-    committed: HashMap<K, Instant>,
+    committed: HashMap<StoredKey, Instant>,
     last_committed: Option<Instant>,
     /// For each load that is going, the changes since it began, with whether they came from the log.
     missed: HashMap<Id, Vec<(Arc<RawDelta>, bool)>>,
@@ -123,26 +124,28 @@ impl<I, K, V> Drop for Loading<'_, I, K, V> {
     }
 }
 
-/// A change, as far as the index needs it.
-struct RowChange<'a, I, K> {
-    key: K,
-    /// The group that the row is in now, and the row.
-    now: Option<(I, &'a [u8])>,
-    raw: &'a RawDelta,
+/// The group that a changed row is in now, if any, and the row's JSON.
+type RowNow<'a, I> = Option<(I, &'a [u8])>;
+
+/// A value's live group, which is kept for as long as this is.
+pub(super) struct Held {
+    pub lease: Arc<Lease>,
+    /// Set if it has changed. It may be read only once the log has passed this.
+    pub awaits: Option<Instant>,
 }
 
 impl<I: Key, K: Key, V> Followed<I, K, V> {
     /// Gives the hit for whoever depends on it.
     fn remove(&mut self, id: Id) -> Dependency {
-        if let Some(LiveGroup { value, group, patch, began, .. }) = self.groups.remove(&id) {
-            for key in group.rows.iter().map(|row| &row.key).chain(patch.keys()) {
+        if let Some(LiveGroup { value, group, patch, load_began, .. }) = self.groups.remove(&id) {
+            for key in group.rows.iter().map(|row| &row.stored_key).chain(patch.keys()) {
                 if self.members.get(key).is_some_and(|(of, _)| *of == id) {
                     self.members.remove(key);
                 }
             }
             self.by_value.remove(&value);
             self.changed.remove(&id);
-            self.renewed.remove(&(began, id));
+            self.renewed.remove(&(load_began, id));
         }
         Dependency::live_group(id)
     }
@@ -158,13 +161,13 @@ impl<I: Key, K: Key, V> Followed<I, K, V> {
         Dependency::live_group(id)
     }
 
-    fn set_row(&mut self, id: Id, key: &K, row: Option<Arc<GroupRow<K, V>>>) -> Dependency {
+    fn set_row(&mut self, id: Id, key: &str, row: Option<Arc<GroupRow<K, V>>>) -> Dependency {
         if let Some(live) = self.groups.get_mut(&id) {
             match &row {
-                Some(row) => self.members.insert(key.clone(), (id, row.digest)),
+                Some(row) => self.members.insert(Arc::clone(&row.stored_key), (id, row.digest)),
                 None => self.members.remove(key),
             };
-            live.patch.insert(key.clone(), row);
+            live.patch.insert(key.into(), row);
         }
         self.mark_changed(id, self.committed.get(key).copied())
     }
@@ -215,13 +218,12 @@ impl<I: Key, K: Key, V: Send + Sync + 'static> LiveGroups<I, K, V> {
     }
 
     /// `None` if the log does not have the row.
-    fn read_change<'a>(&self, raw: &'a RawDelta) -> Option<RowChange<'a, I, K>> {
-        let now = match &raw.value {
-            RawValue::Bytes(json) => (self.value_in)(json).ok()?.map(|value| (value, &json[..])),
-            RawValue::Removed => None,
-            RawValue::Withheld => return None,
-        };
-        Some(RowChange { key: self.rows.key(&raw.key).ok()?, now, raw })
+    fn row_now<'a>(&self, change: &'a RawDelta) -> Option<RowNow<'a, I>> {
+        match &change.value {
+            RawValue::Bytes(json) => Some((self.value_in)(json).ok()?.map(|value| (value, &json[..]))),
+            RawValue::Removed => Some(None),
+            RawValue::Withheld => None,
+        }
     }
 
     pub fn start_load(&self) -> Loading<'_, I, K, V> {
@@ -236,14 +238,14 @@ impl<I: Key, K: Key, V: Send + Sync + 'static> LiveGroups<I, K, V> {
         if missed.is_empty() {
             return Some((patch, false));
         }
-        let loaded: foldhash::HashSet<&K> = group.rows.iter().map(|row| &row.key).collect();
+        let loaded: foldhash::HashSet<&str> = group.rows.iter().map(|row| &*row.stored_key).collect();
         for (raw, is_followed) in missed {
-            let RowChange { key, now, .. } = self.read_change(raw)?;
+            let (key, now) = (&*raw.key, self.row_now(raw)?);
             let json = now.filter(|(now, _)| now == value).map(|(_, json)| json);
-            if json.is_some() || loaded.contains(&key) || patch.contains_key(&key) {
+            if json.is_some() || loaded.contains(key) || patch.contains_key(key) {
                 is_changed = true;
                 if *is_followed {
-                    patch.insert(key, json.map(|json| self.rows.row(&raw.key, json)).transpose().ok()?);
+                    patch.insert(key.into(), json.map(|json| self.rows.row(key, json)).transpose().ok()?);
                 }
             }
         }
@@ -263,20 +265,19 @@ impl<I: Key, K: Key, V: Send + Sync + 'static> LiveGroups<I, K, V> {
         let mut hits = Vec::from_iter(followed.by_value.get(value).copied().map(|earlier| followed.remove(earlier)));
         let replayed = followed.missed.get(&loading.id).and_then(|missed| self.replay(missed, value, group));
         let admitted = replayed.filter(|_| !registration.is_outdated()).map(|(patch, is_changed)| {
-            let stayed = group.rows.iter().filter(|row| !patch.contains_key(&row.key));
+            let stayed = group.rows.iter().filter(|row| !patch.contains_key(&row.stored_key));
             for row in stayed.chain(patch.values().flatten()) {
                 // The log has yet to bring this row's move, and a row can have only one group.
-                let other = followed.members.insert(row.key.clone(), (id, row.digest));
+                let other = followed.members.insert(Arc::clone(&row.stored_key), (id, row.digest));
                 hits.extend(other.map(|(other, _)| followed.remove(other)));
             }
-            let (began, loaded) = (loading.began, Instant::now());
             let (own, weak) = (group.with_lease(None), Arc::downgrade(&lease));
             let live = LiveGroup {
                 value: value.clone(),
                 group: own,
                 patch,
-                began,
-                loaded,
+                load_began: loading.began,
+                load_ended: Instant::now(),
                 committed: None,
                 lease: weak,
                 registration,
@@ -291,17 +292,20 @@ impl<I: Key, K: Key, V: Send + Sync + 'static> LiveGroups<I, K, V> {
         admitted
     }
 
-    /// Holds a value's live group, if it has one that is not about to expire. Also tells what the log must pass before it is read.
-    pub fn find(&self, value: &I) -> Option<(Arc<Lease>, Option<Instant>)> {
+    /// Holds a value's live group, if it has one that is not about to expire.
+    pub fn find(&self, value: &I) -> Option<Held> {
         let followed = self.followed.lock();
         let live = followed.usable(*followed.by_value.get(value)?)?;
         let lease = live.lease.upgrade()?;
         if followed.changed.contains_key(&lease.id) {
             // Any own commit, since the next round may bring an older change of its row into this group.
-            return Some((lease, followed.last_committed.max(Some(live.loaded.max(followed.as_of)))));
+            return Some(Held {
+                lease,
+                awaits: followed.last_committed.max(Some(live.load_ended.max(followed.as_of))),
+            });
         }
         // A read that finds its entry due must load.
-        self.max_age.is_none_or(|age| live.began.elapsed() < age / 2).then_some((lease, None))
+        self.max_age.is_none_or(|age| live.load_began.elapsed() < age / 2).then_some(Held { lease, awaits: None })
     }
 
     /// The group as of the last round, and whether it has changed since.
@@ -309,7 +313,7 @@ impl<I: Key, K: Key, V: Send + Sync + 'static> LiveGroups<I, K, V> {
         let followed = &mut *self.followed.lock();
         let live = followed.usable(lease.id)?;
         let lease = live.lease.upgrade()?;
-        let (is_changed, age) = (followed.changed.contains_key(&lease.id), (live.began, lease.id));
+        let (is_changed, age) = (followed.changed.contains_key(&lease.id), (live.load_began, lease.id));
         let group = live.group.with_lease(Some(lease));
         followed.renewed.insert(age);
         Some((group, is_changed))
@@ -323,18 +327,16 @@ impl<I: Key, K: Key, V: Send + Sync + 'static> LiveGroups<I, K, V> {
         }
     }
 
-    fn follow(&self, followed: &mut Followed<I, K, V>, change: RowChange<'_, I, K>, hits: &mut Vec<Dependency>) {
-        let RowChange { key, now, raw } = change;
-        let was = followed.members.get(&key).copied();
-        let joins =
-            now.and_then(|(value, json)| Some((*followed.by_value.get(&value)?, self.rows.row(&raw.key, json))));
+    fn follow(&self, followed: &mut Followed<I, K, V>, key: &str, now: RowNow<'_, I>, hits: &mut Vec<Dependency>) {
+        let was = followed.members.get(key).copied();
+        let joins = now.and_then(|(value, json)| Some((*followed.by_value.get(&value)?, self.rows.row(key, json))));
         if let Some((left, _)) = was.filter(|(left, _)| joins.as_ref().is_none_or(|(id, _)| id != left)) {
-            hits.push(followed.set_row(left, &key, None));
+            hits.push(followed.set_row(left, key, None));
         }
         match joins {
             // A column that the store does not read has changed.
             Some((id, Ok(row))) if was == Some((id, row.digest)) => {}
-            Some((id, Ok(row))) => hits.push(followed.set_row(id, &key, Some(row))),
+            Some((id, Ok(row))) => hits.push(followed.set_row(id, key, Some(row))),
             Some((id, Err(_))) => hits.push(followed.remove(id)),
             None => {}
         }
@@ -357,14 +359,14 @@ impl<I: Key, K: Key, V: Send + Sync + 'static> Patcher for LiveGroups<I, K, V> {
             return hits;
         }
         for raw in changes {
-            match self.read_change(raw) {
+            match self.row_now(raw) {
                 None => return vec![Dependency::any_group(&self.index)],
-                Some(change) if is_followed => self.follow(followed, change, &mut hits),
-                Some(RowChange { key, now: joins, .. }) => {
-                    let left = followed.members.get(&key).map(|(id, _)| *id);
+                Some(row) if is_followed => self.follow(followed, &raw.key, row, &mut hits),
+                Some(joins) => {
+                    let left = followed.members.get(&*raw.key).map(|(id, _)| *id);
                     let joins = joins.and_then(|(value, _)| followed.by_value.get(&value).copied());
                     hits.extend(left.into_iter().chain(joins).map(|id| followed.mark_changed(id, Some(now))));
-                    followed.committed.insert(key, now);
+                    followed.committed.insert(raw.key.as_str().into(), now);
                     followed.last_committed = Some(now);
                 }
             }
@@ -389,14 +391,14 @@ impl<I: Key, K: Key, V: Send + Sync + 'static> Patcher for LiveGroups<I, K, V> {
         }
         for (id, lease) in std::mem::take(&mut followed.changed) {
             let Some(live) = followed.groups.get_mut(&id) else { continue };
-            if live.loaded < as_of {
+            if live.load_ended < as_of {
                 let Some(patched) = live.group.patched(live.patch.clone()) else {
                     hits.push(followed.remove(id));
                     continue;
                 };
                 (live.group, live.patch) = (patched, Patch::default());
             }
-            match live.committed.max(Some(live.loaded)) < Some(as_of) {
+            match live.committed.max(Some(live.load_ended)) < Some(as_of) {
                 true => ready.push((live.value.clone(), lease)),
                 false => drop(followed.changed.insert(id, lease)),
             }

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::Group;
 use super::groups::{Groups, ValueReader};
-use super::live::LiveGroups;
+use super::live::{Held, LiveGroups};
 use crate::cache::{CacheSettings, Compute, Dependencies, Dependency, HitFinder, Progress, Ran, Results, Turn};
 use crate::engine::Statements;
 use crate::hub::{Dependents, Hub};
@@ -122,15 +122,15 @@ impl<I: Key, K: Key, V: Send + Sync + 'static> LookUp<I, K, V> {
 
     /// Takes a live group, with no load.
     async fn read_live(&self, value: &I, turn: &mut Turn<'_>) -> Option<(Group<K, V>, bool)> {
-        let (lease, behind) = self.live.find(value).filter(|_| turn.may_use_memory)?;
-        if let Some(instant) = behind {
+        let Held { lease, awaits } = self.live.find(value).filter(|_| turn.may_use_memory)?;
+        if let Some(instant) = awaits {
             self.progress.has_passed_soon(instant).await.then_some(())?;
         }
         turn.notes.restart();
         // If it has changed only just now, nothing was waited for.
         self.live
             .read(&lease)
-            .filter(|(_, is_changed)| behind.is_some() || !is_changed)
+            .filter(|(_, is_changed)| awaits.is_some() || !is_changed)
             .inspect(|_| turn.is_load = false)
     }
 

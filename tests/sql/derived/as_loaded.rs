@@ -71,6 +71,16 @@ async fn a_key_that_is_spelled_anew_takes_its_new_place() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn two_spellings_of_a_key_are_two_rows() {
+    let id = Uuid::max();
+    let place = sqlite_with(&format!(
+        "CREATE TABLE t (id text PRIMARY KEY, grp int, n int); INSERT INTO t VALUES ('{id}', 0, 2)"
+    ));
+    assert_eq!(after::<_, Uuid, _>(&place, 0, &format!("INSERT INTO t VALUES ('{id:X}', 1, 1)")).await.0, [2]);
+    assert_eq!(after::<_, Uuid, _>(&place, 0, "UPDATE t SET grp = 0 WHERE n = 1").await.0, [1, 2]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn text_comes_before_blobs() {
     let place = sqlite_with("CREATE TABLE t (id blob PRIMARY KEY, grp int, n int); INSERT INTO t VALUES (x'00', 0, 2)");
     assert_eq!(after::<_, String, _>(&place, 0, r"INSERT INTO t VALUES ('\xyz', 0, 1)").await.0, [1, 2]);
