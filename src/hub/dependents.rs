@@ -182,6 +182,14 @@ impl Dependents {
         FollowedHits { dependents: Arc::clone(self), commit }
     }
 
+    /// Takes each store's entries that the log has yet to bring. Those of this process have been applied already.
+    pub fn drop_ahead(&self, shares: &[Arc<[Entry]>]) {
+        let echoes = self.echoes.lock();
+        let news = || shares.iter().map(|entries| &**entries).filter(|entries| !is_echo(entries, &echoes));
+        self.patch(news(), true);
+        self.apply(news());
+    }
+
     /// Takes the entries of each store that one commit changed.
     fn apply<'a>(&self, commit: impl Iterator<Item = &'a [Entry]>) {
         let shapes = self.shapes.read();
@@ -227,6 +235,11 @@ fn final_versions<'a>(entries: &'a [Entry], changes: Vec<&'a RawDelta>) -> impl 
     last_of_each_key(changes).into_iter().map(|change| change.version).chain(keyless)
 }
 
+fn is_echo(entries: &[Entry], echoes: &HashMap<Version, Instant>) -> bool {
+    let (is_reset, changes) = split_at_reset(entries);
+    !is_reset && final_versions(entries, changes).all(|version| echoes.contains_key(&version))
+}
+
 struct FollowedHits {
     dependents: Arc<Dependents>,
     commit: Vec<Arc<[Entry]>>,
@@ -234,14 +247,11 @@ struct FollowedHits {
 
 impl Delivery for FollowedHits {
     fn apply(&mut self) {
-        self.dependents.patch(self.commit.iter().map(|entries| &**entries), true);
+        let shares = || self.commit.iter().map(|entries| &**entries);
+        self.dependents.patch(shares(), true);
         // An echo would outdate what was computed after its commit.
         let echoes = self.dependents.echoes.lock();
-        self.commit.retain(|entries| {
-            let (is_reset, changes) = split_at_reset(entries.iter());
-            is_reset || final_versions(entries, changes).any(|version| !echoes.contains_key(&version))
-        });
-        self.dependents.apply(self.commit.iter().map(|entries| &**entries));
+        self.dependents.apply(shares().filter(|entries| !is_echo(entries, &echoes)));
     }
 }
 

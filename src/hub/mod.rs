@@ -187,7 +187,7 @@ impl Hub {
         entries.retain(|entry| entry.version().get().cast_unsigned() > *dropped_up_to);
         let Some(last) = entries.last().map(Entry::version) else { return };
         let shares: Vec<Arc<[Entry]>> = by_store(entries).into_iter().map(Arc::from).collect();
-        self.dependents.take(shares.clone()).apply();
+        self.dependents.drop_ahead(&shares);
         for entries in &shares {
             self.of_store(entries[0].store()).iter().for_each(|receiver| receiver.drop_ahead(Some(entries)));
         }

@@ -11,6 +11,7 @@ use crate::streams::{PATIENCE, eventually};
 on_each_database!(
     rows_join_leave_and_change_with_no_load,
     a_large_group_is_loaded_once,
+    commits_in_a_row_cost_no_load,
     a_row_joins_at_its_place_in_sqls_order,
     a_column_that_the_store_lacks_changes_no_group,
     missing_groups_are_loaded_by_one_statement,
@@ -47,6 +48,18 @@ async fn rows_join_leave_and_change_with_no_load<DB: Engine>(place: Place<DB>) {
         assert_eq!((scores(1).await, scores(2).await), (first, second), "{write}");
     }
     assert_eq!(blog.by_author.stats().loads, 2);
+}
+
+async fn commits_in_a_row_cost_no_load<DB: Engine>(place: Place<DB>) {
+    let blog = Blog::create(&place).await;
+    settle(&blog.db).await;
+    blog.by_author.get(&2).await.unwrap();
+    for _ in 0..20 {
+        blog.commit("UPDATE posts SET score = score + 1 WHERE id = 12").await;
+    }
+    blog.db.catch_up(PATIENCE).await.unwrap();
+    let group = blog.by_author.get(&2).await.unwrap();
+    assert_eq!((group.iter().next().unwrap().1.score, blog.by_author.stats().loads), (24, 1));
 }
 
 async fn a_large_group_is_loaded_once<DB: Engine>(place: Place<DB>) {
