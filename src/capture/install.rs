@@ -1,5 +1,7 @@
 //! Making a table's triggers, and changing what they log.
 
+use std::sync::Arc;
+
 use serde_json::json;
 
 use crate::codec::row;
@@ -7,8 +9,8 @@ use crate::engine::{
     Dialect, Home, Logging, Repair, Runner, StoreKind, StoreRow, TableInfo, Triggers, Work, validate_name,
 };
 use crate::schema::{
-    Inspection, Needs, Selection, check_triggers, has_missed, logging_of, mark_floor_sql, mend_table, raise_floor_sql,
-    repair_sql, run_ddl,
+    Inspection, Inspector, Needs, Selection, check_triggers, has_missed, logging_of, mark_floor_sql, mend_table,
+    raise_floor_sql, repair_sql, run_ddl,
 };
 use crate::{Error, Result};
 
@@ -206,6 +208,19 @@ async fn still_needed<DB: Dialect>(
         },
     };
     Ok(Some(repair_sql::<DB>(home, table, &logging, repair, has_missed(tx, &found).await?)))
+}
+
+/// The table as it is now, if its triggers do all that is wished. So it is at nearly every start.
+pub(crate) async fn if_installed<DB: Dialect>(
+    inspector: &Inspector<DB>,
+    store: &str,
+    wish: &impl Wish,
+) -> Result<Option<Arc<Inspection<DB>>>> {
+    let found = inspector.runner.transaction(Work::Quick, async |look| inspector.look_anew(look, store).await).await?;
+    Ok(found.filter(|found| {
+        let (Ok((table, Triggers::Current)), now) = (&found.table, &found.state.logging) else { return false };
+        wish.logging(table, Some(now)).is_ok_and(|wished| wished == *now)
+    }))
 }
 
 /// Changes nothing if it need not, so that a role without DDL rights can open a table that is captured.

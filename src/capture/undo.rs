@@ -47,5 +47,5 @@ pub(crate) async fn undo<DB: Dialect>(inspector: &Inspector<DB>, name: &str, kin
     let undo = async |tx: &mut DB::Connection| run_ddl::<DB>(tx, store, script.clone()).await;
     runner.alter(Work::Migration, undo).await.map_err(|error| error.in_store(name))?;
     runner.wakeups.wake_readers();
-    runner.transaction(Work::Quick, async |tx| inspector.look_anew(tx, store).await).await
+    runner.transaction(Work::Quick, async |tx| inspector.look_anew(tx, store).await.map(drop)).await
 }

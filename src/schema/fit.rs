@@ -121,6 +121,12 @@ impl<DB: Dialect> Fit<DB> {
         }
     }
 
+    /// Takes what a look has just found, in place of a first one of its own.
+    pub fn start_from(&self, found: Arc<Inspection<DB>>) -> Result<Arc<Plan<DB::Extra>>> {
+        self.replan(&mut self.current.lock(), Found::Adopted(found));
+        self.plan()
+    }
+
     pub fn attach(&self, cache: Weak<dyn FittedCache>) {
         let mut current = self.current.lock();
         if let (Some(cache), bypass @ Some(_)) = (cache.upgrade(), bypass_of(&current.plan)) {

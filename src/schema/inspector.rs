@@ -80,10 +80,10 @@ impl<DB: Dialect> Inspector<DB> {
     }
 
     /// A look at one store that takes nothing from memory. Some DDL, such as a new rule, changes no fingerprint.
-    pub async fn look_anew(&self, connection: &mut DB::Connection, store: &str) -> Result<()> {
+    pub async fn look_anew(&self, connection: &mut DB::Connection, store: &str) -> Result<Option<Arc<Inspection<DB>>>> {
         let (began, found) =
             (Instant::now(), Inspection::of(connection, &self.runner.home, store).await?.map(Arc::new));
-        self.announce(connection, &[store.to_owned()], began, found.as_slice()).await
+        self.announce(connection, &[store.to_owned()], began, found.as_slice()).await.map(|()| found)
     }
 
     /// Tells the hub what a look found of these stores, or with no names, of all. One that it did not find is not adopted.

@@ -55,13 +55,15 @@ const TABLE: &str = "
     LATERAL format('%s.%I', c.relnamespace::regnamespace, c.relname) AS qualified
     WHERE c.oid = to_regclass($1)";
 
+// The planner is kept from seeing `$1`, or it would plan this anew for each table, which takes longer than running it.
+//
 // Types come without their modifiers: a look-up must not round or refuse its key.
 //
 // `to_json` runs any cast to json that a type's owner has made. So a column is left to it only if every
 // type in it belongs to a role that has the rights of the triggers' owner anyway.
 const COLUMNS: &str = "
     WITH RECURSIVE parts (attnum, id, is_column) AS (
-        SELECT attnum, atttypid, true FROM pg_attribute WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped
+        SELECT attnum, atttypid, true FROM pg_attribute WHERE attrelid = (SELECT to_regclass($1)) AND attnum > 0 AND NOT attisdropped
         UNION
         SELECT attnum, part, is_column AND part = typbasetype FROM parts JOIN pg_type t ON t.oid = id,
             unnest(ARRAY[typelem, typbasetype] || ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0)) part
@@ -101,14 +103,14 @@ const COLUMNS: &str = "
     JOIN types declared ON declared.attnum = a.attnum AND declared.is_column AND declared.oid = a.atttypid
     JOIN types base ON base.attnum = a.attnum AND base.is_column AND base.typtype <> 'd'
     LEFT JOIN pg_constraint pk ON pk.conrelid = a.attrelid AND pk.contype = 'p'
-    WHERE a.attrelid = to_regclass($1) ORDER BY a.attnum";
+    WHERE a.attrelid = (SELECT to_regclass($1)) ORDER BY a.attnum";
 
 const INDEXES: &str = "
     SELECT to_json(ARRAY(SELECT attname FROM unnest(parts) WITH ORDINALITY AS part (attnum, place)
-        JOIN pg_attribute USING (attnum) WHERE attrelid = to_regclass($1) ORDER BY place))::text, is_unique::int
+        JOIN pg_attribute USING (attnum) WHERE attrelid = (SELECT to_regclass($1)) ORDER BY place))::text, is_unique::int
     FROM (SELECT (indkey::int2[])[0:indnkeyatts - 1], indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL
-          FROM pg_index WHERE indrelid = to_regclass($1)
-          UNION SELECT conkey, false FROM pg_constraint WHERE conrelid = to_regclass($1) AND contype = 'f') list (parts, is_unique)";
+          FROM pg_index WHERE indrelid = (SELECT to_regclass($1))
+          UNION SELECT conkey, false FROM pg_constraint WHERE conrelid = (SELECT to_regclass($1)) AND contype = 'f') list (parts, is_unique)";
 
 /// Of the triggers' function: whether this role owns it, and its `lc_monetary`. Then the session's.
 const FUNCTION: &str = "

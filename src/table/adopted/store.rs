@@ -142,7 +142,9 @@ where
         settings.validate()?;
         log.runner.ensure_change_log()?;
         let table = install::describe_keyed(&log.runner, &settings.cache.name).await?;
-        if !matches!(selection, Selection::Logged)
+        let installed = install::if_installed(&log.inspector, &table.store, &request).await?;
+        if installed.is_none()
+            && !matches!(selection, Selection::Logged)
             && let Err(error) = install::install(&log.runner, &table, &request).await
             && !install::can_do_without(&log.runner, &table.store, &request).await?
         {
@@ -167,8 +169,12 @@ where
             settings.cache.when_stale,
             follows_log,
         ));
+        // Before it can hear of a later look.
+        let plan = installed.map(|found| fit.start_from(found)).transpose()?;
         log.hub.add(&fit);
-        fit.look().await?;
+        if plan.is_none() {
+            fit.look().await?;
+        }
 
         let loads = Loads::new(&log.runner, settings.cache.load_timeout);
         let table = AdoptedTable { log: log.clone(), loads, fit, format: Arc::clone(&format) };
