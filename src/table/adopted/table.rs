@@ -24,7 +24,7 @@ use crate::schema::{Fit, Plan, Sought, rows};
 use crate::store::{Backend, Expect, KeyRead, KeyTest};
 use crate::table::open_store::StoredRows;
 use crate::table::transaction::Enlistment;
-use crate::{CacheLoader, Error, Key, Loaded, Result, SavepointStep, Staged, Versioned};
+use crate::{CacheLoader, Error, Key, Loaded, Result, SavepointStep, Staged, Versioned, task};
 
 #[derive(Debug, thiserror::Error)]
 #[error("the table's row-level security hides rows from this connection's role")]
@@ -126,6 +126,15 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> AdoptedTable<K, 
             }
         }
         none_hidden(rows)
+    }
+
+    async fn page(self, after: Option<String>) -> Result<Vec<Row>> {
+        let (loads, after) = (&self.loads, after.as_deref());
+        let page = |plan: Arc<Plan<DB::Extra>>| async move {
+            let after = after.map(|key| plan.table.key_fields(key)).transpose()?;
+            none_hidden(loads.all(DB::page(&plan.table, &plan.columns(), after.as_ref())).await?)
+        };
+        self.with_plan(page).await
     }
 
     pub async fn value_of(&self, row: &StoredRow<K>) -> Result<Versioned<V>> {
@@ -309,13 +318,14 @@ impl<K: Key + Serialize, V: Send + Sync + 'static, DB: Dialect> CacheLoader<K, V
     fn scan(&self) -> impl Stream<Item = Result<(K, Versioned<V>)>> + Send {
         stream! {
             let mut paging = Paging::new();
-            while let Some(after) = &paging.next_page() {
-                let page = |plan: Arc<Plan<DB::Extra>>| async move {
-                    let after = after.as_deref().map(|key| plan.table.key_fields(key)).transpose()?;
-                    none_hidden(self.loads.all(DB::page(&plan.table, &plan.columns(), after.as_ref())).await?)
-                };
-                for row in self.with_plan(page).await? {
-                    paging.count(&row)?;
+            let start = |paging: &mut Paging| paging.next_page().map(|after| task::spawn(self.clone().page(after)));
+            let mut next = start(&mut paging);
+            while let Some(page) = next {
+                let rows = page?.await.map_err(Error::other)??;
+                rows.iter().try_for_each(|row| paging.count(row))?;
+                // The database reads the next page while this one is decoded.
+                next = start(&mut paging);
+                for row in rows {
                     yield self.read_row(row).await;
                 }
             }
