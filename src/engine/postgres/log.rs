@@ -34,14 +34,15 @@ pub(super) fn list(LogRange { since, until, after, filter }: LogRange, limit: u6
     filtered(sql, filter).bind(since).bind(until).bind(after).bind(limit).after(BY_INDEX)
 }
 
+/// Each span's rows keep their order through the join, so nothing is sorted. Only the readers of tracked tables need tags.
 pub(super) fn page(LogPage { spans, filter, rows }: LogPage) -> Query {
     let sql = format!(
         "SELECT l.* FROM unnest($4::xid8[], $5::bigint[], $6::bigint[]) WITH ORDINALITY AS span (xid, first, last, place),
         LATERAL (SELECT version, store, key, codec, CASE WHEN {HAS_VALUES} THEN value END,
-                     old_codec, CASE WHEN {HAS_VALUES} THEN old_value END, tags
+                     old_codec, CASE WHEN {HAS_VALUES} THEN old_value END, CASE $3 WHEN 1 THEN tags END
                  FROM flowstore_changes WHERE xid = span.xid AND version BETWEEN span.first AND span.last AND {IS_WANTED}
                  ORDER BY version LIMIT $7) l
-        ORDER BY span.place, l.version"
+        ORDER BY span.place"
     );
     let column = |number: fn(&Span) -> i64| spans.iter().map(|span| number(span).to_string()).collect::<Vec<_>>();
     let query = filtered(sql, filter).bind(column(|span| span.transaction)).bind(column(|span| span.first));
