@@ -150,7 +150,7 @@ pub(crate) async fn script<DB: Dialect>(
     wish: &impl Wish,
 ) -> Result<String> {
     let home = &runner.home;
-    let mut script = DB::SCRIPT_HEAD.to_owned() + &DB::set_up_sql(home, runner.is_of_older_format().await?) + "\n";
+    let mut script = DB::script_head() + &DB::set_up_sql(home, runner.is_of_older_format().await?) + "\n";
     for table in tables {
         let now = logging_of(runner, &table.store).await?;
         let logging = wish.logging(table, now.as_ref()).map_err(|error| error.in_store(&table.store))?;

@@ -37,7 +37,7 @@ async fn plan<DB: Dialect>(runner: &Runner<DB>, name: &str, kind: StoreKind) -> 
 pub(crate) async fn undo_sql<DB: Dialect>(runner: &Runner<DB>, name: &str, kind: StoreKind) -> Result<String> {
     let (_, script) = plan(runner, name, kind).await.map_err(|error| error.in_store(name))?;
     let upgrade = if runner.is_of_older_format().await? { DB::set_up_sql(&runner.home, true) } else { String::new() };
-    Ok([DB::SCRIPT_HEAD, &upgrade, &script].concat())
+    Ok(DB::script_head() + &upgrade + &script)
 }
 
 pub(crate) async fn undo<DB: Dialect>(inspector: &Inspector<DB>, name: &str, kind: StoreKind) -> Result<()> {

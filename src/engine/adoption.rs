@@ -154,9 +154,6 @@ pub trait Capture: Versions {
     /// Follows an expression, to test that it is in the list `$1`.
     const IS_LISTED: &str;
 
-    /// Begins a script that is printed for someone else to run.
-    const SCRIPT_HEAD: &str;
-
     /// Gives a row that says what is wrong, if the grants on flowstore's objects do not suit the table of the store `$1`.
     const WRONG_GRANT: Option<&str> = None;
 
@@ -176,6 +173,9 @@ pub trait Capture: Versions {
 
     /// A store's table, as `describe` takes its name.
     fn table_of(home: &Home, store: &str) -> String;
+
+    /// Begins a script that is printed for someone else to run.
+    fn script_head() -> String;
 
     /// `None` if there is no such table. Refuses a view, say.
     fn describe<'a>(

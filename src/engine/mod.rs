@@ -58,7 +58,7 @@ pub(crate) use meta::{StoreKind, StoreRow, identify, is_not_dropped, refuse_to_s
 pub use options::DatabaseOptions;
 pub(crate) use paging::{PAGE, Paging};
 pub(crate) use planning::{
-    Calls, Gap, GapKind, Grammar, Inventory, Planning, Relation, Verdict, is_time_type, may_mean_now,
+    Calls, Gap, GapKind, Grammar, Inventory, Planning, Relation, Verdict, is_time_type, may_mean_now, may_parse_time,
 };
 pub(crate) use pool::{
     NoAnswer, Pooled, close_silent, connect_pool, dedicated_connection, no_answer, side_pool, within,

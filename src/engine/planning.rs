@@ -201,6 +201,11 @@ pub fn may_mean_now(bytes: &[u8]) -> bool {
     NOW.iter().any(|word| bytes.windows(word.len()).any(|part| part.eq_ignore_ascii_case(word.as_bytes())))
 }
 
+/// The gap of a query that may read text as a time.
+pub fn may_parse_time() -> Gap {
+    GapKind::Unfollowed.because("it may cast text to a time, which reads the clock for 'now'")
+}
+
 /// Whether text can be read as this type by the clock.
 pub fn is_time_type(name: &str) -> bool {
     let types =

@@ -5,7 +5,7 @@ use sqlx::{PgConnection, Postgres};
 
 use super::catalog::{Layout, PgTable};
 use super::function::{are_plain, literal, printable, record};
-use super::{THIS_TRANSACTION, catalog, setup, spellings, tags, triggers, versions};
+use super::{TAKE_UPKEEP_LOCK, THIS_TRANSACTION, catalog, setup, spellings, tags, triggers, versions};
 use crate::engine::adoption::Printing;
 use crate::engine::{
     Apart, Capture, Column, Fields, Generation, Home, Logging, PAGE, Put, Query, Repair, RowSecurity, Triggers, join,
@@ -154,11 +154,6 @@ impl Capture for Postgres {
             AND nspname <> 'information_schema' AND NOT starts_with(nspname, 'pg_') AND has_schema_privilege(n.oid, 'USAGE')
         ORDER BY 1";
 
-    const SCRIPT_HEAD: &str = "-- Run this in one transaction. It fails if a table stays locked, so that writers do not queue behind it.\n\
-                               SET LOCAL lock_timeout = '2s';\n\
-                               -- The upkeep lock. A repair that is under way would otherwise write over what this does.\n\
-                               DO 'BEGIN PERFORM pg_advisory_xact_lock(7380396448181088114); END';\n";
-
     const WRONG_GRANT: Option<&str> = Some(
         "SELECT format('the role %s can read more of it in flowstore_log than in the table', r.name)
          FROM pg_class log, (SELECT rolname FROM pg_roles WHERE oid >= 16384 UNION ALL SELECT 'public') r (name)
@@ -174,6 +169,15 @@ impl Capture for Postgres {
 
     const LOGS_IN_ORDER: bool = false;
     const PREFERS_PLAIN_PUTS: bool = true;
+
+    fn script_head() -> String {
+        format!(
+            "-- Run this in one transaction. It fails if a table stays locked, so that writers do not queue behind it.\n\
+             SET LOCAL lock_timeout = '2s';\n\
+             -- The upkeep lock. A repair that is under way would otherwise write over what this does.\n\
+             DO 'BEGIN PERFORM {TAKE_UPKEEP_LOCK}; END';\n"
+        )
+    }
 
     fn keeps_writers_out(repair: Option<Repair>) -> bool {
         matches!(repair, Some(Repair::Whole | Repair::Firing | Repair::Lost))

@@ -5,7 +5,7 @@
 use sqlx::{PgConnection, Postgres};
 
 use crate::Result;
-use crate::engine::planning::{NOW, is_among};
+use crate::engine::planning::{NOW, is_among, is_time_type, may_parse_time};
 use crate::engine::{Calls, Gap, GapKind, Inventory, Query, Verdict};
 
 /// Built-in functions that are STABLE only because they go by the session's time zone, locale or a type's output.
@@ -86,8 +86,8 @@ async fn hidden_in_types(connection: &mut PgConnection, inventory: &Inventory, c
         let (name, is_named) = (row.text()?, row.flag()?);
         if is_among(&name, CATALOG_WORDS) {
             gaps.push(GapKind::Unfollowed.because(format!("it may read the catalog, by a value of type {name}")));
-        } else if is_named && is_among(&name, "date time timetz timestamp timestamptz") {
-            gaps.push(GapKind::Unfollowed.because("it may cast text to a time, which reads the clock for 'now'"));
+        } else if is_named && is_time_type(&name) {
+            gaps.push(may_parse_time());
         }
     }
     Ok(gaps)

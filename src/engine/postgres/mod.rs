@@ -60,6 +60,9 @@ fn cells(row: &PgRow) -> Result<Row> {
     Ok(Row(cells.collect::<Result<Vec<_>>>()?.into_iter()))
 }
 
+/// Keeps other set-up and upkeep out until the transaction ends. The number is "flowstor" in ASCII.
+const TAKE_UPKEEP_LOCK: &str = "pg_advisory_xact_lock(7380396448181088114)";
+
 const THIS_TRANSACTION: &str = "pg_current_xact_id()::text::bigint";
 
 /// For the rest of a transaction. Servers before PostgreSQL 17 have no such setting.
@@ -127,9 +130,8 @@ impl Sql for Postgres {
     }
 
     fn begin_own(isolation: Isolation, limit: Duration, patience: Duration) -> String {
-        // The number is "flowstor" in ASCII. Taking it does not refresh the session's cached look-ups
-        // of missing tables, but opening any table does.
-        let lock = "SELECT pg_advisory_xact_lock(7380396448181088114); SELECT FROM pg_catalog.pg_am";
+        // Taking it does not refresh the session's cached look-ups of missing tables, but opening any table does.
+        let lock = &format!("SELECT {TAKE_UPKEEP_LOCK}; SELECT FROM pg_catalog.pg_am");
         // The server ends the session of a process that goes silent, which frees its locks.
         format!(
             "BEGIN ISOLATION LEVEL {}; SET LOCAL idle_in_transaction_session_timeout = {}; \

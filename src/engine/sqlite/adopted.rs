@@ -106,8 +106,6 @@ impl Capture for Sqlite {
     const TABLES: &str = "SELECT name FROM pragma_table_list WHERE schema = 'main' AND type IN ('table', 'virtual') \
                           AND name NOT GLOB 'sqlite_*' AND name NOT GLOB 'flowstore_*' ORDER BY name";
 
-    const SCRIPT_HEAD: &str = "/* Run this in one transaction. */\n";
-
     const WRITE_BACK: Option<WriteBack> = Some(WriteBack {
         // A cast gives the file's encoding, and readers expect UTF-8. So a file in UTF-16 keeps the text.
         fill: "
@@ -127,6 +125,10 @@ impl Capture for Sqlite {
 
     fn keeps_writers_out(_: Option<Repair>) -> bool {
         true
+    }
+
+    fn script_head() -> String {
+        "/* Run this in one transaction. */\n".into()
     }
 
     fn table_of(_: &Home, store: &str) -> String {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use crate::engine::{
     Calls, Carrier, Column, Dialect, Gap, GapKind, Generation, Inventory, Relation, Sent, TableInfo, is_time_type,
+    may_parse_time,
 };
 use crate::query::analysis::{Analysis, Catalog, Field, Table, Text, Words, analyze, names_in};
 use crate::schema::{Definitions, Inspector};
@@ -150,7 +151,7 @@ impl<DB: Dialect> Survey<DB> {
             self.gaps.extend(DB::judge(connection, &self.inventory, &Calls { fields, ..calls }).await?.gaps);
         }
         if parses_times {
-            self.gaps.push(GapKind::Unfollowed.because("it may cast text to a time, which reads the clock for 'now'"));
+            self.gaps.push(may_parse_time());
         }
         let is_used = |place: usize| {
             self.inventory.relations[place].is_read
