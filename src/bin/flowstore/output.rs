@@ -1,5 +1,5 @@
 use std::fmt::Display;
-use std::io::Write;
+use std::io::{BufWriter, Write};
 
 use serde::Serialize;
 
@@ -12,8 +12,20 @@ pub fn print_line(line: impl Display) -> Result<(), Failure> {
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<(), Failure> {
-    // Stored JSON is passed on as it is, and a line break in it can only be white space.
-    print_line(serde_json::to_string(value)?.replace(['\n', '\r'], ""))
+    print_json_lines([value])
+}
+
+/// Flushes once, at the end.
+pub fn print_json_lines(values: impl IntoIterator<Item = impl Serialize>) -> Result<(), Failure> {
+    let mut stdout = BufWriter::new(std::io::stdout().lock());
+    for value in values {
+        let mut line = serde_json::to_vec(&value)?;
+        // Stored JSON is passed on as it is, and a line break in it can only be white space.
+        line.retain(|byte| !matches!(byte, b'\n' | b'\r'));
+        line.push(b'\n');
+        stdout.write_all(&line)?;
+    }
+    Ok(stdout.flush()?)
 }
 
 /// Prints to standard error, with no password from the arguments in it.

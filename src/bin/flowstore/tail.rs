@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::Failure;
-use crate::output::{complain, print_json};
+use crate::output::{complain, print_json, print_json_lines};
 
 pub async fn run<V, DB: Dialect>(db: &Database<DB>, store: &FlowStore<Value, V>, snapshot: bool) -> Result<(), Failure>
 where
@@ -34,7 +34,7 @@ where
                         print_json(&json!({ "type": "unavailable", "key": key, "version": version }))?;
                     }
                 }
-                commit.deltas().iter().try_for_each(print_json)?;
+                print_json_lines(commit.deltas())?;
                 if logged.is_last_part() && std::mem::take(&mut is_in_snapshot) {
                     print_json(&ready)?;
                 }
