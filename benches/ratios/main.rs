@@ -4,6 +4,7 @@
 mod adopted;
 mod cache;
 mod codecs;
+mod command;
 mod derived;
 mod features;
 mod mirrors;
@@ -64,9 +65,10 @@ const TARGETS: &[(&str, &str)] = &[
     ("sqlite_bulk_vs_bare", "at most 1.5 times 0.1's"),
 ];
 
+/// Takes a name, or the start of several.
 fn is_wanted(name: &str) -> bool {
     let filters: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    filters.is_empty() || filters.iter().any(|filter| name.starts_with(filter))
+    filters.is_empty() || filters.iter().any(|filter| name.starts_with(filter) || filter.starts_with(name))
 }
 
 fn median(mut samples: Vec<f64>) -> f64 {
@@ -151,4 +153,5 @@ async fn main() {
     features::all().await;
     codecs::all().await;
     sqlite_queries::all().await;
+    command::all().await;
 }

@@ -13,7 +13,7 @@ use flowstore::sqlx::{self, FromRow, Postgres, Row};
 
 use crate::postgres::WRITERS as CLIENTS;
 use crate::servers::Server;
-use crate::{compare, is_wanted, nanos_each, print, zipf};
+use crate::{compare, is_wanted, micros_each, nanos_each, print, zipf};
 
 const USERS: u64 = 2000;
 const ARTICLES: u64 = 10_000;
@@ -178,12 +178,11 @@ pub async fn site() {
     compare("social_vs_sql", "requests a second", 7, rounds(ours), rounds(bare)).await;
 }
 
-async fn micros_each<T>(keys: impl ExactSizeIterator<Item = i64>, read: impl AsyncFn(i64) -> sqlx::Result<T>) -> f64 {
-    let (count, started) = (keys.len(), Instant::now());
-    for key in keys {
-        black_box(read(key).await.unwrap());
-    }
-    nanos_each(started, count) / 1000.0
+async fn micros_a_key<T>(
+    mut keys: impl ExactSizeIterator<Item = i64>,
+    read: impl AsyncFn(i64) -> sqlx::Result<T>,
+) -> f64 {
+    micros_each(keys.len(), async || drop(black_box(read(keys.next().unwrap()).await.unwrap()))).await
 }
 
 pub async fn statements() {
@@ -198,10 +197,11 @@ pub async fn statements() {
     let Site { db, cache: Some(cache) } = Site::create(&server, "ours", true).await else { return };
     let query = |sql: &'static str, key: i64| sqlx::query_as::<_, (i64, String)>(sql).bind(key);
     let keys = |first: i32, count: i32| (first..first + count).map(i64::from);
-    let bare = async |sql| micros_each(keys(1, 500), async |key| query(sql, key).fetch_all(db.pool()).await).await;
-    let cached = async |sql, keys| micros_each(keys, async |key| cache.fetch_all(query(sql, key)).await).await;
+    let bare = async |sql| micros_a_key(keys(1, 500), async |key| query(sql, key).fetch_all(db.pool()).await).await;
+    let cached = async |sql, keys| micros_a_key(keys, async |key| cache.fetch_all(query(sql, key)).await).await;
 
-    let hits = async || micros_each(keys(0, 500_000), async |key| cache.fetch_all(query(POINT, key % 500)).await).await;
+    let hits =
+        async || micros_a_key(keys(0, 500_000), async |key| cache.fetch_all(query(POINT, key % 500)).await).await;
     compare("query_hit_vs_select", "µs", 15, hits, async || bare(POINT).await).await;
 
     let misses = async || {
@@ -220,6 +220,6 @@ pub async fn statements() {
         cached(NEVER_AGAIN, keys(first, 1000)).await
     };
     let bare =
-        async || micros_each(keys(0, 1000), async |key| query(NEVER_AGAIN, key).fetch_all(db.pool()).await).await;
+        async || micros_a_key(keys(0, 1000), async |key| query(NEVER_AGAIN, key).fetch_all(db.pool()).await).await;
     compare("never_hit_vs_bare", "µs", 15, new_keys, bare).await;
 }
