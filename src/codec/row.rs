@@ -5,12 +5,12 @@
 //! exact decimal.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 
 use serde::de::value::{MapDeserializer, SeqDeserializer};
 use serde::de::{self, DeserializeOwned, Error as _, IntoDeserializer, Visitor};
 use serde_json::value::RawValue;
 
+use super::columns::RawRow;
 use super::shape::Shape;
 use crate::Error;
 
@@ -37,9 +37,9 @@ pub(crate) fn decode<T: DeserializeOwned>(json: &[u8]) -> crate::Result<T> {
 
 /// Serde would read a column that is left out as `None`, and a map cannot tell that one is.
 pub(crate) fn decode_partial<T: DeserializeOwned>(json: &[u8]) -> crate::Result<T> {
-    let row: BTreeMap<String, &RawValue> = serde_json::from_slice(json).map_err(Error::undecodable)?;
+    let row = RawRow::parse(json)?;
     match Shape::of::<T>() {
-        Shape::Struct(fields) => match fields.missing(|name| row.contains_key(name)) {
+        Shape::Struct(fields) => match fields.missing(|name| row.has(name)) {
             None => decode(json),
             Some(name) => Err(Error::undecodable(format!("the column {name:?} is not logged"))),
         },

@@ -1,7 +1,5 @@
 //! Reads an adopted table's rows by other columns than its key.
 
-use std::borrow::Cow;
-use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::marker::PhantomData;
 use std::sync::{Arc, LazyLock};
@@ -19,6 +17,7 @@ use serde_json::value::RawValue;
 use super::Group;
 use super::group::{GroupRow, KeyPart};
 use crate::capture::{Request, install};
+use crate::codec::columns::RawRow;
 use crate::codec::{Json, Stored, row};
 use crate::engine::{Column, Dialect, Fields, Row, RowSecurity, Statements, TableInfo, code_of, join};
 use crate::model::Kind;
@@ -58,20 +57,8 @@ pub(crate) trait Groups<I, K, V>: Send + Sync {
 }
 
 /// A row's value for these columns, or `None` if one is NULL.
-fn value_in<I: DeserializeOwned>(row: &[u8], columns: &[String]) -> Result<Option<I>> {
-    value_json(row, columns)?.map(|json| row::decode(json.as_bytes())).transpose()
-}
-
-/// The same as it is stored: one column's JSON, or an array of several.
-fn value_json<'r>(row: &'r [u8], columns: &[String]) -> Result<Option<Cow<'r, str>>> {
-    let row: BTreeMap<String, &RawValue> = serde_json::from_slice(row).map_err(Error::undecodable)?;
-    let part =
-        |name: &String| row.get(name).map(|&part| part.get()).ok_or_else(|| Error::undecodable("a column is missing"));
-    match &columns.iter().map(part).collect::<Result<Vec<_>>>()?[..] {
-        parts if parts.contains(&"null") => Ok(None),
-        [only] => Ok(Some(Cow::Borrowed(only))),
-        several => Ok(Some(format!("[{}]", several.join(",")).into())),
-    }
+fn value_in<'r, I: DeserializeOwned>(row: &RawRow<'r>, columns: &'r [String]) -> Result<Option<I>> {
+    row.value_of(columns)?.map(|json| row::decode(json.as_bytes())).transpose()
 }
 
 struct ByColumns<I, K, V, DB: Dialect> {
@@ -158,6 +145,11 @@ impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync +
         Ok(Arc::new(GroupRow { stored_key: key.into(), key: format.key(key, row::NAME)?, value, digest, order }))
     }
 
+    /// Takes a row that may have other columns too.
+    fn decode_wider(&self, plan: &Plan<DB::Extra>, key: &str, row: &RawRow<'_>) -> Result<Arc<GroupRow<K, V>>> {
+        self.decode(plan, key, &row.only(plan.columns.iter().map(|column| &*column.name))?)
+    }
+
     fn sought(&self, plan: &Plan<DB::Extra>, value: &I) -> Result<Sought> {
         Sought::of::<I, DB>(&columns_named(&plan.table.columns, &self.names)?, value, |json| {
             row::decode(json.as_bytes())
@@ -165,8 +157,8 @@ impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync +
     }
 
     /// A type may read more than SQL finds by it, as an enum does an alias, or an integer its digits in quotes.
-    fn is_found_by_its_value(&self, plan: &Plan<DB::Extra>, json: &[u8]) -> Result<bool> {
-        let Some(stored) = value_json(json, &self.names)? else { return Ok(false) };
+    fn is_found_by_its_value(&self, plan: &Plan<DB::Extra>, row: &RawRow<'_>) -> Result<bool> {
+        let Some(stored) = row.value_of(&self.names)? else { return Ok(false) };
         let value: I = row::decode(stored.as_bytes())?;
         if Json::to_text(&value)? == stored {
             return Ok(true);
@@ -206,21 +198,14 @@ impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync +
             // With several columns, it also finds mixtures of the values' parts.
             for mut row in none_hidden(via.all(select).await?)? {
                 let (key, json) = (row.text()?, row.bytes()?.unwrap_or_default());
-                if let Some(rows) = value_in::<I>(&json, &self.names)?.and_then(|value| groups.get_mut(&value)) {
-                    rows.push(self.decode(plan, &key, &only_columns(&json, &plan.columns)?)?);
+                let row = RawRow::parse(&json)?;
+                if let Some(rows) = value_in::<I>(&row, &self.names)?.and_then(|value| groups.get_mut(&value)) {
+                    rows.push(self.decode_wider(plan, &key, &row)?);
                 }
             }
         }
         Ok(groups.into_iter().map(|(value, rows)| (value.clone(), Group::new(rows, true))).collect())
     }
-}
-
-/// A row's JSON with just these columns, as a load prints it.
-fn only_columns(json: &[u8], columns: &[Column]) -> Result<Vec<u8>> {
-    let row: BTreeMap<String, &RawValue> = serde_json::from_slice(json).map_err(Error::undecodable)?;
-    let field = |column: &Column| Some(format!("{}:{}", Value::from(&*column.name), row.get(&column.name)?));
-    let fields = columns.iter().map(field).collect::<Option<Vec<_>>>();
-    Ok(format!("{{{}}}", fields.ok_or_else(|| Error::undecodable("a column is missing"))?.join(",")).into())
 }
 
 fn order_of<DB: Dialect>(key: &[Column], json: &str) -> Option<Box<[KeyPart]>> {
@@ -274,15 +259,15 @@ impl<I: Key + Serialize + DeserializeOwned, K: Key + Serialize, V: Send + Sync +
 
     fn value_reader(&self) -> ValueReader<I> {
         let names = self.names.clone();
-        Box::new(move |json| value_in(json, &names))
+        Box::new(move |json| value_in(&RawRow::parse(json)?, &names))
     }
 
     fn row(&self, key: &str, json: &[u8]) -> Result<Arc<GroupRow<K, V>>> {
-        let plan = self.store.table.fit.plan()?;
-        if !self.is_found_by_its_value(&plan, json)? {
+        let (plan, row) = (self.store.table.fit.plan()?, RawRow::parse(json)?);
+        if !self.is_found_by_its_value(&plan, &row)? {
             return Err(Error::undecodable("the row spells the index's value in its own way"));
         }
-        self.decode(&plan, key, &only_columns(json, &plan.columns)?)
+        self.decode_wider(&plan, key, &row)
     }
 
     fn bypass(&self) -> Option<(Health, Error)> {
