@@ -119,6 +119,8 @@ async fn values_are_put_got_tailed_and_pruned<DB: Engine>(place: Place<DB>) {
     assert_says(run(url, &["prune", "--older-than", "1h"]), 0, r#""log_rows":0"#);
     assert_says(run(url, &["prune", "--older-than", "1ms"]), 0, r#""log_rows":3"#);
 
+    // So hasty a prune may have passed the first one's cursor.
+    let mut tail = Tail::ready(url, "s");
     DB::back_up(&place);
     run(url, &["put", "s", "k", "1"]);
     tail.next();
