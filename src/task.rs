@@ -118,13 +118,16 @@ impl StoreTasks {
         items: impl Stream<Item = Result<T>> + Send + 'static,
     ) -> BoxStream<'static, Result<T>> {
         Box::pin(stream! {
-            let (sender, mut receiver) = mpsc::channel(64);
+            let (sender, mut receiver) = mpsc::channel(1);
             let driver = self.spawn(async move {
-                let mut items = pin!(items);
-                while let Some(item) = items.next().await && sender.send(item).await.is_ok() {}
+                // Waking the reader for each item would cost more than the item.
+                let mut batches = pin!(items.ready_chunks(128));
+                while let Some(batch) = batches.next().await && sender.send(batch).await.is_ok() {}
             })?;
-            while let Some(item) = receiver.recv().await {
-                yield item;
+            while let Some(batch) = receiver.recv().await {
+                for item in batch {
+                    yield item;
+                }
             }
             // A panic or a stop must not pass for the end.
             driver.await?;
