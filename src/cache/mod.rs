@@ -32,7 +32,7 @@ pub(crate) use load_health::POOL_ADVICE;
 pub(crate) use progress::Progress;
 pub(crate) use reading::Cache;
 pub(crate) use results::{
-    Claim, Compute, Computed, Dependencies, Dependency, Graph, HitFinder, KeyHits, Lead, Notes, Outline, Ran,
+    Claim, Compute, Computed, Dependencies, Dependency, Graph, Grouping, HitFinder, KeyHits, Lead, Notes, Outline, Ran,
     Registration, Results, Shape, Turn, current_result, watch_result,
 };
 pub use results::{Explanation, Scope, TableDependency};

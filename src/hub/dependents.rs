@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::Delivery;
 use crate::Version;
-use crate::cache::{Dependency, Graph, HitFinder, LARGEST_FOLLOWED_COMMIT, Outline, Shape};
+use crate::cache::{Dependency, Graph, Grouping, HitFinder, LARGEST_FOLLOWED_COMMIT, Outline, Shape};
 use crate::model::{Entry, RawDelta, by_store, last_of_each_key, split_at_reset};
 
 pub(crate) struct Dependents {
@@ -20,8 +20,8 @@ pub(crate) struct Dependents {
     patchers: RwLock<Vec<Weak<dyn Patcher>>>,
     /// How many commits and rounds are being applied, so that some caches have them and others do not.
     applying: watch::Sender<usize>,
-    /// By table. A commit holds the lock until its hits are applied, so a shape that is added later has missed none since.
-    shapes: RwLock<HashMap<String, Vec<Weak<Shape>>>>,
+    /// By table. A commit holds the lock until its hits are applied, so one that is added later has missed none since.
+    groupings: RwLock<HashMap<String, Vec<Weak<Grouping>>>>,
     /// How many indexes and derived values are open, and how many ever were.
     open: AtomicUsize,
     opened: AtomicU64,
@@ -65,7 +65,7 @@ impl Dependents {
             sources: RwLock::default(),
             patchers: RwLock::default(),
             applying: watch::Sender::new(0),
-            shapes: RwLock::default(),
+            groupings: RwLock::default(),
             open: AtomicUsize::new(0),
             opened: AtomicU64::new(0),
             functions: Mutex::default(),
@@ -142,17 +142,19 @@ impl Dependents {
 
     /// Changes are matched with it until the last holder drops it.
     pub fn shape(&self, outline: Outline) -> Arc<Shape> {
-        let mut shapes = self.shapes.write();
-        if shapes.len() == shapes.capacity() {
-            shapes.retain(|_, shapes| shapes.iter().any(|shape| shape.strong_count() > 0));
+        let mut groupings = self.groupings.write();
+        if groupings.len() == groupings.capacity() {
+            groupings.retain(|_, groupings| groupings.iter().any(|grouping| grouping.strong_count() > 0));
         }
-        let of_table = shapes.entry(outline.table.clone()).or_default();
-        of_table.retain(|shape| shape.strong_count() > 0);
-        of_table.iter().filter_map(Weak::upgrade).find(|shape| shape.outline == outline).unwrap_or_else(|| {
-            let shape = Arc::new(Shape::new(outline));
-            of_table.push(Arc::downgrade(&shape));
-            shape
-        })
+        let of_table = groupings.entry(outline.table.clone()).or_default();
+        of_table.retain(|grouping| grouping.strong_count() > 0);
+        let known = of_table.iter().filter_map(Weak::upgrade).find(|grouping| grouping.is_that_of(&outline));
+        let grouping = known.unwrap_or_else(|| {
+            let grouping = Arc::new(Grouping::of(&outline));
+            of_table.push(Arc::downgrade(&grouping));
+            grouping
+        });
+        Arc::new(Shape::new(outline, grouping))
     }
 
     /// Rises with each index or derived value that is opened.
@@ -192,17 +194,17 @@ impl Dependents {
 
     /// Takes the entries of each store that one commit changed.
     fn apply<'a>(&self, commit: impl Iterator<Item = &'a [Entry]>) {
-        let shapes = self.shapes.read();
+        let groupings = self.groupings.read();
         let share = |entries: &'a [Entry]| {
             let table = entries[0].store();
             let hits =
-                if self.graph.cares_about(table) { self.hits_of(entries, shapes.get(table)) } else { Vec::new() };
+                if self.graph.cares_about(table) { self.hits_of(entries, groupings.get(table)) } else { Vec::new() };
             (Some(table), [hits, vec![Dependency::any_commit()]].concat())
         };
         self.graph.hit_by_tables(&Vec::from_iter(commit.map(share)));
     }
 
-    fn hits_of(&self, entries: &[Entry], shapes: Option<&Vec<Weak<Shape>>>) -> Vec<Dependency> {
+    fn hits_of(&self, entries: &[Entry], groupings: Option<&Vec<Weak<Grouping>>>) -> Vec<Dependency> {
         let (table, (is_reset, changes)) = (entries[0].store(), split_at_reset(entries));
         if is_reset || entries.len() > LARGEST_FOLLOWED_COMMIT {
             return vec![Dependency::reset(table)];
@@ -213,8 +215,10 @@ impl Dependents {
             hits.extend(sources.iter().filter_map(|source| source.hit_by(change)));
         }
         // Every change counts, since only a key's first tells which rows it left.
-        let footprints = Vec::from_iter(shapes.iter().flat_map(|_| entries).map(Entry::footprint));
-        shapes.into_iter().flatten().filter_map(Weak::upgrade).for_each(|shape| shape.add_hits(&footprints, &mut hits));
+        let footprints = Vec::from_iter(groupings.iter().flat_map(|_| entries).map(Entry::footprint));
+        for grouping in groupings.into_iter().flatten().filter_map(Weak::upgrade) {
+            grouping.add_hits(&footprints, &mut hits);
+        }
         hits
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use foldhash::quality::FixedState;
 use foldhash::{HashMap, HashSet};
 
+use super::columns::{ColumnSet, WHOLE_ROW};
 use super::{Explanation, Scope, Shape, TableDependency};
 use crate::model::{RawDelta, Tag};
 use crate::{Error, Key, Result};
@@ -14,13 +15,18 @@ use crate::{Error, Key, Result};
 /// A result that reads more keys and groups of one table depends on the whole table instead.
 pub(crate) const MOST_PARTS: usize = 10_000;
 
-/// A hash. Two that collide only cost a needless run.
+/// What a result depends on, or a commit hits. The two meet if they have one hash, and a column in common.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Dependency(u64);
+pub(crate) struct Dependency {
+    /// Two that collide only cost a needless run.
+    pub(super) hash: u64,
+    /// One word of a `ColumnSet`.
+    pub(super) columns: u64,
+}
 
 impl Dependency {
     fn of(what: impl Hash) -> Self {
-        Self(FixedState::default().hash_one(what))
+        Self { hash: FixedState::default().hash_one(what), columns: WHOLE_ROW }
     }
 
     /// Hit by any change to the table's rows.
@@ -52,12 +58,17 @@ impl Dependency {
         Self::of(("live group", id))
     }
 
-    /// Hit by a change to the rows of a shape that have these tags.
-    pub(super) fn rows(shape: u64, tags: impl IntoIterator<Item = Tag>) -> Self {
-        let mut hasher = FixedState::with_seed(shape).build_hasher();
-        hasher.write_u64(shape);
-        tags.into_iter().for_each(|tag| hasher.write_i64(tag));
-        Self(hasher.finish())
+    /// These columns of a grouping's rows that have these tags. A wide table takes one for each word of columns.
+    pub(super) fn rows(
+        grouping: u64,
+        tags: impl Iterator<Item = Tag>,
+        columns: &ColumnSet,
+    ) -> impl Iterator<Item = Self> {
+        let mut hasher = FixedState::with_seed(grouping).build_hasher();
+        hasher.write_u64(grouping);
+        tags.for_each(|tag| hasher.write_i64(tag));
+        let hash = hasher.finish();
+        columns.words().map(move |(number, columns)| Self { hash: hash.wrapping_add(number as u64), columns })
     }
 
     /// Hit once these views and functions have changed.
@@ -191,14 +202,14 @@ impl Dependencies {
     /// Adds the rows that have one of these tags in each bound column.
     pub fn add_rows(&mut self, shape: &Arc<Shape>, sets: &[&[Tag]]) {
         hold(&mut self.held.shapes, shape);
-        let rows = (0..sets.iter().map(|set| set.len()).product()).map(|mut number: usize| {
-            shape.rows(sets.iter().map(|set| {
+        let rows = (0..sets.iter().map(|set| set.len()).product()).flat_map(|mut number: usize| {
+            shape.rows(sets.iter().map(move |set| {
                 let place = number % set.len();
                 number /= set.len();
                 set[place]
             }))
         });
-        self.on(&shape.outline.table).add(rows.chain([shape.any_row()]));
+        self.on(&shape.outline.table).add(rows.chain(shape.rows(std::iter::empty())));
     }
 
     /// Any change to the table outdates the result.
@@ -233,7 +244,7 @@ impl Dependencies {
         TableDependency { table: table.to_owned(), scope, by, columns }
     }
 
-    /// Sorted, each once.
+    /// Sorted, with each hash once.
     pub fn list(&self) -> Box<[Dependency]> {
         let mut list = self.others.clone();
         for (table, on) in &self.tables {
@@ -244,7 +255,11 @@ impl Dependencies {
             }
         }
         list.sort_unstable();
-        list.dedup();
+        list.dedup_by(|later, kept| {
+            let is_same = later.hash == kept.hash;
+            kept.columns |= if is_same { later.columns } else { 0 };
+            is_same
+        });
         list.into()
     }
 }

@@ -32,8 +32,8 @@ impl Default for Graph {
 
 #[derive(Default)]
 struct Links {
-    /// Each dependency of each result that is not outdated. Hashed, so that a commit's cost does not grow with them.
-    dependents: HashMap<Dependency, ResultIds>,
+    /// Each dependency of each result that is not outdated, by its hash. So a commit's cost does not grow with them.
+    dependents: HashMap<u64, Readers>,
     results: HashMap<ResultId, Registered>,
     last_id: ResultId,
     notes: VecDeque<Dependency>,
@@ -45,10 +45,26 @@ struct Links {
 
 type ResultId = u64;
 
+/// The columns that a result reads, and the result.
+type Reader = (u64, ResultId);
+
 /// Most dependencies have one, which takes no allocation.
-enum ResultIds {
-    One(ResultId),
-    Many(BTreeSet<ResultId>),
+enum Readers {
+    One(Reader),
+    Many(BTreeSet<Reader>),
+}
+
+impl Readers {
+    /// Those that read one of these columns. The others are passed over together, however many read the same ones.
+    fn of(&self, changed: u64) -> Vec<ResultId> {
+        let readers = match self {
+            Self::One((columns, id)) => return Vec::from_iter((columns & changed != 0).then_some(*id)),
+            Self::Many(readers) => readers,
+        };
+        let next_unlike = |(columns, _): &&Reader| readers.range((*columns, ResultId::MAX)..).next();
+        let firsts = std::iter::successors(readers.first(), next_unlike).filter(|(columns, _)| columns & changed != 0);
+        firsts.flat_map(|first| readers.range(*first..(first.0, ResultId::MAX))).map(|(_, id)| *id).collect()
+    }
 }
 
 struct Registered {
@@ -99,34 +115,32 @@ impl Links {
         }
     }
 
-    /// Takes sorted dependencies.
+    /// Takes sorted dependencies, with each hash once.
     fn is_clean(&self, since: u64, dependencies: &[Dependency]) -> bool {
-        let place = since.checked_sub(self.first_note);
-        place
-            .is_some_and(|place| self.notes.range(place as usize..).all(|hit| dependencies.binary_search(hit).is_err()))
+        let is_read = |hit: &Dependency| {
+            let found = dependencies.binary_search_by_key(&hit.hash, |dependency| dependency.hash);
+            found.is_ok_and(|place| dependencies[place].columns & hit.columns != 0)
+        };
+        since.checked_sub(self.first_note).is_some_and(|place| !self.notes.range(place as usize..).any(is_read))
     }
 
-    fn dependents(&self, hit: Dependency) -> impl Iterator<Item = ResultId> {
-        let (one, many) = match self.dependents.get(&hit) {
-            Some(ResultIds::One(id)) => (Some(id), None),
-            Some(ResultIds::Many(ids)) => (None, Some(ids)),
-            None => (None, None),
-        };
-        one.into_iter().chain(many.into_iter().flatten()).copied()
+    fn dependents(&self, hit: Dependency) -> Vec<ResultId> {
+        self.dependents.get(&hit.hash).map_or_else(Vec::new, |readers| readers.of(hit.columns))
     }
 
     fn link(&mut self, dependency: Dependency, id: ResultId) {
-        let add = |known: &mut ResultIds| match known {
-            ResultIds::One(other) => *known = ResultIds::Many([*other, id].into()),
-            ResultIds::Many(ids) => _ = ids.insert(id),
+        let reader = (dependency.columns, id);
+        let add = |known: &mut Readers| match known {
+            Readers::One(other) => *known = Readers::Many([*other, reader].into()),
+            Readers::Many(readers) => _ = readers.insert(reader),
         };
-        self.dependents.entry(dependency).and_modify(add).or_insert(ResultIds::One(id));
+        self.dependents.entry(dependency.hash).and_modify(add).or_insert(Readers::One(reader));
     }
 
     fn unlink(&mut self, dependency: Dependency, id: ResultId) {
-        match self.dependents.get_mut(&dependency) {
-            Some(ResultIds::Many(ids)) if ids.len() > 1 => _ = ids.remove(&id),
-            _ => _ = self.dependents.remove(&dependency),
+        match self.dependents.get_mut(&dependency.hash) {
+            Some(Readers::Many(readers)) if readers.len() > 1 => _ = readers.remove(&(dependency.columns, id)),
+            _ => _ = self.dependents.remove(&dependency.hash),
         }
     }
 
@@ -148,7 +162,7 @@ impl Graph {
     /// False if a change to the table can hit nothing. A run that begins later has it in its snapshot.
     pub fn cares_about(&self, table: &str) -> bool {
         let state = self.0.lock();
-        !state.runs.is_empty() || state.dependents.contains_key(&Dependency::reset(table))
+        !state.runs.is_empty() || state.dependents.contains_key(&Dependency::reset(table).hash)
     }
 
     /// Keeps the runs that are going from being clean if they depend on this, and outdates nothing.
@@ -167,7 +181,7 @@ impl Graph {
             for (table, hits) in shares {
                 state.note(hits.as_ref());
                 for hit in hits.as_ref() {
-                    let ids: Vec<ResultId> = state.dependents(*hit).collect();
+                    let ids = state.dependents(*hit);
                     results.extend(ids.into_iter().filter_map(|id| Some((state.remove(id)?, *table))));
                 }
             }
@@ -200,7 +214,7 @@ impl Graph {
     #[cfg(test)]
     pub fn size(&self) -> (usize, usize) {
         let state = self.0.lock();
-        (state.dependents.keys().flat_map(|hit| state.dependents(*hit)).count(), state.notes.len())
+        (state.dependents.values().flat_map(|readers| readers.of(u64::MAX)).count(), state.notes.len())
     }
 }
 
@@ -219,10 +233,11 @@ impl Notes {
     /// Ends the run. Unless it was clean, its result is outdated from the start.
     pub fn register(self, read: Dependencies, evict: impl FnOnce(Option<&str>) + Send + 'static) -> Registration {
         let (dependencies, outdated) = (read.list(), Arc::<Outdated>::default());
-        // A shape that is newer than the run has missed some of its commits, so any to that table counts.
-        let late = read.held.shapes.iter().filter(|shape| shape.since >= self.began);
+        // A grouping that is newer than the run has missed some of its commits, so any to that table counts.
+        let late = read.held.shapes.iter().filter(|shape| shape.grouping.since >= self.began);
         let mut late: Vec<Dependency> = late.map(|shape| Dependency::table(&shape.outline.table)).collect();
         late.sort_unstable();
+        late.dedup();
         let mut state = self.graph.0.lock();
         state.last_id += 1;
         let id = state.last_id;
@@ -283,7 +298,7 @@ impl Drop for Registration {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cache::{Outline, Shape};
+    use crate::cache::{Grouping, Outline, Shape};
 
     fn reading(table: &str) -> Dependencies {
         let mut read = Dependencies::default();
@@ -305,13 +320,16 @@ mod tests {
     }
 
     #[test]
-    fn a_shape_that_is_newer_than_its_run_takes_any_commit_to_its_table_for_a_hit() {
+    fn a_grouping_that_is_newer_than_its_run_takes_any_commit_to_its_table_for_a_hit() {
         let graph = Arc::<Graph>::default();
-        let (notes, outline) =
-            (graph.start_notes(), Outline { table: "a".into(), generation: 0, bound: vec![], mentioned: vec![] });
+        let (notes, outline) = (
+            graph.start_notes(),
+            Outline { table: "a".into(), generation: 0, width: 0, bound: vec![], mentioned: vec![] },
+        );
         graph.hit(&[Dependency::table("a")]);
         let mut read = Dependencies::default();
-        read.add_rows(&Arc::new(Shape::new(outline)), &[]);
+        let grouping = Arc::new(Grouping::of(&outline));
+        read.add_rows(&Arc::new(Shape::new(outline, grouping)), &[]);
         assert!(notes.register(read, |_| {}).is_outdated());
     }
 

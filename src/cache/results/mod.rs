@@ -12,6 +12,7 @@
 //! While the feed is behind, or a run reads what the log may lack, nothing would outdate its result. Each reader then
 //! has a run of its own.
 
+mod columns;
 mod dependency;
 mod explanation;
 mod graph;
@@ -46,7 +47,7 @@ pub(crate) use dependency::{Dependencies, Dependency, HitFinder, KeyHits};
 pub use explanation::{Explanation, Scope, TableDependency};
 pub(crate) use graph::{Graph, Notes, Registration};
 pub(crate) use inline::{Claim, Lead};
-pub(crate) use shape::{Outline, Shape};
+pub(crate) use shape::{Grouping, Outline, Shape};
 pub(crate) use watch::watch_result;
 
 /// Makes an index's or a derived value's results.

@@ -204,8 +204,8 @@ impl<'s, DB: Dialect> Writer<'s, DB> {
             columns.push((names[*field].clone(), generation.tag_place_of(tracked.column(&names[*field])?)?));
             sets.push(self.parts_of(found.table, *field, set)?);
         }
-        let (table, generation) = (tracked.table.store.clone(), generation.id());
-        let outline = Outline { table, generation, bound: columns, mentioned: mentioned.collect() };
+        let (table, generation, width) = (tracked.table.store.clone(), generation.id(), generation.columns.len());
+        let outline = Outline { table, generation, width, bound: columns, mentioned: mentioned.collect() };
         Some(Target { outline, sets, shapes: Mutex::default() })
     }
 }
