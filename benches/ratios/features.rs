@@ -141,10 +141,32 @@ async fn start(db: &Database<Postgres>, url: &str, count: usize) {
     compare(&format!("feature_start_vs_pool_{count}"), "ms", 3, ours, plain).await;
 }
 
+/// The statements of an idle process with one store and a mirror of it, over those with the store alone.
+async fn idle() {
+    let server = Server::postgres_with(&["shared_preload_libraries=pg_stat_statements"]);
+    let db = Database::<Postgres>::connect(&server.postgres_url("postgres")).await.unwrap();
+    run(&db, "CREATE EXTENSION pg_stat_statements").await;
+    let store = tables(&db, 100).await;
+    let statements = async || {
+        run(&db, "SELECT pg_stat_statements_reset()").await;
+        tokio::time::sleep(Duration::from_secs(4)).await;
+        let count = sqlx::query_scalar::<_, f64>("SELECT sum(calls)::float8 FROM pg_stat_statements");
+        count.fetch_one(db.pool()).await.unwrap() / 4.0
+    };
+    let mirrored = async || {
+        let mut builder = db.mirror();
+        builder.table(&store);
+        let _mirror = builder.open().await.unwrap();
+        statements().await
+    };
+    compare("feature_idle_mirror_vs_none", "statements a second", 3, mirrored, &statements).await;
+}
+
 pub async fn all() {
     if !is_wanted("feature_") {
         return;
     }
+    idle().await;
     let server = Server::postgres(true);
     let url = server.postgres_url("postgres");
     let db = Database::<Postgres>::connect(&url).await.unwrap();

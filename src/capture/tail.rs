@@ -16,6 +16,8 @@
 //! A crash can lose commits that were read, and leave the cursor's witness. So each cursor that is given names the
 //! server's last recovery, and a later one is a reset. Reading then goes on from the same place, so nothing is skipped.
 //!
+//! While nothing is logged, mirrors and streams take the checkpoints of the process's other readers, and send no poll of their own.
+//!
 //! Adopted tables add two things. Before a round, a `DdlWatcher` may check them for DDL. And if the log
 //! lacks a value, the round is read again in one snapshot with the table, which then has every key's last value.
 //! A small backlog is read in one snapshot for the same reason: under steady writes, each round would otherwise end
@@ -24,6 +26,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -69,6 +72,8 @@ pub(crate) struct Tail<DB: Dialect> {
     ready: VecDeque<Event>,
     /// The place after all of `ready`. `None` starts at the end.
     cursor: Option<Cursor>,
+    /// The last event that was given, if it is a checkpoint and nothing has been read since.
+    resting_at: Option<Checkpoint>,
     /// For the cursors in `ready`.
     recovered_at: Option<u64>,
     server_start: Option<u64>,
@@ -89,6 +94,7 @@ impl<DB: Dialect> Tail<DB> {
             state: TailState::Idle,
             watcher: DdlWatcher::new(),
             ready: VecDeque::new(),
+            resting_at: None,
             recovered_at: cursor.as_ref().and_then(|cursor| cursor.recovered_at),
             cursor: cursor.map(|cursor| cursor.as_copy_of(None)),
             server_start: None,
@@ -112,7 +118,7 @@ impl<DB: Dialect> Tail<DB> {
 
     /// Drops what it has read, and goes on from this place.
     pub(crate) fn skip_to(&mut self, cursor: Cursor) {
-        self.recovered_at = cursor.recovered_at;
+        (self.recovered_at, self.resting_at) = (cursor.recovered_at, None);
         (self.state, self.ready, self.cursor) = (TailState::Idle, VecDeque::new(), Some(cursor));
     }
 
@@ -326,6 +332,29 @@ impl<DB: Dialect> Tail<DB> {
         self.ready.push_back(Event::Commit(commit));
     }
 
+    /// Ends a round with no statement, if another reader has since found the log as this one left it.
+    ///
+    /// Each look for DDL still comes with a poll, so a connection that is lost does not go unnoticed.
+    fn borrow_round(&mut self) {
+        if !matches!(self.purpose, Purpose::Copy | Purpose::Stream)
+            || self.watcher.due(&self.inspector, self.named()).is_some()
+        {
+            return;
+        }
+        let end = self.inspector.runner.log_end.lock().clone();
+        if let Some((end, _)) = end.zip(self.resting_at.take()).filter(|(end, ours)| end.adds_nothing_to(ours)) {
+            (self.cursor, self.commits_last_round) = (Some(end.cursor.clone()), 0);
+            self.ready.push_back(Event::Checkpoint(end));
+        }
+    }
+
+    /// After a borrowed round, until just after the lender's next. So a commit is found about as soon as by a poll of its own.
+    fn longest_rest(&self) -> Duration {
+        let interval = self.inspector.runner.options.poll_interval;
+        let borrowed = self.resting_at.as_ref().filter(|at| at.as_of > self.polled_at);
+        borrowed.map_or(interval, |at| interval.saturating_add(interval / 10).saturating_sub(at.as_of.elapsed()))
+    }
+
     fn finish(&mut self, end: Cursor, checkpoint: Option<Checkpoint>) -> TailState {
         self.cursor = Some(end);
         self.connection.caught_up();
@@ -336,11 +365,16 @@ impl<DB: Dialect> Tail<DB> {
 
 impl<DB: Dialect> EventSource for Tail<DB> {
     async fn next(&mut self) -> Result<Event> {
+        self.resting_at = None;
         loop {
             if !self.connection.holds_snapshot()
                 && let Some(mut event) = self.ready.pop_front()
             {
                 event.cursor_mut().recovered_at = self.recovered_at;
+                if let Event::Checkpoint(at) = &event {
+                    self.resting_at = Some(at.clone());
+                    *self.inspector.runner.log_end.lock() = Some(at.clone());
+                }
                 return Ok(event);
             }
             self.step().await.inspect_err(|_| self.connection.abandon_snapshot())?;
@@ -351,8 +385,10 @@ impl<DB: Dialect> EventSource for Tail<DB> {
         if self.commits_last_round > 1 {
             tokio::time::sleep(Wakeups::PAUSE_WHEN_BUSY).await;
         }
-        let woken = tokio::time::timeout(self.inspector.runner.options.poll_interval, self.wakeups.changed());
-        let _ = self.inspector.runner.pool.close_event().do_until(woken).await;
+        let woken = tokio::time::timeout(self.longest_rest(), self.wakeups.changed());
+        if let Ok(Err(_unwoken)) = self.inspector.runner.pool.close_event().do_until(woken).await {
+            self.borrow_round();
+        }
     }
 
     fn has_ended(&self) -> bool {

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::model::{Kind, ParticipantId};
 use crate::task::Backoff;
-use crate::{Error, Result, task};
+use crate::{Checkpoint, Error, Result, task};
 
 /// How long to keep trying for a table that a long transaction has locked.
 pub(crate) const LONGEST_LOCK_WAIT: Duration = Duration::from_secs(60);
@@ -56,6 +56,8 @@ pub(crate) struct Runner<DB: Dialect> {
     /// From `flowstore_meta`.
     pub database_id: AtomicU64,
     pub wakeups: Arc<Wakeups>,
+    /// Where a reader in this process last found the log's end.
+    pub log_end: parking_lot::Mutex<Option<Checkpoint>>,
     /// Queues this process's writers fairly.
     writers: Option<Arc<Semaphore>>,
     second_connection: tokio::sync::Mutex<SideConnection<DB>>,
@@ -78,6 +80,7 @@ impl<DB: Dialect> Runner<DB> {
             is_set_up: false,
             database_id: AtomicU64::new(0),
             wakeups: Arc::new(Wakeups::new()),
+            log_end: parking_lot::Mutex::default(),
             writers: DB::WRITERS_AT_ONCE.map(Semaphore::new).map(Arc::new),
             addresses: parking_lot::Mutex::default(),
             _temp_folder: temp_folder,

@@ -99,7 +99,45 @@ impl Checkpoint {
         }
     }
 
+    /// Whether it is a later read of the same log, in which nothing has been logged since.
+    pub(crate) fn adds_nothing_to(&self, earlier: &Self) -> bool {
+        let logged = |at: &Self| {
+            let position = at.cursor.position();
+            let history = (position.database, position.era, at.server.started, at.cursor.recovered_at);
+            (history, position.witness, position.since())
+        };
+        self.as_of > earlier.as_of
+            && logged(self) == logged(earlier)
+            && self.cursor.position().read.includes(&earlier.cursor.position().read)
+    }
+
     pub(crate) fn covers(&self, commit: LogPosition) -> bool {
         self.cursor.has_passed(commit) && self.server.time >= commit.time
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_later_read_stands_for_an_earlier_one_only_if_nothing_was_logged_between_them() {
+        let at = |cursor: &str| Checkpoint { cursor: cursor.parse().unwrap(), ..Checkpoint::now() };
+        // Transaction 7 is open, and the last row is of transaction 8.
+        let earlier = at("c1.1.1.10-7.8.80.5");
+        let later = |cursor| Checkpoint { as_of: earlier.as_of + Duration::from_millis(1), ..at(cursor) };
+        let stands_for_it = |cursor| later(cursor).adds_nothing_to(&earlier);
+        assert!(stands_for_it("c1.1.1.10-7.8.80.5"));
+        assert!(stands_for_it("c1.1.1.20-7-15.8.80.5"), "later transactions logged nothing");
+        assert!(!stands_for_it("c1.1.1.20-7.15.90.6"), "one of them did");
+        assert!(!stands_for_it("c1.1.1.10.8.80.5"), "transaction 7 may have");
+        assert!(!stands_for_it("c1.1.1.9-7.8.80.5"), "its snapshot is older");
+        assert!(!stands_for_it("c1.1.1.10-7.8.80.6"), "another history");
+        assert!(!stands_for_it("c1.1.2.10-7.8.80.5"), "another era");
+        assert!(!stands_for_it("c1.1.1.10-7.8.80.5.r3"), "a crash");
+        let restarted = Checkpoint { server: ServerClock { time: 0, started: 1 }, ..later("c1.1.1.10-7.8.80.5") };
+        assert!(!restarted.adds_nothing_to(&earlier) && !earlier.adds_nothing_to(&earlier));
     }
 }
