@@ -112,22 +112,19 @@ impl StoreTasks {
         Box::pin(async move { self.spawn(work)?.await? })
     }
 
-    /// Like [`run`](Self::run), for a stream of work. The task pauses only between items.
+    /// Like [`run`](Self::run), for a stream of work. The task pauses only between items, so a slow reader times none out.
     pub fn drive<T: Send + 'static>(
         self,
         items: impl Stream<Item = Result<T>> + Send + 'static,
     ) -> BoxStream<'static, Result<T>> {
         Box::pin(stream! {
-            let (sender, mut receiver) = mpsc::channel(1);
+            let (sender, mut receiver) = mpsc::channel(64);
             let driver = self.spawn(async move {
-                // Waking the reader for each item would cost more than the item.
-                let mut batches = pin!(items.ready_chunks(128));
-                while let Some(batch) = batches.next().await && sender.send(batch).await.is_ok() {}
+                let mut items = pin!(items);
+                while let Some(item) = items.next().await && sender.send(item).await.is_ok() {}
             })?;
-            while let Some(batch) = receiver.recv().await {
-                for item in batch {
-                    yield item;
-                }
+            while let Some(item) = receiver.recv().await {
+                yield item;
             }
             // A panic or a stop must not pass for the end.
             driver.await?;

@@ -1,4 +1,5 @@
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use flowstore::{MutableFlowStore, StoreEvent, Versioned, ViewEvent};
 use futures::{FutureExt, StreamExt, poll};
@@ -122,6 +123,25 @@ async fn watches_give_the_latest_and_like_views_recover_from_errors() {
     mirror.until_error(&mut view, "the database is away").await;
     mirror.until(&mut view, |_| true).await;
     assert_eq!((mirror.resets, mirror.entries), (2, [(2, 9)].into()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_scan_does_not_time_out_while_its_reader_pauses() {
+    let (rig, step) = (Rig::new(), Duration::from_millis(1));
+    let version = rig.put(0, 0).await.version();
+    let row = move |key| async move {
+        // Two exchanges, so that it cannot end by itself while nothing polls it.
+        tokio::time::sleep(step).await;
+        tokio::time::sleep(step).await;
+        Ok((key, Versioned::new(0, version)))
+    };
+    let mut view = rig.owner.view_from(move || futures::stream::iter(0..1000).then(row), |_, _| true);
+    assert_eq!(next(&mut view).await.unwrap(), ViewEvent::Reset);
+    for _ in 0..1000 {
+        assert!(matches!(next(&mut view).await.unwrap(), ViewEvent::Delta(_)));
+        tokio::time::sleep(Duration::from_secs(3600)).await;
+    }
+    assert_eq!(next(&mut view).await.unwrap(), ViewEvent::Ready);
 }
 
 #[tokio::test]
