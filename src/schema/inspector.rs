@@ -8,6 +8,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::announced::Announced;
 use super::definitions::WatchedDefinitions;
 use super::inspect::{Found, keyed, not_adopted};
 use super::repairs::Repairs;
@@ -26,7 +27,7 @@ pub(crate) struct Inspector<DB: Dialect> {
     pub definitions: WatchedDefinitions,
     latest: Mutex<HashMap<String, Arc<Inspection<DB>>>>,
     /// What stores, indexes and derived values were last told.
-    announced: Mutex<HashMap<String, Arc<Inspection<DB>>>>,
+    announced: Mutex<Announced<Arc<Inspection<DB>>>>,
     /// How many dependents had been opened when the catalog was last read.
     read_for: AtomicU64,
 }
@@ -96,13 +97,13 @@ impl<DB: Dialect> Inspector<DB> {
     ) -> Result<()> {
         let (hub, home) = (&self.hub, &self.runner.home);
         let mut others = BTreeSet::from_iter(hub.of_tables().iter().map(|receiver| receiver.store().to_owned()));
-        others.extend(self.announced.lock().keys().cloned());
+        others.extend(self.announced.lock().stores().cloned());
         others.retain(|store| stores.is_empty() || stores.contains(store));
         for now in found {
             let store = &now.state.store;
             others.remove(store);
             self.remember(now);
-            let before = self.announced.lock().insert(store.clone(), Arc::clone(now));
+            let before = self.announced.lock().note(store, Some(Arc::clone(now)), looked_at);
             if before.as_ref().is_some_and(|before| before.state.logging.generation != now.state.logging.generation) {
                 hub.dependents.graph.hit(&[Dependency::generation(store)]);
             }
@@ -115,7 +116,7 @@ impl<DB: Dialect> Inspector<DB> {
                 Err(error) if error.kind() != Kind::Invalid => return Err(error),
                 table => table.and_then(|table| table.map(Arc::new).ok_or_else(not_adopted)).and_then(keyed),
             };
-            let has_changed = self.announced.lock().remove(store).is_some();
+            let has_changed = self.announced.lock().note(store, None, looked_at).is_some();
             hub.table_seen(&TableNews { store, looked_at, description: &Found::<DB>::NotAdopted(table), has_changed });
         }
         Ok(())
@@ -134,7 +135,7 @@ impl<DB: Dialect> Inspector<DB> {
         stores: &[String],
     ) -> Result<Result<Arc<Inspection<DB>>>> {
         // If that is out of date, the next announcement outdates the run's result.
-        let mut found = stores.iter().find_map(|store| self.announced.lock().get(store).cloned());
+        let mut found = stores.iter().find_map(|store| self.announced.lock().get(store));
         for store in stores {
             if found.is_none() {
                 found = Inspection::<DB>::of(connection, &self.runner.home, store).await?.map(Arc::new);

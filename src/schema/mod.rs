@@ -2,12 +2,13 @@
 //!
 //! | Job | Files |
 //! |---|---|
-//! | Reading a table's catalog and fingerprint | `inspect`, for the process through `inspector` |
+//! | Reading a table's catalog and fingerprint | `inspect`, for the process through `inspector` and `announced` |
 //! | Looking for DDL between reads of the log | `watcher`, and for the views and functions of queries, `definitions` |
 //! | What state its capture is in, and repairing that | `life`, `repairs`, `mend`, `versions` |
 //! | Whether it fits one store's types | `plan`, kept in step by `fit` |
 //! | Keys and values as columns | `keys`, `rows`, `spellings` |
 
+mod announced;
 mod definitions;
 mod fit;
 mod inspect;
