@@ -172,19 +172,27 @@ pub(crate) async fn script<DB: Dialect>(
     Ok(script + &DB::guard_sql(home))
 }
 
-/// The SQL that the table still needs, if any.
+/// What a table still needs.
+struct Needed {
+    sql: String,
+    /// The repair whose lock that SQL begins with.
+    locks_as: Option<Repair>,
+}
+
 async fn still_needed<DB: Dialect>(
     tx: &mut DB::Connection,
     home: &Home,
     store: &str,
     wish: &impl Wish,
-) -> Result<Option<String>> {
+) -> Result<Option<Needed>> {
     let Some(found) = Inspection::<DB>::of(tx, home, store).await? else {
         if StoreRow::query(store).optional::<DB>(tx).await?.is_some() {
             return Err(name_is_taken());
         }
         let table = DB::describe(tx, home, &DB::table_of(home, store)).await?.ok_or_else(no_such_table)?;
-        return Ok(Some(first_capture_sql::<DB>(home, &table, &wish.logging(&table, None)?)));
+        let sql = first_capture_sql::<DB>(home, &table, &wish.logging(&table, None)?);
+        // It has no triggers to drop, so its readers go on.
+        return Ok(Some(Needed { sql, locks_as: Some(Repair::Lost) }));
     };
     let ((table, triggers), now) = (found.table.as_ref().map_err(Error::clone)?, &found.state.logging);
     let logging = wish.logging(table, Some(now))?;
@@ -192,11 +200,12 @@ async fn still_needed<DB: Dialect>(
         return check_triggers(triggers, now).map(|()| None);
     }
     if logging.is_adopted && !now.is_adopted {
-        return Ok(Some(first_capture_sql::<DB>(home, table, &logging)));
+        return Ok(Some(Needed { sql: first_capture_sql::<DB>(home, table, &logging), locks_as: Some(Repair::Whole) }));
     }
     if is_narrowed(table, now, &logging) {
         let repair = repair_sql::<DB>(home, table, &logging, Some(Repair::Whole), true);
-        return Ok(Some(DB::erase_sql(home, store, "true", &repair)));
+        // Writers go on while most of the log is erased.
+        return Ok(Some(Needed { sql: DB::erase_sql(home, store, "true", &repair), locks_as: None }));
     }
     let repair = match triggers {
         Triggers::Disabled(_) | Triggers::Obstructed(_) => Some(Repair::Whole),
@@ -207,7 +216,8 @@ async fn still_needed<DB: Dialect>(
             _ => None,
         },
     };
-    Ok(Some(repair_sql::<DB>(home, table, &logging, repair, has_missed(tx, &found).await?)))
+    let sql = repair_sql::<DB>(home, table, &logging, repair, has_missed(tx, &found).await?);
+    Ok(Some(Needed { sql, locks_as: repair }))
 }
 
 /// The table as it is now, if its triggers do all that is wished. So it is at nearly every start.
@@ -239,9 +249,9 @@ pub(crate) async fn install<DB: Dialect>(
     let install = async |tx: &mut DB::Connection| {
         let advice = "cannot create the triggers (the table's owner can run `flowstore adopt` or `flowstore track`)";
         // Asked again, so as not to undo what a later migration has just installed.
-        if needed.is_some() {
-            DB::script(tx, DB::hold_sql(table)).await.map_err(|error| error.context(advice))?;
-            if let Some(sql) = still_needed::<DB>(tx, home, store, wish).await? {
+        if let Some(needed) = &needed {
+            DB::script(tx, DB::hold_sql(table, needed.locks_as)).await.map_err(|error| error.context(advice))?;
+            if let Some(Needed { sql, .. }) = still_needed::<DB>(tx, home, store, wish).await? {
                 run_ddl::<DB>(tx, store, sql).await.map_err(|error| error.context(advice))?;
             }
         }

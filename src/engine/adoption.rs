@@ -110,7 +110,7 @@ pub enum Triggers {
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
 pub enum Repair {
-    /// Only the triggers' function, which takes no lock on the table.
+    /// Only the triggers' function, which lets the table's writers go on.
     Function,
     Whole,
     /// All of it, for triggers that were enabled anew. Until then they miss the writes of a session in the replica role.
@@ -198,8 +198,10 @@ pub trait Capture: Versions {
         String::new()
     }
 
-    /// Keeps DDL off the table until the transaction ends, and lets its writers go on.
-    fn hold_sql(table: &TableInfo<Self::Extra>) -> String;
+    /// Keeps DDL off the table until the transaction ends, by the strongest lock that the repair will take.
+    ///
+    /// A weaker one, raised later, would deadlock with a migration that has written and then alters the table.
+    fn hold_sql(table: &TableInfo<Self::Extra>, repair: Option<Repair>) -> String;
 
     /// Creates or replaces the triggers.
     fn capture_sql(table: &TableInfo<Self::Extra>, logging: &Logging, repair: Repair) -> String;

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use super::{Inspection, are_rising, mark_floor_sql, raise_floor_sql};
-use crate::Result;
+use super::{Inspection, TableStamp, are_rising, mark_floor_sql, raise_floor_sql};
 use crate::engine::{
     Dialect, Generation, Home, Logging, Repair, Runner, TableInfo, Triggers, Work, attempt, is_lock_timeout,
 };
+use crate::{Error, Result};
 
 /// In milliseconds: the pauses before each try to stamp a table whose writers have yet to end.
 const PAUSES: [u64; 6] = [0, 5, 10, 20, 40, 80];
@@ -37,7 +37,7 @@ fn missed_sql<DB: Dialect>(home: &Home, store: &str, logging: &Logging, floor: &
     }
 }
 
-/// Makes the triggers, and registers and stamps the table. Hold it, unless the repair does: the stamp takes in any DDL
+/// Makes the triggers, and registers and stamps the table. Hold it first: the stamp takes in any DDL
 /// that has committed by then. If the log `has_missed` changes, the table may be left for `mend_table` to stamp.
 pub(crate) fn repair_sql<DB: Dialect>(
     home: &Home,
@@ -114,12 +114,27 @@ async fn mend_in<DB: Dialect>(tx: &mut DB::Connection, home: &Home, store: &str)
     if let Ok((table, Triggers::Outdated(repair) | Triggers::Damaged(_, repair))) = &found.table {
         let (repair, has_missed) = (Some(*repair), has_missed(tx, &found).await?);
         let sql = repair_sql::<DB>(home, table, &found.state.logging, repair, has_missed);
-        match attempt::<DB, _>(tx, async |tx| run_ddl::<DB>(tx, store, sql).await).await? {
+        let held = async |tx: &mut DB::Connection| {
+            DB::script(tx, DB::hold_sql(table, repair)).await?;
+            ensure_unaltered::<DB>(tx, home, &found.state).await?;
+            run_ddl::<DB>(tx, store, sql).await
+        };
+        match attempt::<DB, _>(tx, held).await? {
             Ok(()) => return Ok((true, confirm::<DB>(tx, home, store, table).await?)),
-            Err(error) => is_worth_retrying = is_lock_timeout(&error),
+            Err(error) => is_worth_retrying = is_lock_timeout(&error) || error.is_retryable(),
         }
     }
     Ok((is_worth_retrying, stamp::<DB>(tx, home, &found).await?))
+}
+
+/// DDL may have come between the inspection and the hold. The repair would then undo it, or its stamp would hide it.
+async fn ensure_unaltered<DB: Dialect>(tx: &mut DB::Connection, home: &Home, then: &TableStamp) -> Result<()> {
+    let now = TableStamp::of::<DB>(tx, home, std::slice::from_ref(&then.store)).await?;
+    if now.iter().any(|now| now.reads_like(then)) { Ok(()) } else { Err(altered_meanwhile()) }
+}
+
+fn altered_meanwhile() -> Error {
+    Error::retryable("the table changed while its triggers were being made")
 }
 
 /// Stamps the table as it was found, with the reset for that. False if its floor has to wait for a writer.
@@ -142,7 +157,7 @@ async fn stamp<DB: Dialect>(tx: &mut DB::Connection, home: &Home, found: &Inspec
     Ok(true)
 }
 
-/// A migration's next step may have come between the inspection and the repair. The stamp would then hide it.
+/// A hold does not keep DDL off the columns' types, so the repair is checked too.
 /// Gives whether the table is stamped.
 async fn confirm<DB: Dialect>(
     tx: &mut DB::Connection,
@@ -152,6 +167,6 @@ async fn confirm<DB: Dialect>(
 ) -> Result<bool> {
     match Inspection::<DB>::of(tx, home, store).await?.map(|now| (now.state.is_stamped(), now.table)) {
         Some((is_stamped, Ok((now, Triggers::Current)))) if now.columns == table.columns => Ok(is_stamped),
-        _ => Err(crate::Error::retryable("the table changed while its triggers were being made")),
+        _ => Err(altered_meanwhile()),
     }
 }

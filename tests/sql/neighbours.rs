@@ -6,7 +6,8 @@ use flowstore::Database;
 use flowstore::sql::DatabaseOptions;
 use flowstore::sqlx::Postgres;
 use flowstore::sqlx::postgres::{PgConnectOptions, PgPoolOptions};
-use futures::future::join_all;
+use futures::StreamExt;
+use futures::future::{BoxFuture, join_all};
 
 use crate::place::{Engine, Place, put, shared_postgres, sql};
 use crate::plain_sql::PlainSql;
@@ -64,6 +65,51 @@ async fn a_run_gives_way_to_a_migration_of_two_tables() {
     });
     let sum = sum.load_timeout(PATIENCE).open().await.unwrap();
     assert_eq!(*migrate_under(&place, sum.get(&())).await.unwrap(), 3);
+}
+
+/// Returns once another session waits for a lock. It loops in the server, since flowstore's DDL soon gives up.
+const UNTIL_ONE_WAITS: &str = "DO $$ BEGIN
+    WHILE NOT EXISTS (SELECT FROM pg_locks WHERE NOT granted
+                      AND database = (SELECT oid FROM pg_database WHERE datname = current_database())) LOOP
+        PERFORM pg_sleep(0.001);
+    END LOOP; END $$";
+
+#[tokio::test(flavor = "multi_thread")]
+async fn making_triggers_gives_way_to_a_migration_that_has_written() {
+    let place = Postgres::place();
+    place.shell("CREATE TABLE a (id bigint PRIMARY KEY, n bigint)");
+    let (db, owner) = (place.connect().await, place.connect().await);
+    let migrate = async |column: &str, install: BoxFuture<'_, flowstore::Result<()>>| {
+        let mut migration = owner.pool().begin().await.unwrap();
+        Postgres::run(&mut migration, "SET LOCAL statement_timeout = '2min'; UPDATE a SET n = 1").await.unwrap();
+        let rest = async {
+            Postgres::run(&mut migration, &format!("{UNTIL_ONE_WAITS}; ALTER TABLE a ADD {column} int")).await.unwrap();
+            migration.commit().await.unwrap();
+        };
+        tokio::join!(install, rest).0.unwrap();
+    };
+    migrate("x", Box::pin(db.track(["a"]))).await;
+    migrate("y", Box::pin(async { db.adopt::<i64, Item>("a").open().await.map(drop) })).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_repair_leaves_alone_triggers_that_were_disabled_while_it_waited() {
+    let place = Postgres::place();
+    two_tables(&place).await.0.shutdown().await;
+    let (db, owner) = (place.connect().await, place.connect().await);
+    place.shell("ALTER TABLE a DISABLE TRIGGER USER; ALTER TABLE a ENABLE TRIGGER USER");
+    let mut load = owner.pool().begin().await.unwrap();
+    Postgres::run(&mut load, "SET LOCAL statement_timeout = '2min'; ALTER TABLE a DISABLE TRIGGER USER").await.unwrap();
+    // The lock on its function stops a repair after it has inspected the table.
+    let function = place.shell("SELECT DISTINCT tgfoid::regprocedure FROM pg_trigger WHERE tgrelid = 'a'::regclass");
+    Postgres::run(&mut load, &format!("COMMENT ON FUNCTION {function} IS NULL")).await.unwrap();
+    // Its looks for DDL start the repair.
+    let _reader = tokio::spawn(db.changes().open().await.unwrap().count());
+    Postgres::run(&mut load, UNTIL_ONE_WAITS).await.unwrap();
+    load.commit().await.unwrap();
+    // It takes the lock for upkeep, and so comes after the repair.
+    owner.prune(Duration::from_secs(3600)).await.unwrap();
+    assert_eq!(place.shell("SELECT DISTINCT tgenabled FROM pg_trigger WHERE tgrelid = 'a'::regclass"), "D");
 }
 
 #[tokio::test(flavor = "multi_thread")]

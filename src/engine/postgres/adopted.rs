@@ -213,8 +213,14 @@ impl Capture for Postgres {
         format!("DO {};\n", triggers::dollar_quoted(&call))
     }
 
-    fn hold_sql(table: &PgTable) -> String {
-        format!("LOCK TABLE {} IN ROW EXCLUSIVE MODE", table.quoted)
+    fn hold_sql(table: &PgTable, repair: Option<Repair>) -> String {
+        // A role whose DDL is going to be refused keeps nobody waiting for that.
+        let mode = match repair.filter(|_| table.may_repair && table.extra.may_lock) {
+            None | Some(Repair::Function) => "ROW EXCLUSIVE",
+            Some(Repair::Lost) => "SHARE ROW EXCLUSIVE",
+            Some(Repair::Whole | Repair::Firing) => "ACCESS EXCLUSIVE",
+        };
+        format!("LOCK TABLE {} IN {mode} MODE", table.quoted)
     }
 
     fn capture_sql(table: &PgTable, logging: &Logging, repair: Repair) -> String {

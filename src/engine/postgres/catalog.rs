@@ -14,6 +14,8 @@ pub struct Layout {
     pub has_parent: bool,
     /// A role with grants on some columns alone may not.
     pub may_read_xmin: bool,
+    /// This role owns it, and may lock its writers out.
+    pub may_lock: bool,
     pub virtual_columns: Vec<VirtualColumn>,
     /// The columns that hold `money`, which is printed and parsed by `lc_monetary`.
     pub money: Vec<String>,
@@ -35,6 +37,7 @@ const TABLE: &str = "
     SELECT CASE WHEN c.relnamespace::regnamespace::text = $2 THEN quote_ident(relname) ELSE qualified END,
         qualified, (relkind = 'p')::int, EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid)::int,
         coalesce(has_table_privilege(c.oid, 'SELECT'), false)::int,
+        coalesce(pg_has_role(relowner, 'USAGE') AND has_table_privilege(c.oid, 'UPDATE, DELETE, TRUNCATE'), false)::int,
         relrowsecurity::int, row_security_active(c.oid)::int,
         -- A rule for UPDATE or INSERT forbids ON CONFLICT, and so does a key WITHOUT OVERLAPS.
         (NOT EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_type IN ('2', '3'))
@@ -138,6 +141,7 @@ pub(super) async fn describe(
         is_partitioned: found.flag()?,
         has_parent: found.flag()?,
         may_read_xmin: found.flag()?,
+        may_lock: found.flag()?,
         virtual_columns: Vec::new(),
         money: Vec::new(),
         lc_monetary: String::new(),

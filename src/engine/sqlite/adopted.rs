@@ -155,7 +155,7 @@ impl Capture for Sqlite {
         if is_upgrade { Self::setup_sql() } else { setup::CURRENT }.into()
     }
 
-    fn hold_sql(_: &SqliteTable) -> String {
+    fn hold_sql(_: &SqliteTable, _: Option<Repair>) -> String {
         String::new()
     }
 
