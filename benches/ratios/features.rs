@@ -148,7 +148,7 @@ async fn idle() {
     run(&db, "CREATE EXTENSION pg_stat_statements").await;
     let store = tables(&db, 100).await;
     let statements = async || {
-        run(&db, "SELECT pg_stat_statements_reset()").await;
+        run(&db, "DO $$ BEGIN PERFORM pg_stat_statements_reset(); END $$").await;
         tokio::time::sleep(Duration::from_secs(4)).await;
         let count = sqlx::query_scalar::<_, f64>("SELECT sum(calls)::float8 FROM pg_stat_statements");
         count.fetch_one(db.pool()).await.unwrap() / 4.0
