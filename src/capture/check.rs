@@ -121,7 +121,7 @@ fn problem_of(verdict: Result<()>) -> Result<Option<String>> {
 
 async fn check_trackable<DB: Dialect>(runner: &Runner<DB>, table: &TableInfo<DB::Extra>) -> Result<()> {
     table.ensure_trackable()?;
-    if runner.stores().await?.iter().any(|store| store.name == table.store) {
+    if runner.stores().await?.iter().any(|store| store.name == table.store && !store.adopted) {
         return Err(install::name_is_taken());
     }
     runner.transaction(Work::Quick, async |look| refuse_to_stop_replication::<DB>(look).await).await

@@ -186,7 +186,9 @@ async fn still_needed<DB: Dialect>(
     wish: &impl Wish,
 ) -> Result<Option<Needed>> {
     let Some(found) = Inspection::<DB>::of(tx, home, store).await? else {
-        if StoreRow::query(store).optional::<DB>(tx).await?.is_some() {
+        // Any other kind was registered just now, by another process. `install` asks again under its lock.
+        let registered = StoreRow::read(StoreRow::query(store).optional::<DB>(tx).await?)?;
+        if registered.is_some_and(|registered| registered.kind == StoreKind::Managed) {
             return Err(name_is_taken());
         }
         let table = DB::describe(tx, home, &DB::table_of(home, store)).await?.ok_or_else(no_such_table)?;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use flowstore::sql::{DatabaseOptions, TableState};
 use flowstore::{Database, Health};
+use futures::future::join_all;
 
 use super::{ITEMS, Item, cached, item, items, until_qty};
 use crate::log::next_logged;
@@ -20,6 +21,7 @@ on_each_database!(
     the_script_tracks_a_new_database_and_can_run_twice,
     a_receipt_is_waited_for_by_every_cache,
     a_service_starts_while_its_triggers_are_gone,
+    replicas_capture_the_same_tables_at_once,
 );
 
 async fn a_table_with_no_key_is_followed<DB: Engine>(place: Place<DB>) {
@@ -187,4 +189,38 @@ async fn a_service_starts_while_its_triggers_are_gone<DB: Engine>(place: Place<D
         *count.get(&()).await.unwrap() == 1 && db.check(&["items"]).await.unwrap()[0].state == TableState::Whole
     })
     .await;
+}
+
+async fn replicas_capture_the_same_tables_at_once<DB: Engine>(place: Place<DB>) {
+    let tables = Vec::from_iter((0..12).map(|number| format!("items{number}")));
+    let on_each = |sql: &str| place.shell(&String::from_iter(tables.iter().map(|name| sql.replace("items", name))));
+    on_each(&format!("{ITEMS}; INSERT INTO items VALUES (1, 'tea', 1, 'green');"));
+    // Each table is wanted in three ways, and by two replicas in each.
+    let start = async |replica: usize| {
+        let (db, mut stores) = (place.connect().await, Vec::new());
+        for table in &tables {
+            if replica.is_multiple_of(3) {
+                db.track([table]).await.unwrap();
+                continue;
+            }
+            let store = db.adopt::<i64, Item>(table).open().await.unwrap();
+            if replica % 3 == 2 {
+                assert_eq!(store.index::<String>("note").open().await.unwrap().get("green").await.unwrap().len(), 1);
+            }
+            assert_eq!(store.get(&1).await.unwrap().unwrap().qty, 1);
+            stores.push(store);
+        }
+        (db, stores)
+    };
+    let replicas = join_all((0..6).map(start)).await;
+    on_each("UPDATE items SET qty = 2;");
+    for store in replicas.iter().flat_map(|(_, stores)| stores) {
+        until_qty(store, 1, Some(2)).await;
+    }
+    let db = &replicas[0].0;
+    for table in &tables {
+        assert!(db.check(&[table]).await.unwrap()[0].logged.contains(&"note".to_owned()), "an index's wish was lost");
+        db.undo_adoption(table).await.unwrap();
+        assert_eq!(db.check(&[table]).await.unwrap()[0].state, TableState::Whole, "its tracking was lost");
+    }
 }
