@@ -1,22 +1,27 @@
 //! Data stored in format 2 must open whole in every later release. Never rewrite these fixtures.
 
 use flowstore::sql::{DatabaseOptions, LogEvent, TableState};
-use flowstore::{CacheLoader, Cursor, Loaded, Receipt};
+use flowstore::{CacheLoader, Cursor, Health, Loaded, Receipt};
 use futures::TryStreamExt;
+use futures::future::join_all;
 
 use crate::adopted::{Person, person};
 use crate::log::next_logged;
 use crate::place::{Engine, Place, get, put, with_numbers};
 use crate::streams::{PATIENCE, eventually, next};
 
-on_each_database!(opens_whole);
+on_each_database!(opens_whole, replicas_upgrade_it_at_once);
 
 fn fixture<DB: Engine>(extension: &str) -> String {
     format!("{}/tests/fixtures/format2/{}.{extension}", env!("CARGO_MANIFEST_DIR"), DB::pick("sqlite", "postgres"))
 }
 
-async fn opens_whole<DB: Engine>(place: Place<DB>) {
-    let text = |extension: &str| std::fs::read_to_string(fixture::<DB>(extension)).unwrap();
+fn text<DB: Engine>(extension: &str) -> String {
+    std::fs::read_to_string(fixture::<DB>(extension)).unwrap()
+}
+
+fn load<DB: Engine>(place: &Place<DB>) {
+    let text = text::<DB>;
     match DB::NAME {
         "SQLite" => drop(std::fs::copy(fixture::<DB>("db"), place.file("test.db")).unwrap()),
         _ if place.is_postgres_before(15) => drop(place.shell(&text("sql").replace("UNLOGGED SEQUENCE", "SEQUENCE"))),
@@ -29,6 +34,11 @@ async fn opens_whole<DB: Engine>(place: Place<DB>) {
              WHERE position = -1",
         );
     }
+}
+
+async fn opens_whole<DB: Engine>(place: Place<DB>) {
+    let text = text::<DB>;
+    load(&place);
     let (db, numbers) = with_numbers(place.connect_with(DatabaseOptions::new().retention(None)).await).await;
     assert_eq!((get(&numbers, "pruned").await, get(&numbers, "kept").await), (Some(1), Some(2)));
     assert!(matches!(numbers.loader().load(&"removed".into()).await, Ok(Loaded::Removed(_))));
@@ -61,5 +71,20 @@ async fn opens_whole<DB: Engine>(place: Place<DB>) {
     place.shell("UPDATE people SET age = 9 WHERE id = 1");
     eventually(async || people.get(&1).await.unwrap().unwrap().age == 9).await;
     assert!(numbers.version_in(&put(&db, &numbers, "removed", 1).await, "removed").unwrap().get() > 7);
+    assert_eq!(place.shell("SELECT count(*) FROM flowstore_log WHERE codec = 'row:lost'"), "0", "opening is no reset");
+}
+
+async fn replicas_upgrade_it_at_once<DB: Engine>(place: Place<DB>) {
+    load(&place);
+    let start = async |_| {
+        let db = place.connect_with(DatabaseOptions::new().retention(None)).await;
+        db.adopt::<i64, Person>("people").open().await.unwrap()
+    };
+    let replicas = join_all((0..8).map(start)).await;
+    place.shell("UPDATE people SET age = 9 WHERE id = 1");
+    for people in &replicas {
+        let look = async || (people.get(&1).await.unwrap().unwrap().age, people.status().health());
+        eventually(async || look().await == (9, Health::Live)).await;
+    }
     assert_eq!(place.shell("SELECT count(*) FROM flowstore_log WHERE codec = 'row:lost'"), "0", "opening is no reset");
 }
