@@ -31,14 +31,17 @@ impl<K> Verification<K> {
 pub(crate) type Equality<V> = fn(&V, &V) -> bool;
 
 impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
-    /// Drops from `suspects` those that the feed mends by itself. `is_unchanged` tells that one's entry is as it was.
+    /// Drops from `suspects` those that the feed mends by itself, or that no read can get.
+    /// `is_unchanged` tells that one's entry is as it was.
     pub async fn wait_out<T>(&self, suspects: &mut Vec<T>, is_unchanged: impl Fn(&T) -> bool) -> Result<()> {
-        suspects.retain(&is_unchanged);
+        // A bypassed cache serves no entry, and is emptied before it does again. So the bypass is read first.
+        let may_be_served = |suspect: &T| !self.is_bypassed() && is_unchanged(suspect);
+        suspects.retain(may_be_served);
         let Some(freshness) = self.freshness.as_ref().filter(|_| !suspects.is_empty()) else { return Ok(()) };
         let Freshness { progress, max_staleness, .. } = freshness;
         if progress.latest().is_none() {
             tokio::time::sleep(*max_staleness).await;
-            suspects.retain(is_unchanged);
+            suspects.retain(may_be_served);
             return Ok(());
         }
         // The first checkpoint brings the commits so far. The second may end a slow round, whose look for DDL was too early.
@@ -51,7 +54,7 @@ impl<K: Key, V: Send + Sync + 'static> Cache<K, V> {
                 tokio::time::timeout(*max_staleness, progress.wait_until(|at| at.as_of > now))
                     .await
                     .map_err(behind)??;
-                suspects.retain(&is_unchanged);
+                suspects.retain(may_be_served);
             }
         }
         Ok(())

@@ -23,6 +23,7 @@ on_each_database!(
     a_derived_value_follows_the_ddl_of_a_table_that_is_not_adopted,
     a_read_follows_ddl_while_the_feed_is_behind,
     an_uncached_watch_sees_a_field_that_is_not_serialized,
+    verify_finds_nothing_to_repair_while_nothing_is_cached,
 );
 
 /// Short, since watches and views read again this often.
@@ -220,6 +221,26 @@ async fn an_uncached_watch_sees_a_field_that_is_not_serialized<DB: Engine>(place
         place.shell(&format!("UPDATE items SET n = {n}"));
         while next(&mut watch).await.unwrap().unwrap().value().n != n {}
     }
+}
+
+async fn verify_finds_nothing_to_repair_while_nothing_is_cached<DB: Engine>(place: Place<DB>) {
+    let (owner, _) = items(&place, 1).await;
+    let readers = Readers::open(place.connect().await, WhenStale::ReadThrough).await;
+    let follower = FlowStore::builder(readers.store.loader()).follow(readers.store.subscribe()).build().unwrap();
+    owner.undo_adoption("items").await.unwrap();
+    readers.until_uncached(&place, 2, "not adopted").await;
+    eventually(async || follower.status().health() == Health::Uncached).await;
+    assert_eq!(follower.get(&1).await.unwrap().unwrap().n, 2);
+
+    place.shell("UPDATE items SET n = 3");
+    // The follower is first, since a repair upstream would empty it.
+    let of_follower = follower.verify(10).await.unwrap();
+    let (store, derived) = (readers.store.verify(10).await.unwrap(), readers.derived.verify(10).await.unwrap());
+    assert_eq!([store.stale().len(), of_follower.stale().len(), derived.stale().len()], [0; 3]);
+
+    owner.adopt::<i64, Value>("items").install().await.unwrap();
+    readers.until_cached(3).await;
+    eventually(async || follower.get(&1).await.unwrap().unwrap().n == 3 && follower.get_cached(&1).is_some()).await;
 }
 
 /// The repair waits for the load's lock.

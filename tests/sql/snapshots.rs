@@ -22,7 +22,7 @@ on_each_database!(
     it_can_be_read_outside_tokio,
 );
 
-#[derive(Serialize, Deserialize)]
+#[derive(PartialEq, Serialize, Deserialize)]
 pub struct Item {
     pub n: i64,
 }
