@@ -14,6 +14,7 @@ use crate::servers::run;
 
 pub type Numbers<DB> = SqlStore<String, i64, DB>;
 
+/// Dropping it deletes a SQLite database, so keep it in a variable for as long as a handle is used.
 pub struct Place<DB> {
     pub url: String,
     pub folder: TempDir,

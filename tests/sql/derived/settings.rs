@@ -45,7 +45,8 @@ async fn verification_in_the_background_drops_a_stale_result() {
 /// The runtime has one thread.
 #[tokio::test]
 async fn a_loop_of_hits_lets_other_tasks_run() {
-    let (db, store) = items(&Sqlite::place(), 1).await;
+    let place = Sqlite::place();
+    let (db, store) = items(&place, 1).await;
     let by_note = store.index::<String>("note").open().await.unwrap();
     let constant = db.derive("constant", |_, (): ()| async { Ok(1) }).max_age(HOUR).open().await.unwrap();
     let read = async |way| match way {
