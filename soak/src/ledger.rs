@@ -243,8 +243,10 @@ impl<DB: PlainSql> Ledger<DB> {
         self.read_total(&self.shown[TEAMS as usize + 1], self.joined.get(&())).await;
         self.round.answer(self.by_team.get(&team).await);
         let [teams, members] = table_names(&self.settings);
+        // It names the members first, as the slow migration does. In the other order the bare query would deadlock that too.
         let whole = format!(
-            "SELECT stamp, CAST((SELECT sum(n) FROM {teams}) + (SELECT coalesce(sum(n), 0) FROM {members}) AS bigint) FROM {teams} WHERE id = 0"
+            "SELECT stamp, CAST((SELECT sum(n) FROM {teams}) + paid AS bigint)
+             FROM (SELECT coalesce(sum(n), 0) AS paid FROM {members}) AS everyone, {teams} WHERE id = 0"
         );
         let committed = self.committed.load(SeqCst);
         if let Some([row]) = self.query(&whole).await.as_deref() {
