@@ -119,7 +119,8 @@ pub trait Reading: sqlx::Database<Arguments: Clone + Sync> + sqlx::database::Has
         None
     }
 
-    /// Begins a transaction that cannot write, and keeps the caller's timeouts. It sees these tables in one snapshot.
+    /// Begins a transaction that cannot write, and keeps the caller's timeouts. If it is given tables, it sees them in one
+    /// snapshot, and soon gives up on any lock.
     fn begin_read(tables: &[&str]) -> String;
 
     /// Runs statements that take no parameters, and gives sqlx's own error.

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use flowstore::Database;
 use flowstore::sql::DatabaseOptions;
-use flowstore::sqlx::Postgres;
 use flowstore::sqlx::postgres::{PgConnectOptions, PgPoolOptions};
+use flowstore::sqlx::{self, Postgres};
 use futures::StreamExt;
 use futures::future::{BoxFuture, join_all};
 
@@ -65,6 +65,62 @@ async fn a_run_gives_way_to_a_migration_of_two_tables() {
     });
     let sum = sum.load_timeout(PATIENCE).open().await.unwrap();
     assert_eq!(*migrate_under(&place, sum.get(&())).await.unwrap(), 3);
+}
+
+/// The queries name `b` first, so with no cache they would wait with no lock held. Their joins are followed from `a`.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_miss_deadlocks_no_migration_that_its_bare_query_would_not() {
+    // No side query's answer fits in a float, so the second is sent apart from its side query.
+    let carried = "SELECT b.n::float8, b.id FROM b JOIN a ON b.id = a.n WHERE a.id = $1";
+    let apart = "SELECT b.n::float8 FROM b JOIN a ON b.id = a.n WHERE a.id = $1";
+    for (text, is_prepared) in [(carried, true), (carried, false), (apart, true)] {
+        println!("{text}, prepared: {is_prepared}");
+        let place = Postgres::place();
+        let (db, _stores) = two_tables(&place).await;
+        let cache = db.query_cache().open().await.unwrap();
+        let query = |id: i64| sqlx::query_scalar::<_, f64>(text).bind(id).persistent(is_prepared);
+        for id in 2..30 {
+            cache.fetch_all(query(id)).await.unwrap();
+        }
+        assert!(cache.stats().entries > 0);
+        assert_eq!(*migrate_under(&place, cache.fetch_all(query(1))).await.unwrap(), [2.0]);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn explaining_a_query_deadlocks_no_migration() {
+    let place = Postgres::place();
+    let (db, _stores) = two_tables(&place).await;
+    let cache = db.query_cache().open().await.unwrap();
+    let text = "SELECT next.n FROM b JOIN a ON b.id = a.n JOIN b next ON next.id = b.n WHERE a.id = 1";
+    let query = || sqlx::query_scalar::<_, i64>(text);
+    cache.explain(query()).await.unwrap();
+    // It may give up before the migration has seen it wait.
+    let explain =
+        async { while cache.explain(query()).await.inspect_err(|error| assert!(error.is_retryable())).is_err() {} };
+    migrate_under(&place, explain).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_miss_waits_for_a_locked_view_as_its_bare_query_would() {
+    let place = Postgres::place();
+    let (db, _stores) = two_tables(&place).await;
+    place.shell("CREATE VIEW v AS SELECT a.id, b.n FROM b JOIN a ON b.id = a.n");
+    let (cache, owner) = (db.query_cache().open().await.unwrap(), place.connect().await);
+    let query = |id: i64| sqlx::query_scalar::<_, f64>("SELECT n::float8 FROM v WHERE id = $1").bind(id);
+    for id in 2..30 {
+        cache.fetch_all(query(id)).await.unwrap();
+    }
+    let mut migration = owner.pool().begin().await.unwrap();
+    Postgres::run(&mut migration, "SET LOCAL deadlock_timeout = '5s'; ALTER VIEW v ALTER n SET DEFAULT 0")
+        .await
+        .unwrap();
+    let rest = async {
+        until_waiting(&owner, 1).await;
+        Postgres::run(&mut migration, "ALTER TABLE a ADD x int").await.unwrap();
+        migration.commit().await.unwrap();
+    };
+    assert_eq!(*tokio::join!(cache.fetch_all(query(1)), rest).0.unwrap(), [2.0]);
 }
 
 /// Returns once another session waits for a lock. It loops in the server, since flowstore's DDL soon gives up.

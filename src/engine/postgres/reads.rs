@@ -97,8 +97,10 @@ impl Reading for Postgres {
         match tables {
             [] => "BEGIN READ ONLY".into(),
             // Locked before the snapshot is taken, since a table that is rewritten after that looks empty in it.
+            // That is not in the query's order, so a long wait could deadlock a migration.
             _ => format!(
-                "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; LOCK {} IN ACCESS SHARE MODE",
+                "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {}; LOCK {} IN ACCESS SHARE MODE",
+                Self::SHORT_LOCK_WAITS,
                 tables.join(", ")
             ),
         }

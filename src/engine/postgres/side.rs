@@ -38,10 +38,12 @@ fn bits_of(carrier: Option<&Carrier>) -> u32 {
 }
 
 pub(super) fn sql(side: &SideQuery, with: Option<(&Carrier, &str)>) -> String {
-    let steps = if side.steps.is_empty() { String::new() } else { format!("WITH {} ", side.steps.join(", ")) };
     let lists = join(&side.lists, "", |list| format!(" || ARRAY({list}) || {MARK}"));
     let numbers = format!("ARRAY[{MARK}, {}]::int8[]{lists}", side.scalars.join(", "));
-    let Some((carrier, query)) = with else { return format!("{steps}SELECT ({numbers})::text") };
+    let Some((carrier, query)) = with else {
+        let steps = if side.steps.is_empty() { String::new() } else { format!("WITH {} ", side.steps.join(", ")) };
+        return format!("{steps}SELECT ({numbers})::text");
+    };
     let (value, from) = match (carrier.sql_type, bits_of(Some(carrier))) {
         ("json" | "jsonb", _) => (format!("to_json({numbers})"), String::new()),
         (_, 0) => (format!("({numbers})::text"), String::new()),
@@ -56,9 +58,12 @@ pub(super) fn sql(side: &SideQuery, with: Option<(&Carrier, &str)>) -> String {
         true => format!("{value}::{} AS {}", carrier.sql_type, quote_name(name)),
         false => format!("NULL AS {}", quote_name(name)),
     });
+    // The server locks the tables of CTEs in their order. With the query first, this deadlocks only where that would.
+    let steps = join(&side.steps, "", |step| format!(", {step}"));
     // No parallel worker may call that function. So the two parts run one after the other, though each may use workers.
     format!(
-        "({steps}SELECT {columns}{from} WHERE pg_my_temp_schema() IS NOT NULL) UNION ALL SELECT * FROM (\n{query}\n) query"
+        "WITH flowstore_query AS (\n{query}\n){steps} \
+         (SELECT {columns}{from} WHERE pg_my_temp_schema() IS NOT NULL) UNION ALL SELECT * FROM flowstore_query"
     )
 }
 

@@ -9,7 +9,7 @@ use sqlx::Either;
 
 use super::refused;
 use crate::cache::{Dependencies, Notes};
-use crate::engine::{Dialect, Fetching, GapKind, Pooled, Sent, Take};
+use crate::engine::{Dialect, Fetching, GapKind, LOCK_TIMEOUT, Pooled, Sent, Take};
 use crate::query::plan::{Arguments, Check, Plan, Planner};
 use crate::{Error, Result};
 
@@ -46,6 +46,10 @@ async fn collect<DB: Dialect>(mut fetching: Fetching<'_, DB>, take: Take) -> sql
         }
     }
     Ok(rows)
+}
+
+fn has_met_lock(error: &sqlx::Error) -> bool {
+    error.as_database_error().and_then(|refusal| refusal.code()).is_some_and(|code| code == LOCK_TIMEOUT)
 }
 
 impl<'a, DB: Dialect> Loader<'a, DB> {
@@ -175,7 +179,11 @@ impl<'a, DB: Dialect> Loader<'a, DB> {
             let (answer, rows) = side.send(&mut **self.connection().await?, query, take).await?;
             let mut read = Dependencies::default();
             Ok(match planner.follow(plan, &side, Some(&answer), &mut read) {
-                Check::Passed => Attempt::Answered(collect::<DB>(rows, take).await, read),
+                Check::Passed => match collect::<DB>(rows, take).await {
+                    // The timeout may be that of `begin_read`, where the bare query would wait.
+                    Err(error) if has_met_lock(&error) => Attempt::Failed(error.into()),
+                    rows => Attempt::Answered(rows, read),
+                },
                 check => side.abandon::<DB>(rows).await.map(|()| Attempt::Rejected(check))?,
             })
         };
@@ -195,7 +203,7 @@ impl<'a, DB: Dialect> Loader<'a, DB> {
             let query = Some(self.to_send(Some(&plan))).filter(|_| plan.is_bound_by(self.arguments));
             let (side, mut answer) = (plan.side(self.connection().await?, query.as_ref()).await?, None);
             if let Some(query) = &query {
-                let has_begun = self.begin(plan.may_write(), &[]).await?;
+                let has_begun = self.begin(plan.may_write(), &side.tables()).await?;
                 answer = side.ask(&mut **self.connection().await?, query).await.ok();
                 self.end(has_begun).await;
             }

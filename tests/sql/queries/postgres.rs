@@ -53,7 +53,7 @@ async fn a_mapper_sees_the_pools_columns_and_a_miss_is_one_statement() {
         site.db.catch_up(crate::streams::PATIENCE).await.unwrap();
         let second = site.cache.fetch_all(query()).await.unwrap();
         let last = place.shell(
-            "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query LIKE '(WITH flowstore%'",
+            "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query LIKE 'WITH flowstore_query%'",
         );
         assert_eq!(last == "1", carried.contains(&columns), "{sql}");
         assert_eq!(*second, query().fetch_all(site.db.pool()).await.unwrap());
@@ -76,7 +76,7 @@ async fn rows_keep_their_order_under_a_parallel_plan() {
         site.cache.invalidate_all();
         assert_eq!(site.cached(sql, &[Int(1)]).await, truth);
     }
-    let name = "SELECT name FROM pg_prepared_statements WHERE statement LIKE '(SELECT%ORDER BY x DESC%'";
+    let name = "SELECT name FROM pg_prepared_statements WHERE statement LIKE 'WITH flowstore_query%ORDER BY x DESC%'";
     let name: String = sqlx::query_scalar(name).fetch_one(site.db.pool()).await.unwrap();
     let plan = Postgres::direct(site.db.pool(), &format!("EXPLAIN EXECUTE {name} (1)"), &[]).await.unwrap().join("\n");
     assert!(plan.starts_with("Append") && plan.contains("Gather"), "{plan}");
@@ -156,7 +156,7 @@ async fn a_runs_rows_stream() {
         while let Some(row) = rows.try_next().await? {
             if sum == 0 {
                 let running =
-                    "SELECT count(*) = 1 FROM pg_stat_activity WHERE state = 'active' AND query LIKE '(%50000%'";
+                    "SELECT count(*) = 1 FROM pg_stat_activity WHERE state = 'active' AND query LIKE 'WITH flowstore_query%50000%'";
                 was_running = sqlx::query_scalar(running).fetch_one(&observer).await?;
             }
             sum += row.len();
