@@ -96,8 +96,12 @@ async fn explaining_a_query_deadlocks_no_migration() {
     let query = || sqlx::query_scalar::<_, i64>(text);
     cache.explain(query()).await.unwrap();
     // It may give up before the migration has seen it wait.
-    let explain =
-        async { while cache.explain(query()).await.inspect_err(|error| assert!(error.is_retryable())).is_err() {} };
+    let explain = async {
+        let migrated = "SELECT count(*) FROM pg_attribute WHERE attrelid = 'a'::regclass AND attname = 'x'";
+        while sql(&db, migrated).await == [[0]] {
+            assert!(cache.explain(query()).await.err().is_none_or(|error| error.is_retryable()));
+        }
+    };
     migrate_under(&place, explain).await;
 }
 

@@ -203,7 +203,9 @@ impl<'a, DB: Dialect> Loader<'a, DB> {
             let query = Some(self.to_send(Some(&plan))).filter(|_| plan.is_bound_by(self.arguments));
             let (side, mut answer) = (plan.side(self.connection().await?, query.as_ref()).await?, None);
             if let Some(query) = &query {
-                let has_begun = self.begin(plan.may_write(), &side.tables()).await?;
+                // Its steps do not take the tables in the query's order, so a long wait could deadlock a migration.
+                let has_begun = self.begin(true, &[]).await?;
+                DB::script(self.connection().await?, DB::SHORT_LOCK_WAITS.into()).await?;
                 answer = side.ask(&mut **self.connection().await?, query).await.ok();
                 self.end(has_begun).await;
             }

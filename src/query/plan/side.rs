@@ -41,7 +41,7 @@ pub(crate) struct Side {
     alone: SqlStr,
     /// The side query followed by the rows of its query, where one statement can give both.
     with_rows: Option<(SqlStr, Carrier)>,
-    /// Its query's tables, by their names in SQL. None unless it has steps, which read them.
+    /// The tables that must be in one snapshot with it, by their names in SQL.
     tables: Vec<String>,
     /// For each step, the scalars that count its rows and those of the steps that it uses.
     counts: BTreeMap<usize, BTreeSet<usize>>,
@@ -252,18 +252,13 @@ impl Side {
         let carrier =
             survey.carrier.as_ref().filter(|it| may_carry && (it.sql_type != "bool" || query.lists.is_empty()));
         let with_rows = carrier.map(|carrier| (text(Some((carrier, &survey.statement))), carrier.clone()));
-        let has_steps = !query.steps.is_empty();
-        let tables = relations().filter(|it| has_steps && !it.0.stores.is_empty()).map(|it| it.0.quoted.clone());
+        let needs_snapshot = with_rows.is_none() && !query.steps.is_empty();
+        let tables = relations().filter(|it| needs_snapshot && !it.0.stores.is_empty()).map(|it| it.0.quoted.clone());
         Self { alone: text(None), with_rows, tables: tables.collect(), query, counts, targets, whole }
     }
 
     /// The tables that it and its query must see in one snapshot. None if that takes no transaction.
     pub fn snapshot_of(&self) -> Vec<&str> {
-        if self.with_rows.is_some() { Vec::new() } else { self.tables() }
-    }
-
-    /// Those that it may read when it runs alone.
-    pub fn tables(&self) -> Vec<&str> {
         self.tables.iter().map(String::as_str).collect()
     }
 

@@ -130,3 +130,17 @@ async fn a_view_may_hide_its_tables_from_the_role() {
     owner.commit("UPDATE a SET y = 8").await;
     site.until_cached(sql, &["8"]).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_role_that_may_read_only_some_columns_can_explain_a_join() {
+    let place = Postgres::place();
+    let _owner = Site::create(&place).await;
+    let (role, theirs) = service_role(&place);
+    place.shell(&format!("REVOKE ALL ON a FROM {role}; GRANT SELECT (id, y) ON a TO {role}"));
+    let (owners, theirs) = (place.connect().await, theirs.connect().await);
+    let explain = async |db: &Database<Postgres>| {
+        let query = sqlx::query_scalar::<_, i64>("SELECT y FROM b JOIN a ON a.id = a_id WHERE b.id = 1");
+        db.query_cache().open().await.unwrap().explain(query).await.unwrap().to_string()
+    };
+    assert_eq!(explain(&theirs).await, explain(&owners).await);
+}
