@@ -3,6 +3,7 @@
 use super::Dialect;
 use crate::model::{DatabaseCode, Kind, causes};
 use crate::{Error, Outcome, Result, SavepointStep, Transaction};
+use std::borrow::Cow;
 
 impl<DB: Dialect> Transaction for sqlx::Transaction<'static, DB> {
     type Connection = DB::Connection;
@@ -31,7 +32,7 @@ impl<DB: Dialect> Transaction for sqlx::Transaction<'static, DB> {
 
 pub(crate) fn outcome_of<DB: Dialect>(commit: sqlx::Result<()>) -> Outcome {
     let Err(error) = commit else { return Outcome::Committed };
-    let code = error.as_database_error().and_then(|refusal| refusal.code());
+    let code = driver_code(&error);
     if code.is_some_and(|code| DB::proves_rollback(&code)) {
         Outcome::RolledBack(error.into())
     } else {
@@ -48,7 +49,12 @@ pub(crate) const UNSUPPORTED: &str = "0A000";
 
 /// The database's own code for an error: an SQLSTATE, or SQLite's number.
 pub(crate) fn code_of(error: &Error) -> Option<String> {
-    Some(error.downcast_ref::<sqlx::Error>()?.as_database_error()?.code()?.into_owned())
+    driver_code(error.downcast_ref()?).map(Cow::into_owned)
+}
+
+/// The same for sqlx's own error.
+pub(crate) fn driver_code(error: &sqlx::Error) -> Option<Cow<'_, str>> {
+    error.as_database_error()?.code()
 }
 
 /// Whether the database ended a transaction for a deadlock or a serialization failure.
@@ -56,7 +62,7 @@ pub(crate) fn is_lost_race(error: &(dyn std::error::Error + 'static)) -> bool {
     let is_unknown = causes(error).any(|cause| cause.downcast_ref().is_some_and(Error::is_outcome_unknown));
     let code = causes(error).find_map(|cause| match cause.downcast_ref() {
         Some(DatabaseCode(code)) => Some(code.into()),
-        None => cause.downcast_ref::<sqlx::Error>()?.as_database_error()?.code(),
+        None => driver_code(cause.downcast_ref()?),
     });
     // SQLite's is BUSY_SNAPSHOT.
     !is_unknown && code.is_some_and(|code| ["40001", "40P01", "517"].contains(&&*code))

@@ -46,8 +46,8 @@ pub(crate) use dialect::{
     Access, Batch, Home, Isolation, LARGEST_STATEMENT, LogFilter, LogPage, LogRange, Span, TempFolder,
 };
 pub(crate) use driver::{
-    LOCK_TIMEOUT, UNSUPPORTED, code_of, is_bad_data, is_cancelled, is_denied, is_lock_timeout, is_lost_race,
-    is_timeout, is_unsupported, kind_of, standby_refused,
+    LOCK_TIMEOUT, UNSUPPORTED, code_of, driver_code, is_bad_data, is_cancelled, is_denied, is_lock_timeout,
+    is_lost_race, is_timeout, is_unsupported, kind_of, standby_refused,
 };
 pub(crate) use generation::Generation;
 pub(crate) use identity::address_of;

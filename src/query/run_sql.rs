@@ -7,7 +7,9 @@ use futures::StreamExt;
 use super::plan::{Arguments, Check, Plan};
 use super::session::{RunSession, recover};
 use crate::cache::RunScope;
-use crate::engine::{Dialect, Fetching, LOCK_TIMEOUT, Sent, Take, UNSUPPORTED, is_cancelled, is_lock_timeout, kind_of};
+use crate::engine::{
+    Dialect, Fetching, LOCK_TIMEOUT, Sent, Take, UNSUPPORTED, driver_code, is_cancelled, is_lock_timeout, kind_of,
+};
 use crate::{Error, Result};
 
 impl<DB: Dialect> RunSession<DB> {
@@ -121,7 +123,7 @@ impl<DB: Dialect> RunSession<DB> {
     }
 
     pub fn note_failure(&self, error: sqlx::Error) -> sqlx::Error {
-        match error.as_database_error().and_then(|refusal| refusal.code()).as_deref() {
+        match driver_code(&error).as_deref() {
             Some(UNSUPPORTED) => self.seen.lock().has_outdated_statement = true,
             Some(LOCK_TIMEOUT) => self.seen.lock().has_met_lock = true,
             _ => {}

@@ -32,9 +32,14 @@ async fn two_tables(place: &Place<Postgres>) -> (Database<Postgres>, [Items<Post
 
 /// Alters `b`, and once `reader` waits for that, alters `a`.
 async fn migrate_under<T>(place: &Place<Postgres>, reader: impl Future<Output = T>) -> T {
+    migrate_from(place, "ALTER TABLE b ADD x int", reader).await
+}
+
+/// The same with another `first` step.
+async fn migrate_from<T>(place: &Place<Postgres>, first: &str, reader: impl Future<Output = T>) -> T {
     let owner = place.connect().await;
     let mut migration = owner.pool().begin().await.unwrap();
-    Postgres::run(&mut migration, "SET LOCAL deadlock_timeout = '5s'; ALTER TABLE b ADD x int").await.unwrap();
+    Postgres::run(&mut migration, &format!("SET LOCAL deadlock_timeout = '5s'; {first}")).await.unwrap();
     let rest = async {
         until_waiting(&owner, 1).await;
         Postgres::run(&mut migration, "ALTER TABLE a ADD x int").await.unwrap();
@@ -103,6 +108,7 @@ async fn explaining_a_query_deadlocks_no_migration() {
         }
     };
     migrate_under(&place, explain).await;
+    cache.explain(query()).await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -110,21 +116,13 @@ async fn a_miss_waits_for_a_locked_view_as_its_bare_query_would() {
     let place = Postgres::place();
     let (db, _stores) = two_tables(&place).await;
     place.shell("CREATE VIEW v AS SELECT a.id, b.n FROM b JOIN a ON b.id = a.n");
-    let (cache, owner) = (db.query_cache().open().await.unwrap(), place.connect().await);
+    let cache = db.query_cache().open().await.unwrap();
     let query = |id: i64| sqlx::query_scalar::<_, f64>("SELECT n::float8 FROM v WHERE id = $1").bind(id);
     for id in 2..30 {
         cache.fetch_all(query(id)).await.unwrap();
     }
-    let mut migration = owner.pool().begin().await.unwrap();
-    Postgres::run(&mut migration, "SET LOCAL deadlock_timeout = '5s'; ALTER VIEW v ALTER n SET DEFAULT 0")
-        .await
-        .unwrap();
-    let rest = async {
-        until_waiting(&owner, 1).await;
-        Postgres::run(&mut migration, "ALTER TABLE a ADD x int").await.unwrap();
-        migration.commit().await.unwrap();
-    };
-    assert_eq!(*tokio::join!(cache.fetch_all(query(1)), rest).0.unwrap(), [2.0]);
+    let read = migrate_from(&place, "ALTER VIEW v ALTER n SET DEFAULT 0", cache.fetch_all(query(1))).await;
+    assert_eq!(*read.unwrap(), [2.0]);
 }
 
 /// Returns once another session waits for a lock. It loops in the server, since flowstore's DDL soon gives up.

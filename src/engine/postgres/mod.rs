@@ -29,7 +29,7 @@ use super::dialect::{MANAGED_COLUMNS, Sql};
 use super::driver::transaction_ended;
 use super::{
     Access, Batch, Cell, DatabaseOptions, Dialect, Home, Isolation, LogPage, LogRange, Param, Query, Row, TempFolder,
-    Wakeups, is_not_dropped, standby_refused,
+    Wakeups, driver_code, is_not_dropped, standby_refused,
 };
 use crate::model::Kind;
 use crate::{Error, Result};
@@ -189,7 +189,7 @@ impl Sql for Postgres {
         // A savepoint is refused both in an aborted transaction and outside any.
         Box::pin(connection.execute("SAVEPOINT flowstore_probe; RELEASE flowstore_probe").map_ok(drop).map_err(
             |error| {
-                let code = error.as_database_error().and_then(|refusal| refusal.code());
+                let code = driver_code(&error);
                 if code.is_some_and(|code| code.starts_with("25P")) { transaction_ended() } else { error.into() }
             },
         ))

@@ -9,7 +9,7 @@ use sqlx::Either;
 
 use super::refused;
 use crate::cache::{Dependencies, Notes};
-use crate::engine::{Dialect, Fetching, GapKind, LOCK_TIMEOUT, Pooled, Sent, Take};
+use crate::engine::{Dialect, Fetching, GapKind, LOCK_TIMEOUT, Pooled, Sent, Take, driver_code};
 use crate::query::plan::{Arguments, Check, Plan, Planner};
 use crate::{Error, Result};
 
@@ -46,10 +46,6 @@ async fn collect<DB: Dialect>(mut fetching: Fetching<'_, DB>, take: Take) -> sql
         }
     }
     Ok(rows)
-}
-
-fn has_met_lock(error: &sqlx::Error) -> bool {
-    error.as_database_error().and_then(|refusal| refusal.code()).is_some_and(|code| code == LOCK_TIMEOUT)
 }
 
 impl<'a, DB: Dialect> Loader<'a, DB> {
@@ -181,7 +177,7 @@ impl<'a, DB: Dialect> Loader<'a, DB> {
             Ok(match planner.follow(plan, &side, Some(&answer), &mut read) {
                 Check::Passed => match collect::<DB>(rows, take).await {
                     // The timeout may be that of `begin_read`, where the bare query would wait.
-                    Err(error) if has_met_lock(&error) => Attempt::Failed(error.into()),
+                    Err(error) if driver_code(&error).as_deref() == Some(LOCK_TIMEOUT) => Attempt::Failed(error.into()),
                     rows => Attempt::Answered(rows, read),
                 },
                 check => side.abandon::<DB>(rows).await.map(|()| Attempt::Rejected(check))?,
